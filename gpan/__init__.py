@@ -1,0 +1,1 @@
+"""Graph-attention recommenders: `gpan.train`, `gpan.tune` and `gpan.load`."""

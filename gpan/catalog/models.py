@@ -1,0 +1,33 @@
+"""Every model by name. Adding one takes its file and an entry here."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from gpan.core.config import RunConfig
+from gpan.core.contracts import Model
+from gpan.core.errors import unknown
+from gpan.sessions.models.gpan import GPAN
+from gpan.sessions.models.pop import Pop
+from gpan.sessions.models.recent import Recent
+
+_KINDS: tuple[type[Model[Any]], ...] = (GPAN, Pop, Recent)
+MODELS = {kind.defaults.name: kind for kind in _KINDS}
+
+MAIN_MODEL = {"sessions": "gpan"}
+"""By task: the model whose data settings apply where no model is named."""
+
+
+def model_kind(name: str) -> type[Model[Any]]:
+    if name.lower() not in MODELS:
+        raise unknown("model", name, MODELS)
+    return MODELS[name.lower()]
+
+
+def configure(
+    name: str, overrides: Mapping[str, object] | None = None, preset: str | None = None
+) -> RunConfig:
+    """The model's defaults, then the preset, then `overrides`."""
+    kind = model_kind(name)
+    if preset and preset not in kind.presets:
+        raise unknown(f"{name} preset", preset, kind.presets)
+    return kind.defaults.override({**(kind.presets[preset] if preset else {}), **(overrides or {})})

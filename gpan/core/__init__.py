@@ -1,0 +1,1 @@
+"""What every task shares: configuration, contracts and the training loop."""

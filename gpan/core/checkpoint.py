@@ -1,0 +1,73 @@
+"""A run between two epochs, and its file: safetensors, with the history as JSON in the header."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Self
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from gpan.core.errors import InputError
+from gpan.core.files import replacing
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Epoch:
+    number: int
+    metrics: dict[str, float]
+    examples: int
+    seconds: float
+    """Wall time of the training loop, batching included and validation not."""
+
+
+@dataclass(frozen=True)
+class History:
+    epochs: tuple[Epoch, ...]
+    best: Epoch
+    finished: bool
+
+    @property
+    def examples_per_second(self) -> float:
+        return sum(epoch.examples for epoch in self.epochs) / sum(epoch.seconds for epoch in self.epochs)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """All that resuming needs. Data order and random draws follow from the seed and the epoch's number."""
+
+    history: History
+    weights: dict[str, Tensor]
+    optimizer: dict[str, Tensor]
+    earlier_best: dict[str, Tensor]
+    """The best epoch's weights, or nothing if the latest epoch is the best."""
+
+    @property
+    def best_weights(self) -> dict[str, Tensor]:
+        return self.earlier_best or self.weights
+
+    def save(self, path: Path) -> None:
+        groups = {"weights": self.weights, "optimizer": self.optimizer, "earlier_best": self.earlier_best}
+        tensors = {f"{group}:{k}": t.contiguous() for group, held in groups.items() for k, t in held.items()}
+        with replacing(path) as scratch:
+            save_file(tensors, scratch, {"format": str(FORMAT), "history": json.dumps(asdict(self.history))})
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        groups: dict[str, dict[str, Tensor]] = {"weights": {}, "optimizer": {}, "earlier_best": {}}
+        try:
+            with safe_open(path, "pt") as file:
+                header = file.metadata()
+                if int(header["format"]) > FORMAT:
+                    raise InputError(f"{path} was written by a newer gpan. Upgrade gpan to resume it.")
+                saved = json.loads(header["history"])
+                for key in file.keys():  # noqa: SIM118 (not a dict)
+                    group, name = key.split(":", 1)
+                    groups[group][name] = file.get_tensor(key)
+        except (SafetensorError, KeyError, TypeError, json.JSONDecodeError) as error:
+            raise InputError(f"{path} is damaged ({error}). Delete it to start the run again.") from error
+        epochs = tuple(Epoch(**epoch) for epoch in saved["epochs"])
+        return cls(History(epochs, Epoch(**saved["best"]), saved["finished"]), **groups)

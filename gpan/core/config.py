@@ -1,0 +1,115 @@
+"""A run's settings: frozen sections, changed only through flat `section.key` overrides."""
+
+import math
+import operator
+from collections.abc import Mapping
+from dataclasses import Field, dataclass, field, fields, replace
+from typing import Any, Self, TypeVar, cast
+
+from gpan.core.errors import InputError, unknown
+
+Value = bool | int | float | str
+V = TypeVar("V", bound=Value)
+
+_BOUNDS = {"at least": operator.ge, "above": operator.gt, "at most": operator.le, "below": operator.lt}
+_KINDS = {bool: "true or false", int: "a whole number", float: "a number"}
+
+
+def setting(
+    default: V,
+    *,
+    at_least: float | None = None,
+    above: float | None = None,
+    at_most: float | None = None,
+    below: float | None = None,
+    choices: tuple[str, ...] = (),
+) -> V:
+    """A field of a section, with the values that it accepts."""
+    limits = zip(_BOUNDS, (at_least, above, at_most, below), strict=True)
+    bounds = {words: limit for words, limit in limits if limit is not None}
+    return cast(V, field(default=default, metadata={"bounds": bounds, "choices": choices}))
+
+
+@dataclass(frozen=True)
+class Section:
+    """One group of keys. Subclasses check combinations of values in `__post_init__`."""
+
+
+@dataclass(frozen=True)
+class TrainConfig(Section):
+    epochs: int = setting(3, at_least=1, at_most=10_000)
+    batch_size: int = setting(512, at_least=1)
+    lr: float = setting(4e-3, above=0)
+    schedule: str = setting("linear", choices=("linear", "step"))
+    lr_decay: float = setting(0.01, at_least=0, at_most=1)
+    optimizer: str = setting("adamw", choices=("adamw", "adam"))
+    l2: float = setting(0.05, at_least=0)
+    table_rate: float = setting(3.0, above=0)
+    patience: int = setting(2, at_least=1)
+    precision: str = setting("auto", choices=("auto", "fp32", "bf16"))
+
+
+@dataclass(frozen=True)
+class DataConfig(Section):
+    validation: float = setting(0.1, at_least=0, below=1)
+
+
+@dataclass(frozen=True)
+class RunConfig:
+    name: str
+    model: Section
+    train: TrainConfig
+    data: DataConfig
+    seed: int = setting(0, at_least=0, below=2**32)
+
+    def flat(self) -> dict[str, Value]:
+        """Every key with its value, as `override`, config files and MLflow spell them."""
+        return {"model": self.name} | {
+            key: getattr(owner, spec.name) for key, (owner, spec) in self._fields().items()
+        }
+
+    def parse(self, key: str, value: object) -> Value:
+        """`value`, or the text of one, as `key` takes it; an InputError if it does not."""
+        known = self._fields()
+        if key not in known:
+            raise unknown(f"{self.name} key", key, known)
+        return _checked(key, known[key][1], value)
+
+    def override(self, overrides: Mapping[str, object]) -> Self:
+        changes: dict[str, dict[str, Any]] = {"": {}, "model": {}, "train": {}, "data": {}}
+        for key, value in overrides.items():
+            if key != "model":
+                section, _, name = key.rpartition(".")
+                parsed = self.parse(key, value)
+                changes[section][name] = parsed
+            elif value != self.name:
+                raise InputError(f"These settings are for the model {value!r}, not {self.name!r}.")
+        own = changes.pop("")
+        return replace(self, **own, **{s: replace(getattr(self, s), **new) for s, new in changes.items()})
+
+    def _fields(self) -> dict[str, tuple[object, Field[Any]]]:
+        found: dict[str, tuple[object, Field[Any]]] = {"seed": (self, self.__dataclass_fields__["seed"])}
+        for name in ("model", "train", "data"):
+            section = getattr(self, name)
+            found |= {f"{name}.{spec.name}": (section, spec) for spec in fields(section)}
+        return found
+
+
+def _checked(key: str, spec: Field[Any], value: object) -> Value:
+    kind, text = cast(type, spec.type), str(value).strip()
+    if kind is str:
+        choices = spec.metadata.get("choices")
+        if choices and text.lower() not in choices:
+            raise unknown(f"{key} value", text, choices)
+        return text.lower() if choices else text
+    try:
+        number = {"true": 1.0, "false": 0.0}[text.lower()] if kind is bool else float(text)
+    except (KeyError, ValueError):
+        number = math.nan
+    if not math.isfinite(number) or (kind is int and not number.is_integer()):
+        raise InputError(f"{key} must be {_KINDS[kind]}, not {value!r}.")
+    bounds = spec.metadata.get("bounds", {})
+    if not all(_BOUNDS[words](number, limit) for words, limit in bounds.items()):
+        wanted = " and ".join(f"{words} {limit}" for words, limit in bounds.items())
+        raise InputError(f"{key} must be {wanted}, not {text}.")
+    return cast(Value, kind(number))

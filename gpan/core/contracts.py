@@ -1,0 +1,109 @@
+"""What the trainer, the tuner and the saved format ask of data and of a model."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, Generic, Protocol
+
+import numpy as np
+from torch import Tensor, nn
+
+from gpan.core.config import RunConfig, Value
+from gpan.core.dataset import Dataset, P, Queries, Vocabulary
+from gpan.core.group import Group
+
+Metrics = dict[str, float]
+
+Scorer = Callable[[Queries], Iterator[Tensor]]
+"""Scores for the whole catalogue: fp32 [some queries, items] pieces, in the queries' order.
+
+The caller may overwrite a piece, and the next piece may reuse its memory. An empty query gets the
+task's fallback.
+"""
+
+
+class Source(Protocol):
+    """Events as read, with their test part set aside."""
+
+    def split(self, config: RunConfig, vocabularies: Mapping[str, Vocabulary] | None = None) -> Dataset[Any]:
+        """Cut validation from training. The ids known are training's, or a saved model's `vocabularies`."""
+        ...
+
+
+@dataclass(frozen=True)
+class Task:
+    name: str
+    goals: Mapping[str, int]
+    """The metrics that a run may optimise, the default first: 1 where more is better, -1 where less is."""
+    headline: tuple[str, ...]
+    """The metrics that a result table shows."""
+    baselines: tuple[str, ...]
+    """The no-training models that stand beside every result."""
+    queries: str
+    """The vocabulary that a query's ids come from: `items` for a session, `users` for one user."""
+    exclude_seen: bool
+    """Whether recommendations leave out what the query has seen, unless told otherwise."""
+
+    @property
+    def metric(self) -> str:
+        return next(iter(self.goals))
+
+
+@dataclass(frozen=True)
+class Step:
+    """One batch. Every worker gets the same `examples` and `rng`, and its own `share` of the examples."""
+
+    examples: Tensor
+    share: slice
+    rng: np.random.Generator
+
+
+class Model(nn.Module, ABC, Generic[P]):
+    """A recommender whose whole state is its `state_dict`. One without parameters only counts."""
+
+    task: ClassVar[Task]
+    defaults: ClassVar[RunConfig]
+    presets: ClassVar[Mapping[str, Mapping[str, Value]]] = {}
+
+    def __init__(self, config: RunConfig, sizes: Mapping[str, int]) -> None:
+        super().__init__()
+        self.config = config
+        self.sizes = dict(sizes)
+
+    @property
+    def weight_decay(self) -> float:
+        """The optimiser's part of `train.l2`. A model that adds its own penalty to the loss returns 0."""
+        return self.config.train.l2
+
+    @abstractmethod
+    def observe(self, train: P) -> None:
+        """Take from the training part whatever needs no gradient: counts, a graph, a closed-form fit."""
+
+    def forward(self, train: P, step: Step) -> Tensor:
+        """The loss, summed over this worker's share of the batch."""
+        raise NotImplementedError
+
+    @abstractmethod
+    def evaluate(self, part: P, group: Group) -> Metrics:
+        """Metrics without their prefix, the same on every worker and for any number of workers."""
+
+    def validate(self, part: P, group: Group) -> Metrics:
+        """`evaluate`, after choosing on `part` whatever is chosen on validation (kept in buffers)."""
+        return self.evaluate(part, group)
+
+    @classmethod
+    def settled(cls, metrics: Metrics) -> dict[str, Value]:
+        """What `validate` chose, read from its `val/` metrics, as overrides for a refit that has none."""
+        return {}
+
+    @abstractmethod
+    def scorer(self) -> Scorer:
+        """A scorer for the present weights, with everything that queries share worked out once."""
+
+    @abstractmethod
+    def seen(self, queries: Queries) -> tuple[Tensor, Tensor]:
+        """The (query, item) pairs that `exclude_seen` removes."""
+
+    def predictor(self) -> Callable[[Tensor, Tensor], Tensor] | None:
+        """([n] users, [n] items, either may be UNKNOWN) -> [n] ratings, if the task has ratings."""
+        return None

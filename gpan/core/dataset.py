@@ -1,0 +1,144 @@
+"""Data as models see it: integer tensors, and the vocabularies that lead back to the user's ids."""
+
+import hashlib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from itertools import chain
+from typing import Any, Generic, Self, TypeVar
+
+import numpy as np
+import pandas as pd
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+UNKNOWN = -1
+
+
+class Vocabulary:
+    """The ids that a model knows. An id's number is its position, and ties go to the lower number."""
+
+    def __init__(self, ids: Iterable[str]) -> None:
+        self.ids: NDArray[np.object_] = np.array(list(ids), dtype=object)
+        self._index = pd.Index(self.ids, dtype=object)
+
+    @classmethod
+    def shuffled(cls, ids: Iterable[str]) -> Self:
+        """Distinct `ids` in one fixed pseudo-random order, so that a tie says nothing of age or sales."""
+        given = np.array(list(ids), dtype=object)
+        return cls(given[np.argsort(pd.util.hash_array(given, hash_key="gpan.tie.order.1"), kind="stable")])
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def encode(self, ids: Sequence[str] | NDArray[Any]) -> NDArray[np.int64]:
+        """Each id's number, or UNKNOWN."""
+        return self._index.get_indexer(pd.Index(ids, dtype=object)).astype(np.int64)
+
+
+@dataclass(frozen=True)
+class Tensors:
+    """A record of tensors that moves between devices as one."""
+
+    def to(self, device: torch.device) -> Self:
+        values = {spec.name: getattr(self, spec.name) for spec in fields(self)}
+        return replace(
+            self, **{k: v.to(device) for k, v in values.items() if isinstance(v, Tensor | Tensors)}
+        )
+
+
+@dataclass(frozen=True)
+class Queries(Tensors):
+    """Lists of known ids, held as offsets: query i is `values[start[i]:end[i]]`, and may be empty."""
+
+    values: Tensor
+    start: Tensor
+    end: Tensor
+
+    @classmethod
+    def of(cls, lists: Sequence[Sequence[str]], vocabulary: Vocabulary) -> Self:
+        """`lists` without the ids that `vocabulary` lacks."""
+        numbers = vocabulary.encode(list(chain.from_iterable(lists)))
+        edges = np.cumsum([0, *map(len, lists)])
+        return cls.known(numbers, edges[:-1], edges[1:])
+
+    @classmethod
+    def known(cls, numbers: NDArray[np.int64], start: NDArray[np.int64], end: NDArray[np.int64]) -> Self:
+        """The slices `numbers[start[i]:end[i]]` without their UNKNOWN entries."""
+        keep = numbers != UNKNOWN
+        before = np.concatenate([[0], np.cumsum(keep)])
+        return cls(*map(torch.from_numpy, (numbers[keep], before[start], before[end])))
+
+    def __len__(self) -> int:
+        return len(self.start)
+
+    def __getitem__(self, index: slice | Tensor) -> Self:
+        return replace(self, start=self.start[index], end=self.end[index])
+
+    @property
+    def lengths(self) -> Tensor:
+        return self.end - self.start
+
+    def last(self, count: int) -> Self:
+        """Each query cut to its last `count` entries."""
+        return replace(self, start=torch.maximum(self.start, self.end - count))
+
+    def entries(self) -> tuple[Tensor, Tensor, Tensor]:
+        """For every entry, query by query: its query, its value, and how many entries follow it there."""
+        lengths = self.lengths
+        query = torch.repeat_interleave(lengths)
+        back = lengths.cumsum(0)[query] - 1 - torch.arange(len(query), device=query.device)
+        return query, self.values[self.end[query] - 1 - back], back
+
+
+@dataclass(frozen=True)
+class Part(Tensors):
+    """The examples of training, validation or test. Each task has its own kind."""
+
+    def __len__(self) -> int:
+        raise NotImplementedError
+
+
+P = TypeVar("P", bound=Part)
+
+
+@dataclass(frozen=True)
+class Report:
+    """What was read, dropped and split."""
+
+    task: str
+    source: str
+    fingerprint: str
+    rows: int
+    dropped: Mapping[str, int]
+    items: int
+    examples: Mapping[str, int]
+    notes: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Dataset(Generic[P]):
+    """One split of the data. `sizes` is all that a model needs of it to allocate its tensors."""
+
+    train: P
+    val: P | None
+    test: P | None
+    vocabularies: Mapping[str, Vocabulary]
+    sizes: Mapping[str, int]
+    report: Report
+
+    def without_test(self) -> Self:
+        return replace(self, test=None)
+
+
+def fingerprint(*arrays: NDArray[Any]) -> str:
+    """A digest of numeric arrays. Give ids as `hash_ids(ids)[codes]`, so their numbering cannot matter."""
+    digest = hashlib.sha256()
+    for array in arrays:
+        digest.update(len(array).to_bytes(8, "little"))
+        digest.update(np.ascontiguousarray(array).data)
+    return digest.hexdigest()[:16]
+
+
+def hash_ids(ids: NDArray[np.object_]) -> NDArray[np.uint64]:
+    return pd.util.hash_array(ids, categorize=False)

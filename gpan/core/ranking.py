@@ -1,0 +1,48 @@
+"""The best items of a row of scores. Evaluation and serving both rank here, so they cannot disagree."""
+
+import torch
+from torch import Tensor
+
+from gpan.core.errors import TrainingError
+
+BLOCK = 64
+PIECE_SCORES = 1 << 23
+MIN_PIECE_ROWS = 64
+
+
+def piece_rows(items: int) -> int:
+    """Queries to score at once: few enough to stay near the cache, enough for a fast matrix product."""
+    return max(MIN_PIECE_ROWS, PIECE_SCORES // items)
+
+
+def top_k(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """[queries, items] fp32 -> the best min(k, items) scores and their items; ties go to the lower item.
+
+    The best k items lie in the k blocks with the best maxima, so one cheap pass over the scores leaves
+    little to sort. A NaN anywhere is an error.
+    """
+    queries, count = scores.shape
+    blocks = count // BLOCK
+    items = torch.arange(count if blocks <= 2 * k else 0, device=scores.device).expand(queries, -1)
+    if blocks > 2 * k:
+        maxima = _without_nan(scores[:, : blocks * BLOCK].unflatten(1, (blocks, BLOCK)).amax(2))
+        best = _keys(maxima, torch.arange(blocks, device=scores.device)).topk(k, sorted=False).indices
+        inside = best[:, :, None] * BLOCK + torch.arange(BLOCK, device=scores.device)
+        tail = torch.arange(blocks * BLOCK, count, device=scores.device).expand(queries, -1)
+        items = torch.cat([inside.flatten(1), tail], dim=1)
+        scores = scores.gather(1, items)
+    chosen = _keys(_without_nan(scores), items).topk(min(k, count)).indices
+    return scores.gather(1, chosen), items.gather(1, chosen)
+
+
+def _keys(scores: Tensor, items: Tensor) -> Tensor:
+    """Integers that sort as (score, -item) does, so that no two are equal."""
+    bits = (scores + 0.0).view(torch.int32)  # adding zero turns -0.0 into 0.0
+    ordered = bits ^ ((bits >> 31) & 0x7FFFFFFF)
+    return (ordered.long() << 32).sub_(items)
+
+
+def _without_nan(scores: Tensor) -> Tensor:
+    if scores.isnan().any():
+        raise TrainingError("The model scored an item as NaN. Train it again with a lower train.lr.")
+    return scores

@@ -1,0 +1,160 @@
+"""The one training loop. Local runs, Tune trials and Ray Train workers all drive it."""
+
+import math
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from gpan.core.checkpoint import Checkpoint, Epoch, History
+from gpan.core.config import RunConfig
+from gpan.core.contracts import Metrics, Model, Step
+from gpan.core.dataset import Dataset, Part
+from gpan.core.errors import InputError, TrainingError
+from gpan.core.group import Group
+from gpan.core.optimizer import Optimizer, learning_rate
+
+OnStep = Callable[[int, int], None]
+"""Called with the steps done and the steps planned, over all epochs."""
+
+CHECK_LOSS_EVERY = 100
+"""Steps between looks at the loss. Each look makes the host wait for a GPU."""
+
+
+def build(kind: type[Model[Any]], config: RunConfig, sizes: Mapping[str, int]) -> Model[Any]:
+    """A model whose initial weights depend on the seed alone."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(config.seed)
+        return kind(config, sizes)
+
+
+def steps_per_epoch(examples: int, batch_size: int, workers: int = 1) -> int:
+    """An epoch is cut into equal batches of at most `batch_size`, so that none is a stub."""
+    steps = math.ceil(examples / batch_size)
+    if examples // steps < workers:
+        raise InputError(
+            f"A batch of {examples // steps} examples cannot be shared by {workers} workers. "
+            "Raise train.batch_size or lower --workers."
+        )
+    return steps
+
+
+def uses_bf16(precision: str, device: torch.device) -> bool:
+    """`auto` takes bf16 only where the hardware has it: emulated, it is several times slower than fp32."""
+    if precision != "auto":
+        return precision == "bf16"
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+
+
+def fit(
+    model: Model[Any],
+    data: Dataset[Any],
+    group: Group = Group(),  # noqa: B008 (frozen)
+    *,
+    metric: str | None = None,
+    resume: Checkpoint | None = None,
+    on_step: OnStep | None = None,
+) -> Iterator[Checkpoint]:
+    """Train, yielding a checkpoint after each epoch; at the end `model` holds the best epoch's weights.
+
+    A checkpoint shares memory with the run: save or copy it before asking for the next.
+    The best epoch is the best on validation by `metric`, or the last where there is no validation.
+    """
+    config, metric = model.config.train, metric or model.task.metric
+    started = time.perf_counter()
+    model.to(group.device)
+    train, val = data.train.to(group.device), data.val.to(group.device) if data.val else None
+    model.observe(train)
+    if not list(model.parameters()):
+        seconds = time.perf_counter() - started
+        epoch = Epoch(1, _validate(model, val, group), len(train), seconds)
+        yield Checkpoint(History((epoch,), epoch, finished=True), _weights(model), {}, {})
+        return
+
+    optimizer = Optimizer(model, config, model.weight_decay)
+    history, best_weights = None, {}
+    if resume:
+        model.load_state_dict(resume.weights)
+        optimizer.restore(resume.optimizer)
+        history, best_weights = resume.history, _copy(resume.best_weights)
+    wrapped = group.size > 1 and any(p.requires_grad for p in model.parameters())
+    loss_of = DistributedDataParallel(model, forward_sync_buffers=False) if wrapped else model
+
+    while not (history and history.finished):
+        past = history.epochs if history else ()
+        number, started = len(past) + 1, time.perf_counter()
+        loss = _train_epoch(model, loss_of, optimizer, train, number, group, on_step)
+        seconds = time.perf_counter() - started
+        epoch = Epoch(number, {"train/loss": loss} | _validate(model, val, group), len(train), seconds)
+        best, weights = epoch, _weights(model)
+        if history and val:
+            best = max(history.best, epoch, key=lambda e: model.task.goals[metric] * e.metrics[metric])
+        finished = number >= config.epochs or number - best.number >= config.patience
+        history = History((*past, epoch), best, finished)
+        if best is epoch:
+            best_weights = _copy(weights) if val and not finished else weights
+        yield Checkpoint(history, weights, _on_cpu(optimizer.state()), {} if best is epoch else best_weights)
+    model.load_state_dict(best_weights)
+    model.eval()
+
+
+def _train_epoch(
+    model: Model[Any],
+    loss_of: Callable[[Part, Step], Tensor],
+    optimizer: Optimizer,
+    train: Part,
+    number: int,
+    group: Group,
+    on_step: OnStep | None,
+) -> float:
+    """One pass over `train`; returns the mean loss."""
+    config, device = model.config.train, group.device
+    steps = steps_per_epoch(len(train), config.batch_size, group.size)
+    rng = np.random.default_rng([model.config.seed, number])
+    batches = torch.from_numpy(rng.permutation(len(train))).to(device).tensor_split(steps)
+    autocast = torch.autocast(device.type, torch.bfloat16, enabled=uses_bf16(config.precision, device))
+    total = torch.zeros((), dtype=torch.float64, device=device)
+    model.train()
+    with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+        torch.manual_seed(int(rng.integers(2**62)) + group.rank)  # dropout differs by worker
+        for step, examples in enumerate(batches, start=(number - 1) * steps):
+            with autocast:
+                loss = loss_of(train, Step(examples, group.share(len(examples)), rng))
+            (loss * (group.size / len(examples))).backward()
+            optimizer.step(learning_rate(config, step, steps), group)
+            total += loss.detach()
+            if (step + 1) % CHECK_LOSS_EVERY == 0:
+                _finite(group.sum_(total.clone()), number)
+            if on_step:
+                on_step(step + 1, config.epochs * steps)
+    return _finite(group.sum_(total), number) / len(train)
+
+
+def _finite(loss: Tensor, epoch: int) -> float:
+    if not math.isfinite(value := loss.item()):
+        raise TrainingError(f"The loss became {value} in epoch {epoch}. Lower train.lr or train.l2.")
+    return value
+
+
+@torch.no_grad()
+def _validate(model: Model[Any], val: Part | None, group: Group) -> Metrics:
+    model.eval()
+    return {f"val/{name}": value for name, value in model.validate(val, group).items()} if val else {}
+
+
+def _weights(model: Model[Any]) -> dict[str, Tensor]:
+    return _on_cpu(model.state_dict())
+
+
+def _on_cpu(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name: tensor.cpu() for name, tensor in tensors.items()}
+
+
+def _copy(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name: tensor.clone() for name, tensor in tensors.items()}

@@ -1,0 +1,1 @@
+"""Files as users have them, read into plain arrays and tables."""

@@ -1,0 +1,75 @@
+"""A batch of prefixes, laid out so that no layer loops over examples and few touch padding.
+
+Layers that treat each click alone work on the flat [clicks, dim] layout, which has no padding.
+Layers that relate the clicks of one prefix work on [bins, width] slots: each prefix takes a run of
+slots as long as the next power of two, and runs sorted by length fill the bins exactly.
+"""
+
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from gpan.core.dataset import Queries
+
+
+@dataclass(frozen=True)
+class SessionBatch:
+    lengths: Tensor
+    """[prefixes]"""
+    prefix: Tensor
+    """[clicks]: whose click this is; ascending."""
+    item: Tensor
+    """[clicks]"""
+    back: Tensor
+    """[clicks]: 0 for a prefix's last click, 1 for the one before, and so on."""
+    count: Tensor
+    """[clicks]: how often the click's item is in its prefix."""
+    latest: Tensor
+    """[clicks]: whether this is the item's last click in its prefix."""
+    slot: Tensor
+    """[clicks]: the click's place among the flattened slots."""
+    click: Tensor
+    """[bins, width]: the click in each slot; 0 in a spare one."""
+    together: Tensor
+    """[bins, width, width]: whether two slots hold clicks of one prefix. A spare slot is its own prefix."""
+    same: Tensor
+    """[bins, width, width]: whether they also hold the same item."""
+
+    @classmethod
+    def of(cls, prefixes: Queries) -> Self:
+        """At least one of `prefixes` must have a click."""
+        lengths = prefixes.lengths
+        prefix, item, back = prefixes.entries()
+        runs = 1 << torch.frexp((lengths - 1).clamp(min=0).float()).exponent.long()
+        runs, order = runs.sort(descending=True, stable=True)
+        first_slot = torch.empty_like(runs).scatter_(0, order, runs.cumsum(0) - runs)
+        slot = first_slot[prefix] + lengths[prefix] - 1 - back
+        width, used = torch.stack([runs[0], runs.sum()]).tolist()
+        slots = torch.arange(-(-used // width) * width, device=slot.device)
+
+        click = torch.zeros_like(slots).index_copy_(0, slot, slots[: len(slot)]).view(-1, width)
+        owner = (-1 - slots).index_copy_(0, slot, prefix).view(-1, width)
+        together = _equal(owner)
+        same = together & _equal(item[click])
+        count = same.sum(2).flatten()[slot]
+        latest = ~same.triu(1).any(2).flatten()[slot]
+        return cls(lengths, prefix, item, back, count, latest, slot, click, together, same)
+
+    def pack(self, clicks: Tensor) -> Tensor:
+        """[clicks, ...] -> [bins, width, ...]"""
+        return clicks.index_select(0, self.click.flatten()).unflatten(0, self.click.shape)
+
+    def unpack(self, slots: Tensor) -> Tensor:
+        """[bins, width, ...] -> [clicks, ...]"""
+        return slots.flatten(0, 1).index_select(0, self.slot)
+
+    def sum(self, clicks: Tensor) -> Tensor:
+        """[clicks, dim] -> [prefixes, dim]"""
+        return clicks.new_zeros(len(self.lengths), clicks.shape[1]).index_add_(0, self.prefix, clicks)
+
+
+def _equal(slots: Tensor) -> Tensor:
+    narrow = slots.int()
+    return narrow[:, :, None] == narrow[:, None, :]

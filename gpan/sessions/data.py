@@ -1,0 +1,139 @@
+"""Click sessions, and their split into training, validation and test examples."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import chain
+from typing import Self
+
+import numpy as np
+import pandas as pd
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from gpan.core.config import DataConfig, RunConfig
+from gpan.core.dataset import UNKNOWN, Dataset, Part, Queries, Report, Vocabulary, fingerprint, hash_ids
+from gpan.core.errors import InputError
+
+
+@dataclass(frozen=True)
+class SessionDataConfig(DataConfig):
+    pass
+
+
+@dataclass(frozen=True)
+class Examples(Part):
+    """Prefixes of sessions, without the items that the model does not know, and the click after each."""
+
+    prefixes: Queries
+    targets: Tensor
+    """The next item, or UNKNOWN."""
+    repeated: Tensor
+    """Whether the target is in its prefix."""
+    session: Tensor
+
+    def __len__(self) -> int:
+        return len(self.targets)
+
+
+@dataclass(frozen=True)
+class Sessions:
+    """Sessions end to end, oldest first. A click is its item's position in `ids`."""
+
+    ids: NDArray[np.object_]
+    clicks: NDArray[np.int64]
+    lengths: NDArray[np.int64]
+    last_only: bool = False
+    """Each session is one ready-made example, a prefix and its answer, and is not cut into more."""
+
+    @classmethod
+    def of(cls, sessions: Sequence[Sequence[str]], *, last_only: bool = False) -> Self:
+        clicks, ids = pd.factorize(np.array(list(chain.from_iterable(sessions)), dtype=object))
+        return cls(ids, clicks.astype(np.int64), np.array([len(s) for s in sessions], np.int64), last_only)
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def cut(self, count: int) -> tuple[Self, Self]:
+        """The first `count` sessions, and the rest."""
+        edge = self.lengths[:count].sum()
+        return (
+            replace(self, clicks=self.clicks[:edge], lengths=self.lengths[:count]),
+            replace(self, clicks=self.clicks[edge:], lengths=self.lengths[count:]),
+        )
+
+    def items(self) -> NDArray[np.object_]:
+        """The ids that are clicked at least once."""
+        return self.ids[np.bincount(self.clicks, minlength=len(self.ids)) > 0]
+
+    def examples(self, vocabulary: Vocabulary) -> Examples:
+        session = np.repeat(np.arange(len(self)), self.lengths)
+        ends = np.cumsum(self.lengths)
+        start = (ends - self.lengths)[session]
+        asked = ends - 1 if self.last_only else np.flatnonzero(np.arange(len(session)) > start)
+        repeated = pd.Index(session * len(self.ids) + self.clicks).duplicated()
+        numbers = vocabulary.encode(self.ids)[self.clicks]
+        return Examples(
+            Queries.known(numbers, start[asked], asked),
+            *(torch.from_numpy(column[asked]) for column in (numbers, repeated, session)),
+        )
+
+
+@dataclass(frozen=True)
+class SessionLog:
+    """Sessions to learn from, and later ones to test on."""
+
+    name: str
+    past: Sessions
+    test: Sessions
+    notes: Mapping[str, str] = field(default_factory=dict)
+
+    def split(
+        self, config: RunConfig, vocabularies: Mapping[str, Vocabulary] | None = None
+    ) -> Dataset[Examples]:
+        share = config.data.validation
+        held_out = max(1, round(share * len(self.past))) if share else 0
+        train, val = self.past.cut(len(self.past) - held_out)
+        items = vocabularies["items"] if vocabularies else Vocabulary.shuffled(train.items())
+        parts = {
+            "train": train.examples(items),
+            "val": val.examples(items),
+            "test": self.test.examples(items),
+        }
+        for name in ("train", "val") if share else ("train",):
+            if not parts[name]:
+                raise InputError(
+                    f"{self.name}: with data.validation={share}, the {name} part has no session of two "
+                    "clicks or more. Change data.validation, or give more sessions."
+                )
+        return Dataset(
+            parts["train"],
+            parts["val"] or None,
+            parts["test"] or None,
+            {"items": items},
+            {"items": len(items)},
+            self._report(parts, held_out),
+        )
+
+    def _report(self, parts: Mapping[str, Examples], held_out: int) -> Report:
+        both = (self.past, self.test)
+        filled = {name: part for name, part in parts.items() if part}
+        notes = {
+            "validation": f"the latest {held_out:,} of {len(self.past):,} sessions" if held_out else "none",
+            "repeated targets": _shares({name: part.repeated for name, part in filled.items()}),
+            "unknown targets": _shares({name: part.targets == UNKNOWN for name, part in filled.items()}),
+        }
+        return Report(
+            task="sessions",
+            source=self.name,
+            fingerprint=fingerprint(*(hash_ids(s.ids)[s.clicks] for s in both), *(s.lengths for s in both)),
+            rows=sum(len(s.clicks) for s in both),
+            dropped={},
+            items=len(self.past.items()),
+            examples={name: len(part) for name, part in parts.items()},
+            notes={**self.notes, **notes},
+        )
+
+
+def _shares(flags: Mapping[str, Tensor]) -> str:
+    return ", ".join(f"{name} {flag.double().mean():.1%}" for name, flag in flags.items())

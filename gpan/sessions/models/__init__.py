@@ -1,0 +1,1 @@
+"""Session models, one a file."""

@@ -1,0 +1,165 @@
+"""GPAN: the graph positional attention network of Dong et al. Equation numbers are the paper's."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import ClassVar, cast
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from gpan.core.config import RunConfig, Value, setting
+from gpan.core.errors import InputError
+from gpan.sessions.batch import SessionBatch
+from gpan.sessions.data import SessionDataConfig
+from gpan.sessions.graphs import RELATIONS, SessionGraphs
+from gpan.sessions.neural import NeuralConfig, NeuralSessionModel, SoftmaxTrainConfig
+
+LEAK = 0.2
+
+
+@dataclass(frozen=True)
+class GPANConfig(NeuralConfig):
+    layers: int = setting(1, at_least=1, at_most=32)
+    heads: int = setting(4, at_least=1)
+    position: bool = True
+    undirected: bool = True
+    repeat_bonus: bool = True
+    identity_init: bool = True
+
+    def __post_init__(self) -> None:
+        if self.dim % self.heads:
+            raise InputError(f"model.dim ({self.dim}) must be a multiple of model.heads ({self.heads}).")
+
+
+class GraphAttention(nn.Module):
+    """Each node becomes a weighted sum of its neighbours, with an attention vector a relation (eq. 1-5)."""
+
+    def __init__(self, dim: int, relations: int) -> None:
+        super().__init__()
+        self.w = nn.Linear(dim, dim, bias=False)
+        self.a = nn.Parameter(torch.empty(2 * relations, dim))  # the halves for node i, then for node j
+
+    def forward(self, slots: Tensor, graphs: SessionGraphs, batch: SessionBatch) -> Tensor:
+        """[bins, width, dim] -> [clicks, dim]. W is linear, so it is applied last, to real clicks only."""
+        own, other = F.linear(slots, self.a @ self.w.weight).chunk(2, dim=2)
+        other = other.mT
+        if own.shape[2] > 1:
+            own, other = own.gather(2, graphs.relation), other.gather(1, graphs.relation)
+        weights = torch.where(graphs.linked, F.leaky_relu(own + other, LEAK), -torch.inf).softmax(2)
+        mixed: Tensor = self.w(batch.unpack(weights @ slots))
+        return mixed
+
+
+class PositionLayer(nn.Module):
+    """Join each click with how recent and how frequent its item is (eq. 6)."""
+
+    def __init__(self, dim: int, window: int) -> None:
+        super().__init__()
+        self.positions = nn.Parameter(torch.empty(window, dim))
+        self.w1_position = nn.Linear(dim, dim, bias=False)
+        self.w1_click = nn.Linear(dim, dim)
+
+    def forward(self, clicks: Tensor, batch: SessionBatch) -> Tensor:
+        """[clicks, dim] -> [clicks, dim]"""
+        position = self.w1_position(self.positions).index_select(0, batch.back)
+        return torch.addcmul(self.w1_click(clicks), position, batch.count[:, None]).tanh()
+
+
+class Gate(nn.Module):
+    """Compare each click with the mean of its session (eq. 7-8)."""
+
+    def __init__(self, dim: int) -> None:
+        super().__init__()
+        self.w2 = nn.Linear(dim, dim)
+        self.w3 = nn.Linear(dim, dim, bias=False)
+
+    def forward(self, clicks: Tensor, placed: Tensor, batch: SessionBatch) -> Tensor:
+        """[clicks, dim] twice -> [clicks, dim], between 0 and 1"""
+        mean = batch.sum(clicks) / batch.lengths.clamp(min=1)[:, None]
+        return torch.sigmoid(self.w2(mean).index_select(0, batch.prefix) + self.w3(placed))
+
+
+class SelfAttentionBlock(nn.Module):
+    """Attention over the clicks of one prefix, mixed back into its input (eq. 10-13)."""
+
+    def __init__(self, dim: int, heads: int, dropout: float) -> None:
+        super().__init__()
+        self.heads, self.scale = heads, dim**-0.5
+        self.qkv = nn.Linear(dim, 3 * dim, bias=False)
+        self.w5, self.w6 = nn.Linear(dim, dim), nn.Linear(dim, dim)
+        self.dropout = nn.Dropout(dropout)
+        self.w8 = nn.Linear(dim, dim, bias=False)
+
+    def forward(self, clicks: Tensor, batch: SessionBatch, *, read_out: bool) -> Tensor:
+        """[clicks, dim] -> [clicks, dim]; with `read_out`, their sum for each prefix, [prefixes, dim]."""
+        q, k, v = batch.pack(self.qkv(clicks)).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        heads = F.scaled_dot_product_attention(q, k, v, batch.together[:, None], scale=self.scale)
+        attended = batch.unpack(heads.transpose(1, 2).flatten(2))
+        long_term = self.dropout(self.w6(self.w5(attended.relu()).relu()))
+        if read_out:  # eq. 13 is linear, so summing first gives the same for less
+            clicks, long_term = batch.sum(clicks), batch.sum(long_term)
+        mixed: Tensor = clicks + self.w8(long_term - clicks)
+        return mixed
+
+
+class GPAN(NeuralSessionModel):
+    defaults = RunConfig("gpan", GPANConfig(), SoftmaxTrainConfig(), SessionDataConfig())
+    presets: ClassVar[Mapping[str, Mapping[str, Value]]] = {
+        "paper": {
+            "model.layers": 4,
+            "model.window": 200,
+            "model.init_std": 0.1,
+            "model.identity_init": False,
+            "model.input_dropout": False,
+            "model.dropout": 0.0,
+            "model.cosine": 0.0,
+            "model.repeat_bonus": False,
+            "train.epochs": 10,
+            "train.batch_size": 100,
+            "train.negatives": 0,
+            "train.optimizer": "adam",
+            "train.lr": 1e-3,
+            "train.table_rate": 1.0,
+            "train.schedule": "step",
+            "train.lr_decay": 0.1,
+            "train.l2": 1e-5,
+            "train.patience": 3,
+        }
+    }
+
+    def __init__(self, config: RunConfig, sizes: Mapping[str, int]) -> None:
+        super().__init__(config, sizes)
+        shape = cast(GPANConfig, config.model)
+        dim = shape.dim
+        graphs = [GraphAttention(dim, n) for n in (len(RELATIONS), 1)[: 1 + shape.undirected]]
+        blocks = [SelfAttentionBlock(dim, shape.heads, shape.dropout) for _ in range(shape.layers)]
+        self.graphs = nn.ModuleList(graphs)
+        self.position = PositionLayer(dim, shape.window) if shape.position else None
+        self.gate = Gate(dim)
+        self.w4 = nn.Linear(dim, 1, bias=False)
+        self.blocks = nn.ModuleList(blocks)
+        self.bonus = nn.Linear(dim, 1) if shape.repeat_bonus else None
+        with torch.no_grad():
+            for name, parameter in self.named_parameters():
+                if name.endswith("bias"):
+                    parameter.zero_()
+                elif parameter is not self.items.weight:
+                    parameter.normal_(std=shape.init_std)
+            if shape.identity_init:
+                for graph in graphs:
+                    graph.w.weight.copy_(torch.eye(dim) / len(graphs))
+                for block in blocks:
+                    block.w8.weight.zero_()
+                self.w4.weight.add_(2 / dim)  # z starts near 1, never near 0 or below it
+
+    def encode(self, clicks: Tensor, batch: SessionBatch) -> tuple[Tensor, Tensor | None]:
+        slots, graphs = batch.pack(clicks), SessionGraphs.of(batch)
+        h = self.graphs[0](slots, graphs, batch)
+        for layer in self.graphs[1:]:
+            h = h + layer(slots, graphs, batch)  # eq. 5
+        gate = self.gate(h, self.position(h, batch) if self.position else h, batch)
+        state = self.w4(gate) * h  # eq. 8-9
+        for block in self.blocks:  # eq. 14-15
+            state = block(state, batch, read_out=block is self.blocks[-1])
+        return state, self.bonus(gate)[:, 0] if self.bonus else None

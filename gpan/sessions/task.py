@@ -1,0 +1,112 @@
+"""What every session model shares: the fallback, and metrics from ranking the whole catalogue."""
+
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from gpan.core.config import RunConfig
+from gpan.core.contracts import Metrics, Model, Scorer, Task
+from gpan.core.dataset import UNKNOWN, Queries
+from gpan.core.group import Group
+from gpan.core.ranking import top_k
+from gpan.sessions.data import Examples
+
+CUTOFF = 20
+RANK_METRICS = ("mrr_at_20", "mrr_at_10", "hit_at_20", "hit_at_10", "ndcg_at_20")
+
+SESSIONS = Task(
+    name="sessions",
+    goals={f"val/{name}": 1 for name in (*RANK_METRICS, "coverage_at_20")},
+    headline=("hit_at_20", "mrr_at_20", "repeated_hit_at_20", "new_hit_at_20", "coverage_at_20"),
+    baselines=("pop", "recent"),
+    queries="items",
+    exclude_seen=False,
+)
+
+
+@dataclass(frozen=True)
+class Ranked:
+    ranks: Tensor
+    """[examples]: the target's place from 1, or infinity if it is not among the best CUTOFF."""
+    shown: Tensor
+    """[items]: how many lists hold each item."""
+    loss: Tensor
+    """[2]: the cross-entropy summed over the examples that have one, and their number."""
+
+
+class SessionModel(Model[Examples]):
+    task = SESSIONS
+    popularity: Tensor
+
+    def __init__(self, config: RunConfig, sizes: Mapping[str, int]) -> None:
+        super().__init__(config, sizes)
+        self.register_buffer("popularity", torch.zeros(sizes["items"]))
+
+    def observe(self, train: Examples) -> None:
+        clicks = train.prefixes.values
+        self.popularity.copy_(clicks.bincount(minlength=len(self.popularity)) / max(1, len(clicks)))
+
+    @abstractmethod
+    def session_scorer(self) -> Scorer:
+        """As `scorer`, but whatever it gives an empty session is replaced."""
+
+    def scorer(self) -> Scorer:
+        score = self.session_scorer()
+
+        def with_fallback(queries: Queries) -> Iterator[Tensor]:
+            empty, done = queries.lengths == 0, 0
+            for piece in score(queries):
+                piece[empty[done : done + len(piece)].nonzero()[:, 0]] = self.popularity
+                done += len(piece)
+                yield piece
+
+        return with_fallback
+
+    def seen(self, queries: Queries) -> tuple[Tensor, Tensor]:
+        return queries.entries()[:2]
+
+    @torch.no_grad()
+    def rank(self, part: Examples, group: Group) -> Ranked:
+        mine = group.share(len(part))
+        prefixes, targets = part.prefixes[mine], part.targets[mine]
+        has_loss = (targets != UNKNOWN) & (prefixes.lengths > 0)
+        gives_logits = bool(list(self.parameters()))
+        ranks = self.popularity.new_zeros(len(targets))
+        shown = torch.zeros_like(self.popularity, dtype=torch.long)
+        loss = self.popularity.new_zeros(2, dtype=torch.float64)
+        rows = slice(0, 0)
+        for scores in self.scorer()(prefixes):
+            rows = slice(rows.stop, rows.stop + len(scores))
+            best, items = top_k(scores, CUTOFF)
+            hit, place = (items == targets[rows, None]).max(1)
+            ranks[rows] = torch.where(hit, place + 1, torch.inf)
+            shown.index_add_(0, items.flatten(), torch.ones_like(items).flatten())
+            if gives_logits:
+                own = scores.sub_(best[:, :1]).gather(1, targets[rows, None].clamp(min=0))[:, 0]
+                losses = (scores.exp_().sum(1).log() - own)[has_loss[rows]]
+                loss += torch.stack([losses.double().sum(), has_loss[rows].sum()])
+        return Ranked(group.gather(ranks, len(part)), group.sum_(shown), group.sum_(loss))
+
+    def evaluate(self, part: Examples, group: Group) -> Metrics:
+        ranked = self.rank(part, group)
+        metrics = rank_metrics(ranked.ranks)
+        metrics["coverage_at_20"] = (ranked.shown > 0).double().mean().item()
+        metrics["unknown_targets"] = (part.targets == UNKNOWN).double().mean().item()
+        if ranked.loss[1]:
+            metrics["loss"] = (ranked.loss[0] / ranked.loss[1]).item()
+        for kind, chosen in (("repeated", part.repeated), ("new", ~part.repeated)):
+            if chosen.any():
+                apart = rank_metrics(ranked.ranks[chosen])
+                metrics |= {f"{kind}_{name}": apart[name] for name in ("hit_at_20", "mrr_at_20")}
+        return metrics
+
+
+def rank_metrics(ranks: Tensor) -> Metrics:
+    """Means over all examples; a miss counts 0."""
+    ranks = ranks.double()
+    gains = {"hit": torch.ones_like(ranks), "mrr": 1 / ranks, "ndcg": 1 / torch.log2(ranks + 1)}
+    named = {name: name.split("_at_") for name in RANK_METRICS}
+    return {name: (gains[gain] * (ranks <= int(k))).mean().item() for name, (gain, k) in named.items()}

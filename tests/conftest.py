@@ -1,0 +1,31 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+torch.set_num_threads(1)
+
+REAL_DATA = Path(os.environ.get("GPAN_DATA_DIR") or Path(__file__).parents[2] / "shared" / "data").resolve()
+
+
+@pytest.fixture(autouse=True, scope="session")
+def own_environment(tmp_path_factory):
+    """No test touches the user's store, cluster or token."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("GPAN_DATA_DIR", "MLFLOW_TRACKING_URI", "RAY_ADDRESS"):
+            patch.delenv(name, raising=False)
+        patch.setenv("GPAN_HOME", str(tmp_path_factory.mktemp("gpan-home")))
+        yield
+
+
+@pytest.fixture
+def real_data(monkeypatch):
+    """The folder of public data sets, which the project does not ship."""
+    if not (REAL_DATA / "diginetica").is_dir():
+        pytest.skip("set GPAN_DATA_DIR to a folder with the public data sets")
+    monkeypatch.setenv("GPAN_DATA_DIR", str(REAL_DATA))
+    return REAL_DATA
