@@ -1,0 +1,41 @@
+"""DATA as users give it -> ratings."""
+
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+
+import pandas as pd
+
+from gpan.catalog.benchmarks import RATING_BENCHMARKS
+from gpan.core.config import RunConfig
+from gpan.core.contracts import Source
+from gpan.core.errors import InputError
+from gpan.ingest.events import read_events
+from gpan.ratings.data import RatingLog, Rows
+from gpan.ratings.demo import generated
+
+Data = str | Path | pd.DataFrame
+
+
+def load_ratings(
+    data: Data, config: RunConfig, *, test: Data | None = None, columns: str | None = None
+) -> Source:
+    """`demo`, a benchmark by name, or the user's own ratings. `test` is a ready-made test part."""
+    name = "DataFrame" if isinstance(data, pd.DataFrame) else str(data)
+    named = {pinned.name: pinned for pinned in RATING_BENCHMARKS}
+    if name.lower() in ("demo", *named):
+        if test is not None or columns:
+            raise InputError(f"{name} has its own columns and test part. Leave out --test and --columns.")
+        if name.lower() == "demo":
+            return RatingLog.of("demo", generated())
+        return RatingLog.of(name.lower(), _benchmark(named[name.lower()].fetch()), by_time=False)
+    read = [read_events(given, "ratings", columns) for given in (data, test) if given is not None]
+    log = RatingLog.of(name, *(Rows.of(events.table) for events in read))
+    dropped = sum((Counter(events.dropped) for events in read), Counter(log.dropped))
+    return replace(log, dropped=dropped, notes={**read[0].notes, **log.notes})
+
+
+def _benchmark(folder: Path) -> Rows:
+    kinds = {"user": "str", "item": "str", "rating": "float64", "time": "int64"}
+    table = pd.read_csv(folder / "rating.zip", names=list(kinds), dtype=kinds)
+    return Rows.of(table.assign(time=table["time"] * 10**9))

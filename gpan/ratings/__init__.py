@@ -1,0 +1,1 @@
+"""Rating prediction on the graph of users and items."""

@@ -1,0 +1,53 @@
+"""How good predicted ratings are, as numbers and as a verdict of liked or not. An undefined one is left out."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpan.core.contracts import Metrics
+
+Floats = NDArray[np.float64]
+Flags = NDArray[np.bool_]
+
+ACTIVITY = {"0": 0, "1_to_4": 1, "5_to_9": 5, "10_to_19": 10, "20_up": 20}
+"""Groups of users, each with the fewest training ratings that a user in it has."""
+
+
+def rating_metrics(predicted: Floats, actual: Floats, liked: Flags, cut: float) -> Metrics:
+    """A prediction of `cut` or more says "liked"."""
+    error, said = predicted - actual, predicted >= cut
+    metrics = {"rmse": float(np.sqrt(np.mean(error**2))), "mae": float(np.mean(np.abs(error)))}
+    right, claims, likes = int((said & liked).sum()), int(said.sum()), int(liked.sum())
+    ratios = {"precision": (right, claims), "recall": (right, likes), "f1": (2 * right, claims + likes)}
+    metrics |= {name: part / whole for name, (part, whole) in ratios.items() if whole}
+    if 0 < likes < len(liked):
+        _, positives, negatives = _tally(predicted, liked)
+        beaten = np.cumsum(negatives) - negatives / 2  # a tie counts half
+        metrics["auc"] = float(positives @ beaten / (likes * (len(liked) - likes)))
+    return metrics
+
+
+def by_activity(
+    predicted: Floats, actual: Floats, liked: Flags, cut: float, counts: NDArray[np.int64]
+) -> Metrics:
+    """`rating_metrics` for each group of ACTIVITY, given how many training ratings each example's user has."""
+    group, metrics = np.searchsorted(list(ACTIVITY.values()), counts, side="right") - 1, {}
+    for number, name in enumerate(ACTIVITY):
+        if (inside := group == number).any():
+            found = rating_metrics(predicted[inside], actual[inside], liked[inside], cut)
+            metrics |= {f"{metric}_users_{name}": value for metric, value in found.items()}
+    return metrics
+
+
+def best_cut(predicted: Floats, liked: Flags, lowest: float) -> float:
+    """The cut with the best F1: halfway between two predictions, or `lowest` if all should count as liked."""
+    values, positives, negatives = _tally(predicted, liked)
+    right, wrong = (np.cumsum(counts[::-1])[::-1] for counts in (positives, negatives))
+    best = int(np.argmax(right / (right + wrong + right[0])))
+    return float(values[best - 1 : best + 1].mean()) if best else lowest
+
+
+def _tally(predicted: Floats, liked: Flags) -> tuple[Floats, NDArray[np.int64], NDArray[np.int64]]:
+    """The distinct predictions, rising, and how many liked and other ratings got each."""
+    values, which, counts = np.unique(predicted, return_inverse=True, return_counts=True)
+    positives = np.bincount(which[liked], minlength=len(values))
+    return values, positives, counts - positives

@@ -1,0 +1,1 @@
+"""The rating models, a file each."""

@@ -1,0 +1,53 @@
+"""The mean, plus how lenient the user is and how good the item, both shrunk towards zero."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from gpan.core.config import RunConfig, Section, TrainConfig, setting
+from gpan.ratings.data import RatingDataConfig, Ratings
+from gpan.ratings.task import Factors, RatingModel
+
+ROUNDS = 15
+
+
+@dataclass(frozen=True)
+class BiasConfig(Section):
+    user_shrink: float = setting(4.0, at_least=0)
+    item_shrink: float = setting(6.0, at_least=0)
+
+
+class Bias(RatingModel):
+    defaults = RunConfig("bias", BiasConfig(), TrainConfig(), RatingDataConfig())
+    bias: Tensor
+
+    def __init__(self, config: RunConfig, sizes: Mapping[str, int]) -> None:
+        super().__init__(config, sizes)
+        self.register_buffer("bias", torch.zeros(self.nodes))
+
+    def observe(self, train: Ratings) -> None:
+        """Ridge regression, solved for the items and the users in turn."""
+        super().observe(train)
+        shape, rating = cast(BiasConfig, self.config.model), self.standard(train.rating).double()
+        user_count, item_count = (
+            ids.bincount(minlength=self.sizes[side]).clamp(min=1) + shrink
+            for ids, side, shrink in (
+                (train.user, "users", shape.user_shrink),
+                (train.item, "items", shape.item_shrink),
+            )
+        )
+        user = item = rating.new_zeros(self.users)
+        for _ in range(ROUNDS):
+            item = train.item.bincount(rating - user[train.user], len(item_count)) / item_count
+            user = train.user.bincount(rating - item[train.item], len(user_count)) / user_count
+        self.bias.copy_(torch.cat([user, item]))
+
+    def residuals(self, part: Ratings) -> Tensor:
+        """What the biases leave unexplained, in standard deviations."""
+        return self.standard(part.rating) - self.bias[part.user] - self.bias[part.item + self.users]
+
+    def factors(self) -> Factors:
+        return Factors(self.bias, self.bias.new_zeros(self.nodes, 0), self.bias)

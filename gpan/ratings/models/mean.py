@@ -1,0 +1,13 @@
+"""The mean training rating, whoever asks about whatever."""
+
+from gpan.core.config import RunConfig, Section, TrainConfig
+from gpan.ratings.data import RatingDataConfig
+from gpan.ratings.task import Factors, RatingModel
+
+
+class Mean(RatingModel):
+    defaults = RunConfig("mean", Section(), TrainConfig(), RatingDataConfig())
+
+    def factors(self) -> Factors:
+        nothing = self.mean.new_zeros(self.nodes)
+        return Factors(nothing, nothing.new_zeros(self.nodes, 0), nothing)

@@ -1,0 +1,60 @@
+"""Matrix factorisation: a bias and a vector for each user and item, learned together by gradient."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from gpan.core.config import RunConfig, TrainConfig, setting
+from gpan.core.contracts import Step
+from gpan.core.optimizer import Table
+from gpan.ratings.data import RatingDataConfig, Ratings
+from gpan.ratings.models.bias import Bias, BiasConfig
+from gpan.ratings.task import Factors
+
+INIT_STD = 0.03
+
+
+@dataclass(frozen=True)
+class MFConfig(BiasConfig):
+    dim: int = setting(32, at_least=1, at_most=4096)
+
+
+class MF(Bias):
+    """Starts from the `bias` model. Column 0 of the table is a bias's change since then."""
+
+    defaults = RunConfig(
+        "mf",
+        MFConfig(),
+        TrainConfig(epochs=20, batch_size=4096, lr=0.01, l2=10.0, table_rate=1.0, patience=5),
+        RatingDataConfig(),
+    )
+
+    def __init__(self, config: RunConfig, sizes: Mapping[str, int]) -> None:
+        super().__init__(config, sizes)
+        self.shape = cast(MFConfig, config.model)
+        self.table = Table(self.nodes, 1 + self.shape.dim, INIT_STD, sparse=True)
+        self.table.weight[:, 0] = 0
+
+    def observe(self, train: Ratings) -> None:
+        super().observe(train)
+        self._degree = torch.cat([train.user, train.item + self.users]).bincount(minlength=self.nodes)
+
+    def forward(self, train: Ratings, step: Step) -> Tensor:
+        ends = torch.stack([train.user[step.examples], train.item[step.examples] + self.users])
+        nodes, row = ends.unique(return_inverse=True)  # of the whole batch, on every worker
+        ends, row = ends[:, step.share], row[:, step.share]
+        rows = self.table.take(nodes).index_select(0, row.flatten()).unflatten(0, row.shape)
+        bias, vectors = self.bias[ends] + rows[..., 0], rows[..., 1:]
+        predicted = bias.sum(0) + (vectors[0] * vectors[1]).sum(1)
+        error = predicted - self.standard(train.rating[step.examples[step.share]])
+        shrink = torch.where(ends < self.users, self.shape.user_shrink, self.shape.item_shrink)
+        # A node's ratings share its penalty, so that over an epoch it is paid once.
+        penalty = (shrink * bias**2 + self.config.train.l2 * (vectors**2).sum(2)) / self._degree[ends]
+        return ((error**2).sum() + penalty.sum()) * self.spread**2
+
+    def factors(self) -> Factors:
+        bias = self.bias + self.table.weight[:, 0]
+        return Factors(bias, self.table.weight[:, 1:], bias)

@@ -1,0 +1,47 @@
+"""Truncated SVD of the rating matrix, centred by the mean and the biases, with gaps as zeros."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import cast
+
+import numpy as np
+import torch
+from scipy.sparse import csr_array
+from scipy.sparse.linalg import svds
+from torch import Tensor
+
+from gpan.core.config import RunConfig, TrainConfig, setting
+from gpan.ratings.data import RatingDataConfig, Ratings
+from gpan.ratings.models.bias import Bias, BiasConfig
+from gpan.ratings.task import Factors
+
+
+@dataclass(frozen=True)
+class SVDConfig(BiasConfig):
+    dim: int = setting(16, at_least=1, at_most=4096)
+    gain: float = setting(1.0, at_least=0)
+
+
+class SVD(Bias):
+    defaults = RunConfig("svd", SVDConfig(), TrainConfig(), RatingDataConfig())
+    vectors: Tensor
+
+    def __init__(self, config: RunConfig, sizes: Mapping[str, int]) -> None:
+        super().__init__(config, sizes)
+        self.register_buffer("vectors", torch.zeros(self.nodes, cast(SVDConfig, config.model).dim))
+
+    def observe(self, train: Ratings) -> None:
+        super().observe(train)
+        shape = cast(SVDConfig, self.config.model)
+        left, user, item = (t.cpu().numpy() for t in (self.residuals(train).double(), train.user, train.item))
+        matrix = csr_array((left, (user, item)), shape=(self.users, self.sizes["items"]))
+        if not left.any():
+            return
+        if shape.dim < min(matrix.shape):
+            u, s, vt = svds(matrix, shape.dim, rng=np.random.default_rng(self.config.seed))
+        else:  # ARPACK cannot find every singular value
+            u, s, vt = np.linalg.svd(matrix.toarray(), full_matrices=False)
+        self.vectors[:, : len(s)] = torch.from_numpy(np.vstack([u, vt.T]) * np.sqrt(shape.gain * s))
+
+    def factors(self) -> Factors:
+        return Factors(self.bias, self.vectors, self.bias)

@@ -1,0 +1,175 @@
+"""What every rating model shares: the scale, the fallback, who rated what, and the metrics."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import cast
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from gpan.core.config import RunConfig, Value
+from gpan.core.contracts import Metrics, Model, Scorer, Task
+from gpan.core.dataset import UNKNOWN, Queries
+from gpan.core.errors import TrainingError
+from gpan.core.group import Group
+from gpan.core.ranking import piece_rows
+from gpan.ratings.data import RatingDataConfig, Ratings
+from gpan.ratings.metrics import Flags, Floats, best_cut, by_activity, rating_metrics
+
+PAIRS_AT_ONCE = 1 << 16
+
+RATINGS = Task(
+    name="ratings",
+    goals={"val/rmse": -1, "val/mae": -1, "val/auc": 1, "val/f1": 1},
+    headline=("rmse", "mae", "precision", "recall", "f1", "auc"),
+    baselines=("mean", "bias"),
+    queries="users",
+    exclude_seen=True,
+)
+
+
+@dataclass(frozen=True)
+class Factors:
+    """Any of the models, ready to answer. Nodes are the users, then the items.
+
+    A rating's distance from the mean, in standard deviations, is the two biases plus the vectors' product.
+    """
+
+    bias: Tensor
+    """[nodes]"""
+    vectors: Tensor
+    """[nodes, dim], where dim may be 0"""
+    alone: Tensor
+    """[nodes]: the whole distance, where the other side of the pair is unknown."""
+
+
+class RatingModel(Model[Ratings]):
+    task = RATINGS
+    scale: Tensor
+    """[2]: the lowest and the highest training rating."""
+    mean: Tensor
+    spread: Tensor
+    liked: Tensor
+    """The lowest actual rating that counts as liked."""
+    cut: Tensor
+    """The lowest predicted rating that counts as liked."""
+    rated_start: Tensor
+    rated_items: Tensor
+    """User u rated `rated_items[rated_start[u]:rated_start[u + 1]]` in training."""
+
+    def __init__(self, config: RunConfig, sizes: Mapping[str, int]) -> None:
+        super().__init__(config, sizes)
+        self.users, self.nodes = sizes["users"], sizes["users"] + sizes["items"]
+        self.data = cast(RatingDataConfig, config.data)
+        self.register_buffer("scale", torch.zeros(2))
+        for name in ("mean", "spread", "liked"):
+            self.register_buffer(name, torch.zeros(()))
+        self.register_buffer("cut", torch.zeros((), dtype=torch.float64))  # it may part neighbouring floats
+        self.register_buffer("rated_start", torch.zeros(self.users + 1, dtype=torch.long))
+        self.register_buffer("rated_items", torch.zeros(sizes["ratings"], dtype=torch.int32))
+
+    @property
+    def weight_decay(self) -> float:
+        return 0.0
+
+    def observe(self, train: Ratings) -> None:
+        rating = train.rating.double()
+        low, high = rating.min().item(), rating.max().item()
+        self.scale.copy_(torch.tensor([low, high]))
+        self.mean.copy_(rating.mean())
+        self.spread.copy_(rating.std(correction=0) if high > low else 1.0)
+        liked, cut = self.data.rating("liked"), self.data.rating("cut")
+        self.liked.fill_(_liked_from(low, high) if liked is None else liked)
+        self.cut.fill_(_even_odds(train.rating, self.liked) if cut is None else cut)
+        self.rated_start[1:] = train.user.bincount(minlength=self.users).cumsum(0)
+        self.rated_items.copy_(train.item)
+
+    def standard(self, rating: Tensor) -> Tensor:
+        """Ratings as standard deviations from the mean, so that one set of settings suits every scale."""
+        return (rating - self.mean) / self.spread
+
+    @abstractmethod
+    def factors(self) -> Factors:
+        """The present weights, worked out for every node."""
+
+    @torch.no_grad()
+    def predictor(self) -> Callable[[Tensor, Tensor], Tensor]:
+        factors = self.factors()
+
+        def some(user: Tensor, item: Tensor) -> Tensor:
+            has_user, has_item = user != UNKNOWN, item != UNKNOWN
+            u, i = user.clamp(min=0), item.clamp(min=0) + self.users
+            both = factors.bias[u] + factors.bias[i] + (factors.vectors[u] * factors.vectors[i]).sum(1)
+            one = factors.alone[u] * has_user + factors.alone[i] * has_item
+            return (self.mean + self.spread * torch.where(has_user & has_item, both, one)).clamp(*self.scale)
+
+        return lambda user, item: torch.cat([*map(some, user.split(PAIRS_AT_ONCE), item.split(PAIRS_AT_ONCE))])
+
+    @torch.no_grad()
+    def scorer(self) -> Scorer:
+        """Predicted ratings before they are clipped to the scale, which would tie the best items."""
+        factors = self.factors()
+        vectors, bias = factors.vectors[self.users :], self.mean + self.spread * factors.bias[self.users :]
+        fallback = self.mean + self.spread * factors.alone[self.users :]
+        rows = piece_rows(len(bias))
+
+        def score(queries: Queries) -> Iterator[Tensor]:
+            users = self._users_of(queries)
+            buffer = bias.new_empty(min(rows, len(users)), len(bias))
+            for user in users.split(rows):
+                piece = torch.addmm(bias, factors.vectors[user] * self.spread, vectors.T, out=buffer[: len(user)])
+                piece += factors.bias[user, None] * self.spread
+                piece[(user == UNKNOWN).nonzero()[:, 0]] = fallback
+                yield piece
+
+        return score
+
+    def seen(self, queries: Queries) -> tuple[Tensor, Tensor]:
+        query, user, _ = queries.entries()
+        which, item, _ = Queries(self.rated_items, self.rated_start[user], self.rated_start[user + 1]).entries()
+        return query[which], item.long()
+
+    def evaluate(self, part: Ratings, group: Group) -> Metrics:
+        """Every worker scores all of `part`: once the factors exist, that is cheaper than exchanging it."""
+        return self._metrics(part, *self._outcomes(part))
+
+    def validate(self, part: Ratings, group: Group) -> Metrics:
+        predicted, liked = self._outcomes(part)
+        if self.data.rating("cut") is None and liked.any():
+            self.cut.fill_(best_cut(predicted, liked, self.scale[0].item()))
+        return self._metrics(part, predicted, liked) | {"cut": self.cut.item()}
+
+    @classmethod
+    def settled(cls, metrics: Metrics) -> dict[str, Value]:
+        return {"data.cut": metrics["val/cut"]} if "val/cut" in metrics else {}
+
+    def _users_of(self, queries: Queries) -> Tensor:
+        return torch.where(queries.lengths > 0, F.pad(queries.values, (0, 1))[queries.start], UNKNOWN)
+
+    def _outcomes(self, part: Ratings) -> tuple[Floats, Flags]:
+        part = part.to(self.mean.device)
+        predicted = self.predictor()(part.user, part.item)
+        if predicted.isnan().any():
+            raise TrainingError("The model predicted NaN. Train it again with a lower train.lr.")
+        return predicted.double().cpu().numpy(), (part.rating >= self.liked).cpu().numpy()
+
+    def _metrics(self, part: Ratings, predicted: Floats, liked: Flags) -> Metrics:
+        outcomes = predicted, part.rating.double().cpu().numpy(), liked, self.cut.item()
+        counts = F.pad(self.rated_start.diff().cpu(), (0, 1))[part.user.cpu()]  # UNKNOWN reads the padding
+        metrics = rating_metrics(*outcomes)
+        return metrics | {"loss": metrics["rmse"] ** 2} | by_activity(*outcomes, counts.numpy())
+
+
+def _liked_from(low: float, high: float) -> float:
+    """4 of 5 and 8 of 10. A scale that this does not fit, such as -1 to 1, has its top quarter liked."""
+    return 0.8 * high if 0 <= low < 0.8 * high else low + 0.75 * (high - low)
+
+
+def _even_odds(rating: Tensor, liked: Tensor) -> Tensor:
+    """The cut without validation: an expected rating halfway between a typical like and a typical dislike."""
+    likes = rating >= liked
+    if likes.all() or not likes.any():
+        return liked
+    return (rating[likes].mean() + rating[~likes].mean()) / 2
