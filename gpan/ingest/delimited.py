@@ -1,0 +1,155 @@
+"""Rows of cells: which separator, which row is the header, and the columns below it."""
+
+import csv
+import re
+from array import array
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from io import BytesIO, StringIO, TextIOWrapper
+from itertools import islice
+
+import pyarrow as pa
+from pyarrow import csv as arrow_csv
+
+from gpan.core.errors import InputError
+from gpan.ingest.names import Choice
+from gpan.ingest.table import Table
+from gpan.ingest.times import time_kind
+
+SEPARATORS = ("\t", ";", ",", "|", "::", " ")
+"""A tie goes to the earlier: a file with decimal commas splits evenly at its commas too."""
+HEAD_ROWS, HEAD_BYTES, BATCH = 100, 1 << 20, 50_000
+Row = tuple[int, list[str]]
+"""The line on which it starts, and its cells."""
+
+csv.field_size_limit(1 << 27)  # a review's text can pass the default of 128 KiB
+
+
+@dataclass(frozen=True)
+class Layout:
+    header: list[str] | None
+    start: int
+    """How many rows come before the first event."""
+    width: int
+    roles: int
+    """How many roles the header's names cover."""
+    even: float
+    """The share of the first rows that have `width` cells."""
+    titles: int
+
+
+def find_layout(rows: Sequence[list[str]], choice: Choice) -> Layout:
+    """The header is the first row that names the most roles; whatever stands above it is a title."""
+    filled = [n for n, row in enumerate(rows) if _filled(row)]
+    if not filled:
+        return Layout(None, len(rows), 0, 0, 0, 0)
+    roles = {n: len({choice.role(cell) for cell in rows[n] if len(cell) < 100} - {None}) for n in filled}
+    width = Counter(len(rows[n]) for n in reversed(filled)).most_common(1)[0][0]
+    top = max(filled, key=roles.__getitem__)
+    if roles[top] < 2:
+        top = next((n for n in filled if _filled(rows[n]) >= min(2, _filled(rows[filled[-1]]))), filled[0])
+    below = [rows[n] for n in filled if n > top]
+    values_below = any(map(_is_value, below[0])) if below else False
+    named = roles[top] >= 2 or (
+        not any(map(_is_value, rows[top])) and (roles[top] or (values_below and width > 1))
+    )
+    width = len(rows[top]) if named else width
+    even = sum(len(row) == width for row in below) / max(1, len(below))
+    header = [cell.strip() for cell in rows[top]] if named else None
+    return Layout(header, top + bool(named), width, roles[top] if named else 0, even, filled.index(top))
+
+
+def read_delimited(name: str, content: bytes, choice: Choice, limit: int | None = None) -> Table:
+    """`content` is UTF-8. With a `limit`, only that many rows are read."""
+    head = content[:HEAD_BYTES].decode(errors="ignore")
+    layouts = {}
+    for mark in SEPARATORS:
+        lines = StringIO(head.replace("::", "\t") if mark == "::" else head, newline="")
+        reader = csv.reader(lines, delimiter=mark.replace("::", "\t"), skipinitialspace=True)
+        layouts[mark] = find_layout(list(islice(reader, HEAD_ROWS)), choice)
+    # Spaces separate only where nothing else does: names and dates have spaces of their own.
+    splitting = [mark for mark in SEPARATORS[:-1] if layouts[mark].width > 1] or [",", " "]
+    mark = max(splitting, key=lambda mark: (layouts[mark].roles, layouts[mark].width > 1, layouts[mark].even))
+    layout = layouts[mark]
+    if mark == "::":
+        content, mark = content.replace(b"::", b"\t"), "\t"
+    if limit is None and (table := read_regular(name, content, mark, layout)):
+        return table
+    return read_rows(name, islice(split_rows(name, content, mark), limit), layout)
+
+
+def read_regular(name: str, content: bytes, mark: str, layout: Layout) -> Table | None:
+    """The fast path, for one row a line and as many cells in each. None if the file is not like that."""
+    quoted, names = b'"' in content, [str(n) for n in range(layout.width)]
+    if not names or (quoted and f'{mark} "'.encode() in content):
+        return None
+    with suppress(pa.ArrowInvalid):
+        read = arrow_csv.read_csv(
+            pa.py_buffer(content),
+            arrow_csv.ReadOptions(column_names=names, skip_rows=layout.start, block_size=1 << 23),
+            arrow_csv.ParseOptions(delimiter=mark, ignore_empty_lines=False, newlines_in_values=quoted),
+            arrow_csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), check_utf8=False),
+        )
+        lines = range(layout.start + 1, layout.start + 1 + len(read))
+        if quoted and lines.stop - 1 != content.count(b"\n") + (not content.endswith(b"\n")):
+            return None  # a quote spans lines, and one that is never closed would swallow rows
+        return Table(name, layout.header, read.columns, lines, remarks=layout.titles)
+    return None
+
+
+def split_rows(name: str, content: bytes, mark: str) -> Iterator[Row]:
+    lines = TextIOWrapper(BytesIO(content), encoding="utf-8", newline="")
+    reader, line = csv.reader(lines, delimiter=mark, skipinitialspace=True), 1
+    for cells in reader:
+        if reader.line_num > line and _swallows_rows(cells, mark):
+            raise InputError(f"{name}, line {line}: a quote is opened and not closed. Close or remove it.")
+        yield line, cells
+        line = reader.line_num + 1
+
+
+def read_rows(name: str, rows: Iterable[Row], layout: Layout, unit: str = "line") -> Table:
+    lines, remarks, width = array("q"), layout.titles, layout.width
+    chunks: list[list[pa.Array]] = [[] for _ in range(width)]
+    rest = islice(rows, layout.start, None)
+    while batch := list(islice(rest, BATCH)):
+        kept = []
+        for line, cells in batch:
+            if len(cells) != width and not _filled(cells):
+                continue
+            if len(cells) != width and cells[0].startswith("#"):
+                remarks += 1
+                continue
+            if len(cells) != width and (_filled(cells[width:]) or _lacks(cells, layout)):
+                raise InputError(
+                    f"{name}, {unit} {line}: {len(cells)} cells where {width} are expected. The row is cut "
+                    "off, is no event, or has a separator inside a value that needs quotes."
+                )
+            kept.append(cells + [""] * (width - len(cells)))
+            lines.append(line)
+        for number, chunk in enumerate(chunks):
+            chunk.append(pa.array([cells[number] for cells in kept], pa.string()))
+    columns = [pa.chunked_array(chunk, pa.string()) for chunk in chunks]
+    return Table(name, layout.header, columns, lines, unit, remarks)
+
+
+def _lacks(cells: list[str], layout: Layout) -> bool:
+    """Whether a short row lacks more than the cells under a header's trailing separators."""
+    return len(cells) < layout.width and (not layout.header or bool(_filled(layout.header[len(cells) :])))
+
+
+def _swallows_rows(cells: list[str], mark: str) -> bool:
+    """Whether a cell of several lines holds what look like further rows, and not prose."""
+    separators = max(1, len(cells) - 1)
+    inner = [line for cell in cells for line in cell.splitlines()[1:] if line]
+    alike = sum(line.count(mark) >= separators and f"{mark} " not in line for line in inner)
+    return bool(inner) and 2 * alike > len(inner)
+
+
+def _filled(cells: Sequence[str]) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
+
+
+def _is_value(cell: str) -> bool:
+    return bool(re.fullmatch(r"\s*-?\d[\d.,]*\s*", cell) or time_kind([cell.strip()]))

@@ -1,0 +1,219 @@
+"""Users' files -> one tidy table of events."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from gpan.core.errors import InputError
+from gpan.ingest import cache
+from gpan.ingest.columns import CLOCK, Roles, find_roles, has_ratings
+from gpan.ingest.files import fetch, shown, unpack
+from gpan.ingest.formats import read_frame, read_table
+from gpan.ingest.ids import parse_ids, sessions_of_users
+from gpan.ingest.names import Choice
+from gpan.ingest.numbers import parse_numbers
+from gpan.ingest.table import SAMPLE, BadCell, Column, Table, as_text, encode, flags, tidy
+from gpan.ingest.times import parse_times, period
+
+Data = str | Path | pd.DataFrame
+
+
+@dataclass(frozen=True)
+class Events:
+    table: pd.DataFrame
+    """In file order: categorical text `session` or `user`, and `item`; float64 `rating` for ratings; and,
+    where the file has them, int64 nanosecond `time` and float64 `order`, which decides among equal times."""
+    rows: int
+    dropped: Mapping[str, int]
+    notes: Mapping[str, str]
+
+
+def source_name(data: Data) -> str:
+    """What reports and messages call `data`. A URL loses its credentials."""
+    return "the DataFrame" if isinstance(data, pd.DataFrame) else shown(data)
+
+
+def guess_task(data: Data, columns: str | None = None) -> str:
+    """`ratings` where the first rows have a rating column, else `sessions`."""
+    choice = Choice.parse(columns)
+    if isinstance(data, pd.DataFrame):
+        first: Table | None = read_frame(data.head(SAMPLE), choice)
+    else:
+        first = next(filter(len, (read_table(file, choice, SAMPLE) for file in unpack(fetch(data)))), None)
+    return "ratings" if first and has_ratings(first, choice) else "sessions"
+
+
+def read_events(
+    data: Data, task: str, columns: str | None = None, *, types: Sequence[str] = (), cached: bool = True
+) -> Events:
+    """The events in `data`, as `task` needs them. `types` keeps only those kinds of event."""
+    choice, name = Choice.parse(columns), source_name(data)
+    if isinstance(data, pd.DataFrame):
+        return _events(name, [read_frame(data, choice)], task, choice, types)
+    files = list(fetch(data))
+    key = cache.key([file.content for file in files], [name, task, columns, list(types)]) if cached else None
+    if key and (found := cache.read(key)):
+        return Events(found[0], **found[1])
+    events = _events(name, [read_table(file, choice) for file in unpack(files)], task, choice, types)
+    if key:
+        cache.write(
+            key, events.table, {"rows": events.rows, "dropped": events.dropped, "notes": events.notes}
+        )
+    return events
+
+
+@dataclass(frozen=True)
+class _Cells:
+    """The columns that have a role, over all files, and the way back to a row's line."""
+
+    parts: Sequence[tuple[Table, Roles]]
+    columns: Mapping[str, Column]
+    kept: NDArray[np.int64] | None = None
+
+    def __len__(self) -> int:
+        return len(next(iter(self.columns.values())))
+
+    def without(self, rows: NDArray[np.bool_]) -> "_Cells":
+        if not rows.any():
+            return self
+        columns = {role: column.filter(~rows) for role, column in self.columns.items()}
+        return replace(
+            self, columns=columns, kept=np.flatnonzero(~rows) if self.kept is None else self.kept[~rows]
+        )
+
+    @contextmanager
+    def reading(self, role: str) -> Iterator[Column]:
+        try:
+            yield self.columns[role]
+        except BadCell as bad:
+            row = bad.row if self.kept is None else int(self.kept[bad.row])
+            value = tidy(self.columns[role][bad.row : bad.row + 1])[0].as_py()[:60]
+            for table, roles in self.parts:
+                if row < len(table):
+                    label = table.label(roles[role])
+                    problem = f"{value!r} in {label} {bad}" if value else _no_value(role, label)
+                    raise InputError(f"{table.place(row)}: {problem}") from None
+                row -= len(table)
+            raise
+
+
+def _no_value(role: str, label: str) -> str:
+    other = ", or keep only the events that have one with data.event_types" if role == "item" else ""
+    return f"no {role} in {label}. Fill it in or remove the row{other}."
+
+
+def _events(name: str, tables: list[Table], task: str, choice: Choice, types: Sequence[str]) -> Events:
+    parts = [(table, find_roles(table, task, choice)) for table in tables if len(table)]
+    if not parts:
+        raise InputError(
+            f"{name} {'has a header but no rows' if any(t.header for t in tables) else 'is empty'}."
+        )
+    first, roles = parts[0]
+    for table, own in parts:
+        if odd := (set(own) ^ set(roles)) - {"type", "order", CLOCK, "user" if "session" in own else ""}:
+            raise InputError(
+                f"Only one of {first.name} and {table.name} has a {min(odd)} column. Give like files."
+            )
+    shared = [role for role in roles if role != CLOCK and all(role in own for _, own in parts)]
+    empty, headers = (
+        np.concatenate(marks) for marks in zip(*(_filler(*part) for part in parts), strict=True)
+    )
+    if (empty | headers).all():
+        raise InputError(f"{name} has a header but no rows.")
+    cells = _Cells(parts, {role: _joined(parts, role) for role in shared}).without(empty | headers)
+    rows, notes = len(cells), {"columns": ", ".join(f"{r} = {first.label(n)}" for r, n in roles.items())}
+    if len(tables) > 1:
+        notes["files"] = f"{len(tables):,}, from {Path(tables[0].name).name} to {Path(tables[-1].name).name}"
+    if remarks := sum(table.remarks for table in tables) + int(headers.sum()):
+        notes["passed over"] = f"{remarks:,} lines of titles, comments or repeated headers"
+    if "type" in shared or types:
+        cells, notes["event types"] = _of_types(name, cells, types)
+    frame = _parsed(cells, choice, notes)
+    dropped = {"other event types": rows - len(frame)} if rows > len(frame) else {}
+    return Events(frame, rows, dropped, notes)
+
+
+def _filler(table: Table, roles: Roles) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
+    """Which rows are empty, and which repeat the header, as files do that were joined end to end."""
+    key = roles.get("item", roles.get("user", 0))
+    marks = [np.zeros(len(table), bool), np.zeros(len(table), bool)]
+    text = tidy(table.columns[key]) if not pa.types.is_integer(table.columns[key].type) else None
+    for mark, wanted in zip(marks, ([""] * len(table.columns), table.header), strict=True):
+        if wanted:
+            suspect = table.columns[key].is_null() if text is None else pc.equal(text, wanted[key])
+            rows = np.flatnonzero(flags(suspect))
+            for column, cell in zip(table.columns, wanted, strict=True):
+                if len(rows):
+                    rows = rows[flags(pc.equal(pc.utf8_ltrim(tidy(column.take(rows)), "\ufeff"), cell))]
+            mark[rows] = True
+    return marks[0], marks[1] & ~marks[0]
+
+
+def _joined(parts: Sequence[tuple[Table, Roles]], role: str) -> Column:
+    columns = []
+    for table, roles in parts:
+        column = table.columns[roles[role]]
+        if role == "time" and CLOCK in roles:
+            day = pc.replace_substring_regex(tidy(column).cast(pa.string()), r"[ T]00:00(:00(\.0+)?)?$", "")
+            column = pc.binary_join_element_wise(
+                day, tidy(table.columns[roles[CLOCK]]).cast(pa.string()), " "
+            )
+        columns.append(column)
+    if len({column.type for column in columns}) > 1:
+        columns = [as_text(column).cast(pa.string()) for column in columns]
+    return pa.chunked_array([chunk for column in columns for chunk in column.chunks], columns[0].type)
+
+
+def _of_types(name: str, cells: _Cells, types: Sequence[str]) -> tuple[_Cells, str]:
+    if "type" not in cells.columns:
+        raise InputError(
+            f"data.event_types needs a column of types in {name}. Name it with --columns type=NAME."
+        )
+    codes, distinct = encode(as_text(cells.columns["type"]))
+    kinds = pd.Series(np.bincount(codes), index=[kind.strip().lower() for kind in distinct.to_pylist()])
+    counts = kinds.groupby(level=0).sum().sort_values(ascending=False, kind="stable")
+    found = ", ".join(f"{kind or '(none)'} {count:,}" for kind, count in counts.head(12).items())
+    wanted = [kind.lower() for kind in types]
+    # A type that this file lacks is fine (a day without orders), unless it looks like a slip.
+    for kind in wanted:
+        near = get_close_matches(kind, [k for k in counts.index if k not in wanted], n=1, cutoff=0.8)
+        if kind not in counts and (near or not counts.index.isin(wanted).any()):
+            hint = f" Did you mean {near[0]!r}?" if near else ""
+            raise InputError(
+                f"data.event_types: {name} has no event of type {kind!r}.{hint} It has: {found}."
+            )
+    if not wanted:
+        return cells, f"{found}; all are kept (data.event_types chooses)"
+    return cells.without(~kinds.index.isin(wanted)[codes]), f"{found}; kept: {', '.join(wanted)}"
+
+
+def _parsed(cells: _Cells, choice: Choice, notes: dict[str, str]) -> pd.DataFrame:
+    def parse(role: str) -> Any:
+        with cells.reading(role) as column:
+            if role == "time":
+                return parse_times(column, choice.dates)
+            return parse_numbers(column) if role in ("rating", "order") else parse_ids(column)
+
+    owned = "session" in cells.columns and "user" in cells.columns
+    roles = [role for role in cells.columns if role != "type" and not (owned and role == "user")]
+    with ThreadPoolExecutor() as pool:  # Arrow works without the interpreter's lock
+        values = dict(zip(roles, pool.map(parse, roles), strict=True))
+    if owned and (apart := sessions_of_users(values["session"], cells.columns["user"])) is not None:
+        values["session"] = apart
+        notes["session ids"] = "each user numbers their own, so a session is named USER/SESSION"
+    if "time" in values:
+        values["time"], way = values["time"]
+        notes["period"] = f"{period(values['time'])} (read as {way})"
+    else:
+        notes["period"] = "no time column, so the order of the rows is taken as the order in time"
+    return pd.DataFrame(values, copy=False)

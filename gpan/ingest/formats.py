@@ -1,0 +1,168 @@
+"""Each kind of file, told by its content and never by its name, as a Table."""
+
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from io import BytesIO
+from itertools import islice
+from typing import Any
+
+import pandas as pd
+import pyarrow as pa
+from bs4 import UnicodeDammit
+from pyarrow import parquet
+from python_calamine import CalamineError, CalamineWorkbook
+
+from gpan.core.errors import InputError
+from gpan.ingest.delimited import BATCH, HEAD_ROWS, find_layout, read_delimited, read_rows
+from gpan.ingest.files import File, is_workbook
+from gpan.ingest.names import Choice
+from gpan.ingest.table import Column, Table
+
+_JSON = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None)
+"""Numbers stay as they were written: an id of 20 digits, a time with nine decimals."""
+
+
+def read_table(file: File, choice: Choice, limit: int | None = None) -> Table:
+    """With a `limit`, the table may stop after that many rows."""
+    if file.content.startswith(b"PAR1"):
+        return _parquet(file.name, file.take(), choice, limit)
+    if is_workbook(file.content):
+        return _workbook(file.name, file.take(), choice)
+    text = UnicodeDammit(file.take(), user_encodings=["utf-8", "windows-1252"]).unicode_markup or ""
+    content, start = text.encode(), text[:4096].lstrip()
+    del text
+    if "\0" in start:
+        raise InputError(
+            f"{file.name} is not CSV, JSON Lines, Parquet or a workbook. Save it as one of them."
+        )
+    if start.startswith("{") or (start.startswith("[") and start[1:].lstrip().startswith(("{", "]"))):
+        return _json(file.name, content, choice, limit)
+    return read_delimited(file.name, content, choice, limit)
+
+
+def read_frame(frame: pd.DataFrame, choice: Choice) -> Table:
+    if any(name is not None and name not in frame.columns for name in frame.index.names):
+        frame = frame.reset_index(allow_duplicates=True)
+    columns = [_column(frame.iloc[:, number]) for number in range(frame.shape[1])]
+    header = None if all(isinstance(name, int) for name in frame.columns) else list(map(str, frame.columns))
+    return _unnested(Table("the DataFrame", header, columns, range(1, len(frame) + 1), "row"), choice)
+
+
+def _column(values: "pd.Series[Any]") -> Column:
+    try:
+        column = pa.array(values, from_pandas=True)
+    except (pa.ArrowException, OverflowError):  # mixed kinds, or integers past 64 bits
+        column = pa.array(list(map(_text, values)), pa.string())
+    return column if isinstance(column, pa.ChunkedArray) else pa.chunked_array([column])
+
+
+def _text(value: object) -> str:
+    if isinstance(value, str):
+        return value
+    if value is None or value is pd.NA or value != value:
+        return ""
+    if isinstance(value, float) and abs(value) >= 1e15:
+        return f"{value:.16E}"  # a spreadsheet keeps 15 digits, so this must not pass for a whole id
+    return str(value).removesuffix(".0")
+
+
+def _parquet(name: str, content: bytes, choice: Choice, limit: int | None) -> Table:
+    try:
+        file = parquet.ParquetFile(pa.BufferReader(content))
+        read = file.read_row_group(0)[:limit] if limit and file.num_row_groups else file.read()
+    except (pa.ArrowException, OSError) as error:
+        raise InputError(f"{name} is cut off or damaged ({error}). Get a new copy.") from error
+    return _unnested(Table(name, read.column_names, read.columns, range(1, len(read) + 1), "row"), choice)
+
+
+def _workbook(name: str, content: bytes, choice: Choice) -> Table:
+    try:
+        book = CalamineWorkbook.from_filelike(BytesIO(content))
+        sheets = {title: book.get_sheet_by_name(title).to_python(False) for title in book.sheet_names}
+    except CalamineError as error:
+        raise InputError(f"{name} is cut off, damaged or locked ({error}). Save it again.") from error
+    heads = {title: [list(map(_text, row)) for row in rows[:HEAD_ROWS]] for title, rows in sheets.items()}
+    layouts = {title: find_layout(head, choice) for title, head in heads.items()}
+    merit = {title: (layout.roles, layout.width > 1) for title, layout in layouts.items()}
+    best, *rivals = [title for title in sheets if merit[title] == max(merit.values())]
+    if rivals and layouts[best].width > 1:
+        raise InputError(
+            f"{name} has several sheets that could hold the events: {', '.join([best, *rivals])}. "
+            "Save the ones that you mean as files of their own."
+        )
+    rows = ((number, list(map(_text, row))) for number, row in enumerate(sheets[best], 1))
+    return read_rows(f"{name}, sheet {best}" if len(sheets) > 1 else name, rows, layouts[best], "row")
+
+
+def _json(name: str, content: bytes, choice: Choice, limit: int | None) -> Table:
+    def decoded(text: bytes, line: int) -> Any:
+        try:
+            return _JSON.decode(text.decode())
+        except (json.JSONDecodeError, RecursionError) as error:
+            raise InputError(
+                f"{name}, line {line + getattr(error, 'lineno', 1) - 1}: the JSON is cut off or damaged "
+                f"({getattr(error, 'msg', 'nested too deeply')}). Each line must be one whole object."
+            ) from error
+
+    if content[:4096].lstrip().startswith(b"["):
+        return _records(name, enumerate(decoded(content, 1), 1), "record", choice)
+    lines = islice(enumerate(BytesIO(content), 1), limit)
+    return _records(
+        name, ((n, decoded(line.rstrip(), n)) for n, line in lines if line.strip()), "line", choice
+    )
+
+
+def _unnested(table: Table, choice: Choice) -> Table:
+    """`table`, or its events where a row holds a list of them."""
+    header = table.header or []
+    nested = [pa.types.is_nested(column.type) for column in table.columns]
+    flat = {choice.role(name) for name, deep in zip(header, nested, strict=False) if not deep}
+    if not header or not any(nested) or "item" in flat:
+        return table
+    batches = pa.table(list(table.columns), names=header).to_batches(BATCH)
+    records = (record for batch in batches for record in batch.to_pylist())
+    return replace(_records(table.name, enumerate(records, 1), table.unit, choice), remarks=table.remarks)
+
+
+def _records(name: str, records: Iterable[tuple[int, Any]], unit: str, choice: Choice) -> Table:
+    def events() -> Iterator[tuple[int, dict[str, Any]]]:
+        for line, record in records:
+            if not isinstance(record, dict):
+                raise InputError(f"{name}, {unit} {line}: an event must be an object with named fields.")
+            for event in _events(record, choice):
+                yield line, event
+
+    lines: list[int] = []
+    chunks: dict[str, list[Column]] = {}
+    rest = events()
+    while batch := list(islice(rest, BATCH)):
+        for key in dict.fromkeys(key for _, event in batch for key in event):
+            chunks.setdefault(key, [pa.nulls(len(lines), pa.string())])
+        for key, chunk in chunks.items():
+            chunk.append(pa.array([_text(event.get(key)) for _, event in batch], pa.string()))
+        lines.extend(line for line, _ in batch)
+    return Table(name, list(chunks), [pa.chunked_array(chunk) for chunk in chunks.values()], lines, unit)
+
+
+def _events(record: dict[str, Any], choice: Choice) -> list[dict[str, Any]]:
+    """The record itself, or one for each entry of its list of events. An inner object's keys get a dot."""
+    flat: dict[str, Any] = {}
+    lists: dict[str, list[Any]] = {}
+    for key, value in record.items():
+        if isinstance(value, dict):
+            flat |= {f"{key}.{inner}": cell for inner, cell in value.items()}
+        elif isinstance(value, list):
+            lists[key] = value
+        else:
+            flat[key] = value
+    if lists and "item" not in map(choice.role, flat):
+        for key, entries in lists.items():
+            if choice.role(key) == "item" and not any(isinstance(entry, dict) for entry in entries):
+                beside = {k: v for k, v in lists.items() if len(v) == len(entries)}
+                return [flat | {k: v[n] for k, v in beside.items()} for n in range(len(entries))]
+            if entries and isinstance(entries[0], dict) and "item" in map(choice.role, entries[0]):
+                return [flat | (entry if isinstance(entry, dict) else {}) for entry in entries]
+        if not any(lists.values()):
+            return []
+    return [flat]

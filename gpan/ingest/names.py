@@ -1,0 +1,93 @@
+"""What columns are usually called, and what `--columns` says that they are."""
+
+import re
+import unicodedata
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Self
+
+from gpan.core.errors import InputError, unknown
+
+# The best names first. Two columns with names from one line are equally good, so the user is asked.
+_USUAL = {
+    "session": ("sessionid sessionkey sessid visitid gasessionid usersession", "session sessionno visit sid"),
+    "user": (
+        "userid reviewerid userkey",
+        "visitorid fullvisitorid anonymousid userpseudoid",
+        "customerid memberid clientid cookieid accountid",
+        "user username uid reviewer visitor customer",
+    ),
+    "item": (
+        "parentasin",
+        "itemid productid itemkey",
+        "asin sku skuid articleid movieid trackid songid bookid videoid contentid gameid businessid isbn "
+        "stockcode productcode itemno",
+        "item items iid aid product article movie track song book",
+    ),
+    "rating": ("rating ratings overall stars starrating bookrating userrating", "score reviewscore"),
+    "time": (
+        "timestamp ts unixreviewtime unixtime epoch eventtime eventtimestamp timestampms",
+        "datetime time",
+        "createdat occurredat",
+        "date eventdate reviewtime reviewdate",
+    ),
+    "type": ("eventtype eventname actiontype behaviortype interactiontype", "event action behavior", "type"),
+    "order": ("timeframe", "step sequence seq"),
+}
+ROLES = tuple(_USUAL)
+USUAL = {
+    name: (role, rank)
+    for role, lines in _USUAL.items()
+    for rank, line in enumerate(lines)
+    for name in line.split()
+}
+_SYNONYMS = {name: role for name, (role, _) in USUAL.items()} | {role: role for role in ROLES}
+_SKIP = ("", "skip", "none", "ignore")
+DATE_ORDERS = ("day-first", "month-first")
+
+
+@lru_cache(maxsize=4096)
+def plain(name: str) -> str:
+    """`Item ID`, `itemId`, `item_id:token` and `Item id (text)` are one name."""
+    bare = re.sub(
+        r":(token|float)(_seq)?\s*$|\s*[(\[].*[)\]]\s*$", "", unicodedata.normalize("NFKD", name.lower())
+    )
+    return "".join(filter(str.isalnum, bare))
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The user's `--columns`."""
+
+    named: Mapping[str, str] = field(default_factory=dict)
+    """By role: a column's name, its number from 1, or `none`."""
+    dates: str | None = None
+
+    @classmethod
+    def parse(cls, text: str | None) -> Self:
+        named: dict[str, str] = {}
+        for number, part in enumerate((text or "").split(","), 1):
+            key, equals, value = (piece.strip() for piece in part.partition("="))
+            if not equals and plain(key) in _SKIP:
+                continue
+            role = "dates" if plain(key) == "dates" else _SYNONYMS.get(plain(key))
+            if role is None:
+                error = unknown("--columns role", key, (*ROLES, "dates"))
+                raise InputError(
+                    f"{error} Write item=NAME,time=NAME, or the roles in order: user,item,_,time."
+                )
+            if role in named:
+                raise InputError(f"--columns gives {role} twice.")
+            named[role] = (value or "none") if equals else str(number)
+        dates = named.pop("dates", None)
+        if dates and dates.lower() not in DATE_ORDERS:
+            raise unknown("--columns dates value", dates, DATE_ORDERS)
+        return cls(named, dates and dates.lower())
+
+    def role(self, name: str) -> str | None:
+        """The role that a column of this name could have."""
+        for role, given in self.named.items():
+            if not given.isdigit() and given.lower() != "none" and plain(given) == plain(name):
+                return role
+        return USUAL.get(plain(name), (None,))[0]

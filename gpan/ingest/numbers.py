@@ -1,0 +1,39 @@
+"""Numbers as people and spreadsheets spell them."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from gpan.ingest.table import Column, as_text, matches, refuse, tidy
+
+NUMBER = r"^-?(\d+\.?\d*|\.\d+)([eE][+-]?\d{1,3})?$"
+_GROUPED = {
+    ",": r"^-?\d{1,3}((,\d{3}){2,}(\.\d+)?|,\d{3}\.\d+)$",
+    ".": r"^-?\d{1,3}((\.\d{3}){2,}(,\d+)?|\.\d{3},\d+)$",
+    " ": r"^-?\d{1,3}( \d{3})+([.,]\d+)?$",
+    "'": r"^-?\d{1,3}('\d{3})+([.,]\d+)?$",
+}
+
+
+def respell(column: Column) -> Column:
+    """Numbers with a decimal point, plain digits and no grouping. Other cells keep their meaning."""
+    text = pc.utf8_ltrim(pc.replace_substring(pc.utf8_normalize(tidy(column), "NFKC"), "\u2212", "-"), "+")
+    for mark, pattern in _GROUPED.items():
+        text = pc.if_else(pc.match_substring_regex(text, pattern), pc.replace_substring(text, mark, ""), text)
+    comma = matches(text, r"^-?\d*,\d+([eE][+-]?\d+)?$")
+    if comma.any() and matches(text, r"^-?[1-9]\d{0,2},\d{3}$")[comma].all():
+        refuse(comma, "has a comma that could mark thousands or decimals. Write it with a point or without.")
+    return pc.if_else(comma, pc.replace_substring(text, ",", "."), text)
+
+
+def parse_numbers(column: Column) -> NDArray[np.float64]:
+    try:
+        # Through text, so that a float32's 4.1 is 4.1 too.
+        values = (as_text(column) if column.type != pa.float64() else column).cast(pa.float64())
+    except pa.ArrowInvalid:
+        text = respell(column)
+        values = pc.if_else(matches(text, NUMBER), text, "nan").cast(pa.float64())
+    numbers = np.asarray(values.to_numpy(zero_copy_only=False), dtype=np.float64)
+    refuse(~np.isfinite(numbers), "is not a number. Correct or remove the row.")
+    return numbers
