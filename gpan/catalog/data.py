@@ -1,38 +1,89 @@
 """DATA as users give it (a name, a path or a table) -> the events of one task."""
 
+from collections import Counter
 from pathlib import Path
 
 import pandas as pd
 
-from gpan.catalog.benchmarks import SESSION_BENCHMARKS
-from gpan.catalog.models import model_kind
+from gpan.catalog.benchmarks import RATING_BENCHMARKS, SESSION_BENCHMARKS
+from gpan.catalog.models import MAIN_MODEL, model_kind
+from gpan.catalog.ratings import load_ratings
 from gpan.core.config import RunConfig
 from gpan.core.contracts import Source
 from gpan.core.errors import InputError, unknown
+from gpan.ingest.events import guess_task, read_events, source_name
+from gpan.ingest.files import is_url
 from gpan.ingest.pickles import is_benchmark, read_benchmark
-from gpan.sessions.data import SessionLog, Sessions
+from gpan.sessions.data import SessionDataConfig, SessionLog, Sessions
 from gpan.sessions.demo import demo_log
+from gpan.sessions.prepare import prepare
 
 Data = str | Path | pd.DataFrame
+
+_PINNED = {pinned.name: pinned for pinned in SESSION_BENCHMARKS}
+_TASKS = dict.fromkeys(_PINNED, "sessions") | {pinned.name: "ratings" for pinned in RATING_BENCHMARKS}
 
 
 def infer_task(data: Data, columns: str | None = None) -> str:
     """The task that `data` is for, where no model says."""
-    return "sessions"
+    if name := _name(data):
+        return _TASKS.get(name, "sessions")
+    return "sessions" if _benchmark_folder(data) else guess_task(data, columns)
 
 
 def load(data: Data, config: RunConfig, *, test: Data | None = None, columns: str | None = None) -> Source:
     """Read `data` as `config`'s model needs it. `test` is a ready-made test part."""
-    assert model_kind(config.name).task.name == "sessions"
-    named = {pinned.name: pinned for pinned in SESSION_BENCHMARKS}
-    if isinstance(data, pd.DataFrame) or test is not None or columns:
-        raise InputError("Only benchmarks and `demo` can be read.")
-    name = str(data)
-    if name.lower() == "demo":
+    task, name = model_kind(config.name).task.name, _name(data)
+    folder = None if name else _benchmark_folder(data)
+    holds = "sessions" if folder else _TASKS.get(name or "", task)
+    if holds != task:
+        raise InputError(
+            f"{source_name(data)} holds {holds}, and {config.name} is a model for {task}. "
+            f"Choose other data, or a model for {holds} such as {MAIN_MODEL[holds]}."
+        )
+    if task == "ratings":
+        return load_ratings(name or data, config, test=test, columns=columns)
+    assert isinstance(config.data, SessionDataConfig)
+    if not (name or folder):
+        return _own_log(data, config.data, test, columns)
+    if test is not None or columns:
+        raise InputError(f"{data} comes prepared and split, so it takes neither --test nor --columns.")
+    if name == "demo":
         return demo_log()
-    folder = named[name.lower()].fetch() if name.lower() in named else Path(name).expanduser()
-    if not is_benchmark(folder):
-        raise unknown("data", name, ["demo", *named])
-    read = read_benchmark(folder)
+    read = read_benchmark(folder or _PINNED[str(name)].fetch())
     notes = {"test": "the benchmark's own; nothing is filtered"}
-    return SessionLog(name, Sessions.of(read.sessions), Sessions.of(read.test, last_only=True), notes)
+    return SessionLog(
+        str(name or data), Sessions.of(read.sessions), Sessions.of(read.test, last_only=True), notes
+    )
+
+
+def _own_log(data: Data, config: SessionDataConfig, test: Data | None, columns: str | None) -> SessionLog:
+    events = read_events(data, "sessions", columns, types=config.types)
+    dropped, notes, later = Counter(events.dropped), dict(events.notes), None
+    if test is not None:
+        given = read_events(test, "sessions", columns, types=config.types)
+        dropped.update(given.dropped)
+        notes |= {f"test {key}": note for key, note in given.notes.items() if note != notes.get(key)}
+        later = given.table
+    return prepare(source_name(data), events.table, config, later, dropped, notes)
+
+
+def _name(data: Data) -> str | None:
+    """`demo` or a benchmark's name, if `data` is one. A name wins over a path, which ./NAME still reaches."""
+    if not isinstance(data, str):
+        return None
+    if data.strip().lower() in ("demo", *_TASKS):
+        return data.strip().lower()
+    if data.replace("-", "").replace("_", "").isalnum() and len(data) < 100 and not Path(data).exists():
+        raise InputError(f"{unknown('data', data, ['demo', *_TASKS])} As a file or folder, it is missing.")
+    return None
+
+
+def _benchmark_folder(data: Data) -> Path | None:
+    if isinstance(data, pd.DataFrame) or is_url(data):
+        return None
+    try:
+        folder = Path(data).expanduser()
+        return folder if str(data) and is_benchmark(folder) else None
+    except (OSError, RuntimeError):  # reading it as a log then says what is wrong with the path
+        return None

@@ -13,12 +13,14 @@ Roles = dict[str, int]
 NEEDED = {
     "sessions": (("item",), ("session", "user")),
     "ratings": (("user",), ("item",), ("rating",)),
+    "queries": (("item",), ("session", "user")),
     "users": (("user",),),
 }
-"""By task: one role from each group. `users` is a list of people to recommend to."""
+"""By task: one role from each group. `queries` are sessions, and `users` people, to recommend for."""
 _USED = {
     "sessions": ("session", "user", "item", "time", "order", "type"),
     "ratings": ("user", "item", "rating", "time"),
+    "queries": ("session", "user", "item", "time", "order", "type"),
     "users": ("user",),
 }
 CLOCK = "clock"
@@ -91,7 +93,7 @@ def _by_name(table: Table, role: str, taken: Roles, task: str, optional: bool) -
         usual, rank = USUAL.get(plain(name), ("", 0))
         if usual == role and column not in taken.values():
             # Every click has a visitor, but only those of people who signed in have a user.
-            ranks[column] = -1 if (task, role, rank) == ("sessions", "user", 1) else rank
+            ranks[column] = -1 if (role, rank) == ("user", 1) and "session" in _USED[task] else rank
     filled = {n: rank for n, rank in ranks.items() if table.sample(n)} or ({} if optional else ranks)
     best = [column for column, rank in filled.items() if rank == min(filled.values())]
     if role == "time" and len(filled) > 1 and _days_only(table.sample(best[0])):

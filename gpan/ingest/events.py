@@ -23,9 +23,10 @@ from gpan.ingest.ids import parse_ids, sessions_of_users
 from gpan.ingest.names import Choice
 from gpan.ingest.numbers import parse_numbers
 from gpan.ingest.table import SAMPLE, BadCell, Column, Table, as_text, encode, flags, tidy
-from gpan.ingest.times import parse_times, period
+from gpan.ingest.times import COUNTED, parse_times, period
 
 Data = str | Path | pd.DataFrame
+NO_ITEM = "\0"
 
 
 @dataclass(frozen=True)
@@ -136,8 +137,15 @@ def _events(name: str, tables: list[Table], task: str, choice: Choice, types: Se
         notes["files"] = f"{len(tables):,}, from {Path(tables[0].name).name} to {Path(tables[-1].name).name}"
     if remarks := sum(table.remarks for table in tables) + int(headers.sum()):
         notes["passed over"] = f"{remarks:,} lines of titles, comments or repeated headers"
-    if "type" in shared or types:
-        cells, notes["event types"] = _of_types(name, cells, types)
+    other = np.zeros(rows, bool)
+    if "type" in shared or (types and task != "queries"):
+        other, notes["event types"] = _other_types(name, cells, types, strict=task != "queries")
+    if task == "queries":  # every session gets an answer, even one with no click that counts
+        items = tidy(cells.columns["item"]).cast(pa.string())
+        items = pc.if_else(other | flags(pc.equal(items, "")), NO_ITEM, items)
+        cells = replace(cells, columns={**cells.columns, "item": items})
+    else:
+        cells = cells.without(other)
     frame = _parsed(cells, choice, notes)
     dropped = {"other event types": rows - len(frame)} if rows > len(frame) else {}
     return Events(frame, rows, dropped, notes)
@@ -174,7 +182,9 @@ def _joined(parts: Sequence[tuple[Table, Roles]], role: str) -> Column:
     return pa.chunked_array([chunk for column in columns for chunk in column.chunks], columns[0].type)
 
 
-def _of_types(name: str, cells: _Cells, types: Sequence[str]) -> tuple[_Cells, str]:
+def _other_types(
+    name: str, cells: _Cells, types: Sequence[str], strict: bool
+) -> tuple[NDArray[np.bool_], str]:
     if "type" not in cells.columns:
         raise InputError(
             f"data.event_types needs a column of types in {name}. Name it with --columns type=NAME."
@@ -185,7 +195,7 @@ def _of_types(name: str, cells: _Cells, types: Sequence[str]) -> tuple[_Cells, s
     found = ", ".join(f"{kind or '(none)'} {count:,}" for kind, count in counts.head(12).items())
     wanted = [kind.lower() for kind in types]
     # A type that this file lacks is fine (a day without orders), unless it looks like a slip.
-    for kind in wanted:
+    for kind in wanted if strict else ():
         near = get_close_matches(kind, [k for k in counts.index if k not in wanted], n=1, cutoff=0.8)
         if kind not in counts and (near or not counts.index.isin(wanted).any()):
             hint = f" Did you mean {near[0]!r}?" if near else ""
@@ -193,8 +203,8 @@ def _of_types(name: str, cells: _Cells, types: Sequence[str]) -> tuple[_Cells, s
                 f"data.event_types: {name} has no event of type {kind!r}.{hint} It has: {found}."
             )
     if not wanted:
-        return cells, f"{found}; all are kept (data.event_types chooses)"
-    return cells.without(~kinds.index.isin(wanted)[codes]), f"{found}; kept: {', '.join(wanted)}"
+        return np.zeros(len(codes), bool), f"{found}; all are kept (data.event_types chooses)"
+    return ~kinds.index.isin(wanted)[codes], f"{found}; kept: {', '.join(wanted)}"
 
 
 def _parsed(cells: _Cells, choice: Choice, notes: dict[str, str]) -> pd.DataFrame:
@@ -214,6 +224,14 @@ def _parsed(cells: _Cells, choice: Choice, notes: dict[str, str]) -> pd.DataFram
     if "time" in values:
         values["time"], way = values["time"]
         notes["period"] = f"{period(values['time'])} (read as {way})"
+        if way == COUNTED and "session" in values and _restarts(values["time"], values["session"]):
+            values["order"] = values.pop("time").astype(np.float64)
+            notes["period"] = "the time starts anew in each session, so sessions are in the order of the rows"
     else:
         notes["period"] = "no time column, so the order of the rows is taken as the order in time"
     return pd.DataFrame(values, copy=False)
+
+
+def _restarts(times: NDArray[np.int64], sessions: pd.Categorical) -> bool:
+    """Whether most sessions start at one value, so that their times cannot say which came first."""
+    return 2 * len(np.unique(sessions.codes[times == times.min()])) > max(2, len(sessions.categories))

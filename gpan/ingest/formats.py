@@ -163,6 +163,4 @@ def _events(record: dict[str, Any], choice: Choice) -> list[dict[str, Any]]:
                 return [flat | {k: v[n] for k, v in beside.items()} for n in range(len(entries))]
             if entries and isinstance(entries[0], dict) and "item" in map(choice.role, entries[0]):
                 return [flat | (entry if isinstance(entry, dict) else {}) for entry in entries]
-        if not any(lists.values()):
-            return []
     return [flat]

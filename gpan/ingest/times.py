@@ -16,6 +16,7 @@ from gpan.ingest.table import BadCell, Column, as_text, encode, flags, matches, 
 
 Times = NDArray[np.int64]
 SECOND, DAY = 10**9, 86_400 * 10**9
+COUNTED = "seconds from an unknown start"
 _BAD = "is not a time. Write it as 2024-03-31 14:05:09 or as Unix time, or remove the row."
 
 # From 1973 to 2100 the four units of Unix time do not overlap, so each value tells its own.
@@ -125,7 +126,7 @@ def _counts(column: Column, alone: bool) -> tuple[Times, str]:
     if low >= _SERIAL_1970 and high < _SERIAL_2100:  # a double holds such a time to about a microsecond
         return np.rint((size - _SERIAL_1970) * 86_400_000).astype(np.int64) * 10**6, "spreadsheet days"
     if alone and max(-low, high) < _EARLIEST:
-        return scaled(column, 9), "seconds from an unknown start"
+        return scaled(column, 9), COUNTED
     times, found, names = np.zeros(len(size), np.int64), np.zeros(len(size), bool), []
     for power, name in enumerate(_UNITS):
         least, most = _EARLIEST * 1000**power, _LATEST * 1000**power

@@ -1,5 +1,6 @@
 """Click sessions, and their split into training, validation and test examples."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
@@ -11,14 +12,27 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gpan.core.config import DataConfig, RunConfig
+from gpan.core.config import DataConfig, RunConfig, setting
 from gpan.core.dataset import UNKNOWN, Dataset, Part, Queries, Report, Vocabulary, fingerprint, hash_ids
 from gpan.core.errors import InputError
+
+SINGLE, RARE = "one-click sessions", "clicks on rare items"
 
 
 @dataclass(frozen=True)
 class SessionDataConfig(DataConfig):
-    pass
+    """All but `validation` shape a raw log only: a benchmark comes prepared."""
+
+    test: float = setting(0.1, at_least=0, below=1)
+    test_days: float = setting(0.0, at_least=0)
+    idle_minutes: float = setting(30.0, above=0)
+    min_item_count: int = setting(5, at_least=1)
+    event_types: str = setting("")
+
+    @property
+    def types(self) -> list[str]:
+        """`view,cart`, or a config file's list, which arrives as its text."""
+        return [kind for part in self.event_types.split(",") if (kind := part.strip(" []'\""))]
 
 
 @dataclass(frozen=True)
@@ -62,6 +76,21 @@ class Sessions:
             replace(self, clicks=self.clicks[edge:], lengths=self.lengths[count:]),
         )
 
+    def without_singles(self) -> Self:
+        """One click is no example: it has no prefix."""
+        longer = self.lengths > 1
+        return replace(
+            self, clicks=self.clicks[np.repeat(longer, self.lengths)], lengths=self.lengths[longer]
+        )
+
+    def without_rare(self, at_least: int) -> Self:
+        """Without the clicks on items that these sessions click fewer than `at_least` times."""
+        keep = (np.bincount(self.clicks, minlength=len(self.ids)) >= at_least)[self.clicks]
+        if keep.all():
+            return self
+        lengths = np.add.reduceat(keep, np.cumsum(self.lengths) - self.lengths, dtype=np.int64)
+        return replace(self, clicks=self.clicks[keep], lengths=lengths)
+
     def items(self) -> NDArray[np.object_]:
         """The ids that are clicked at least once."""
         return self.ids[np.bincount(self.clicks, minlength=len(self.ids)) > 0]
@@ -87,6 +116,12 @@ class SessionLog:
     past: Sessions
     test: Sessions
     notes: Mapping[str, str] = field(default_factory=dict)
+    dropped: Mapping[str, int] = field(default_factory=dict)
+    """The rows that are in neither part, by reason."""
+    digest: str = ""
+    """The fingerprint of the events as read, where that is more than the two parts hold."""
+    raw: bool = False
+    """Rare items are still to be dropped, which only the training part may decide."""
 
     def split(
         self, config: RunConfig, vocabularies: Mapping[str, Vocabulary] | None = None
@@ -94,6 +129,19 @@ class SessionLog:
         share = config.data.validation
         held_out = max(1, round(share * len(self.past))) if share else 0
         train, val = self.past.cut(len(self.past) - held_out)
+        dropped = Counter(self.dropped)
+        if self.raw:
+            assert isinstance(config.data, SessionDataConfig)
+            least, frequent = config.data.min_item_count, train.without_rare(config.data.min_item_count)
+            kept = frequent.without_singles()
+            if train and not kept and not vocabularies:
+                raise InputError(
+                    f"{self.name}: dropping the items that are clicked fewer than {least} times leaves "
+                    f"none of the {len(train):,} training sessions. Lower data.min_item_count."
+                )
+            dropped[RARE] += len(train.clicks) - len(frequent.clicks)
+            dropped[SINGLE] += len(frequent.clicks) - len(kept.clicks)
+            train = kept
         items = vocabularies["items"] if vocabularies else Vocabulary.shuffled(train.items())
         parts = {
             "train": train.examples(items),
@@ -101,7 +149,7 @@ class SessionLog:
             "test": self.test.examples(items),
         }
         for name in ("train", "val") if share else ("train",):
-            if not parts[name]:
+            if not parts[name] and not vocabularies:
                 raise InputError(
                     f"{self.name}: with data.validation={share}, the {name} part has no session of two "
                     "clicks or more. Change data.validation, or give more sessions."
@@ -112,10 +160,12 @@ class SessionLog:
             parts["test"] or None,
             {"items": items},
             {"items": len(items)},
-            self._report(parts, held_out),
+            self._report(parts, held_out, dropped, len((train if self.raw else self.past).items())),
         )
 
-    def _report(self, parts: Mapping[str, Examples], held_out: int) -> Report:
+    def _report(
+        self, parts: Mapping[str, Examples], held_out: int, dropped: Counter[str], items: int
+    ) -> Report:
         both = (self.past, self.test)
         filled = {name: part for name, part in parts.items() if part}
         notes = {
@@ -123,13 +173,17 @@ class SessionLog:
             "repeated targets": _shares({name: part.repeated for name, part in filled.items()}),
             "unknown targets": _shares({name: part.targets == UNKNOWN for name, part in filled.items()}),
         }
+        rows = sum(len(s.clicks) for s in both) + sum(self.dropped.values())
+        if self.raw:
+            notes = {"kept": f"{rows - dropped.total():,} clicks", **notes}
         return Report(
             task="sessions",
             source=self.name,
-            fingerprint=fingerprint(*(hash_ids(s.ids)[s.clicks] for s in both), *(s.lengths for s in both)),
-            rows=sum(len(s.clicks) for s in both),
-            dropped={},
-            items=len(self.past.items()),
+            fingerprint=self.digest
+            or fingerprint(*(hash_ids(s.ids)[s.clicks] for s in both), *(s.lengths for s in both)),
+            rows=rows,
+            dropped=dict(+dropped),
+            items=items,
             examples={name: len(part) for name, part in parts.items()},
             notes={**self.notes, **notes},
         )
