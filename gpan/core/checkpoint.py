@@ -1,9 +1,10 @@
 """A run between two epochs, and its file: safetensors, with the history as JSON in the header."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
@@ -29,6 +30,13 @@ class History:
     epochs: tuple[Epoch, ...]
     best: Epoch
     finished: bool
+
+    @classmethod
+    def of(cls, saved: Mapping[str, Any]) -> Self:
+        """The reverse of `dataclasses.asdict`."""
+        return cls(
+            tuple(Epoch(**epoch) for epoch in saved["epochs"]), Epoch(**saved["best"]), saved["finished"]
+        )
 
     @property
     def examples_per_second(self) -> float:
@@ -63,11 +71,10 @@ class Checkpoint:
                 header = file.metadata()
                 if int(header["format"]) > FORMAT:
                     raise InputError(f"{path} was written by a newer gpan. Upgrade gpan to resume it.")
-                saved = json.loads(header["history"])
+                history = History.of(json.loads(header["history"]))
                 for key in file.keys():  # noqa: SIM118 (not a dict)
                     group, name = key.split(":", 1)
                     groups[group][name] = file.get_tensor(key)
         except (SafetensorError, KeyError, TypeError, json.JSONDecodeError) as error:
             raise InputError(f"{path} is damaged ({error}). Delete it to start the run again.") from error
-        epochs = tuple(Epoch(**epoch) for epoch in saved["epochs"])
-        return cls(History(epochs, Epoch(**saved["best"]), saved["finished"]), **groups)
+        return cls(history, **groups)

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Mapping
 from typing import Any
 
 import numpy as np
@@ -60,7 +60,7 @@ def fit(
     metric: str | None = None,
     resume: Checkpoint | None = None,
     on_step: OnStep | None = None,
-) -> Iterator[Checkpoint]:
+) -> Generator[Checkpoint]:
     """Train, yielding a checkpoint after each epoch; at the end `model` holds the best epoch's weights.
 
     A checkpoint shares memory with the run: save or copy it before asking for the next.

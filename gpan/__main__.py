@@ -1,0 +1,3 @@
+from gpan.cli import main
+
+main()

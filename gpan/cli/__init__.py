@@ -1,0 +1,22 @@
+"""Arguments in, tables out. Commands import their work when they run, so that --help is instant."""
+
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+from gpan.cli.commands import app
+from gpan.core.errors import InputError, TrainingError
+from gpan.ops.loopback import USER_HOME
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Exit status: 0 done, 1 failed, 2 bad input, 130 interrupted."""
+    if USER_HOME in os.environ:  # a job on `gpan head`
+        os.environ["HOME"] = os.environ[USER_HOME]
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # `ray job stop` closes runs as Ctrl-C does
+    try:
+        app(arguments, prog_name="gpan")
+    except (InputError, TrainingError, OSError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)

@@ -1,0 +1,94 @@
+"""The flags that several commands share."""
+
+from dataclasses import fields
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from gpan.core.errors import InputError
+
+Model = Annotated[str, Argument(help="Sessions: gpan, pop, recent. Ratings: gat, gcn, mf, svd, bias, mean.")]
+Ref = Annotated[str, Argument(help="A saved folder, an MLflow run id, or models:/NAME@champion.")]
+
+DATA_HELP = "demo, a benchmark's name or folder, or your own file, folder or glob."
+Data = Annotated[str, Option(help=DATA_HELP, rich_help_panel="Data")]
+Test = Annotated[str | None, Option(help="A ready-made test part.", metavar="FILE", rich_help_panel="Data")]
+Columns = Annotated[
+    str | None, Option(help="Which column is what, as in session=visit,item=sku.", rich_help_panel="Data")
+]
+
+Set = Annotated[
+    list[str] | None,
+    Option("--set", help="Change one setting. Repeatable.", metavar="KEY=VALUE", rich_help_panel="Settings"),
+]
+Config = Annotated[Path | None, Option(help="A YAML file of settings.", rich_help_panel="Settings")]
+Preset = Annotated[str | None, Option(help="paper: the model as printed.", rich_help_panel="Settings")]
+Seed = Annotated[int | None, Option(help="Seeds everything random. Default 0.", rich_help_panel="Settings")]
+Metric = Annotated[
+    str | None,
+    Option(help="What picks the best. Default val/mrr_at_20 or val/rmse.", rich_help_panel="Settings"),
+]
+
+Workers = Annotated[int, Option(help="DDP workers of one run.", rich_help_panel="Hardware")]
+Cpus = Annotated[float | None, Option(help="Cores for each worker.", rich_help_panel="Hardware")]
+Gpus = Annotated[
+    float | None,
+    Option(
+        help="GPUs for each worker: 0, a fraction or 1. Default 1 if there are any.",
+        rich_help_panel="Hardware",
+    ),
+]
+
+Name = Annotated[str | None, Option(help="The run's name. The same name resumes.", rich_help_panel="Results")]
+Out = Annotated[Path | None, Option(help="Also save the model in this folder.", rich_help_panel="Results")]
+Storage = Annotated[
+    str | None, Option(help="A folder or URI for checkpoints.", metavar="URI", rich_help_panel="Results")
+]
+Json = Annotated[
+    bool, Option("--json", help="Print one JSON object and nothing else.", rich_help_panel="Results")
+]
+
+Trials = Annotated[int | None, Option(help="How many trials. Default 12.", rich_help_panel="Search")]
+TimeBudget = Annotated[
+    str | None, Option(help="Start no trial after this long, as in 30m or 2h.", rich_help_panel="Search")
+]
+Space = Annotated[
+    Path | None, Option(help="A search space file; see search_spaces/.", rich_help_panel="Search")
+]
+Parallel = Annotated[
+    int | None, Option(help="Trials at a time. Default: as many as fit now.", rich_help_panel="Search")
+]
+
+
+def overrides(settings: list[str] | None) -> dict[str, str]:
+    found = {}
+    for entry in settings or ():
+        key, equals, value = entry.partition("=")
+        if not equals:
+            raise InputError(f"--set takes KEY=VALUE, as in --set train.epochs=5, not {entry!r}.")
+        found[key.strip().lower()] = value
+    return found
+
+
+def item_list(given: list[str] | None) -> list[str] | None:
+    """The ids of a repeatable flag, each value being ids with commas between, or @FILE with one a line."""
+    if given is None:
+        return None
+    ids = []
+    for value in given:
+        try:
+            ids += (
+                Path(value[1:]).read_text("utf-8-sig").splitlines() if value[:1] == "@" else value.split(",")
+            )
+        except (OSError, UnicodeError) as error:
+            raise InputError(f"Cannot read {value[1:]} as UTF-8 text with one id a line: {error}") from error
+    return ids
+
+
+def request_fields(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Those of a command's arguments that make a Request."""
+    from gpan.ops.request import Request
+
+    given = arguments | {"overrides": overrides(arguments["settings"])}
+    return {spec.name: given[spec.name] for spec in fields(Request) if spec.name in given}

@@ -1,0 +1,126 @@
+"""Joining or starting Ray, and finding out whether a run can ever be placed on it."""
+
+import logging
+import os
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+
+import ray
+from ray._private import ray_constants
+from ray.autoscaler.v2.sdk import get_cluster_status
+from ray.util import placement_group, remove_placement_group
+
+from gpan.core.errors import InputError
+from gpan.ops.loopback import LOOPBACK, USER_HOME, ray_environment
+from gpan.ops.progress import Progress
+from gpan.ops.resources import MAX_THREADS, Resources
+
+LAUNCH_SECONDS = 20
+"""An autoscaler that has launched nothing by then is absent or at its limit."""
+WAIT_SECONDS = 15 * 60
+
+_QUIET = {
+    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
+    "TUNE_DISABLE_SIGINT_HANDLER": "1",
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
+}
+
+
+@dataclass(frozen=True)
+class Cluster:
+    own: bool
+    """Started by this process, and so unable to grow."""
+
+    @property
+    def nodes(self) -> list[Mapping[str, float]]:
+        return [node["Resources"] for node in ray.nodes() if node["Alive"]]
+
+    def workers_that_fit(self, resources: Resources) -> int:
+        needs = resources.bundle.items()
+        return sum(min(int(node.get(kind, 0) / n + 1e-6) for kind, n in needs) for node in self.nodes)
+
+    def provide(self, asked: Resources, progress: Progress, *, side_by_side: bool) -> Resources:
+        """`asked` with its gaps filled from the hardware, once the cluster has room for it."""
+        if asked.gpus is None:
+            asked = replace(asked, gpus=float(any(node.get("GPU") for node in self.nodes)))
+        if self.workers_that_fit(asked) < asked.workers:
+            self._await_nodes(asked, progress)
+        if asked.cpus is None and not side_by_side:
+            fits = (replace(asked, cpus=cpus) for cpus in range(MAX_THREADS, 0, -1))
+            return next(wide for wide in fits if self.workers_that_fit(wide) >= asked.workers)
+        return asked
+
+    def _await_nodes(self, asked: Resources, progress: Progress) -> None:
+        reason = "" if self.own else self._wait(asked, progress)
+        if self.workers_that_fit(asked) < asked.workers:
+            has = " and ".join(f"{sum(n.get(k, 0) for n in self.nodes):g} {k}s" for k in ("CPU", "GPU"))
+            raise InputError(
+                f"Cannot place {asked}: {'this machine' if self.own else 'the cluster'} has {has}{reason}. "
+                "Lower --workers, --cpus or --gpus."
+            )
+
+    def _wait(self, asked: Resources, progress: Progress) -> str:
+        """Show the demand to the autoscaler, if there is one. Returns why waiting ended, if in vain."""
+        progress.say(f"Asking for {asked}; nodes that launch are awaited for {WAIT_SECONDS // 60} minutes.")
+        demand = placement_group([asked.bundle] * asked.workers)
+        started = last_launch = time.monotonic()
+        try:
+            while self.workers_that_fit(asked) < asked.workers:
+                status = get_cluster_status(ray.get_runtime_context().gcs_address)
+                if status.pending_launches or status.pending_nodes:
+                    last_launch = time.monotonic()
+                if time.monotonic() - last_launch > LAUNCH_SECONDS:
+                    return ", and is launching no node"
+                if time.monotonic() - started > WAIT_SECONDS:
+                    return f" after {WAIT_SECONDS // 60} minutes of waiting"
+                time.sleep(1)
+        finally:
+            remove_placement_group(demand)
+        return ""
+
+
+@contextmanager
+def connect() -> Iterator[Cluster]:
+    """The cluster that this process is in or was submitted to, else a local one for the block."""
+    address = os.environ.get("RAY_ADDRESS") or "local"
+    with ExitStack() as stack:
+        stack.enter_context(_environment(_QUIET))
+        if ray.is_initialized():
+            yield Cluster(own=False)
+            return
+        if address == "local":
+            local = ray_environment()
+            stack.enter_context(_environment(local))
+            # Ray reads this switch when it is imported, which the user's program may have done already.
+            stack.callback(setattr, ray_constants, "ENABLE_RAY_CLUSTER", ray_constants.ENABLE_RAY_CLUSTER)
+            ray_constants.ENABLE_RAY_CLUSTER = False
+        real_home = {"HOME": os.environ[USER_HOME]} if USER_HOME in os.environ else {}
+        stack.callback(ray.shutdown)
+        try:
+            ray.init(
+                address,
+                runtime_env={"env_vars": real_home} if real_home else None,
+                log_to_driver=False,
+                logging_level=logging.ERROR,
+                **({"include_dashboard": False, "_node_ip_address": LOOPBACK} if address == "local" else {}),
+            )
+        except ConnectionError as error:
+            raise InputError(
+                f"No Ray cluster answers at RAY_ADDRESS={address}. Start it, or unset that."
+            ) from error
+        os.environ.update(real_home)  # for cloud credentials
+        yield Cluster(own=address == "local")
+
+
+@contextmanager
+def _environment(variables: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables:
+            del os.environ[name]
+        os.environ.update(before)

@@ -1,0 +1,145 @@
+"""What a user asks for, checked before anything is started."""
+
+import hashlib
+import json
+import re
+import secrets
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+from filelock import FileLock, Timeout
+
+from gpan.catalog.data import Data, load
+from gpan.catalog.models import configure, model_kind
+from gpan.core.config import RunConfig
+from gpan.core.contracts import Source, Task
+from gpan.core.errors import InputError, unknown
+from gpan.core.files import home
+from gpan.ops.places import check_lasting
+from gpan.ops.resources import Resources
+from gpan.recommender.folder import check_writable
+
+_NAME = re.compile(r"\w[\w.-]{0,99}")
+
+
+@dataclass(frozen=True)
+class Request:
+    """The arguments that `train` and `tune` share. Each is the flag of the same name."""
+
+    model: str
+    data: Data = "demo"
+    test: Data | None = None
+    columns: str | None = None
+    overrides: Mapping[str, object] = field(default_factory=dict)
+    config: str | Path | None = None
+    preset: str | None = None
+    seed: int | None = None
+    metric: str | None = None
+    workers: int = 1
+    cpus: float | None = None
+    gpus: float | None = None
+    name: str | None = None
+    out: str | Path | None = None
+    storage: str | Path | None = None
+
+    @property
+    def task(self) -> Task:
+        return model_kind(self.model).task
+
+    @property
+    def resources(self) -> Resources:
+        return Resources(self.workers, self.cpus, self.gpus)
+
+    def run_config(self) -> RunConfig:
+        """Defaults, then the preset, the config file, the overrides and the seed."""
+        from_file = _flat(read_yaml(Path(self.config), "config file")) if self.config else {}
+        seed = {} if self.seed is None else {"seed": self.seed}
+        return configure(self.model, {**from_file, **self.overrides, **seed}, self.preset)
+
+    def goal(self) -> str:
+        metric = (self.metric or self.task.metric).lower().replace("@", "_at_")
+        if metric.startswith("test/"):
+            raise InputError(
+                f"Test data decides nothing: optimise {metric.replace('test/', 'val/')} instead."
+            )
+        metric = metric if "/" in metric else f"val/{metric}"
+        if metric not in self.task.goals:
+            raise unknown("metric", metric, self.task.goals)
+        return metric
+
+    def out_folder(self) -> Path | None:
+        if self.out is None:
+            return None
+        check_writable(folder := check_lasting(Path(self.out), "--out"))
+        return folder
+
+    def source(self, config: RunConfig) -> Source:
+        return load(self.data, config, test=self.test, columns=self.columns)
+
+    def run_name(self) -> str:
+        if self.name is None:
+            return f"{self.model.lower()}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+        return checked_name(self.name)
+
+
+def checked_name(name: str) -> str:
+    if not _NAME.fullmatch(name):
+        raise InputError(f"The name {name!r} must be at most 100 letters, digits, '_', '.' and '-'.")
+    return name
+
+
+@contextmanager
+def only_one(name: str) -> Iterator[None]:
+    """Refuse to run under a name that a live process on this machine is using."""
+    lock = FileLock(home() / "locks" / name, blocking=False)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise InputError(
+            f"Another process is running {name!r}. Wait for it, or choose another name."
+        ) from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def identity(*parts: object) -> str:
+    """A digest of everything that must be the same for a name to resume."""
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def read_yaml(path: Path, what: str) -> dict[Any, Any]:
+    try:
+        with path.expanduser().open("rb") as file:
+            content = yaml.load(file, _NoRepeatedKeys)
+    except OSError as error:
+        raise InputError(f"Cannot read the {what} {path}: {error.strerror}.") from error
+    except yaml.YAMLError as error:
+        raise InputError(f"The {what} {path} is not valid YAML: {error}") from error
+    if not isinstance(content, dict):
+        raise InputError(f"The {what} {path} must map keys such as train.lr to their values.")
+    return content
+
+
+class _NoRepeatedKeys(yaml.SafeLoader):
+    """YAML would let the later of two equal keys win silently."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        keys = [str(key.value) for key, _ in node.value]
+        if repeated := [key for key in keys if keys.count(key) > 1]:
+            raise yaml.YAMLError(f"the key {repeated[0]} is given twice.")
+        return super().construct_mapping(node, deep)
+
+
+def _flat(nested: Mapping[Any, Any]) -> dict[str, object]:
+    flat: dict[str, object] = {}
+    for key, value in nested.items():
+        inner = value.items() if isinstance(value, dict) else [(None, value)]
+        flat |= {str(key) if name is None else f"{key}.{name}": leaf for name, leaf in inner}
+    return flat

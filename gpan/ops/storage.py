@@ -1,0 +1,75 @@
+"""Checkpoints of unfinished runs, in a folder or at a URI such as s3://bucket/gpan."""
+
+import tempfile
+import uuid
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from pyarrow import fs
+
+from gpan.core.checkpoint import Checkpoint
+from gpan.core.errors import InputError
+from gpan.core.files import home
+from gpan.ops.places import check_lasting, redacted
+
+FILE = "checkpoint.safetensors"
+
+
+@dataclass(frozen=True)
+class Storage:
+    """A place for one checkpoint, and for the places of child runs."""
+
+    root: str
+    shared: bool
+    """Whether the user chose it, and so every node is meant to reach it."""
+    folder: str = ""
+
+    @classmethod
+    def open(cls, given: str | Path | None) -> Self:
+        root = str(given or home() / "checkpoints")
+        if "://" not in root:
+            root = str(check_lasting(Path(root), "--storage"))
+        storage = cls(root, shared=given is not None)
+        probe = storage.child(f"probe-{uuid.uuid4().hex}")
+        try:
+            files, path = probe._locate()
+            files.create_dir(path)
+            files.delete_dir(path)
+        except (OSError, ValueError) as error:
+            raise InputError(redacted(f"Cannot write checkpoints to {root}: {error}")) from None
+        return storage
+
+    def child(self, name: str) -> Self:
+        return type(self)(self.root, self.shared, f"{self.folder}/{name}")
+
+    def save(self, checkpoint: Checkpoint) -> None:
+        files, path = self._locate()
+        if isinstance(files, fs.LocalFileSystem):
+            checkpoint.save(Path(path, FILE))
+            return
+        with tempfile.TemporaryDirectory() as scratch:  # an object store shows a file only once it is whole
+            checkpoint.save(local := Path(scratch, FILE))
+            fs.copy_files(str(local), f"{path}/{FILE}", destination_filesystem=files)
+
+    def load(self) -> Checkpoint | None:
+        files, path = self._locate()
+        if not files.get_file_info(f"{path}/{FILE}").is_file:
+            return None
+        if isinstance(files, fs.LocalFileSystem):
+            return Checkpoint.load(Path(path, FILE))
+        with tempfile.TemporaryDirectory() as scratch:
+            fs.copy_files(f"{path}/{FILE}", str(local := Path(scratch, FILE)), source_filesystem=files)
+            return Checkpoint.load(local)
+
+    def clear(self) -> None:
+        files, path = self._locate()
+        with suppress(FileNotFoundError):
+            files.delete_dir(path)
+
+    def _locate(self) -> tuple[fs.FileSystem, str]:
+        files, root = (
+            fs.FileSystem.from_uri(self.root) if "://" in self.root else (fs.LocalFileSystem(), self.root)
+        )
+        return files, root.rstrip("/") + self.folder

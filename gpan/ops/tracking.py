@@ -1,0 +1,239 @@
+"""MLflow runs, written in order by one background thread, so that training never waits for the store."""
+
+import json
+import os
+import queue
+import re
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, TypeVar
+
+from filelock import FileLock
+from mlflow import MlflowClient, entities
+from mlflow.artifacts import download_artifacts
+from mlflow.exceptions import MlflowException
+
+from gpan.core.checkpoint import Epoch
+from gpan.core.dataset import Report
+from gpan.core.errors import InputError, TrainingError
+from gpan.core.files import home
+from gpan.ops.places import check_lasting, redacted, tracking_uri
+
+T = TypeVar("T")
+
+ROLE, OUTCOME, ERROR, PARENT = "gpan.role", "gpan.outcome", "gpan.error", "mlflow.parentRunId"
+STATUS = {"finished": "FINISHED", "pruned": "KILLED", "interrupted": "KILLED", "failed": "FAILED"}
+OUTAGE_SECONDS = 600
+CLOSE_SECONDS = 20
+
+
+def open_client() -> MlflowClient:
+    """A client of the store, which is created if it is new and refused at once if it does not answer."""
+    uri = tracking_uri()
+    os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")  # Store retries, in the background
+    try:
+        home().mkdir(parents=True, exist_ok=True)
+        with FileLock(home() / "mlflow.lock"):  # two processes that create a SQLite store both fail
+            client = MlflowClient(uri, uri)
+            client.search_experiments(max_results=1)
+    except Exception as error:  # MLflow passes on the errors of whichever driver it uses
+        raise InputError(
+            redacted(
+                f"Cannot use the MLflow store at {uri} (check MLFLOW_TRACKING_URI and GPAN_HOME): {error}"
+            )
+        ) from None
+    return client
+
+
+class Store:
+    """One experiment: MLFLOW_EXPERIMENT_NAME, else `gpan`."""
+
+    def __init__(self) -> None:
+        self.client = open_client()
+        self.experiment_id = self._experiment(os.environ.get("MLFLOW_EXPERIMENT_NAME") or "gpan")
+        self._calls: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
+        self._failure: Exception | None = None
+        threading.Thread(target=self._serve, daemon=True).start()
+
+    def later(self, call: Callable[[], T]) -> Future[T]:
+        future: Future[T] = Future()
+        self._calls.put((call, future))
+        return future
+
+    def flush(self, seconds: float | None = None) -> None:
+        """Wait until everything so far is written. Raises if anything could not be."""
+        self.later(lambda: None).result(seconds)
+        if self._failure:
+            raise self._failure
+
+    def close(self) -> None:
+        self._calls.put(None)
+
+    def start(self, name: str, role: str, params: Mapping[str, object], tags: Mapping[str, str]) -> "Run":
+        tags = {ROLE: role, **tags}
+        created = self.later(lambda: self.client.create_run(self.experiment_id, tags=tags, run_name=name))
+        run = Run(self, created, name)
+        run.log(params=params)
+        return run
+
+    def find(self, **equal: str) -> list["Run"]:
+        """The runs with these tags (`name`, `parent`), oldest first."""
+        keys = {"name": "mlflow.runName", "parent": PARENT}
+        assert not any(re.search("['\"\\\\]", value) for value in equal.values())
+        query = " and ".join(f"tags.`{keys[key]}` = '{value}'" for key, value in equal.items())
+        search = partial(self.client.search_runs, [self.experiment_id], query, max_results=50_000)
+        found = sorted(self.later(search).result(), key=lambda run: run.info.start_time)
+        return [Run(self, _done(run), run.info.run_name) for run in found]
+
+    def _experiment(self, name: str) -> str:
+        served = tracking_uri().startswith(("http", "databricks"))
+        with FileLock(home() / "mlflow.lock"):
+            found = self.client.get_experiment_by_name(name)
+            if found and found.lifecycle_stage != "active":
+                raise InputError(
+                    f"The MLflow experiment {name!r} was deleted. Restore it (mlflow experiments restore -x "
+                    f"{found.experiment_id}) or set MLFLOW_EXPERIMENT_NAME."
+                )
+            if found:
+                return str(found.experiment_id)
+            # Left to itself, a store without a server would put artifacts under the working directory.
+            artifacts = None if served else check_lasting(home() / "artifacts", "GPAN_HOME").as_uri()
+            kind = {"mlflow.experimentKind": "custom_model_development"}
+            return self.client.create_experiment(name, artifacts, kind)
+
+    def _serve(self) -> None:
+        patience = OUTAGE_SECONDS
+        while entry := self._calls.get():
+            call, future = entry
+            started = time.monotonic()
+            while not future.done():
+                try:
+                    future.set_result(call())
+                except Exception as error:
+                    if _passing(error) and time.monotonic() - started < patience:
+                        time.sleep(2)
+                        continue
+                    patience = 0
+                    self._failure = self._failure or TrainingError(
+                        redacted(f"MLflow refused a write: {error}")
+                    )
+                    future.set_exception(self._failure)
+
+
+class Run:
+    def __init__(self, store: Store, created: Future[entities.Run], name: str) -> None:
+        self.store, self.name, self._created = store, name, created
+        self.closed = False
+        self._epochs = int(self.found.data.metrics.get("epoch", 0)) if created.done() else 0
+
+    @property
+    def found(self) -> entities.Run:
+        """The run as it stood when it was created or found."""
+        return self._created.result()
+
+    @property
+    def id(self) -> str:
+        return str(self.found.info.run_id)
+
+    @property
+    def outcome(self) -> str | None:
+        """How a found run had ended, if it had."""
+        return None if self.found.info.status == "RUNNING" else self.found.data.tags.get(OUTCOME)
+
+    def log(
+        self,
+        metrics: Mapping[str, float] | None = None,
+        *,
+        params: Mapping[str, object] | None = None,
+        tags: Mapping[str, object] | None = None,
+        step: int = 0,
+    ) -> None:
+        now = int(time.time() * 1000)
+        batch = (
+            [entities.Metric(key, value, now, step) for key, value in (metrics or {}).items()],
+            [entities.Param(key, str(value)) for key, value in (params or {}).items()],
+            [entities.RunTag(key, str(value)) for key, value in (tags or {}).items()],
+        )
+        self.store.later(lambda: self.store.client.log_batch(self.id, *batch))
+
+    def log_epochs(self, epochs: tuple[Epoch, ...]) -> None:
+        """Log those that are new: a resumed run brings its whole history."""
+        for epoch in epochs[self._epochs :]:
+            speed = {"epoch": epoch.number, "train/examples_per_second": epoch.examples / epoch.seconds}
+            self.log(epoch.metrics | speed, step=epoch.number)
+        self._epochs = max(self._epochs, len(epochs))
+
+    def log_dataset(self, report: Report) -> None:
+        source = redacted(report.source)
+        profile = json.dumps({"num_rows": report.rows, "items": report.items, **report.examples})
+        name = source.rstrip("/").rsplit("/", 1)[-1][:200]
+        dataset = entities.Dataset(
+            name, report.fingerprint, "local", json.dumps({"uri": source}), None, profile
+        )
+        used = entities.DatasetInput(dataset, [entities.InputTag("mlflow.data.context", "training")])
+        self.store.later(lambda: self.store.client.log_inputs(self.id, [used]))
+
+    def log_text(self, name: str, text: str) -> None:
+        self.store.later(lambda: self.store.client.log_text(self.id, text, name))
+
+    def log_folder(self, folder: Path, name: str | None = None) -> None:
+        """Returns when the files are stored."""
+        self.store.later(lambda: self.store.client.log_artifacts(self.id, str(folder), name)).result()
+
+    def read_json(self, name: str) -> Any:
+        def read() -> bytes:
+            with TemporaryDirectory() as scratch:
+                uri = tracking_uri()
+                path = download_artifacts(
+                    run_id=self.id, artifact_path=name, dst_path=scratch, tracking_uri=uri
+                )
+                return Path(path).read_bytes()
+
+        return json.loads(self.store.later(read).result())
+
+    def reopen(self) -> None:
+        self.closed = False
+        self.store.later(lambda: self.store.client.update_run(self.id, "RUNNING"))
+        self.log(tags={OUTCOME: "running"})
+
+    def end(self, outcome: str, error: str = "") -> None:
+        self.closed = True
+        self.log(tags={OUTCOME: outcome} | ({ERROR: redacted(error)[:4000]} if error else {}))
+        # Not set_terminated, which prints links to standard output.
+        tracking = self.store.client._tracking_client.store
+        now = int(time.time() * 1000)
+        status = entities.RunStatus.from_string(STATUS[outcome])
+        self.store.later(lambda: tracking.update_run_info(self.id, status, now, None))
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """End the run with the block: finished, failed or interrupted."""
+        try:
+            yield
+        except BaseException as error:
+            self.end(*(("failed", str(error)) if isinstance(error, Exception) else ("interrupted",)))
+            with suppress(Exception):
+                self.store.flush(CLOSE_SECONDS)
+            raise
+        self.store.flush()
+        self.end("finished")
+        self.store.flush()
+
+
+def _done(value: T) -> Future[T]:
+    future: Future[T] = Future()
+    future.set_result(value)
+    return future
+
+
+def _passing(error: Exception) -> bool:
+    """Whether the store may simply be down for now."""
+    if isinstance(error, MlflowException):
+        return error.get_http_status_code() >= 500 or error.get_http_status_code() == 429
+    return isinstance(error, OSError) and error.errno is None  # the network's errors, not a full disk's

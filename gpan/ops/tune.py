@@ -1,0 +1,168 @@
+"""A search from start to end: trials on validation, then the winner refitted, tested once and saved."""
+
+import json
+import math
+import re
+import tempfile
+import time
+from contextlib import closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import pandas as pd
+import yaml
+from optuna.distributions import distribution_to_json
+
+from gpan.catalog.models import model_kind
+from gpan.core.config import RunConfig
+from gpan.core.contracts import Source
+from gpan.core.errors import InputError, TrainingError
+from gpan.core.trainer import steps_per_epoch
+from gpan.ops.cluster import connect
+from gpan.ops.evaluate import Result, baselines
+from gpan.ops.plan import Plan
+from gpan.ops.progress import Progress
+from gpan.ops.references import load_recommender
+from gpan.ops.request import Request, identity, only_one
+from gpan.ops.resources import Resources
+from gpan.ops.search.journal import Journal
+from gpan.ops.search.plots import save_plots
+from gpan.ops.search.runner import run_trials
+from gpan.ops.search.space import default_file, read_space
+from gpan.ops.search.trials import Trial, Trials
+from gpan.ops.storage import Storage
+from gpan.ops.tracking import Store
+from gpan.ops.train import MODEL_RUN, complete, flat_baselines, local_artifact, open_run, placed
+
+DEFAULT_TRIALS, MAX_TRIALS = 12, 10_000
+WINNER = "winner.yaml"
+
+
+@dataclass(frozen=True)
+class Search:
+    """The arguments that only `tune` has."""
+
+    trials: int | None = None
+    time_budget: str | float | None = None
+    space: str | Path | None = None
+    parallel: int | None = None
+
+    def __post_init__(self) -> None:
+        for flag, value in (("--trials", self.trials), ("--parallel", self.parallel)):
+            if value is not None and not 1 <= value <= MAX_TRIALS:
+                raise InputError(f"{flag} must be from 1 to {MAX_TRIALS:,}, not {value}.")
+
+    @property
+    def count(self) -> int:
+        return self.trials or (DEFAULT_TRIALS if self.time_budget is None else MAX_TRIALS)
+
+    def seconds(self) -> float:
+        if self.time_budget is None:
+            return math.inf
+        text = str(self.time_budget).strip()
+        try:
+            seconds = (
+                float(text) if re.fullmatch(r"[\d.]+", text) else pd.Timedelta(text.lower()).total_seconds()
+            )
+        except ValueError:
+            seconds = 0
+        if not seconds > 0:
+            raise InputError(f"--time-budget must be a time such as 90s, 30m or 2h, not {text!r}.")
+        return seconds
+
+
+def tune(request: Request, search: Search, progress: Progress) -> Result:
+    started = time.monotonic()
+    config, asked, deadline = request.run_config(), request.resources, started + search.seconds()
+    trials = _no_trials_yet(request, search, config, progress)
+    name, out, storage = request.run_name(), request.out_folder(), Storage.open(request.storage)
+    source = request.source(config)
+    data = source.split(config)
+    steps_per_epoch(len(data.train), config.train.batch_size, asked.workers)
+    progress.data(data.report)
+    with closing(Store()) as store, only_one(name), connect() as cluster:
+        resources = cluster.provide(asked, progress, side_by_side=True)
+        at_once = search.parallel or cluster.workers_that_fit(resources) // resources.workers
+        space = {key: json.loads(distribution_to_json(values)) for key, values in trials.space.items()}
+        fixed = {key: value for key, value in config.flat().items() if key not in space}
+        settings = identity(config.flat(), trials.metric, space)
+        parent = open_run(
+            store, name, "search", config, data, settings, params=fixed | {"metric": trials.metric}
+        )
+        parent.reopen()
+        with parent.running():
+            parent.log(tags={"gpan.resources": resources, "gpan.space": json.dumps(space)})
+            journal = Journal(parent, trials, data.report, storage.child(parent.id), progress)
+            progress.say(
+                f"Searching {', '.join(space)}: {at_once} at a time, a trial on {resources}. "
+                f"If it is cut short, resume with --name {name}."
+            )
+            plan = Plan(config, data.without_test(), trials.metric, resources, resources.workers > 1)
+            run_trials(journal, plan, search.count, at_once, deadline, progress)
+            winner = trials.ranked()[0]
+            if winner.outcome != "finished" or not winner.history:
+                raise TrainingError(
+                    f"All {len(trials.all)} trials failed. Trial {winner.number}: {winner.error}"
+                )
+            refit = _refit(journal, winner, source, replace(asked, gpus=resources.gpus), progress)
+            validated = baselines(request.task, data.without_test())
+            result = replace(
+                refit,
+                run_id=parent.id,
+                name=name,
+                config=config.override(winner.params).flat(),
+                metrics=winner.history.best.metrics | refit.metrics,
+                baselines={rival: validated[rival] | tested for rival, tested in refit.baselines.items()},
+                seconds=time.monotonic() - started,
+                trials=[trials.row(t) | {"run_id": journal.run_id(t)} for t in trials.ranked()],
+                winner=str(local_artifact(parent, WINNER) or f"runs:/{parent.id}/{WINNER}"),
+            )
+            _summarise(journal, winner, result, refit.run_id)
+        journal.storage.clear()
+    if out:
+        load_recommender(result.model).save(out)
+        (out / WINNER).write_text(yaml.safe_dump(result.config, sort_keys=False))
+        return replace(result, model=str(out), winner=str(out / WINNER))
+    return result
+
+
+def _no_trials_yet(request: Request, search: Search, config: RunConfig, progress: Progress) -> Trials:
+    if not config.data.validation:
+        raise InputError("A search compares trials on validation, so data.validation must be above 0.")
+    space = read_space(Path(search.space) if search.space else default_file(config.name), config)
+    if pinned := [key for key in space if key in request.overrides]:
+        if len(pinned) == len(space):
+            raise InputError("--set fixes every key of the search space. Use `gpan train`, or free a key.")
+        progress.say(f"Fixed by --set, and so not searched: {', '.join(pinned)}.")
+    metric = request.goal()
+    return Trials(
+        config, {k: v for k, v in space.items() if k not in pinned}, metric, request.task.goals[metric]
+    )
+
+
+def _refit(journal: Journal, winner: Trial, source: Source, asked: Resources, progress: Progress) -> Result:
+    """Train the winner on training and validation together, for as many epochs as did best."""
+    assert winner.history
+    best, trials, parent = winner.history.best, journal.trials, journal.parent
+    settled = model_kind(trials.base.name).settled(best.metrics)
+    config = trials.base.override(
+        {**winner.params, **settled, "train.epochs": best.number, "data.validation": 0}
+    )
+    data = source.split(config)
+    with placed(asked, progress) as (resources, on_workers):
+        progress.say(f"Refitting trial {winner.number} on training and validation, on {resources}.")
+        name = f"refit-{winner.number}"
+        run = open_run(parent.store, name, "refit", config, data, identity(config.flat()), parent=parent)
+        plan = Plan(config, data.without_test(), trials.metric, resources, on_workers)
+        return complete(run, plan, data, journal.storage.child(name), progress)
+
+
+def _summarise(journal: Journal, winner: Trial, result: Result, refit_id: str) -> None:
+    tags = {f"winner.{key}": value for key, value in {"trial": winner.number, **winner.params}.items()}
+    journal.parent.log(result.metrics | flat_baselines(result), tags=tags | {MODEL_RUN: refit_id})
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        (folder / WINNER).write_text(yaml.safe_dump(result.config, sort_keys=False))
+        pd.DataFrame(result.trials).to_csv(folder / "trials.csv", index=False)
+        save_plots(journal.trials, folder)
+        journal.parent.log_folder(folder)

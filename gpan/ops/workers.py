@@ -1,0 +1,119 @@
+"""`fit` on Ray Train workers, seen from outside as the same stream of checkpoints."""
+
+import pickle
+import tempfile
+import threading
+import time
+import uuid
+from collections.abc import Generator
+from concurrent.futures import Future
+from functools import partial
+from typing import Any
+
+import ray
+import ray.train
+import torch
+from ray.exceptions import RayActorError
+from ray.train.torch import TorchConfig, TorchTrainer, get_device
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from gpan.core.checkpoint import Checkpoint
+from gpan.core.errors import TrainingError
+from gpan.core.group import Group
+from gpan.core.trainer import OnStep
+from gpan.ops.mailbox import Mailbox
+from gpan.ops.plan import Plan
+
+RESTARTS = 3
+POLL_SECONDS = 0.5
+STOP_SECONDS = 30
+
+
+def fit_on_workers(plan: Plan, resume: Checkpoint | None, on_step: OnStep | None) -> Generator[Checkpoint]:
+    """Workers wait after each epoch until the next is asked for, so closing this stops them at once."""
+    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+    start = pickle.dumps(resume) if resume else None
+    mailbox: Any = ray.remote(Mailbox).options(num_cpus=0, scheduling_strategy=here).remote(start)
+    ended: Future[None] = Future()
+    # The plan holds the data, and reaches the workers through the object store.
+    thread = threading.Thread(target=_launch, args=(plan, mailbox, ended), daemon=True)
+    thread.start()
+    stops_soon = False
+    try:
+        while True:
+            was_over = ended.done()
+            letter, steps = ray.get(mailbox.read.remote(POLL_SECONDS))
+            if on_step and steps[1]:
+                on_step(*steps)
+            if isinstance(letter, Exception):
+                raise letter
+            if letter:
+                checkpoint: Checkpoint = pickle.loads(letter)
+                stops_soon = True
+                yield checkpoint
+                if checkpoint.history.finished:
+                    return
+                stops_soon = False
+                mailbox.go_on.remote()
+            elif was_over:
+                raise TrainingError(f"The workers failed: {ended.exception()}")
+    finally:
+        ray.kill(mailbox)
+        thread.join(STOP_SECONDS if stops_soon else 0)
+
+
+def _launch(plan: Plan, mailbox: Any, ended: Future[None]) -> None:
+    resources = plan.resources
+    try:
+        with tempfile.TemporaryDirectory(prefix="gpan-train-", ignore_cleanup_errors=True) as scratch:
+            TorchTrainer(
+                partial(_work, [ray.put(plan)], mailbox),
+                torch_config=TorchConfig(backend="nccl" if resources.gpus else "gloo"),
+                scaling_config=ray.train.ScalingConfig(
+                    num_workers=resources.workers,
+                    use_gpu=bool(resources.gpus),
+                    resources_per_worker=resources.bundle,
+                ),
+                run_config=ray.train.RunConfig(
+                    name=uuid.uuid4().hex,
+                    storage_path=scratch,
+                    failure_config=ray.train.FailureConfig(max_failures=RESTARTS),
+                ),
+            ).fit()
+        ended.set_result(None)
+    except Exception as error:
+        ended.set_exception(error)
+
+
+def _work(boxed_plan: list[Any], mailbox: Any) -> None:
+    context = ray.train.get_context()
+    group = Group(context.get_world_rank(), context.get_world_size(), get_device())
+    try:
+        resume = ray.get(mailbox.latest.remote())
+    except RayActorError:
+        return
+    plan: Plan = ray.get(boxed_plan[0])
+    leads, counted = group.rank == 0, 0.0
+
+    def count(done: int, total: int) -> None:
+        nonlocal counted
+        if leads and (time.monotonic() - counted > POLL_SECONDS or done == total):
+            counted = time.monotonic()
+            mailbox.count.remote(done, total)
+
+    try:
+        for checkpoint in plan.fit(group, pickle.loads(resume) if resume else None, count):
+            stop = leads and not _hand_over(mailbox, checkpoint)
+            if group.sum_(torch.tensor(int(stop), device=group.device)):
+                return
+    except TrainingError as error:
+        ray.get(mailbox.fail.remote(error))
+        raise  # the others may be waiting for this worker; the restart that follows finds no mailbox
+
+
+def _hand_over(mailbox: Any, checkpoint: Checkpoint) -> bool:
+    try:
+        ray.get(mailbox.hand_over.remote(pickle.dumps(checkpoint)))
+    except RayActorError:
+        return False
+    return True
