@@ -64,8 +64,8 @@ def _own_log(data: Data, config: SessionDataConfig, test: Data | None, columns: 
         given = read_events(test, "sessions", columns, types=config.types)
         dropped.update(given.dropped)
         notes |= {f"test {key}": note for key, note in given.notes.items() if note != notes.get(key)}
-        later = given.table
-    return prepare(source_name(data), events.table, config, later, dropped, notes)
+        later = given.numbered()[0]
+    return prepare(source_name(data), events.numbered()[0], config, later, dropped, notes)
 
 
 def _name(data: Data) -> str | None:

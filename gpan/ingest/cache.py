@@ -3,28 +3,32 @@
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import pandas as pd
 import pyarrow as pa
 
 from gpan.core.files import home, replacing
 
 MAX_BYTES, MAX_ENTRIES = 4 * 2**30, 32
+_PIECE = 1 << 24
 
 
 def key(contents: Sequence[bytes], settings: object) -> str:
     """A digest of the very bytes that are then parsed, and of the code that parses them."""
     digest = hashlib.sha256(json.dumps(settings).encode())
-    for content in [*contents, *(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))]:
-        digest.update(len(content).to_bytes(8, "little"))
-        digest.update(content)
+    code = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
+    pieces = [
+        memoryview(c)[at : at + _PIECE] for c in (*contents, *code) for at in range(0, len(c) + 1, _PIECE)
+    ]
+    with ThreadPoolExecutor() as pool:
+        digest.update(b"".join(pool.map(lambda piece: hashlib.sha256(piece).digest(), pieces)))
     return digest.hexdigest()[:32]
 
 
-def read(key: str) -> tuple[pd.DataFrame, dict[str, Any]] | None:
+def read(key: str) -> tuple[pa.Table, dict[str, Any]] | None:
     """None where the entry is missing or damaged."""
     path = _path(key)
     with suppress(OSError, ValueError, KeyError, TypeError, pa.ArrowException):
@@ -32,13 +36,13 @@ def read(key: str) -> tuple[pd.DataFrame, dict[str, Any]] | None:
             table = pa.ipc.open_file(file).read_all()
         table.validate(full=True)
         path.touch()
-        return table.to_pandas(ignore_metadata=True), json.loads(table.schema.metadata[b"gpan"])
+        return table, json.loads(table.schema.metadata[b"gpan"])
     return None
 
 
-def write(key: str, frame: pd.DataFrame, facts: Mapping[str, Any]) -> None:
-    """Keep `frame`, and drop the entries used longest ago. A full or read-only disk only costs time."""
-    table = pa.Table.from_pandas(frame).replace_schema_metadata({"gpan": json.dumps(facts)})
+def write(key: str, table: pa.Table, facts: Mapping[str, Any]) -> None:
+    """Keep `table`, and drop the entries used longest ago. A full or read-only disk only costs time."""
+    table = table.replace_schema_metadata({"gpan": json.dumps(facts)})
     if table.nbytes > MAX_BYTES:
         return
     with suppress(OSError):

@@ -5,16 +5,15 @@ import re
 from array import array
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from io import BytesIO, StringIO, TextIOWrapper
 from itertools import islice
 
 import pyarrow as pa
-from pyarrow import csv as arrow_csv
 
 from gpan.core.errors import InputError
 from gpan.ingest.names import Choice
+from gpan.ingest.regular import read_regular
 from gpan.ingest.table import Table
 from gpan.ingest.times import time_kind
 
@@ -75,28 +74,12 @@ def read_delimited(name: str, content: bytes, choice: Choice, limit: int | None 
     layout = layouts[mark]
     if mark == "::":
         content, mark = content.replace(b"::", b"\t"), "\t"
-    if limit is None and (table := read_regular(name, content, mark, layout)):
-        return table
+    above = islice(split_rows(name, content, mark), layout.start + 1)
+    one_a_line = all(line == number for number, (line, _) in enumerate(above, 1))
+    if limit is None and one_a_line and (columns := read_regular(content, mark, layout.start, layout.width)):
+        below = range(layout.start + 1, layout.start + 1 + len(columns[0]))
+        return Table(name, layout.header, columns, below, remarks=layout.titles)
     return read_rows(name, islice(split_rows(name, content, mark), limit), layout)
-
-
-def read_regular(name: str, content: bytes, mark: str, layout: Layout) -> Table | None:
-    """The fast path, for one row a line and as many cells in each. None if the file is not like that."""
-    quoted, names = b'"' in content, [str(n) for n in range(layout.width)]
-    if not names or (quoted and f'{mark} "'.encode() in content):
-        return None
-    with suppress(pa.ArrowInvalid):
-        read = arrow_csv.read_csv(
-            pa.py_buffer(content),
-            arrow_csv.ReadOptions(column_names=names, skip_rows=layout.start, block_size=1 << 23),
-            arrow_csv.ParseOptions(delimiter=mark, ignore_empty_lines=False, newlines_in_values=quoted),
-            arrow_csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), check_utf8=False),
-        )
-        lines = range(layout.start + 1, layout.start + 1 + len(read))
-        if quoted and lines.stop - 1 != content.count(b"\n") + (not content.endswith(b"\n")):
-            return None  # a quote spans lines, and one that is never closed would swallow rows
-        return Table(name, layout.header, read.columns, lines, remarks=layout.titles)
-    return None
 
 
 def split_rows(name: str, content: bytes, mark: str) -> Iterator[Row]:

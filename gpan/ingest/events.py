@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,7 @@ from gpan.ingest.formats import read_frame, read_table
 from gpan.ingest.ids import parse_ids, sessions_of_users
 from gpan.ingest.names import Choice
 from gpan.ingest.numbers import parse_numbers
-from gpan.ingest.table import SAMPLE, BadCell, Column, Table, as_text, encode, flags, tidy
+from gpan.ingest.table import SAMPLE, BadCell, Column, Table, as_text, encode, flags, joined, tidy
 from gpan.ingest.times import COUNTED, parse_times, period
 
 Data = str | Path | pd.DataFrame
@@ -31,12 +32,28 @@ NO_ITEM = "\0"
 
 @dataclass(frozen=True)
 class Events:
-    table: pd.DataFrame
-    """In file order: categorical text `session` or `user`, and `item`; float64 `rating` for ratings; and,
-    where the file has them, int64 nanosecond `time` and float64 `order`, which decides among equal times."""
+    arrow: pa.Table
     rows: int
     dropped: Mapping[str, int]
     notes: Mapping[str, str]
+
+    @cached_property
+    def table(self) -> pd.DataFrame:
+        """In file order: categorical text `session` or `user`, and `item`; float64 `rating` for ratings.
+
+        Where the file has them: int64 nanosecond `time`, and float64 `order`, which decides equal times.
+        """
+        frame: pd.DataFrame = self.arrow.to_pandas(split_blocks=True)
+        return frame
+
+    def numbered(self) -> tuple[pd.DataFrame, Column]:
+        """`table` with its first column, the session or user, as numbers; and the ids that they stand for.
+
+        pandas takes seconds to make categories of millions of session ids, which training never reads.
+        """
+        owner = self.arrow.column(0).chunk(0)
+        numbered = self.arrow.set_column(0, self.arrow.column_names[0], owner.indices)
+        return numbered.to_pandas(split_blocks=True), owner.dictionary
 
 
 def source_name(data: Data) -> str:
@@ -68,7 +85,7 @@ def read_events(
     events = _events(name, [read_table(file, choice) for file in unpack(files)], task, choice, types)
     if key:
         cache.write(
-            key, events.table, {"rows": events.rows, "dropped": events.dropped, "notes": events.notes}
+            key, events.arrow, {"rows": events.rows, "dropped": events.dropped, "notes": events.notes}
         )
     return events
 
@@ -177,9 +194,7 @@ def _joined(parts: Sequence[tuple[Table, Roles]], role: str) -> Column:
                 day, tidy(table.columns[roles[CLOCK]]).cast(pa.string()), " "
             )
         columns.append(column)
-    if len({column.type for column in columns}) > 1:
-        columns = [as_text(column).cast(pa.string()) for column in columns]
-    return pa.chunked_array([chunk for column in columns for chunk in column.chunks], columns[0].type)
+    return joined([chunk for column in columns for chunk in column.chunks])
 
 
 def _other_types(
@@ -207,7 +222,7 @@ def _other_types(
     return ~kinds.index.isin(wanted)[codes], f"{found}; kept: {', '.join(wanted)}"
 
 
-def _parsed(cells: _Cells, choice: Choice, notes: dict[str, str]) -> pd.DataFrame:
+def _parsed(cells: _Cells, choice: Choice, notes: dict[str, str]) -> pa.Table:
     def parse(role: str) -> Any:
         with cells.reading(role) as column:
             if role == "time":
@@ -229,9 +244,10 @@ def _parsed(cells: _Cells, choice: Choice, notes: dict[str, str]) -> pd.DataFram
             notes["period"] = "the time starts anew in each session, so sessions are in the order of the rows"
     else:
         notes["period"] = "no time column, so the order of the rows is taken as the order in time"
-    return pd.DataFrame(values, copy=False)
+    return pa.table(values)
 
 
-def _restarts(times: NDArray[np.int64], sessions: pd.Categorical) -> bool:
+def _restarts(times: NDArray[np.int64], sessions: Column) -> bool:
     """Whether most sessions start at one value, so that their times cannot say which came first."""
-    return 2 * len(np.unique(sessions.codes[times == times.min()])) > max(2, len(sessions.categories))
+    starting = np.unique(sessions.indices.to_numpy()[times == times.min()])
+    return 2 * len(starting) > max(2, len(sessions.dictionary))

@@ -29,9 +29,10 @@ def read_table(file: File, choice: Choice, limit: int | None = None) -> Table:
         return _parquet(file.name, file.take(), choice, limit)
     if is_workbook(file.content):
         return _workbook(file.name, file.take(), choice)
-    text = UnicodeDammit(file.take(), user_encodings=["utf-8", "windows-1252"]).unicode_markup or ""
-    content, start = text.encode(), text[:4096].lstrip()
-    del text
+    content = file.take()
+    if not content.isascii():  # which is UTF-8 as it stands, and spares two copies of a large file
+        content = (UnicodeDammit(content, user_encodings=["utf-8", "cp1252"]).unicode_markup or "").encode()
+    start = content[:4096].decode(errors="ignore").lstrip()
     if "\0" in start:
         raise InputError(
             f"{file.name} is not CSV, JSON Lines, Parquet or a workbook. Save it as one of them."

@@ -1,21 +1,29 @@
 """Ids, which stay the text that they were written as."""
 
+from typing import Any
+
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from gpan.ingest.table import Column, as_text, encode, flags, matches, refuse, tidy
 
 _ROUNDED = r"^-?\d([.,]\d+)?[eE]\+\d\d$"
 
 
-def parse_ids(column: Column) -> pd.Categorical:
-    """Spaces around an id go; nothing else changes, so `007` and `7` are two ids and `NA` is one."""
-    plain = pa.types.is_integer(column.type) and not column.null_count
-    codes, written = encode(column if plain else as_text(column))
+def parse_ids(column: Column) -> Column:
+    """The ids as a dictionary array of text.
+
+    Spaces around an id go; nothing else changes, so `007` and `7` are two ids and `NA` is one.
+    """
+    if column.type == pa.int64() and not column.null_count:
+        codes, ids = _encode_integers(column)
+        return pa.DictionaryArray.from_arrays(codes, ids.cast(pa.string()), safe=False)
+    codes, written = encode(as_text(column))
     ids = tidy(written)
-    if not ids.equals(as_text(written)):
+    if not ids.equals(written):
         merged, ids = encode(ids)
         codes = merged[codes]
     if (gaps := flags(pc.equal(ids, ""))).any():
@@ -25,20 +33,32 @@ def parse_ids(column: Column) -> pd.Categorical:
             matches(ids, _ROUNDED)[codes],
             "is an id that was stored as a decimal number and lost digits. Export the column as text.",
         )
-    return pd.Categorical.from_codes(codes, pd.Index(pd.array(ids, dtype="str")), validate=False)
+    return pa.DictionaryArray.from_arrays(codes, ids.cast(pa.string()), safe=False)
 
 
-def sessions_of_users(sessions: pd.Categorical, users: Column) -> pd.Categorical | None:
+def _encode_integers(column: Column) -> tuple[NDArray[np.int32], Column]:
+    """Ids from a counter lie close together, and then a plain table does the work of a hash table."""
+    low, high = pc.min_max(column).as_py().values()
+    if high - low > 2 * len(column):
+        return encode(column)
+    pieces = [piece.to_numpy() for piece in column.chunks]
+    seen = np.zeros(high - low + 1, bool)
+    for piece in pieces:
+        seen[piece - low] = True
+    numbers = np.cumsum(seen, dtype=np.int32) - 1
+    return np.concatenate([numbers[piece - low] for piece in pieces]), pa.array(np.flatnonzero(seen) + low)
+
+
+def sessions_of_users(sessions: Column, users: Column) -> Column | None:
     """`user/session` ids where each user counts sessions from 1; None where a session id is enough.
 
     Somebody who signs in midway has two user ids in one session, so only more than that is a sign.
     """
-    codes, names = encode(tidy(users))
-    first = np.zeros(len(sessions.categories), codes.dtype)
-    first[sessions.codes] = codes
-    other = codes != first[sessions.codes]
-    further = pd.unique(sessions.codes[other].astype(np.int64) * len(names) + codes[other])
-    if len(further) <= len(first):
+    user, names = encode(users if users.type == pa.int64() and not users.null_count else tidy(users))
+    session: NDArray[Any] = sessions.indices.to_numpy()
+    one = np.zeros(len(sessions.dictionary), user.dtype)
+    one[session] = user
+    other = user != one[session]
+    if len(pd.unique(session[other].astype(np.int64) * len(names) + user[other])) <= len(one):
         return None
-    own = pa.array(sessions.categories).take(sessions.codes).cast(pa.string())
-    return parse_ids(pc.binary_join_element_wise(names.take(codes).cast(pa.string()), own, "/"))
+    return parse_ids(pc.binary_join_element_wise(names.take(user).cast(pa.string()), as_text(sessions), "/"))

@@ -89,3 +89,10 @@ def encode(column: Column) -> tuple[NDArray[np.int32], Column]:
     if not len(coded):
         return np.zeros(0, np.int32), pa.array([], column.type)
     return np.concatenate([piece.indices.to_numpy() for piece in pieces]), pieces[-1].dictionary
+
+
+def joined(chunks: Sequence[Column]) -> Column:
+    """One column of them all: text, unless they are of one kind."""
+    if len({chunk.type for chunk in chunks}) > 1:
+        chunks = [as_text(chunk).cast(pa.string()) for chunk in chunks]
+    return pa.chunked_array(chunks)

@@ -53,7 +53,9 @@ def parse_any(column: Column, dates: str | None = None) -> tuple[Times, str]:
     for rows in filter(len, (np.flatnonzero(counted), np.flatnonzero(~counted))):
         try:
             part = text.take(rows)
-            times[rows], way = _counts(part, counted.all()) if counted[rows[0]] else _calendar(part, dates)
+            times[rows], way = (
+                _counts(part, bool(counted.all())) if counted[rows[0]] else _calendar(part, dates)
+            )
         except BadCell as bad:
             raise BadCell(rows[bad.row], str(bad)) from None
         ways.append(way)
@@ -118,7 +120,7 @@ def _counts(column: Column, alone: bool) -> tuple[Times, str]:
 
     def scaled(part: Column, digits: int) -> Times:
         if whole:
-            return np.asarray(part.cast(pa.int64())) * 10**digits
+            return np.asarray(np.asarray(part.cast(pa.int64())) * 10**digits)
         exact = pc.cast(part, pa.decimal128(38, digits), safe=False)
         exact = exact.combine_chunks() if isinstance(exact, pa.ChunkedArray) else exact
         return np.frombuffer(exact.buffers()[1], np.int64)[: 2 * len(exact) : 2].copy()

@@ -73,7 +73,8 @@ def recommend_file(
 
 
 def _users(input: str, columns: str | None) -> tuple["pd.Index[str]", Lookup]:
-    users = read_events(input, "users", columns, cached=False).table["user"].cat.categories.rename("user")
+    table, ids = read_events(input, "users", columns, cached=False).numbered()
+    users = pd.Index(pd.array(ids.take(table["user"].unique()), dtype="str"), name="user")
     return users, lambda rows: users[rows].tolist()
 
 
@@ -81,11 +82,11 @@ def _sessions(recommender: Recommender, input: str, columns: str | None) -> tupl
     """Each session, or each visitor's latest, in the order in which the file first names them."""
     config = recommender.model.config.data
     assert isinstance(config, SessionDataConfig)
-    table = read_events(input, "queries", columns, types=config.types, cached=False).table
-    owners = table["session" if "session" in table else "user"]
-    found = visits(table, config.idle_minutes)
-    latest = np.zeros(len(owners.cat.categories), np.int64)
-    np.maximum.at(latest, owners.cat.codes.to_numpy()[found.last_row], np.arange(len(found.sessions)))
+    table, ids = read_events(input, "queries", columns, types=config.types, cached=False).numbered()
+    found, owners = visits(table, config.idle_minutes), table.iloc[:, 0]
+    latest, named = np.zeros(len(ids), np.int64), owners.unique()
+    np.maximum.at(latest, owners.to_numpy()[found.last_row], np.arange(len(found.sessions)))
+    latest = latest[named]
     sessions = found.sessions
     ends = np.cumsum(sessions.lengths)[latest]
     starts = ends - sessions.lengths[latest]
@@ -94,7 +95,7 @@ def _sessions(recommender: Recommender, input: str, columns: str | None) -> tupl
         edges = zip(starts[rows], ends[rows], strict=True)
         return [sessions.ids[sessions.clicks[start:end]].tolist() for start, end in edges]
 
-    return owners.cat.categories.rename(owners.name), lookup
+    return pd.Index(pd.array(ids.take(named), dtype="str"), name=owners.name), lookup
 
 
 def _write(batches: Iterator[pd.DataFrame], path: Path, kind: str) -> int:

@@ -15,6 +15,7 @@ from torch import Tensor
 from gpan.core.config import DataConfig, RunConfig, setting
 from gpan.core.dataset import UNKNOWN, Dataset, Part, Queries, Report, Vocabulary, fingerprint, hash_ids
 from gpan.core.errors import InputError
+from gpan.sessions.sorting import stable_order
 
 SINGLE, RARE = "one-click sessions", "clicks on rare items"
 
@@ -79,15 +80,18 @@ class Sessions:
     def without_singles(self) -> Self:
         """One click is no example: it has no prefix."""
         longer = self.lengths > 1
+        if longer.all():
+            return self
         return replace(
             self, clicks=self.clicks[np.repeat(longer, self.lengths)], lengths=self.lengths[longer]
         )
 
     def without_rare(self, at_least: int) -> Self:
         """Without the clicks on items that these sessions click fewer than `at_least` times."""
-        keep = (np.bincount(self.clicks, minlength=len(self.ids)) >= at_least)[self.clicks]
-        if keep.all():
+        counts = np.bincount(self.clicks, minlength=len(self.ids))
+        if (counts[counts > 0] >= at_least).all():
             return self
+        keep = (counts >= at_least)[self.clicks]
         lengths = np.add.reduceat(keep, np.cumsum(self.lengths) - self.lengths, dtype=np.int64)
         return replace(self, clicks=self.clicks[keep], lengths=lengths)
 
@@ -96,16 +100,30 @@ class Sessions:
         return self.ids[np.bincount(self.clicks, minlength=len(self.ids)) > 0]
 
     def examples(self, vocabulary: Vocabulary) -> Examples:
-        session = np.repeat(np.arange(len(self)), self.lengths)
         ends = np.cumsum(self.lengths)
-        start = (ends - self.lengths)[session]
-        asked = ends - 1 if self.last_only else np.flatnonzero(np.arange(len(session)) > start)
-        repeated = pd.Index(session * len(self.ids) + self.clicks).duplicated()
+        starts = ends - self.lengths
+        if self.last_only:
+            session, asked = np.arange(len(self)), ends - 1
+        else:
+            session = np.repeat(np.arange(len(self)), self.lengths - 1)
+            asked = np.arange(1, len(session) + 1)
+            asked += session  # each session's first click is passed over
         numbers = vocabulary.encode(self.ids)[self.clicks]
+        prefixes = (numbers, starts[session], asked)
         return Examples(
-            Queries.known(numbers, start[asked], asked),
-            *(torch.from_numpy(column[asked]) for column in (numbers, repeated, session)),
+            Queries.known(*prefixes) if UNKNOWN in numbers else Queries(*map(torch.from_numpy, prefixes)),
+            *map(torch.from_numpy, (numbers[asked], self._repeated()[asked], session)),
         )
+
+    def _repeated(self) -> NDArray[np.bool_]:
+        """For each click, whether its session has had that item before."""
+        pairs = np.repeat(np.arange(len(self)) * len(self.ids), self.lengths)
+        pairs += self.clicks
+        order = stable_order(pairs)
+        pairs = pairs[order]
+        repeated = np.zeros(len(pairs), bool)
+        repeated[order[1:][pairs[1:] == pairs[:-1]]] = True
+        return repeated
 
 
 @dataclass(frozen=True)
@@ -142,7 +160,8 @@ class SessionLog:
             dropped[RARE] += len(train.clicks) - len(frequent.clicks)
             dropped[SINGLE] += len(frequent.clicks) - len(kept.clicks)
             train = kept
-        items = vocabularies["items"] if vocabularies else Vocabulary.shuffled(train.items())
+        trained = train.items()
+        items = vocabularies["items"] if vocabularies else Vocabulary.shuffled(trained)
         parts = {
             "train": train.examples(items),
             "val": val.examples(items),
@@ -160,7 +179,7 @@ class SessionLog:
             parts["test"] or None,
             {"items": items},
             {"items": len(items)},
-            self._report(parts, held_out, dropped, len((train if self.raw else self.past).items())),
+            self._report(parts, held_out, dropped, len(trained if self.raw else self.past.items())),
         )
 
     def _report(
@@ -190,4 +209,6 @@ class SessionLog:
 
 
 def _shares(flags: Mapping[str, Tensor]) -> str:
-    return ", ".join(f"{name} {flag.double().mean():.1%}" for name, flag in flags.items())
+    return ", ".join(
+        f"{name} {np.count_nonzero(flag.numpy()) / len(flag):.1%}" for name, flag in flags.items()
+    )

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from gpan.core.dataset import fingerprint, hash_ids
 from gpan.core.errors import InputError
 from gpan.sessions.data import SINGLE, SessionDataConfig, SessionLog, Sessions
+from gpan.sessions.sorting import is_sorted, stable_order
 
 Integers = NDArray[np.int64]
 MINUTE = 60 * 10**9
@@ -21,7 +22,7 @@ class Visits:
     """Sessions in the order of their last clicks."""
 
     sessions: Sessions
-    last_row: Integers
+    last_row: NDArray[np.int32]
     """For each session, the table's row of its last click."""
     note: str
 
@@ -29,56 +30,42 @@ class Visits:
 def visits(table: pd.DataFrame, idle_minutes: float) -> Visits:
     """Group the rows by `session`, or else by `user` with a cut at every longer pause.
 
-    `table` has these and `item` as categoricals, and may have `time` and `order`. Ties keep its order.
+    Those are numbers from 0, `item` is a categorical, and there may be a `time` and an `order`.
+    Rows that neither tells apart keep the table's order.
     """
-    count, owner = len(table), "session" if "session" in table else "user"
-    group = table[owner].cat.codes.to_numpy()
     times = table["time"].to_numpy() if "time" in table else None
-    rows = np.argsort(table["order"].to_numpy(), kind="stable") if "order" in table else np.arange(count)
-    moment = np.arange(count)
-    if times is not None:
-        rows = sorted_by(times, rows)
-        moment[rows] = np.arange(count)
-    rows = sorted_by(group, rows)
-    cut = np.diff(group[rows]) != 0
-    note = "as the data gives them" if owner == "session" else "one for each visitor, as there are no times"
-    if owner == "user" and times is not None:
-        cut |= np.diff(times[rows]) > idle_minutes * MINUTE
+    steps = np.argsort(table["order"].to_numpy(), kind="stable") if "order" in table else None
+    rows: Integers | slice = slice(None)  # most logs are in order already, and a slice copies nothing
+    if times is not None and steps is not None:
+        rows, steps = steps[stable_order(times[steps])], None
+    elif times is not None and not is_sorted(times):
+        rows = stable_order(times)
+    if "session" in table:
+        session, note = table["session"].to_numpy()[rows], "as the data gives them"
+    elif times is None:
+        session, note = table["user"].to_numpy(), "one for each visitor, as there are no times"
+    else:
+        session = _cut_at_pauses(table["user"].to_numpy()[rows], times[rows], idle_minutes * MINUTE)
         note = f"each visitor's clicks, cut at pauses of over {idle_minutes:g} minutes (data.idle_minutes)"
-    ends = np.append(np.flatnonzero(cut) + 1, count)
-    lengths = np.diff(ends, prepend=0)
-    by_end = sorted_by(moment[rows[ends - 1]], np.arange(len(ends)))
-    ends, lengths = ends[by_end], lengths[by_end]
-    moved = rows[np.arange(count) + np.repeat(ends - np.cumsum(lengths), lengths)]
+    moment = np.arange(len(table), dtype=np.int32)
+    last = np.zeros(session.max() + 1, np.int32)
+    np.maximum.at(last, session, moment)
+    end = last[session]
+    grouped = stable_order(end) if steps is None else steps[stable_order(end[steps])]
+    closing = np.flatnonzero(end == moment)
     items = table["item"].cat
-    clicks = items.codes.to_numpy()[moved].astype(np.int64)
-    return Visits(Sessions(items.categories.to_numpy(object), clicks, lengths), rows[ends - 1], note)
+    clicks = items.codes.to_numpy()[rows][grouped].astype(np.int64)
+    sessions = Sessions(items.categories.to_numpy(object), clicks, np.bincount(session)[session[closing]])
+    return Visits(sessions, moment[rows][closing], note)
 
 
-def sorted_by(keys: NDArray[Any], rows: Integers) -> Integers:
-    """`rows[np.argsort(keys[rows], kind="stable")]` for integer keys, several times as fast.
-
-    NumPy sorts values far faster than it finds their order, so each key carries its position in its low
-    bits. A key too wide for the rest is sorted in pieces, the lowest first.
-    """
-    rest = keys[rows].astype(np.int64, copy=False)
-    if (rest[1:] >= rest[:-1]).all():
-        return rows
-    rest = (rest - rest.min()).view(np.uint64)
-    unit = np.gcd.reduce(rest[:1000])  # times are mostly whole seconds or milliseconds
-    if unit > 1 and ((coarse := rest // unit) * unit == rest).all():
-        rest = coarse
-    bits = len(rows).bit_length()
-    while True:
-        packed = rest << bits
-        packed |= np.arange(len(rows), dtype=np.uint64)
-        packed.sort()
-        packed &= (1 << bits) - 1
-        order = packed.view(np.int64)
-        rows, rest = rows[order], rest >> (64 - bits)
-        if not rest.any():
-            return rows
-        rest = rest[order]
+def _cut_at_pauses(user: NDArray[Any], times: Integers, pause: float) -> NDArray[np.int32]:
+    """Each click's session. The clicks are in order of time."""
+    by_user = stable_order(user)
+    cut = (np.diff(user[by_user]) != 0) | (np.diff(times[by_user]) > pause)
+    session = np.zeros(len(user), np.int32)
+    session[by_user[1:]] = np.cumsum(cut, dtype=np.int32)
+    return session
 
 
 def prepare(
