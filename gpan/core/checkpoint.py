@@ -59,9 +59,8 @@ class Checkpoint:
 
     def save(self, path: Path) -> None:
         groups = {"weights": self.weights, "optimizer": self.optimizer, "earlier_best": self.earlier_best}
-        tensors = {f"{group}:{k}": t.contiguous() for group, held in groups.items() for k, t in held.items()}
-        with replacing(path) as scratch:
-            save_file(tensors, scratch, {"format": str(FORMAT), "history": json.dumps(asdict(self.history))})
+        tensors = {f"{group}:{k}": t for group, held in groups.items() for k, t in held.items()}
+        save_tensors(tensors, path, {"format": str(FORMAT), "history": json.dumps(asdict(self.history))})
 
     @classmethod
     def load(cls, path: Path) -> Self:
@@ -78,3 +77,14 @@ class Checkpoint:
         except (SafetensorError, KeyError, TypeError, json.JSONDecodeError) as error:
             raise InputError(f"{path} is damaged ({error}). Delete it to start the run again.") from error
         return cls(history, **groups)
+
+
+def save_tensors(tensors: Mapping[str, Tensor], path: Path, header: dict[str, str] | None = None) -> None:
+    with replacing(path) as scratch:
+        scratch.touch()
+        mode = scratch.stat().st_mode
+        try:
+            save_file({name: tensor.cpu().contiguous() for name, tensor in tensors.items()}, scratch, header)
+        except SafetensorError as error:
+            raise OSError(f"Cannot write {path}: {error}") from error
+        scratch.chmod(mode)  # safetensors ignores the umask

@@ -27,7 +27,7 @@ def setting(
     """A field of a section, with the values that it accepts."""
     limits = zip(_BOUNDS, (at_least, above, at_most, below), strict=True)
     bounds = {words: limit for words, limit in limits if limit is not None}
-    return cast(V, field(default=default, metadata={"bounds": bounds, "choices": choices}))
+    return field(default=default, metadata={"bounds": bounds, "choices": choices})
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from typing import Any
 
 import ray
 from ray._private import ray_constants
@@ -21,7 +22,8 @@ LAUNCH_SECONDS = 20
 """An autoscaler that has launched nothing by then is absent or at its limit."""
 WAIT_SECONDS = 15 * 60
 
-_QUIET = {
+_RAY_SETTINGS = {
+    "RAY_AIR_NEW_OUTPUT": "0",  # the newer reporter prints a banner even when told to be silent
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
     "TUNE_DISABLE_SIGINT_HANDLER": "1",
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
@@ -86,13 +88,14 @@ def connect() -> Iterator[Cluster]:
     """The cluster that this process is in or was submitted to, else a local one for the block."""
     address = os.environ.get("RAY_ADDRESS") or "local"
     with ExitStack() as stack:
-        stack.enter_context(_environment(_QUIET))
+        stack.enter_context(_environment(_RAY_SETTINGS))
         if ray.is_initialized():
             yield Cluster(own=False)
             return
+        options: dict[str, Any] = {}
         if address == "local":
-            local = ray_environment()
-            stack.enter_context(_environment(local))
+            options = {"include_dashboard": False, "_node_ip_address": LOOPBACK}
+            stack.enter_context(_environment(ray_environment()))
             # Ray reads this switch when it is imported, which the user's program may have done already.
             stack.callback(setattr, ray_constants, "ENABLE_RAY_CLUSTER", ray_constants.ENABLE_RAY_CLUSTER)
             ray_constants.ENABLE_RAY_CLUSTER = False
@@ -104,7 +107,7 @@ def connect() -> Iterator[Cluster]:
                 runtime_env={"env_vars": real_home} if real_home else None,
                 log_to_driver=False,
                 logging_level=logging.ERROR,
-                **({"include_dashboard": False, "_node_ip_address": LOOPBACK} if address == "local" else {}),
+                **options,
             )
         except ConnectionError as error:
             raise InputError(

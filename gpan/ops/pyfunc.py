@@ -29,7 +29,7 @@ def save_mlflow_model(recommender: Recommender, folder: Path) -> None:
     inputs = [ColSpec(AnyType(), name, required=name == "query") for name in ("query", "allow", "exclude")]
     outputs = {"query": "long", "rank": "long", "item": "string", "score": "double", "fallback": "boolean"}
     signature = ModelSignature(
-        Schema(inputs),
+        Schema([*inputs]),
         Schema([ColSpec(kind, name) for name, kind in outputs.items()]),
         ParamSchema([ParamSpec("k", "long", 20), ParamSpec("exclude_seen", "boolean", task.exclude_seen)]),
     )

@@ -35,7 +35,7 @@ def _from_mlflow(ref: str) -> Recommender:
         run_id = ref
         if named := re.fullmatch(r"models:/(.+)([/@])(.+)", ref):
             get = client.get_model_version_by_alias if named[2] == "@" else client.get_model_version
-            run_id = get(named[1], named[3]).run_id
+            run_id = str(get(named[1], named[3]).run_id)
         tags = client.get_run(run_id).data.tags
         if "gpan.model_run" not in tags:
             hint = " Only a search's winner is saved: give the search's id." * (

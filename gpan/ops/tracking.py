@@ -235,5 +235,5 @@ def _done(value: T) -> Future[T]:
 def _passing(error: Exception) -> bool:
     """Whether the store may simply be down for now."""
     if isinstance(error, MlflowException):
-        return error.get_http_status_code() >= 500 or error.get_http_status_code() == 429
+        return int(error.get_http_status_code()) in (429, 500, 502, 503, 504)
     return isinstance(error, OSError) and error.errno is None  # the network's errors, not a full disk's

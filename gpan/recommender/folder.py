@@ -9,12 +9,14 @@ import json
 import re
 from collections.abc import Mapping
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Any
 
 from filelock import FileLock
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
 from gpan.catalog.models import configure, model_kind
+from gpan.core.checkpoint import save_tensors
 from gpan.core.contracts import Model
 from gpan.core.dataset import Vocabulary
 from gpan.core.errors import InputError
@@ -29,9 +31,8 @@ _OWN_FILE = re.compile(r"(weights|vocabulary)-[0-9a-f]{12}\.(safetensors|json)")
 def check_writable(folder: Path) -> None:
     """Refuse a place where `write` would fail, or would replace somebody else's manifest."""
     try:
-        with replacing(probe := folder / ".writable") as scratch:
-            scratch.touch()
-        probe.unlink()
+        folder.mkdir(parents=True, exist_ok=True)
+        TemporaryFile(dir=folder).close()
     except OSError as error:
         raise InputError(f"Cannot save a model in {folder}: {error.strerror}.") from error
     if (folder / MANIFEST).exists() and b'"gpan_format"' not in (folder / MANIFEST).read_bytes():
@@ -43,9 +44,7 @@ def write(
 ) -> None:
     check_writable(folder)
     with FileLock(folder / ".lock"):
-        with replacing(weights := folder / ".weights.safetensors") as scratch:
-            save_file({name: t.cpu().contiguous() for name, t in model.state_dict().items()}, scratch)
-            scratch.chmod((folder / ".lock").stat().st_mode)  # safetensors ignores the umask
+        save_tensors(model.state_dict(), weights := folder / ".weights.safetensors")
         with replacing(vocabulary := folder / ".vocabulary.json") as scratch:
             scratch.write_text(json.dumps({name: known.ids.tolist() for name, known in vocabularies.items()}))
         files = {"weights": _name_by_content(weights), "vocabulary": _name_by_content(vocabulary)}
@@ -62,7 +61,6 @@ def write(
         for path in folder.iterdir():
             if _OWN_FILE.fullmatch(path.name) and path.name not in in_use:
                 path.unlink()
-    (folder / ".lock").unlink(missing_ok=True)
 
 
 def read(folder: Path) -> tuple[Model[Any], dict[str, Vocabulary], dict[str, Any]]:

@@ -59,7 +59,7 @@ class SessionBatch:
 
     def pack(self, clicks: Tensor) -> Tensor:
         """[clicks, ...] -> [bins, width, ...]"""
-        return clicks.index_select(0, self.click.flatten()).unflatten(0, self.click.shape)
+        return clicks.index_select(0, self.click.flatten()).view(*self.click.shape, *clicks.shape[1:])
 
     def unpack(self, slots: Tensor) -> Tensor:
         """[bins, width, ...] -> [clicks, ...]"""

@@ -100,4 +100,4 @@ class NeuralSessionModel(SessionModel):
 
 
 def _unit(rows: Tensor) -> Tensor:
-    return rows * (torch.linalg.vecdot(rows, rows) + 1e-12).rsqrt()[:, None]
+    return rows * (rows.square().sum(1, keepdim=True) + 1e-12).rsqrt()

@@ -62,7 +62,8 @@ def softmax_loss(
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else items.dtype
     with torch.autocast(device, enabled=False):
         value = bonus.value if bonus else None
-        loss: Tensor = _Loss.apply(queries.to(dtype), items.to(dtype), value, targets, bonus, sample)
+        arguments = queries.to(dtype), items.to(dtype), value, targets, bonus, sample
+        loss: Tensor = _Loss.apply(*arguments)  # type: ignore[no-untyped-call]
     return loss
 
 

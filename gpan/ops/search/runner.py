@@ -79,7 +79,7 @@ class _Search(Searcher):
 
 class _Pruner(FIFOScheduler):
     def __init__(self, search: _Search) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.search = search
 
     def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:

@@ -1,0 +1,27 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint test-faults test-gpu
+
+demo: .venv/ready  ## the main job, on generated data
+	$(BIN)/python jobs/tune_gpan.py --trials 8
+
+test: .venv/ready
+	$(BIN)/pytest
+
+lint: .venv/ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test-faults: .venv/ready  ## needs PostgreSQL and SeaweedFS; see docs/operations.md
+	$(BIN)/pytest -m faults tests/faults
+
+test-gpu:  ## uses the Python at hand, so that it runs on a GPU box with only the core's dependencies
+	$(PYTHON) -m pytest --noconftest tests/test_gpu.py
+
+.venv/ready: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@

@@ -1,0 +1,65 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gpan.catalog.models import configure
+from gpan.core.errors import InputError
+from gpan.sessions.data import SessionLog, Sessions
+from tests.toys import recommender, small
+
+IDS = st.integers(0, 320).map(str)
+
+
+@pytest.fixture(scope="module")
+def model():
+    return recommender(small())
+
+
+@given(st.lists(IDS, max_size=5), st.integers(1, 30), st.booleans(), st.none() | st.lists(IDS), st.lists(IDS))
+def test_filters_apply_before_the_top_k(model, session, k, exclude_seen, allow, exclude):
+    everything = model.recommend([session], k=1000)["item"]
+    barred = {*exclude, *(session if exclude_seen else ())}
+    expected = [item for item in everything if item not in barred and (allow is None or item in allow)][:k]
+    answer = model.recommend([session], k, exclude_seen=exclude_seen, allow=allow, exclude=exclude)
+    assert answer["item"].tolist() == expected
+    assert answer["rank"].tolist() == list(range(1, len(expected) + 1))
+
+
+def test_unknown_items_are_skipped_and_none_known_falls_back_to_popularity(model):
+    answer = model.recommend([["5", "nope", "6"], ["5", "6"], ["nope"], []], k=3)
+    assert list(answer.columns) == ["query", "rank", "item", "score", "fallback"]
+    lists = answer.groupby("query")["item"].agg(list)
+    assert lists[0] == lists[1] != lists[2]
+    assert lists[2] == lists[3] == recommender(configure("pop")).recommend([["5"]], k=3)["item"].tolist()
+    assert answer.groupby("query")["fallback"].all().tolist() == [False, False, True, True]
+
+
+def test_ids_are_text_and_numbers_are_taken_as_their_text():
+    sessions = Sessions.of([["007", "7"], ["NA", "0"]])
+    recent = recommender(configure("recent", {"data.validation": 0}), SessionLog("ids", sessions, sessions))
+    queries = [["007"], [7], np.array([7.0]), ["NA"], [0]]
+    assert recent.recommend(queries, k=1)["item"].tolist() == ["007", "7", "7", "NA", "0"]
+
+
+def test_no_queries_give_an_empty_table(model):
+    assert model.recommend([]).shape == (0, 5)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"queries": ["12", "13"]}, "Each query.* must be a list"),
+        ({"queries": [[None]]}, "An id must be text or a number"),
+        ({"queries": [["1"]], "k": 0}, "k must be"),
+        ({"queries": [["1"]], "exclude": "12"}, "exclude must be a list"),
+    ],
+)
+def test_bad_calls_are_named(model, arguments, message):
+    with pytest.raises(InputError, match=message):
+        model.recommend(**arguments)
+
+
+def test_a_session_model_predicts_no_ratings(model):
+    with pytest.raises(InputError, match="predicts no ratings"):
+        model.predict(["u"], ["1"])

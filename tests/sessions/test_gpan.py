@@ -1,0 +1,79 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.nn import functional as F
+
+from gpan.catalog.models import configure
+from gpan.core.contracts import Step
+from gpan.core.trainer import build
+from gpan.sessions.models.gpan import GPAN
+from tests.sessions import reference
+from tests.toys import all_scores, numbered
+
+ITEMS = 12
+SESSIONS = st.lists(st.lists(st.integers(0, 6), min_size=2, max_size=14), min_size=1, max_size=7)
+VARIANTS = {
+    "default": ({"model.window": 9}, None),
+    "paper": ({}, "paper"),
+    "GPAN-N": ({"model.position": False, "model.layers": 2}, None),
+    "GPAN-S": ({"model.undirected": False}, None),
+}
+
+
+def random_model(variant, **more):
+    overrides, preset = VARIANTS[variant]
+    plain = {"model.dim": 8, "model.dropout": 0, "model.init_std": 0.4, "model.identity_init": False}
+    config = configure("gpan", plain | {"train.negatives": 0} | overrides | more, preset)
+    model = build(GPAN, config, {"items": ITEMS}).double()
+    for name, parameter in model.named_parameters():
+        if name.endswith("bias"):
+            parameter.data.copy_(torch.linspace(-0.3, 0.5, len(parameter)))
+    return model
+
+
+def loss_of(model, sessions):
+    step = Step(torch.arange(len(sessions)), slice(None), np.random.default_rng(0))
+    return model.train()(numbered(sessions, ITEMS), step)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+@settings(max_examples=15)
+@given(SESSIONS)
+def test_scores_loss_and_gradients_equal_the_equations(variant, sessions):
+    model = random_model(variant)
+    slow = torch.stack([reference.scores(model, session[:-1]) for session in sessions])
+    slow_loss = F.cross_entropy(slow, torch.tensor([session[-1] for session in sessions]), reduction="sum")
+    torch.testing.assert_close(all_scores(model, numbered(sessions, ITEMS).prefixes), slow.detach())
+
+    loss = loss_of(model, sessions)
+    torch.testing.assert_close(loss, slow_loss)
+    parameters = list(model.parameters())  # autograd.grad raises if one is unused, as DDP would
+    torch.testing.assert_close(
+        torch.autograd.grad(loss, parameters), torch.autograd.grad(slow_loss, parameters)
+    )
+
+
+@settings(max_examples=10)
+@given(SESSIONS)
+def test_a_sample_of_everything_is_the_full_softmax(sessions):
+    full, sampled = random_model("default"), random_model("default", **{"train.negatives": ITEMS})
+    losses = [loss_of(model, sessions) for model in (full, sampled)]
+    torch.testing.assert_close(*losses)
+    sum(losses).backward()
+    rows, values = sampled.items.taken
+    torch.testing.assert_close(values.grad, full.items.weight.grad[rows])
+
+
+def test_an_input_never_holds_its_answer():
+    model = random_model("default")
+    one, other = numbered([[1, 2, 1, 3], [4, 5]], ITEMS), numbered([[1, 2, 1, 9], [4, 4]], ITEMS)
+    assert torch.equal(all_scores(model, one.prefixes), all_scores(model, other.prefixes))
+
+
+def test_a_long_session_is_its_recent_window():
+    model = random_model("default")
+    long = [*np.random.default_rng(0).integers(ITEMS, size=10_000)]
+    both = all_scores(model, numbered([long, long[-10:]], ITEMS).prefixes)
+    torch.testing.assert_close(both[0], both[1])

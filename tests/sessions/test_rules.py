@@ -1,0 +1,104 @@
+"""The rules of docs/evaluation.md that scoring must keep."""
+
+import math
+
+import pytest
+import torch
+
+from gpan.catalog.models import MODELS, configure
+from gpan.core.errors import TrainingError
+from gpan.core.group import Group
+from gpan.recommender import Recommender
+from gpan.sessions.data import SessionLog, Sessions
+from gpan.sessions.demo import demo_log
+from gpan.sessions.task import SESSIONS, rank_metrics
+from tests.toys import all_scores, small, toy_log, trained, walks
+
+NAMES = [name for name, kind in MODELS.items() if kind.task is SESSIONS]
+
+
+def quick(name):
+    return small() if name == "gpan" else configure(name)
+
+
+def test_metrics_by_hand():
+    metrics = rank_metrics(torch.tensor([1, 10, 11, 20, torch.inf]))
+    assert metrics == pytest.approx(
+        {
+            "hit_at_10": 2 / 5,
+            "hit_at_20": 4 / 5,
+            "mrr_at_10": (1 + 1 / 10) / 5,
+            "mrr_at_20": (1 + 1 / 10 + 1 / 11 + 1 / 20) / 5,
+            "ndcg_at_20": (1 + 1 / math.log2(11) + 1 / math.log2(12) + 1 / math.log2(21)) / 5,
+        }
+    )
+
+
+def test_the_test_part_changes_nothing_in_training():
+    one = toy_log()
+    other = SessionLog("other", one.past, Sessions.of(walks(30, items=900, seed=5)))
+    (first, _, history), (second, _, again) = trained(small(), one), trained(small(), other)
+    torch.testing.assert_close(first.state_dict(), second.state_dict(), rtol=0, atol=0)
+    assert history.best.metrics == again.best.metrics
+
+
+def test_a_sampled_model_is_ranked_against_the_whole_catalogue():
+    model, data, _ = trained(small(train__negatives=5))
+    known = (data.test.targets >= 0) & (data.test.prefixes.lengths > 0)
+    scores, targets = all_scores(model, data.test.prefixes)[known], data.test.targets[known]
+    assert scores.shape[1] == len(data.vocabularies["items"])
+    ranks = 1.0 + (scores > scores.gather(1, targets[:, None])).sum(1)
+    assert torch.equal(model.rank(data.test, Group()).ranks[known], ranks.where(ranks <= 20, torch.inf))
+    loss = torch.nn.functional.cross_entropy(scores, targets).item()
+    assert model.evaluate(data.test, Group())["loss"] == pytest.approx(loss, rel=1e-5)
+
+
+def test_equal_scores_do_no_better_than_chance():
+    """Even though the targets are the first items of the file, the lowest ids and the most clicked."""
+    hot = [[f"{i:04}", f"{i + 1:04}"] for i in range(19)]
+    past = hot * 5 + [[f"{i:04}", f"{i + 1:04}"] for i in range(20, 1000)]
+    model, data, _ = trained(configure("pop"), SessionLog("ties", Sessions.of(past), Sessions.of(hot)))
+    assert model.evaluate(data.test, Group())["hit_at_20"] == 1
+    model.popularity.fill_(0.5)
+    assert model.evaluate(data.test, Group())["hit_at_20"] <= 2 / 19
+
+
+def test_one_nan_score_fails_the_evaluation():
+    model, data, _ = trained(small(train__epochs=1))
+    model.items.weight.data[7, 0] = torch.nan
+    with pytest.raises(TrainingError, match="NaN"):
+        model.evaluate(data.test, Group())
+
+
+def test_unknown_targets_are_misses_and_repeats_stand_apart():
+    past = Sessions.of([["a", "b"], ["a", "c"], ["a", "b"]])
+    test = Sessions.of([["b", "c", "b"], ["x", "x"], ["x", "a"], ["c", "y"]], last_only=True)
+    model, data, _ = trained(configure("recent", {"data.validation": 0}), SessionLog("few", past, test))
+    assert model.rank(data.test, Group()).ranks.tolist() == [2, math.inf, 1, math.inf]
+    metrics = model.evaluate(data.test, Group())
+    assert (metrics["hit_at_20"], metrics["unknown_targets"]) == (0.5, 0.5)
+    assert (metrics["repeated_mrr_at_20"], metrics["new_mrr_at_20"]) == (0.25, 0.5)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_what_is_served_is_what_was_measured(name, tmp_path):
+    model, data, _ = trained(quick(name))
+    Recommender(model, data.vocabularies, {}).save(tmp_path)
+    served = Recommender.load(tmp_path)
+    examples = [(s[:i], s[i]) for s in walks(40, seed=1) for i in range(1, len(s))]
+    answer = served.recommend([prefix for prefix, _ in examples])
+    place = {(row.query, row.item): row.rank for row in answer.itertuples()}
+    ranks = [place.get((query, target), math.inf) for query, (_, target) in enumerate(examples)]
+    assert ranks == model.rank(data.test, Group()).ranks.tolist()
+    for query in (0, 17, len(examples) - 1):
+        alone = served.recommend([examples[query][0]])
+        assert alone["item"].tolist() == answer[answer["query"] == query]["item"].tolist()
+
+
+def test_the_demo_can_be_learned_but_not_by_popularity():
+    configs = {"gpan": configure("gpan", {"model.dim": 32}), **{n: configure(n) for n in SESSIONS.baselines}}
+    mrr = {
+        name: trained(config, demo_log())[2].best.metrics["val/mrr_at_20"] for name, config in configs.items()
+    }
+    assert mrr["pop"] < 0.02
+    assert mrr["gpan"] > 1.3 * mrr["recent"]

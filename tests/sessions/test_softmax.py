@@ -1,0 +1,46 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.nn import functional as F
+
+from gpan.sessions import softmax
+from gpan.sessions.softmax import Bonus, Candidates, softmax_loss
+
+
+@pytest.mark.parametrize("rows_a_piece", [1, 3, 100])
+def test_the_loss_in_pieces_equals_plain_cross_entropy(monkeypatch, rows_a_piece):
+    monkeypatch.setattr(softmax, "piece_rows", lambda items: rows_a_piece)
+    torch.manual_seed(0)
+    inputs = [
+        torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in [(7, 5), (20, 5), (4,)]
+    ]
+    queries, items, value = inputs
+    targets, row, column = torch.randint(8, (7,)), torch.tensor([0, 2, 3, 6]), torch.tensor([0, 5, 5, 7])
+    fast = softmax_loss(
+        queries, items, targets, Bonus(row, column, value), Candidates(torch.arange(20), 8, 1.5)
+    )
+    logits = (queries @ items.T).index_put((row, column), value, accumulate=True) + 1.5 * (
+        torch.arange(20) >= 8
+    )
+    slow = F.cross_entropy(logits, targets, reduction="sum")
+    torch.testing.assert_close(fast, slow)
+    torch.testing.assert_close(torch.autograd.grad(fast / 3, inputs), torch.autograd.grad(slow / 3, inputs))
+
+
+@given(st.lists(st.integers(0, 29), min_size=1), st.integers(1, 40), st.integers(0, 99))
+def test_candidates_are_the_batch_items_then_distinct_others(own, negatives, seed):
+    sample = Candidates.draw(torch.tensor(own), 30, negatives, np.random.default_rng(seed))
+    items = sample.items.tolist()
+    assert items[: sample.exact] == sorted(set(own))
+    assert len(set(items)) == len(items) == min(30, sample.exact + negatives)
+    assert set(items) <= set(range(30))
+    assert sample.items[sample.column(torch.tensor(own))].tolist() == own
+
+
+def test_the_draws_stand_for_the_rest_without_bias():
+    rng, mass = np.random.default_rng(0), torch.arange(50.0) ** 2
+    samples = [Candidates.draw(torch.tensor([3, 4, 49]), 50, 10, rng) for _ in range(1500)]
+    totals = [mass[s.items[:3]].sum() + mass[s.items[3:]].sum() * np.exp(s.log_weight) for s in samples]
+    assert np.mean(totals) == pytest.approx(mass.sum().item(), rel=0.02)

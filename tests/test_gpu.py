@@ -1,0 +1,51 @@
+"""Run with `make test-gpu`. These need only torch, numpy, scipy, pandas, safetensors and pytest."""
+
+import pytest
+import torch
+
+from gpan.catalog.models import configure
+from gpan.core.checkpoint import Checkpoint
+from gpan.core.group import Group
+from gpan.core.trainer import fit
+from gpan.ratings.data import RatingLog
+from gpan.ratings.demo import generated
+from gpan.sessions.demo import demo_log
+from tests.toys import new_model, small, toy_log, trained
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+GPU = Group(device=torch.device("cuda"))
+
+
+@pytest.mark.parametrize("negatives", [0, 20])
+def test_fp32_on_a_gpu_follows_the_cpu(negatives):
+    config = small(model__dropout=0, train__negatives=negatives)
+    _, data, on_cpu = trained(config)
+    *_, last = fit(new_model(config, data), data, GPU)
+    assert last.history.best.metrics["train/loss"] == pytest.approx(
+        on_cpu.best.metrics["train/loss"], rel=1e-2
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "source"), [("gpan", demo_log), ("gat", lambda: RatingLog.of("demo", generated()))]
+)
+def test_a_model_trained_on_a_gpu_scores_the_same_on_a_cpu(name, source):
+    config = configure(name)
+    data = source().split(config)
+    *_, last = fit(new_model(config, data), data, GPU)
+    model = new_model(config, data)
+    model.load_state_dict(last.best_weights)
+    metric = model.task.metric
+    with torch.no_grad():
+        on_cpu = model.eval().evaluate(data.val, Group())[metric.removeprefix("val/")]
+    assert on_cpu == pytest.approx(last.history.best.metrics[metric], abs=2e-3)
+
+
+def test_a_run_resumes_on_a_gpu(tmp_path):
+    config = small(model__dropout=0)
+    data = toy_log().split(config)
+    run = fit(new_model(config, data), data, GPU)
+    next(run).save(tmp_path / "checkpoint")
+    (resumed,) = fit(new_model(config, data), data, GPU, resume=Checkpoint.load(tmp_path / "checkpoint"))
+    losses = [c.history.epochs[-1].metrics["train/loss"] for c in (resumed, next(run))]
+    assert losses[0] == pytest.approx(losses[1], rel=1e-3)

@@ -1,0 +1,61 @@
+"""Small models and data for tests."""
+
+import numpy as np
+import torch
+
+from gpan.catalog.models import configure, model_kind
+from gpan.core.dataset import Vocabulary
+from gpan.core.trainer import build, fit
+from gpan.recommender import Recommender
+from gpan.sessions.data import SessionLog, Sessions
+
+SMALL = {
+    "model.dim": 16,
+    "train.epochs": 2,
+    "train.batch_size": 64,
+    "train.negatives": 20,
+    "train.precision": "fp32",
+}
+
+
+def small(**overrides):
+    """A quick GPAN config; model__layers=2 sets model.layers."""
+    return configure("gpan", SMALL | {key.replace("__", "."): value for key, value in overrides.items()})
+
+
+def walks(count, items=300, seed=0):
+    """Sessions that mostly go on to the next number."""
+    rng = np.random.default_rng(seed)
+    steps = (rng.choice([0, 1, 1, 1, 2], rng.integers(2, 8)) for _ in range(count))
+    return [[str(item) for item in (rng.integers(items) + np.cumsum(s)) % items] for s in steps]
+
+
+def toy_log(count=250, items=300):
+    return SessionLog("toy", Sessions.of(walks(count, items)), Sessions.of(walks(40, items, seed=1)))
+
+
+def numbered(sessions, items):
+    """Each session as one example, whose item numbers are its ids."""
+    as_text = [[str(item) for item in session] for session in sessions]
+    return Sessions.of(as_text, last_only=True).examples(Vocabulary(map(str, range(items))))
+
+
+def new_model(config, data):
+    return build(model_kind(config.name), config, data.sizes)
+
+
+def trained(config, source=None):
+    """The model, its data and its history."""
+    data = (source or toy_log()).split(config)
+    model = new_model(config, data)
+    *_, last = fit(model, data)
+    return model, data, last.history
+
+
+def recommender(config, source=None):
+    model, data, _ = trained(config, source)
+    return Recommender(model, data.vocabularies, {})
+
+
+def all_scores(model, queries):
+    return torch.cat([piece.clone() for piece in model.eval().scorer()(queries)])
