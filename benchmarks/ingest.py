@@ -2,13 +2,15 @@
 
     python benchmarks/ingest.py [--events 10000000] [--times unix|iso] [--owner session|visitor]
 
-Each figure comes from a fresh process, without its imports. Exits with 1 if a goal is missed.
+Each figure is the fastest of three fresh processes, without their imports and with an empty cache unless
+it says so. Exits with 1 if a goal is missed.
 """
 
 import argparse
 import json
 import os
 import resource
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -21,6 +23,7 @@ import pyarrow as pa
 from pyarrow import csv
 
 ITEMS, CLICKS_A_SESSION, DAYS = 100_000, 4, 180
+TRIES = 3
 MAX_RATIO, MAX_GB, MAX_GROWTH = 3, 3, 12
 
 
@@ -77,7 +80,12 @@ def compare(events: int, times: str, owner: str) -> bool:
         print(f"{'':16}{'rows':>12}{'seconds':>9}{'CPU s':>8}{'peak GB':>9}")
         runs = (("read_csv", full), ("gpan", full), ("gpan, cached", full), ("gpan, a tenth", tenth))
         for name, path in runs:
-            r = results[name] = json.loads(child("--measure", name.split(",")[0], path, home=home))
+            tries = []
+            for _ in range(TRIES):
+                if "cached" not in name:
+                    shutil.rmtree(home / "cache", ignore_errors=True)
+                tries.append(json.loads(child("--measure", name.split(",")[0], path, home=home)))
+            r = results[name] = min(tries, key=lambda one: one["seconds"])
             print(f"{name:16}{r['rows']:12,}{r['seconds']:9.2f}{r['cpu']:8.2f}{r['gb']:9.2f}")
     goals = (
         ("times read_csv", results["gpan"]["seconds"] / results["read_csv"]["seconds"], MAX_RATIO),

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import threading
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -14,6 +15,7 @@ from gpan.core.files import home, replacing
 
 MAX_BYTES, MAX_ENTRIES = 4 * 2**30, 32
 _PIECE = 1 << 24
+_WRITER = "gpan-cache"
 
 
 def key(contents: Sequence[bytes], settings: object) -> str:
@@ -30,6 +32,7 @@ def key(contents: Sequence[bytes], settings: object) -> str:
 
 def read(key: str) -> tuple[pa.Table, dict[str, Any]] | None:
     """None where the entry is missing or damaged."""
+    wait()
     path = _path(key)
     with suppress(OSError, ValueError, KeyError, TypeError, pa.ArrowException):
         with pa.OSFile(str(path)) as file:
@@ -41,21 +44,29 @@ def read(key: str) -> tuple[pa.Table, dict[str, Any]] | None:
 
 
 def write(key: str, table: pa.Table, facts: Mapping[str, Any]) -> None:
-    """Keep `table`, and drop the entries used longest ago. A full or read-only disk only costs time."""
-    table = table.replace_schema_metadata({"gpan": json.dumps(facts)})
-    if table.nbytes > MAX_BYTES:
-        return
+    """Keep `table`, while the caller goes on with it. Python finishes the write before it exits."""
+    if table.nbytes <= MAX_BYTES:
+        described = table.replace_schema_metadata({"gpan": json.dumps(facts)})
+        threading.Thread(target=_store, args=(_path(key), described), name=_WRITER, daemon=False).start()
+
+
+def wait() -> None:
+    """Until everything that `write` was given is on disk."""
+    for thread in threading.enumerate():
+        if thread.name == _WRITER and thread.is_alive():
+            thread.join()
+
+
+def _store(path: Path, table: pa.Table) -> None:
+    """Then drop the entries used longest ago. A full or read-only disk only costs time."""
     with suppress(OSError):
-        with replacing(_path(key)) as scratch, pa.ipc.new_file(str(scratch), table.schema) as writer:
+        with replacing(path) as scratch, pa.ipc.new_file(str(scratch), table.schema) as writer:
             writer.write_table(table)
-        entries = sorted(
-            ((p.stat(), p) for p in _path(key).parent.iterdir()), key=lambda e: -e[0].st_mtime_ns
-        )
-        total = 0
-        for number, (status, path) in enumerate(entries):
-            total += status.st_size
+        total, entries = 0, sorted(path.parent.iterdir(), key=lambda entry: -entry.stat().st_mtime_ns)
+        for number, entry in enumerate(entries):
+            total += entry.stat().st_size
             if total > MAX_BYTES or number >= MAX_ENTRIES:
-                path.unlink()
+                entry.unlink()
 
 
 def _path(key: str) -> Path:

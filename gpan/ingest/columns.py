@@ -34,7 +34,7 @@ def has_ratings(table: Table, choice: Choice) -> bool:
     if "rating" in choice.named:
         return "rating" in _chosen(table, choice)
     if not table.header:
-        return not _numbered(choice) and "rating" in _known_layout(table)
+        return not choice.numbered and "rating" in _known_layout(table)
     found = {USUAL.get(plain(name), ("", 0)) for name in table.header}
     # A `score` beside sessions is more likely a search engine's than a person's.
     return ("rating", 0) in found or (
@@ -50,7 +50,7 @@ def find_roles(table: Table, task: str, choice: Choice) -> Roles:
             optional = role in ("order", "type") or (role == "user" and "session" in roles)
             roles |= _by_name(table, role, roles, task, optional)
         roles |= _clock(table, roles) if "time" in roles and "time" in _USED[task] else {}
-    elif not _numbered(choice):
+    elif not choice.numbered:
         layout = {"user": 0} if task == "users" and len(table.columns) == 1 else _known_layout(table)
         roles = {role: column for role, column in layout.items() if role in free}
     for group in NEEDED[task]:
@@ -61,11 +61,15 @@ def find_roles(table: Table, task: str, choice: Choice) -> Roles:
             )
     if "time" in free and "time" not in roles:
         roles |= _unnamed_time(table, roles)
+    if "order" in roles and "order" in free and not _orders(table, roles):
+        del roles["order"]
     return {role: roles[role] for role in (*_USED[task], CLOCK) if role in roles}
 
 
-def _numbered(choice: Choice) -> bool:
-    return any(given.isdigit() for given in choice.named.values())
+def _orders(table: Table, roles: Roles) -> bool:
+    """A column of steps counts where it is numbers, and no time of day says the same."""
+    coarse = "time" not in roles or (CLOCK not in roles and _days_only(table.sample(roles["time"])))
+    return coarse and _mostly(r"[\d.,\s]+", table.sample(roles["order"]))
 
 
 def _chosen(table: Table, choice: Choice) -> Roles:

@@ -15,7 +15,7 @@ from gpan.core.errors import InputError
 from gpan.ingest.names import Choice
 from gpan.ingest.regular import read_regular
 from gpan.ingest.table import Table
-from gpan.ingest.times import time_kind
+from gpan.ingest.times import is_time
 
 SEPARATORS = ("\t", ";", ",", "|", "::", " ")
 """A tie goes to the earlier: a file with decimal commas splits evenly at its commas too."""
@@ -44,20 +44,20 @@ def find_layout(rows: Sequence[list[str]], choice: Choice) -> Layout:
     filled = [n for n, row in enumerate(rows) if _filled(row)]
     if not filled:
         return Layout(None, len(rows), 0, 0, 0, 0)
-    roles = {n: len({choice.role(cell) for cell in rows[n] if len(cell) < 100} - {None}) for n in filled}
     width = Counter(len(rows[n]) for n in reversed(filled)).most_common(1)[0][0]
+    timed = {n for n in filled if any(map(is_time, rows[n]))}
+    events = [n for n in filled if n in timed and _filled(rows[n]) == len(rows[n]) == width > 2]
+    above = [n for n in filled if n not in timed and (len(events) < 2 or n < events[1])]
+    roles = Counter({n: len({choice.role(cell[:100]) for cell in rows[n]} - {None}) for n in above})
     top = max(filled, key=roles.__getitem__)
     if roles[top] < 2:
-        top = next((n for n in filled if _filled(rows[n]) >= min(2, _filled(rows[filled[-1]]))), filled[0])
+        top = next((n for n in filled if _filled(rows[n]) >= min(2, width)), filled[0])
     below = [rows[n] for n in filled if n > top]
-    values_below = any(map(_is_value, below[0])) if below else False
-    named = roles[top] >= 2 or (
-        not any(map(_is_value, rows[top])) and (roles[top] or (values_below and width > 1))
-    )
+    named = roles[top] >= 2 or _is_header(rows[top], below, roles[top], choice)
     width = len(rows[top]) if named else width
     even = sum(len(row) == width for row in below) / max(1, len(below))
     header = [cell.strip() for cell in rows[top]] if named else None
-    return Layout(header, top + bool(named), width, roles[top] if named else 0, even, filled.index(top))
+    return Layout(header, top + named, width, roles[top] if named else 0, even, filled.index(top))
 
 
 def read_delimited(name: str, content: bytes, choice: Choice, limit: int | None = None) -> Table:
@@ -68,9 +68,11 @@ def read_delimited(name: str, content: bytes, choice: Choice, limit: int | None 
         lines = StringIO(head.replace("::", "\t") if mark == "::" else head, newline="")
         reader = csv.reader(lines, delimiter=mark.replace("::", "\t"), skipinitialspace=True)
         layouts[mark] = find_layout(list(islice(reader, HEAD_ROWS)), choice)
+    splitting = [mark for mark in SEPARATORS[:-1] if layouts[mark].width > 1]
     # Spaces separate only where nothing else does: names and dates have spaces of their own.
-    splitting = [mark for mark in SEPARATORS[:-1] if layouts[mark].width > 1] or [",", " "]
-    mark = max(splitting, key=lambda mark: (layouts[mark].roles, layouts[mark].width > 1, layouts[mark].even))
+    if not splitting and (layouts[" "].roles > 1 or layouts[" "].width > 2 or len(choice.named) > 1):
+        splitting = [" "]
+    mark = max(splitting, key=lambda mark: (layouts[mark].roles, layouts[mark].even), default=",")
     layout = layouts[mark]
     if mark == "::":
         content, mark = content.replace(b"::", b"\t"), "\t"
@@ -83,13 +85,25 @@ def read_delimited(name: str, content: bytes, choice: Choice, limit: int | None 
 
 
 def split_rows(name: str, content: bytes, mark: str) -> Iterator[Row]:
-    lines = TextIOWrapper(BytesIO(content), encoding="utf-8", newline="")
-    reader, line = csv.reader(lines, delimiter=mark, skipinitialspace=True), 1
-    for cells in reader:
-        if reader.line_num > line and _swallows_rows(cells, mark):
-            raise InputError(f"{name}, line {line}: a quote is opened and not closed. Close or remove it.")
-        yield line, cells
-        line = reader.line_num + 1
+    source: list[str] = []
+
+    def lines() -> Iterator[str]:
+        for text in TextIOWrapper(BytesIO(content), encoding="utf-8", newline=""):
+            source.append(text)
+            yield text
+
+    line = 1
+    try:
+        for cells in csv.reader(lines(), delimiter=mark, skipinitialspace=True):
+            if len(source) > 1:
+                _check_quote(source, len(cells), mark)
+            yield line, cells
+            line += len(source)
+            source.clear()
+    except csv.Error:
+        raise InputError(
+            f"{name}, line {line}: a quote is opened and not closed. Close or remove it."
+        ) from None
 
 
 def read_rows(name: str, rows: Iterable[Row], layout: Layout, unit: str = "line") -> Table:
@@ -122,17 +136,25 @@ def _lacks(cells: list[str], layout: Layout) -> bool:
     return len(cells) < layout.width and (not layout.header or bool(_filled(layout.header[len(cells) :])))
 
 
-def _swallows_rows(cells: list[str], mark: str) -> bool:
-    """Whether a cell of several lines holds what look like further rows, and not prose."""
-    separators = max(1, len(cells) - 1)
-    inner = [line for cell in cells for line in cell.splitlines()[1:] if line]
-    alike = sum(line.count(mark) >= separators and f"{mark} " not in line for line in inner)
-    return bool(inner) and 2 * alike > len(inner)
+def _check_quote(lines: list[str], width: int, mark: str) -> None:
+    """A row of several lines must close its quotes properly, and hold prose and not further rows."""
+    next(csv.reader(lines, delimiter=mark, skipinitialspace=True, strict=True))
+    if all(line.count(mark) == width - 1 > 0 and f"{mark} " not in line for line in lines):
+        raise csv.Error
 
 
 def _filled(cells: Sequence[str]) -> int:
     return sum(bool(cell.strip()) for cell in cells)
 
 
+def _is_header(row: list[str], below: Sequence[list[str]], roles: int, choice: Choice) -> bool:
+    """Whether a first row with hardly a known name is a header: it has words where the next has values."""
+    if any(map(_is_value, row)) or roles or not below:
+        return bool(roles) and not any(map(_is_value, row))
+    if choice.numbered:  # an id may be a word in one row and a number in the next; a time or a rating may not
+        return any(map(is_time, below[0])) or ("rating" in choice.named and any(map(_is_value, below[0])))
+    return len(row) > 1 and any(map(_is_value, below[0]))
+
+
 def _is_value(cell: str) -> bool:
-    return bool(re.fullmatch(r"\s*-?\d[\d.,]*\s*", cell) or time_kind([cell.strip()]))
+    return bool(re.fullmatch(r"\s*-?\d[\d.,]*\s*", cell)) or is_time(cell)

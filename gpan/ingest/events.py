@@ -1,8 +1,7 @@
 """Users' files -> one tidy table of events."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from functools import cached_property
@@ -17,13 +16,14 @@ from numpy.typing import NDArray
 
 from gpan.core.errors import InputError
 from gpan.ingest import cache
-from gpan.ingest.columns import CLOCK, Roles, find_roles, has_ratings
+from gpan.ingest.cells import Cells
+from gpan.ingest.columns import has_ratings
 from gpan.ingest.files import fetch, shown, unpack
 from gpan.ingest.formats import read_frame, read_table
 from gpan.ingest.ids import parse_ids, sessions_of_users
 from gpan.ingest.names import Choice
 from gpan.ingest.numbers import parse_numbers
-from gpan.ingest.table import SAMPLE, BadCell, Column, Table, as_text, encode, flags, joined, tidy
+from gpan.ingest.table import SAMPLE, Column, Table, as_text, encode, flags, tidy
 from gpan.ingest.times import COUNTED, parse_times, period
 
 Data = str | Path | pd.DataFrame
@@ -90,72 +90,11 @@ def read_events(
     return events
 
 
-@dataclass(frozen=True)
-class _Cells:
-    """The columns that have a role, over all files, and the way back to a row's line."""
-
-    parts: Sequence[tuple[Table, Roles]]
-    columns: Mapping[str, Column]
-    kept: NDArray[np.int64] | None = None
-
-    def __len__(self) -> int:
-        return len(next(iter(self.columns.values())))
-
-    def without(self, rows: NDArray[np.bool_]) -> "_Cells":
-        if not rows.any():
-            return self
-        columns = {role: column.filter(~rows) for role, column in self.columns.items()}
-        return replace(
-            self, columns=columns, kept=np.flatnonzero(~rows) if self.kept is None else self.kept[~rows]
-        )
-
-    @contextmanager
-    def reading(self, role: str) -> Iterator[Column]:
-        try:
-            yield self.columns[role]
-        except BadCell as bad:
-            row = bad.row if self.kept is None else int(self.kept[bad.row])
-            value = tidy(self.columns[role][bad.row : bad.row + 1])[0].as_py()[:60]
-            for table, roles in self.parts:
-                if row < len(table):
-                    label = table.label(roles[role])
-                    problem = f"{value!r} in {label} {bad}" if value else _no_value(role, label)
-                    raise InputError(f"{table.place(row)}: {problem}") from None
-                row -= len(table)
-            raise
-
-
-def _no_value(role: str, label: str) -> str:
-    other = ", or keep only the events that have one with data.event_types" if role == "item" else ""
-    return f"no {role} in {label}. Fill it in or remove the row{other}."
-
-
 def _events(name: str, tables: list[Table], task: str, choice: Choice, types: Sequence[str]) -> Events:
-    parts = [(table, find_roles(table, task, choice)) for table in tables if len(table)]
-    if not parts:
-        raise InputError(
-            f"{name} {'has a header but no rows' if any(t.header for t in tables) else 'is empty'}."
-        )
-    first, roles = parts[0]
-    for table, own in parts:
-        if odd := (set(own) ^ set(roles)) - {"type", "order", CLOCK, "user" if "session" in own else ""}:
-            raise InputError(
-                f"Only one of {first.name} and {table.name} has a {min(odd)} column. Give like files."
-            )
-    shared = [role for role in roles if role != CLOCK and all(role in own for _, own in parts)]
-    empty, headers = (
-        np.concatenate(marks) for marks in zip(*(_filler(*part) for part in parts), strict=True)
-    )
-    if (empty | headers).all():
-        raise InputError(f"{name} has a header but no rows.")
-    cells = _Cells(parts, {role: _joined(parts, role) for role in shared}).without(empty | headers)
-    rows, notes = len(cells), {"columns": ", ".join(f"{r} = {first.label(n)}" for r, n in roles.items())}
-    if len(tables) > 1:
-        notes["files"] = f"{len(tables):,}, from {Path(tables[0].name).name} to {Path(tables[-1].name).name}"
-    if remarks := sum(table.remarks for table in tables) + int(headers.sum()):
-        notes["passed over"] = f"{remarks:,} lines of titles, comments or repeated headers"
+    cells, notes = Cells.gather(name, tables, task, choice)
+    rows = len(cells)
     other = np.zeros(rows, bool)
-    if "type" in shared or (types and task != "queries"):
+    if "type" in cells.columns or (types and task != "queries"):
         other, notes["event types"] = _other_types(name, cells, types, strict=task != "queries")
     if task == "queries":  # every session gets an answer, even one with no click that counts
         items = tidy(cells.columns["item"]).cast(pa.string())
@@ -163,42 +102,16 @@ def _events(name: str, tables: list[Table], task: str, choice: Choice, types: Se
         cells = replace(cells, columns={**cells.columns, "item": items})
     else:
         cells = cells.without(other)
-    frame = _parsed(cells, choice, notes)
-    dropped = {"other event types": rows - len(frame)} if rows > len(frame) else {}
-    return Events(frame, rows, dropped, notes)
-
-
-def _filler(table: Table, roles: Roles) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
-    """Which rows are empty, and which repeat the header, as files do that were joined end to end."""
-    key = roles.get("item", roles.get("user", 0))
-    marks = [np.zeros(len(table), bool), np.zeros(len(table), bool)]
-    text = tidy(table.columns[key]) if not pa.types.is_integer(table.columns[key].type) else None
-    for mark, wanted in zip(marks, ([""] * len(table.columns), table.header), strict=True):
-        if wanted:
-            suspect = table.columns[key].is_null() if text is None else pc.equal(text, wanted[key])
-            rows = np.flatnonzero(flags(suspect))
-            for column, cell in zip(table.columns, wanted, strict=True):
-                if len(rows):
-                    rows = rows[flags(pc.equal(pc.utf8_ltrim(tidy(column.take(rows)), "\ufeff"), cell))]
-            mark[rows] = True
-    return marks[0], marks[1] & ~marks[0]
-
-
-def _joined(parts: Sequence[tuple[Table, Roles]], role: str) -> Column:
-    columns = []
-    for table, roles in parts:
-        column = table.columns[roles[role]]
-        if role == "time" and CLOCK in roles:
-            day = pc.replace_substring_regex(tidy(column).cast(pa.string()), r"[ T]00:00(:00(\.0+)?)?$", "")
-            column = pc.binary_join_element_wise(
-                day, tidy(table.columns[roles[CLOCK]]).cast(pa.string()), " "
-            )
-        columns.append(column)
-    return joined([chunk for column in columns for chunk in column.chunks])
+    table = _parsed(cells, choice, notes)
+    dropped = {"other event types": rows - len(table)} if rows > len(table) else {}
+    used = {
+        role: label for role, label in cells.labels().items() if role != "user" or role in table.column_names
+    }
+    return Events(table, rows, dropped, {"columns": ", ".join(map(" = ".join, used.items())), **notes})
 
 
 def _other_types(
-    name: str, cells: _Cells, types: Sequence[str], strict: bool
+    name: str, cells: Cells, types: Sequence[str], strict: bool
 ) -> tuple[NDArray[np.bool_], str]:
     if "type" not in cells.columns:
         raise InputError(
@@ -222,7 +135,7 @@ def _other_types(
     return ~kinds.index.isin(wanted)[codes], f"{found}; kept: {', '.join(wanted)}"
 
 
-def _parsed(cells: _Cells, choice: Choice, notes: dict[str, str]) -> pa.Table:
+def _parsed(cells: Cells, choice: Choice, notes: dict[str, str]) -> pa.Table:
     def parse(role: str) -> Any:
         with cells.reading(role) as column:
             if role == "time":

@@ -51,7 +51,7 @@ def is_url(data: str | Path) -> bool:
 def shown(data: str | Path) -> str:
     """`data` as a message may show it: a URL loses its user, password and query."""
     text = str(data)
-    return re.sub(r"[?#].*", "", re.sub(r"(?<=://)[^?]*@", "", text)) if is_url(text) else text
+    return re.sub(r"[?#].*", "", re.sub(r"(?<=://)([^/]*@)?([^?]*@)?", "", text)) if is_url(text) else text
 
 
 def fetch(data: str | Path) -> Iterator[File]:

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from io import BytesIO
+from io import BytesIO, TextIOWrapper
 from itertools import islice
 from typing import Any
 
@@ -35,7 +35,7 @@ def read_table(file: File, choice: Choice, limit: int | None = None) -> Table:
     start = content[:4096].decode(errors="ignore").lstrip()
     if "\0" in start:
         raise InputError(
-            f"{file.name} is not CSV, JSON Lines, Parquet or a workbook. Save it as one of them."
+            f"{file.name} has NUL bytes, so it is not text, Parquet or a workbook. Save it as CSV in UTF-8."
         )
     if start.startswith("{") or (start.startswith("[") and start[1:].lstrip().startswith(("{", "]"))):
         return _json(file.name, content, choice, limit)
@@ -79,7 +79,7 @@ def _parquet(name: str, content: bytes, choice: Choice, limit: int | None) -> Ta
 
 def _workbook(name: str, content: bytes, choice: Choice) -> Table:
     try:
-        book = CalamineWorkbook.from_filelike(BytesIO(content))
+        book = CalamineWorkbook.from_filelike(BytesIO(content), load_merged_cells=False)
         sheets = {title: book.get_sheet_by_name(title).to_python(False) for title in book.sheet_names}
     except CalamineError as error:
         raise InputError(f"{name} is cut off, damaged or locked ({error}). Save it again.") from error
@@ -97,9 +97,9 @@ def _workbook(name: str, content: bytes, choice: Choice) -> Table:
 
 
 def _json(name: str, content: bytes, choice: Choice, limit: int | None) -> Table:
-    def decoded(text: bytes, line: int) -> Any:
+    def decoded(text: str, line: int) -> Any:
         try:
-            return _JSON.decode(text.decode())
+            return _JSON.decode(text)
         except (json.JSONDecodeError, RecursionError) as error:
             raise InputError(
                 f"{name}, line {line + getattr(error, 'lineno', 1) - 1}: the JSON is cut off or damaged "
@@ -107,8 +107,8 @@ def _json(name: str, content: bytes, choice: Choice, limit: int | None) -> Table
             ) from error
 
     if content[:4096].lstrip().startswith(b"["):
-        return _records(name, enumerate(decoded(content, 1), 1), "record", choice)
-    lines = islice(enumerate(BytesIO(content), 1), limit)
+        return _records(name, enumerate(decoded(content.decode(), 1), 1), "record", choice)
+    lines = islice(enumerate(TextIOWrapper(BytesIO(content), encoding="utf-8"), 1), limit)
     return _records(
         name, ((n, decoded(line.rstrip(), n)) for n, line in lines if line.strip()), "line", choice
     )

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from gpan.ingest.table import Column, as_text, encode, flags, matches, refuse, tidy
+from gpan.ingest.table import SAMPLE, Column, as_text, encode, flags, matches, refuse, tidy
 
 _ROUNDED = r"^-?\d([.,]\d+)?[eE]\+\d\d$"
 
@@ -34,6 +34,15 @@ def parse_ids(column: Column) -> Column:
             "is an id that was stored as a decimal number and lost digits. Export the column as text.",
         )
     return pa.DictionaryArray.from_arrays(codes, ids.cast(pa.string()), safe=False)
+
+
+def without_points(column: Column) -> Column:
+    """`7` for `7.0` where every id ends so: one gap makes pandas write a column of integers that way."""
+    if not (pa.types.is_string(column.type) or pa.types.is_large_string(column.type)):
+        return column
+    if all(matches(tidy(part), r"^(\d+\.0)?$").all() for part in (column[:SAMPLE], column)):
+        return pc.replace_substring(column, ".0", "")
+    return column
 
 
 def _encode_integers(column: Column) -> tuple[NDArray[np.int32], Column]:

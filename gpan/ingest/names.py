@@ -21,9 +21,10 @@ _USUAL = {
     "item": (
         "parentasin",
         "itemid productid itemkey",
+        "item",
         "asin sku skuid articleid movieid trackid songid bookid videoid contentid gameid businessid isbn "
         "stockcode productcode itemno",
-        "item items iid aid product article movie track song book",
+        "items iid aid product article movie track song book",
     ),
     "rating": ("rating ratings overall stars starrating bookrating userrating", "score reviewscore"),
     "time": (
@@ -84,6 +85,10 @@ class Choice:
         if dates and dates.lower() not in DATE_ORDERS:
             raise unknown("--columns dates value", dates, DATE_ORDERS)
         return cls(named, dates and dates.lower())
+
+    @property
+    def numbered(self) -> bool:
+        return any(given.isdigit() for given in self.named.values())
 
     def role(self, name: str) -> str | None:
         """The role that a column of this name could have."""

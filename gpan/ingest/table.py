@@ -1,6 +1,7 @@
 """A file's cells before they mean anything, and the way from a cell back to its line."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +11,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 Column = Any
-"""An Arrow array, whole or in chunks."""
+"""An Arrow array. Those of a table come in chunks."""
 SAMPLE = 200
 
 
@@ -63,8 +64,12 @@ def as_text(column: Column) -> Column:
         integers = pc.if_else(whole, column, 0).cast(pa.int64()).cast(pa.string())
         others = pc.if_else(pc.is_nan(column), "", column.cast(pa.string()))
         column = pc.if_else(whole, integers, others)
+    elif pa.types.is_binary(column.type) or pa.types.is_fixed_size_binary(column.type):
+        with suppress(pa.ArrowInvalid):  # older writers store text so, and others store raw ids
+            return as_text(column.cast(pa.string()))
+        column = pa.chunked_array([[(cell or b"").hex() for cell in column.to_pylist()]], pa.string())
     elif pa.types.is_nested(column.type) or isinstance(column.type, pa.BaseExtensionType):
-        column = pa.array([None if cell is None else str(cell) for cell in column.to_pylist()], pa.string())
+        column = pa.chunked_array([[None if c is None else str(c) for c in column.to_pylist()]], pa.string())
     if column.type not in (pa.string(), pa.large_string()):
         column = column.cast(pa.string())
     return column.fill_null("") if column.null_count else column

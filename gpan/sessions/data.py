@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Self
@@ -100,19 +101,20 @@ class Sessions:
         return self.ids[np.bincount(self.clicks, minlength=len(self.ids)) > 0]
 
     def examples(self, vocabulary: Vocabulary) -> Examples:
-        ends = np.cumsum(self.lengths)
-        starts = ends - self.lengths
-        if self.last_only:
-            session, asked = np.arange(len(self)), ends - 1
-        else:
-            session = np.repeat(np.arange(len(self)), self.lengths - 1)
-            asked = np.arange(1, len(session) + 1)
-            asked += session  # each session's first click is passed over
-        numbers = vocabulary.encode(self.ids)[self.clicks]
-        prefixes = (numbers, starts[session], asked)
+        with ThreadPoolExecutor(1) as pool:  # NumPy sorts without the interpreter's lock
+            repeated = pool.submit(self._repeated)
+            ends = np.cumsum(self.lengths)
+            if self.last_only:
+                session, asked = np.arange(len(self)), ends - 1
+            else:
+                session = np.repeat(np.arange(len(self)), self.lengths - 1)
+                asked = np.arange(1, len(session) + 1)
+                asked += session  # each session's first click is passed over
+            numbers = vocabulary.encode(self.ids)[self.clicks]
+            prefixes, targets = (numbers, (ends - self.lengths)[session], asked), numbers[asked]
         return Examples(
             Queries.known(*prefixes) if UNKNOWN in numbers else Queries(*map(torch.from_numpy, prefixes)),
-            *map(torch.from_numpy, (numbers[asked], self._repeated()[asked], session)),
+            *map(torch.from_numpy, (targets, repeated.result()[asked], session)),
         )
 
     def _repeated(self) -> NDArray[np.bool_]:

@@ -1,6 +1,7 @@
 """A raw table of clicks -> sessions in order of time, with the latest set aside as the test part."""
 
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -51,11 +52,13 @@ def visits(table: pd.DataFrame, idle_minutes: float) -> Visits:
     last = np.zeros(session.max() + 1, np.int32)
     np.maximum.at(last, session, moment)
     end = last[session]
-    grouped = stable_order(end) if steps is None else steps[stable_order(end[steps])]
-    closing = np.flatnonzero(end == moment)
-    items = table["item"].cat
-    clicks = items.codes.to_numpy()[rows][grouped].astype(np.int64)
-    sessions = Sessions(items.categories.to_numpy(object), clicks, np.bincount(session)[session[closing]])
+    closing, items = np.flatnonzero(end == moment), table["item"].cat
+    with ThreadPoolExecutor(1) as pool:
+        lengths = pool.submit(lambda: np.bincount(session)[session[closing]])
+        grouped = stable_order(end) if steps is None else steps[stable_order(end[steps])]
+    # Into the order's own memory: on a large log, fresh memory costs more than the work does.
+    grouped[:] = items.codes.to_numpy()[rows][grouped]
+    sessions = Sessions(items.categories.to_numpy(object), grouped, lengths.result())
     return Visits(sessions, moment[rows][closing], note)
 
 

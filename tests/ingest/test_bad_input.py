@@ -1,0 +1,156 @@
+import gzip
+import re
+import threading
+import traceback
+import zipfile
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from io import BytesIO
+
+import pandas as pd
+import pytest
+
+from gpan.core.errors import InputError
+from gpan.ingest import files
+from gpan.ingest.events import read_events
+
+HEAD = "user,item,rating,time\n"
+ROW = "u,a,5,1700000000\n"
+FRAME = pd.DataFrame({"user": ["u"] * 50, "item": range(50), "rating": 5})
+
+
+def zipped(content):
+    with zipfile.ZipFile(out := BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("inner.csv", content)
+    return out.getvalue()
+
+
+def workbook(**sheets):
+    with pd.ExcelWriter(out := BytesIO()) as writer:
+        for name, frame in sheets.items():
+            frame.to_excel(writer, sheet_name=name, index=False)
+    return out.getvalue()
+
+
+CASES = {
+    "is empty": "",
+    "log is empty": "\n \n,,\n",
+    "has a header but no rows": HEAD + "\n,,,\n",
+    "line 5: 'soon' in time is not a time": f"Title\n{HEAD}{ROW}\nu,a,5,soon\n",
+    "line 3: '0' in time is not a Unix time": HEAD + ROW + "u,a,5,0\n",
+    "line 3: no time in time": HEAD + ROW + "u,a,5,\n",
+    "line 3: no item in item": HEAD + ROW + "u, ,5,1700000000\n",
+    "line 4: no user in user": HEAD + 'u,"two\nlines",5,1700000000\n,a,5,1700000000\n',
+    "line 3: 'good' in rating is not a number": HEAD + ROW + "u,a,good,1700000000\n",
+    "line 2: 'inf' in rating is not a number": HEAD + "u,a,inf,1700000000\n",
+    "line 2: '1,250' in rating has a comma": HEAD + 'u,a,"1,250",1700000000\n',
+    "line 3: 2 cells where 4 are expected": HEAD + ROW + "u,a",
+    "line 3: 5 cells where 4 are expected": HEAD + ROW + "u,a,b,5,1700000000\n" + ROW,
+    "line 2: a quote is opened": 'user,rating,item\nu,5,"a\nu,5,b\nu,5,c\n',
+    "line 3: a quote is opened": 'user,rating,item\nu,5,a\nu,5,"b\nu,5,c\nu,5,12"\n',
+    "line 2: '1.23457E+19' in item is an id that was stored as a decimal": HEAD
+    + "u,1.23457E+19,5,1700000000\n",
+    "line 2: '1.7E+12' in time was rounded": HEAD + "u,a,5,1.7E+12\n",
+    "line 2: the JSON is cut off": '{"user": 1, "item": 2, "rating": 3}\n{"user": 1, "it',
+    "line 2: no item": '{"user": 1, "item": 2, "rating": 3}\n{"user": 1, "rating": 3, "images": []}',
+    "line 2: an event must be an object": '{"user": 1, "item": 2, "rating": 3}\n[1]',
+    "no header that says": ROW.replace("5", "x") * 3 + HEAD + ROW,
+    "has NUL bytes": b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR",
+    "log/inner.csv, line 3: no item": zipped(HEAD + ROW + "u,,5,1700000000\n"),
+    "row 2: '1.2345678901234": workbook(one=FRAME.assign(item=12345678901234567890.0)),
+    "several sheets that could hold the events: may, june": workbook(may=FRAME, june=FRAME),
+}
+
+
+@pytest.mark.parametrize("message", CASES)
+def test_the_message_names_the_place_and_the_cause(tmp_path, message):
+    content = CASES[message]
+    (path := tmp_path / "log").write_bytes(content if isinstance(content, bytes) else content.encode())
+    with pytest.raises(InputError, match=re.escape(message)) as caught:
+        read_events(path, "ratings")
+    assert str(path) in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "whole",
+    [
+        gzip.compress((HEAD + ROW * 99).encode()),
+        zipped(HEAD + ROW * 99),
+        FRAME.to_parquet(),
+        workbook(one=FRAME),
+    ],
+    ids=["gzip", "zip", "parquet", "xlsx"],
+)
+@pytest.mark.parametrize("share", [0.1, 0.5, 0.97])
+def test_cut_off_files(tmp_path, whole, share):
+    (tmp_path / "log").write_bytes(whole[: int(share * len(whole))])
+    with pytest.raises(InputError, match="cut off"):
+        read_events(tmp_path / "log", "ratings")
+
+
+def test_a_bad_row_in_a_later_file(tmp_path):
+    (tmp_path / "1.csv").write_text(HEAD + "\n" + ROW * 3)
+    (tmp_path / "2.csv").write_text(HEAD + ROW + "u,a,x,1700000000\n")
+    with pytest.raises(InputError, match=r"2\.csv, line 3: 'x'"):
+        read_events(tmp_path, "ratings")
+    (tmp_path / "2.csv").write_text("user,item,rating\nu,a,5\n")
+    with pytest.raises(InputError, match=r"Only one of .*1\.csv and .*2\.csv has a time column"):
+        read_events(tmp_path, "ratings")
+
+
+def test_frames_name_the_row():
+    with pytest.raises(InputError, match="the DataFrame, row 2: no item"):
+        read_events(pd.DataFrame({"session": [1, 1], "item": [5, None]}), "sessions")
+    with pytest.raises(InputError, match=r"row 1: .* lost digits"):
+        read_events(pd.DataFrame({"session": [1], "item": [2.0**60]}), "sessions")
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [("no.csv", "is missing"), ("*.csv", "no data"), (".", "no data")]
+)
+def test_nothing_there(tmp_path, name, message):
+    with pytest.raises(InputError, match=message):
+        read_events(tmp_path / name, "ratings")
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress, zipped])
+def test_the_size_limit_counts_what_is_unpacked(tmp_path, monkeypatch, pack):
+    monkeypatch.setattr(files, "MAX_BYTES", 5000)
+    (tmp_path / "log").write_bytes(pack((HEAD + ROW * 1000).encode()))
+    with pytest.raises(InputError, match="past the limit"):
+        read_events(tmp_path / "log", "ratings")
+
+
+class Store(BaseHTTPRequestHandler):
+    def do_GET(self):
+        body = {"/good.csv": HEAD + ROW, "/bad.csv": HEAD + "u,a,x,1\n"}.get(self.path.partition("?")[0], "")
+        self.send_response(200 if body else 403)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body.encode())
+
+    do_HEAD = do_GET
+
+    def log_message(self, *_):
+        pass
+
+
+def test_credentials_in_a_url_reach_no_message():
+    with ThreadingHTTPServer(("127.0.0.1", 0), Store) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        host, word = f"127.0.0.1:{server.server_port}", "hunter2"
+        url = f"http://ann:{word}@{host}/{{}}?signature={word}"
+        try:
+            events = read_events(url.format("good.csv"), "ratings")
+            assert events.rows == 1 and word not in str(events.notes)
+            for name in ("bad.csv", "locked.csv"):
+                with pytest.raises(InputError, match=f"http://{host}/{name}") as caught:
+                    read_events(url.format(name), "ratings")
+                assert word not in "".join(traceback.format_exception(caught.value))
+        finally:
+            server.shutdown()
+
+
+@pytest.mark.parametrize("secret", ["a/b+c", "a@b", "a#b", "a?b"])
+def test_a_password_may_hold_any_mark(secret):
+    assert files.shown(f"s3://key:{secret}@bucket/log.csv?token=x") == "s3://bucket/log.csv"

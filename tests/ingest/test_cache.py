@@ -1,0 +1,71 @@
+import os
+
+import pandas as pd
+import pytest
+
+from gpan.ingest import cache, events
+from gpan.ingest.events import read_events
+
+
+@pytest.fixture
+def log(tmp_path, monkeypatch):
+    monkeypatch.setenv("GPAN_HOME", str(tmp_path / "home"))
+    (path := tmp_path / "log.csv").write_text("session,item,sku,event\n1,007,x,view\n1,7,y,cart\n")
+    return path
+
+
+def entries(log):
+    cache.wait()
+    return sorted((log.parent / "home" / "cache").iterdir())
+
+
+def items(log, *arguments, **options):
+    return read_events(log, "sessions", *arguments, **options).table["item"].tolist()
+
+
+def test_the_second_read_parses_nothing(log, monkeypatch):
+    first = read_events(log, "sessions", types=["view"])
+    monkeypatch.delattr(events, "read_table")
+    second = read_events(log, "sessions", types=["view"])
+    pd.testing.assert_frame_equal(first.table, second.table)
+    assert (first.rows, first.dropped, first.notes) == (second.rows, second.dropped, second.notes)
+    assert [entry.read_bytes()[:6] for entry in entries(log)] == [b"ARROW1"]
+
+
+def test_a_change_that_keeps_size_and_date_is_seen(log):
+    before = log.stat()
+    assert items(log) == ["007", "7"]
+    log.write_text(log.read_text().replace("007", "008"))
+    os.utime(log, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert items(log) == ["008", "7"]
+
+
+def test_settings_are_part_of_the_key(log):
+    assert [items(log), items(log, "item=sku"), items(log, types=["cart"])] == [
+        ["007", "7"],
+        ["x", "y"],
+        ["7"],
+    ]
+
+
+def test_a_damaged_entry_is_read_anew(log):
+    items(log)
+    (entry,) = entries(log)
+    entry.write_bytes(entry.read_bytes()[:-40])
+    assert items(log) == ["007", "7"]
+
+
+@pytest.mark.parametrize("limit", ["MAX_ENTRIES", "MAX_BYTES"])
+def test_the_entries_used_longest_ago_go(log, monkeypatch, limit):
+    items(log)
+    (oldest,) = entries(log)
+    os.utime(oldest, (1, 1))
+    monkeypatch.setattr(cache, limit, 2 if limit == "MAX_ENTRIES" else 2.5 * oldest.stat().st_size)
+    items(log, "item=sku")
+    items(log, "item=item")
+    assert len(entries(log)) == 2 and not oldest.exists()
+
+
+def test_a_home_that_cannot_be_written_only_costs_time(log):
+    (log.parent / "home").touch()
+    assert items(log) == items(log) == ["007", "7"]

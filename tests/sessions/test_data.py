@@ -1,0 +1,88 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gpan.catalog.models import configure
+from gpan.core.dataset import UNKNOWN, Vocabulary
+from gpan.core.errors import InputError
+from gpan.sessions.data import SessionLog, Sessions
+from gpan.sessions.sorting import stable_order
+
+LISTS = st.lists(st.lists(st.sampled_from("abcde"), min_size=1, max_size=6), min_size=1, max_size=8)
+
+
+def spelled(part, vocabulary):
+    """Each example as its prefix and its target, with ? for an unknown target."""
+    names, prefixes = np.append(vocabulary.ids, "?"), part.prefixes
+    spans = zip(prefixes.start.tolist(), prefixes.end.tolist(), part.targets.tolist(), strict=True)
+    return [("".join(names[prefixes.values[a:b].numpy()]), names[target]) for a, b, target in spans]
+
+
+def split(past, test, validation, vocabularies=None, **fields):
+    log = SessionLog("log", Sessions.of(past), Sessions.of(test), **fields)
+    config = configure("pop", {"data.validation": validation, "data.min_item_count": 2})
+    return log.split(config, vocabularies)
+
+
+@given(LISTS, st.sets(st.sampled_from("abcde"), min_size=1), st.booleans())
+def test_examples_match_a_plain_loop(lists, known, last_only):
+    vocabulary = Vocabulary(sorted(known))
+    part = Sessions.of(lists, last_only=last_only).examples(vocabulary)
+    cuts = [
+        (n, s[:at], s[at])
+        for n, s in enumerate(lists)
+        for at in ([len(s) - 1] if last_only else range(1, len(s)))
+    ]
+    assert spelled(part, vocabulary) == [
+        ("".join(item for item in prefix if item in known), target if target in known else "?")
+        for _, prefix, target in cuts
+    ]
+    assert part.repeated.tolist() == [target in prefix for _, prefix, target in cuts]
+    assert part.session.tolist() == [n for n, _, _ in cuts]
+
+
+@given(
+    st.lists(st.integers(-2, 2) | st.integers(-(2**63), 2**63 - 1), max_size=50)
+    | st.lists(st.integers(0, 4 * 10**9).map(lambda seconds: seconds * 10**9), max_size=50)
+)
+def test_the_fast_sort_is_numpys_stable_one(keys):
+    keys = np.array(keys, np.int64)
+    assert stable_order(keys).tolist() == np.argsort(keys, kind="stable").tolist()
+
+
+def test_validation_is_the_latest_whole_sessions_and_gives_no_vocabulary():
+    data = split(["ab", "ba", "abb", "azb"], ["yb", "ay"], 0.25)
+    items = data.vocabularies["items"]
+    assert sorted(items.ids) == ["a", "b"]
+    assert spelled(data.train, items) == [("a", "b"), ("b", "a"), ("a", "b"), ("ab", "b")]
+    assert spelled(data.val, items) == [("a", "?"), ("a", "b")]
+    assert spelled(data.test, items) == [("", "b"), ("a", "?")]
+    assert data.report.notes["unknown targets"] == "train 0.0%, val 50.0%, test 50.0%"
+
+
+def test_only_training_decides_which_items_are_rare():
+    past, test = ["abr", "ab", "ar", "ax", "xxx"], ["xxxx"]
+    data = split(past, test, 0.2, raw=True)
+    assert sorted(data.vocabularies["items"].ids) == ["a", "b", "r"]
+    assert data.val.targets.tolist() == [UNKNOWN] * 2 and data.test.targets.tolist() == [UNKNOWN] * 3
+    assert data.report.dropped == {"clicks on rare items": 1, "one-click sessions": 1}
+    assert "x" in split(past, test, 0, raw=True).vocabularies["items"].ids
+
+
+def test_a_benchmark_is_never_filtered():
+    data = split(["ab", "cd"], ["ad"], 0)
+    assert (data.report.dropped, data.report.items, data.val) == ({}, 4, None)
+
+
+def test_a_saved_vocabulary_numbers_the_test_part_even_if_training_is_empty():
+    saved = Vocabulary("zyb")
+    data = split(["ab", "cd"], ["ybq"], 0.5, {"items": saved}, raw=True)
+    assert spelled(data.test, saved) == [("y", "b"), ("yb", "?")]
+
+
+def test_an_empty_part_names_the_setting():
+    with pytest.raises(InputError, match=r"Lower data\.min_item_count"):
+        split(["ab", "cd"], ["ab"], 0, raw=True)
+    with pytest.raises(InputError, match=r"Change data\.validation"):
+        split(["ab"], ["ab"], 0.5)
