@@ -28,6 +28,7 @@ CLOCK = "clock"
 
 _ASIN, _REVIEWER = r"B[0-9A-Z]{9}|0\d{8}[\dX]|\d{9}X", r"A[0-9A-Z]{8,27}"
 _TIME_NAME = r"time|date|stamp|epoch|edat$|edon$"
+_SPAN_NAME = r"dura|dauer|length|dwell|spent|elapsed|timeon|(play|watch|run)time"
 
 
 def has_ratings(table: Table, choice: Choice) -> bool:
@@ -113,15 +114,25 @@ def _by_name(table: Table, role: str, taken: Roles, task: str, optional: bool) -
 
 
 def _clock(table: Table, roles: Roles) -> Roles:
-    """Both columns, where the date and the time of day have one each."""
+    """Where the time column has only the day or only the time of day: the column that completes it."""
     clock, time = r"\d{1,2}:\d\d(:\d\d([.,]\d+)?)?\s*([AaPp][Mm]|Z|[+-]\d\d:?\d\d)?", roles["time"]
-    others = [n for n in range(len(table.columns)) if n not in roles.values()]
-    timely = [n for n in others if re.search(rf"{_TIME_NAME}|day|hour|clock", plain(table.label(n)))]
-    if _mostly(clock, table.sample(time)):
-        days = [n for n in timely if _days_only(table.sample(n))]
+    free = (n for n in range(len(table.columns)) if n not in roles.values())
+    others = {n: table.sample(n) for n in free if not re.search(_SPAN_NAME, plain(table.label(n)))}
+    if _mostly(clock, own := table.sample(time)):
+        days = [n for n, cells in others.items() if _days_only(cells)]
         return {"time": days[0], CLOCK: time} if len(days) == 1 else {}
-    clocks = [n for n in timely if _mostly(clock, table.sample(n))] if _days_only(table.sample(time)) else []
-    return {CLOCK: clocks[0]} if len(clocks) == 1 else {}
+    if not _days_only(own):
+        return {}
+    clocks = [n for n, cells in others.items() if _mostly(clock, cells)]
+    if len(clocks) > 1:
+        raise InputError(
+            f"{table.name}: {_either(table, clocks)} could be the time of day. "
+            f"Choose with --columns time={table.label(clocks[0])}."
+        )
+    fuller = [
+        n for n, cells in others.items() if len(cells) == len(own) and all(map(str.startswith, cells, own))
+    ]
+    return {CLOCK: clocks[0]} if clocks else {"time": fuller[0]} if fuller else {}
 
 
 def _unnamed_time(table: Table, taken: Roles) -> Roles:

@@ -60,6 +60,12 @@ def _days(texts: Sequence[str], dates: str | None) -> tuple[Times, str]:
     fields = [_DIGITS.fullmatch(text) for text in texts]
     pairs = {row: (int(f[1]), int(f[3]), f[2]) for row, f in enumerate(fields) if f and len(f[1]) < 3}
     if dates is None:
+        short = [f for f in fields if f and len(f[1]) == len(f[4]) == 2 and f[2] == "-"]
+        if short and len(short) == len(pairs) and all(int(f[3]) <= 12 and int(f[4]) <= 31 for f in short):
+            raise BadCell(
+                min(pairs),
+                "could have its year first or last. Add --columns dates=year-first, day-first or month-first.",
+            )
         sure = [a > 12 for a, b, _ in pairs.values() if (a > 12) != (b > 12)]
         unsure = [row for row, (a, b, mark) in pairs.items() if a != b and mark != "." and max(a, b) <= 12]
         if unsure and not sure:
@@ -86,6 +92,8 @@ def _numeric_day(found: re.Match[str], dates: str) -> date:
     first, second, third = int(found[1]), int(found[3]), int(found[4])
     if len(found[1]) > 2:
         return date(first, second, third)
+    if dates == "year-first":
+        return date(parser.parserinfo().convertyear(first), second, third)
     year = parser.parserinfo().convertyear(third, len(found[4]) > 2)
     return date(year, second, first) if dates == "day-first" else date(year, first, second)
 

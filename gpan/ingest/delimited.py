@@ -120,7 +120,7 @@ def read_rows(name: str, rows: Iterable[Row], layout: Layout, unit: str = "line"
                 continue
             if len(cells) != width and (_filled(cells[width:]) or _lacks(cells, layout)):
                 raise InputError(
-                    f"{name}, {unit} {line}: {len(cells)} cells where {width} are expected. The row is cut "
+                    f"{name}, {unit} {line}: expected {width} cells and found {len(cells)}. The row is cut "
                     "off, is no event, or has a separator inside a value that needs quotes."
                 )
             kept.append(cells + [""] * (width - len(cells)))

@@ -59,8 +59,8 @@ def _column(values: "pd.Series[Any]") -> Column:
 
 
 def _text(value: object) -> str:
-    if isinstance(value, str):
-        return value
+    if isinstance(value, str):  # JSON can spell half an emoji, which UTF-8 cannot
+        return value if value.isascii() else value.encode(errors="backslashreplace").decode()
     if value is None or value is pd.NA or value != value:
         return ""
     if isinstance(value, float) and abs(value) >= 1e15:
@@ -79,8 +79,9 @@ def _parquet(name: str, content: bytes, choice: Choice, limit: int | None) -> Ta
 
 def _workbook(name: str, content: bytes, choice: Choice) -> Table:
     try:
-        book = CalamineWorkbook.from_filelike(BytesIO(content), load_merged_cells=False)
-        sheets = {title: book.get_sheet_by_name(title).to_python(False) for title in book.sheet_names}
+        book = CalamineWorkbook.from_filelike(BytesIO(content))
+        tabs = (book.get_sheet_by_name(title, load_merged_cells=False) for title in book.sheet_names)
+        sheets = {tab.name: tab.to_python(skip_empty_area=False) for tab in tabs}
     except CalamineError as error:
         raise InputError(f"{name} is cut off, damaged or locked ({error}). Save it again.") from error
     heads = {title: [list(map(_text, row)) for row in rows[:HEAD_ROWS]] for title, rows in sheets.items()}

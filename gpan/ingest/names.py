@@ -45,7 +45,7 @@ USUAL = {
 }
 _SYNONYMS = {name: role for name, (role, _) in USUAL.items()} | {role: role for role in ROLES}
 _SKIP = ("", "skip", "none", "ignore")
-DATE_ORDERS = ("day-first", "month-first")
+DATE_ORDERS = ("day-first", "month-first", "year-first")
 
 
 @lru_cache(maxsize=4096)

@@ -43,8 +43,8 @@ CASES = {
     "line 3: 'good' in rating is not a number": HEAD + ROW + "u,a,good,1700000000\n",
     "line 2: 'inf' in rating is not a number": HEAD + "u,a,inf,1700000000\n",
     "line 2: '1,250' in rating has a comma": HEAD + 'u,a,"1,250",1700000000\n',
-    "line 3: 2 cells where 4 are expected": HEAD + ROW + "u,a",
-    "line 3: 5 cells where 4 are expected": HEAD + ROW + "u,a,b,5,1700000000\n" + ROW,
+    "line 3: expected 4 cells and found 2": HEAD + ROW + "u,a",
+    "line 3: expected 4 cells and found 5": HEAD + ROW + "u,a,b,5,1700000000\n" + ROW,
     "line 2: a quote is opened": 'user,rating,item\nu,5,"a\nu,5,b\nu,5,c\n',
     "line 3: a quote is opened": 'user,rating,item\nu,5,a\nu,5,"b\nu,5,c\nu,5,12"\n',
     "line 2: '1.23457E+19' in item is an id that was stored as a decimal": HEAD

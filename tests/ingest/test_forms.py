@@ -76,6 +76,11 @@ CONTENTS = {
     "padded": lambda f: text(f, sep="|").replace("|", "  | "),
     "prose of two lines": lambda f: text(f.assign(review='Fine, "really".\nYes, I would, gladly, buy it')),
     "date and clock apart": lambda f: text(f.assign(date=f.time.dt.date, time=f.time.dt.time)),
+    "clock under another name": lambda f: text(
+        f.assign(time=f.time.dt.date, Uhr=f.time.dt.time, duration="3:45")
+    ),
+    "whole time under another name": lambda f: text(f.assign(time=f.time.dt.date, clicked=f.time)),
+    "json with half an emoji": lambda f: "\n".join(json.dumps(r | {"text": "\ud83d"}) for r in records(f)),
     "date beside the time": lambda f: text(f.assign(date=f.time.dt.date)),
     "time under another name": lambda f: text(f.rename(columns={"time": "Zeitpunkt"})),
     "gzip": lambda f: gzip.compress(text(f).encode()),

@@ -64,7 +64,7 @@ def test_day_or_month_first():
     february, january = parse("2024-02-01"), parse("2024-01-02")
     assert parse("01/02/2024", "13/02/2024")[:1] == parse("01/02/2024", dates="day-first") == february
     assert parse("01/02/2024", "01/13/2024")[:1] == parse("01/02/2024", dates="month-first") == january
-    assert parse("01.02.2024") == february
+    assert parse("01.02.2024") == parse("24-02-01", dates="year-first") == february
     assert parse("02/02/2024") == parse("2024-02-02")
 
 
@@ -72,6 +72,7 @@ def test_day_or_month_first():
     ("cells", "problem"),
     [
         (("01/01/2024", "01/02/2024"), "could be day-first or month-first"),
+        (("2024-01-01", "24-01-13"), "could have its year first or last"),
         (("13/01/2024", "01/14/2024"), "is not a day-first date"),
         (("2024-01-01", "2024-02-30"), "is not a time"),
         (("2024-01-01", "2024-01-01 25:00"), "is not a time"),
