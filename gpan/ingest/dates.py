@@ -64,7 +64,7 @@ def _days(texts: Sequence[str], dates: str | None) -> tuple[Times, str]:
         if short and len(short) == len(pairs) and all(int(f[3]) <= 12 and int(f[4]) <= 31 for f in short):
             raise BadCell(
                 min(pairs),
-                "could have its year first or last. Add --columns dates=year-first, day-first or month-first.",
+                "could have its year first or last. Add --columns dates=year-first or dates=day-first.",
             )
         sure = [a > 12 for a, b, _ in pairs.values() if (a > 12) != (b > 12)]
         unsure = [row for row, (a, b, mark) in pairs.items() if a != b and mark != "." and max(a, b) <= 12]
