@@ -73,7 +73,7 @@ def fit(
     model.observe(train)
     if not list(model.parameters()):
         seconds = time.perf_counter() - started
-        epoch = Epoch(1, _validate(model, val, group), len(train), seconds)
+        epoch = Epoch(1, _validate(model, val, group, metric), len(train), seconds)
         yield Checkpoint(History((epoch,), epoch, finished=True), _weights(model), {}, {})
         return
 
@@ -91,7 +91,8 @@ def fit(
         number, started = len(past) + 1, time.perf_counter()
         loss = _train_epoch(model, loss_of, optimizer, train, number, group, on_step)
         seconds = time.perf_counter() - started
-        epoch = Epoch(number, {"train/loss": loss} | _validate(model, val, group), len(train), seconds)
+        metrics = {"train/loss": loss} | _validate(model, val, group, metric)
+        epoch = Epoch(number, metrics, len(train), seconds)
         best, weights = epoch, _weights(model)
         if history and val:
             best = max(history.best, epoch, key=lambda e: model.task.goals[metric] * e.metrics[metric])
@@ -143,9 +144,15 @@ def _finite(loss: Tensor, epoch: int) -> float:
 
 
 @torch.no_grad()
-def _validate(model: Model[Any], val: Part | None, group: Group) -> Metrics:
+def _validate(model: Model[Any], val: Part | None, group: Group, metric: str) -> Metrics:
     model.eval()
-    return {f"val/{name}": value for name, value in model.validate(val, group).items()} if val else {}
+    found = {f"val/{name}": value for name, value in model.validate(val, group).items()} if val else {}
+    if val and metric not in found:
+        raise InputError(
+            f"{metric} is undefined on this validation part, whose examples are all of one kind. "
+            "Choose another --metric, or raise data.validation."
+        )
+    return found
 
 
 def _weights(model: Model[Any]) -> dict[str, Tensor]:
