@@ -6,14 +6,20 @@ from typing import Any
 from gpan.core.config import RunConfig
 from gpan.core.contracts import Model
 from gpan.core.errors import unknown
+from gpan.ratings.models.bias import Bias
+from gpan.ratings.models.gat import GAT
+from gpan.ratings.models.gcn import GCN
+from gpan.ratings.models.mean import Mean
+from gpan.ratings.models.mf import MF
+from gpan.ratings.models.svd import SVD
 from gpan.sessions.models.gpan import GPAN
 from gpan.sessions.models.pop import Pop
 from gpan.sessions.models.recent import Recent
 
-_KINDS: tuple[type[Model[Any]], ...] = (GPAN, Pop, Recent)
+_KINDS: tuple[type[Model[Any]], ...] = (GPAN, Pop, Recent, GAT, GCN, MF, SVD, Bias, Mean)
 MODELS = {kind.defaults.name: kind for kind in _KINDS}
 
-MAIN_MODEL = {"sessions": "gpan"}
+MAIN_MODEL = {"sessions": "gpan", "ratings": "gat"}
 """By task: the model whose data settings apply where no model is named."""
 
 

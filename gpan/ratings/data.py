@@ -18,6 +18,7 @@ from gpan.core.errors import InputError
 TEST_SHARE = 0.1
 AUTO = "auto"
 MOST_LEVELS = 11
+DAY = 86_400 * 10**9
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,9 @@ class Ratings(Part):
     user: Tensor
     item: Tensor
     rating: Tensor
+    liked: Tensor
+    day: Tensor
+    """Days since 1970 (UTC), or all 0 where the data has no times."""
 
     def __len__(self) -> int:
         return len(self.rating)
@@ -111,13 +115,15 @@ class Rows:
             for name, (ids, used) in sides.items()
         }
 
-    def examples(self, known: Mapping[str, Vocabulary], *, only_known: bool = False) -> Ratings:
+    def examples(self, known: Mapping[str, Vocabulary], liked: float, *, only_known: bool = False) -> Ratings:
         user = known["users"].encode(self.user_ids)[self.user]
         item = known["items"].encode(self.item_ids)[self.item]
         order = np.argsort(user * (len(known["items"]) + 1) + item, kind="stable")
         if only_known:
             order = order[((user != UNKNOWN) & (item != UNKNOWN))[order]]
-        return Ratings(*(torch.from_numpy(c[order]) for c in (user, item, self.rating.astype(np.float32))))
+        day = np.zeros(len(self)) if self.time is None else self.time // DAY
+        columns = user, item, self.rating.astype(np.float32), self.rating >= liked, day.astype(np.int32)
+        return Ratings(*(torch.from_numpy(column[order]) for column in columns))
 
 
 @dataclass(frozen=True)
@@ -163,11 +169,13 @@ class RatingLog:
         self._check_filled({"test": self.test} if vocabularies else {"test": self.test, "train": train}, data)
         if data.validation and not vocabularies:
             self._check_filled({"validation": val}, data)
-        known = vocabularies or train.vocabularies()
+        known, liked = vocabularies or train.vocabularies(), data.rating("liked")
+        if liked is None:
+            liked = _liked_from(self.past.rating if self.past else self.test.rating)
         parts = {
-            "train": train.examples(known, only_known=True),
-            "val": val.examples(known),
-            "test": self.test.examples(known),
+            "train": train.examples(known, liked, only_known=True),
+            "val": val.examples(known, liked),
+            "test": self.test.examples(known, liked),
         }
         dropped = {
             **self.dropped,
@@ -180,7 +188,7 @@ class RatingLog:
             "ratings": len(parts["train"]),
             "levels": min(max(2, len(pd.unique(train.rating))), MOST_LEVELS),
         }
-        report = self._report(parts, sizes, {reason: n for reason, n in dropped.items() if n})
+        report = self._report(parts, sizes, liked, {reason: n for reason, n in dropped.items() if n})
         return Dataset(parts["train"], parts["val"] or None, parts["test"], known, sizes, report)
 
     def _check_filled(self, parts: Mapping[str, Rows], data: RatingDataConfig) -> None:
@@ -196,14 +204,17 @@ class RatingLog:
                 )
 
     def _report(
-        self, parts: Mapping[str, Ratings], sizes: Mapping[str, int], dropped: Mapping[str, int]
+        self, parts: Mapping[str, Ratings], sizes: Mapping[str, int], liked: float, dropped: Mapping[str, int]
     ) -> Report:
         examples = {name: len(part) for name, part in parts.items()}
         new = {n: (p.user == UNKNOWN) | (p.item == UNKNOWN) for n, p in parts.items() if p and n != "train"}
         notes = {
             **self.notes,
+            "liked": f"a rating of {liked:g} or more",
             "users": f"{sizes['users']:,}",
-            "unknown user or item": ", ".join(f"{name} {flag.double().mean():.1%}" for name, flag in new.items()),
+            "unknown user or item": ", ".join(
+                f"{name} {flag.double().mean():.1%}" for name, flag in new.items()
+            ),
         }
         if parts["train"]:
             notes["scale"] = f"{parts['train'].rating.min():g} to {parts['train'].rating.max():g}"
@@ -219,8 +230,14 @@ class RatingLog:
         )
 
 
+def _liked_from(ratings: NDArray[np.float64]) -> float:
+    """4 of 5 and 8 of 10. A scale that this does not fit, such as -1 to 1, has its top quarter liked."""
+    low, high = float(ratings.min()), float(ratings.max())
+    return high * 4 / 5 if 0 <= low < high * 4 / 5 else low + 0.75 * (high - low)
+
+
 def _scrambled(numbers: NDArray[np.uint64]) -> NDArray[np.uint64]:
     """SplitMix64's output function, written out so that no library's upgrade can move a split."""
     numbers = (numbers ^ (numbers >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
     numbers = (numbers ^ (numbers >> 27)) * np.uint64(0x94D049BB133111EB)
-    return numbers ^ (numbers >> 31)
+    return numbers ^ (numbers >> np.uint64(31))

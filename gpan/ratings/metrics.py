@@ -1,4 +1,4 @@
-"""How good predicted ratings are, as numbers and as a verdict of liked or not. An undefined one is left out."""
+"""Scores for predictions, as numbers and as a verdict of liked or not. What is undefined is absent."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,8 +29,9 @@ def rating_metrics(predicted: Floats, actual: Floats, liked: Flags, cut: float) 
 def by_activity(
     predicted: Floats, actual: Floats, liked: Flags, cut: float, counts: NDArray[np.int64]
 ) -> Metrics:
-    """`rating_metrics` for each group of ACTIVITY, given how many training ratings each example's user has."""
-    group, metrics = np.searchsorted(list(ACTIVITY.values()), counts, side="right") - 1, {}
+    """`rating_metrics` for each group of ACTIVITY, by how many training ratings each example's user has."""
+    group = np.searchsorted(list(ACTIVITY.values()), counts, side="right") - 1
+    metrics: Metrics = {}
     for number, name in enumerate(ACTIVITY):
         if (inside := group == number).any():
             found = rating_metrics(predicted[inside], actual[inside], liked[inside], cut)

@@ -44,6 +44,17 @@ class Factors:
     alone: Tensor
     """[nodes]: the whole distance, where the other side of the pair is unknown."""
 
+    def of_pairs(self, user: Tensor, item: Tensor) -> Tensor:
+        """[n], [n] nodes -> [n]"""
+        product = self.vectors.index_select(0, user) * self.vectors.index_select(0, item)
+        return self.bias[user] + self.bias[item] + product.sum(1)
+
+    def of_users(self, user: Tensor, out: Tensor) -> Tensor:
+        """[n] -> [n, items], written to `out`"""
+        items = slice(-out.shape[1], None)
+        torch.addmm(self.bias[items], self.vectors[user], self.vectors[items].T, out=out)
+        return out.add_(self.bias[user, None])
+
 
 class RatingModel(Model[Ratings]):
     task = RATINGS
@@ -51,8 +62,6 @@ class RatingModel(Model[Ratings]):
     """[2]: the lowest and the highest training rating."""
     mean: Tensor
     spread: Tensor
-    liked: Tensor
-    """The lowest actual rating that counts as liked."""
     cut: Tensor
     """The lowest predicted rating that counts as liked."""
     rated_start: Tensor
@@ -62,9 +71,9 @@ class RatingModel(Model[Ratings]):
     def __init__(self, config: RunConfig, sizes: Mapping[str, int]) -> None:
         super().__init__(config, sizes)
         self.users, self.nodes = sizes["users"], sizes["users"] + sizes["items"]
-        self.data = cast(RatingDataConfig, config.data)
+        self.given_cut = cast(RatingDataConfig, config.data).rating("cut")
         self.register_buffer("scale", torch.zeros(2))
-        for name in ("mean", "spread", "liked"):
+        for name in ("mean", "spread"):
             self.register_buffer(name, torch.zeros(()))
         self.register_buffer("cut", torch.zeros((), dtype=torch.float64))  # it may part neighbouring floats
         self.register_buffer("rated_start", torch.zeros(self.users + 1, dtype=torch.long))
@@ -79,10 +88,8 @@ class RatingModel(Model[Ratings]):
         low, high = rating.min().item(), rating.max().item()
         self.scale.copy_(torch.tensor([low, high]))
         self.mean.copy_(rating.mean())
-        self.spread.copy_(rating.std(correction=0) if high > low else 1.0)
-        liked, cut = self.data.rating("liked"), self.data.rating("cut")
-        self.liked.fill_(_liked_from(low, high) if liked is None else liked)
-        self.cut.fill_(_even_odds(train.rating, self.liked) if cut is None else cut)
+        self.spread.fill_(rating.std(correction=0).item() if high > low else 1.0)
+        self.cut.fill_(_even_odds(train) if self.given_cut is None else self.given_cut)
         self.rated_start[1:] = train.user.bincount(minlength=self.users).cumsum(0)
         self.rated_items.copy_(train.item)
 
@@ -101,34 +108,40 @@ class RatingModel(Model[Ratings]):
         def some(user: Tensor, item: Tensor) -> Tensor:
             has_user, has_item = user != UNKNOWN, item != UNKNOWN
             u, i = user.clamp(min=0), item.clamp(min=0) + self.users
-            both = factors.bias[u] + factors.bias[i] + (factors.vectors[u] * factors.vectors[i]).sum(1)
             one = factors.alone[u] * has_user + factors.alone[i] * has_item
-            return (self.mean + self.spread * torch.where(has_user & has_item, both, one)).clamp(*self.scale)
+            return (
+                self.mean + self.spread * torch.where(has_user & has_item, factors.of_pairs(u, i), one)
+            ).clamp(*self.scale)
 
-        return lambda user, item: torch.cat([*map(some, user.split(PAIRS_AT_ONCE), item.split(PAIRS_AT_ONCE))])
+        def predict(user: Tensor, item: Tensor) -> Tensor:
+            predicted = self.mean.new_empty(len(user))
+            for pairs in item.argsort().split(PAIRS_AT_ONCE):  # what an item's pairs share is found once
+                predicted[pairs] = some(user[pairs], item[pairs])
+            return predicted
+
+        return predict
 
     @torch.no_grad()
     def scorer(self) -> Scorer:
         """Predicted ratings before they are clipped to the scale, which would tie the best items."""
         factors = self.factors()
-        vectors, bias = factors.vectors[self.users :], self.mean + self.spread * factors.bias[self.users :]
-        fallback = self.mean + self.spread * factors.alone[self.users :]
-        rows = piece_rows(len(bias))
+        fallback, rows = factors.alone[self.users :], piece_rows(self.sizes["items"])
 
         def score(queries: Queries) -> Iterator[Tensor]:
             users = self._users_of(queries)
-            buffer = bias.new_empty(min(rows, len(users)), len(bias))
+            buffer = fallback.new_empty(min(rows, len(users)), len(fallback))
             for user in users.split(rows):
-                piece = torch.addmm(bias, factors.vectors[user] * self.spread, vectors.T, out=buffer[: len(user)])
-                piece += factors.bias[user, None] * self.spread
+                piece = factors.of_users(user.clamp(min=0), buffer[: len(user)])
                 piece[(user == UNKNOWN).nonzero()[:, 0]] = fallback
-                yield piece
+                yield piece.mul_(self.spread).add_(self.mean)
 
         return score
 
     def seen(self, queries: Queries) -> tuple[Tensor, Tensor]:
         query, user, _ = queries.entries()
-        which, item, _ = Queries(self.rated_items, self.rated_start[user], self.rated_start[user + 1]).entries()
+        which, item, _ = Queries(
+            self.rated_items, self.rated_start[user], self.rated_start[user + 1]
+        ).entries()
         return query[which], item.long()
 
     def evaluate(self, part: Ratings, group: Group) -> Metrics:
@@ -137,7 +150,7 @@ class RatingModel(Model[Ratings]):
 
     def validate(self, part: Ratings, group: Group) -> Metrics:
         predicted, liked = self._outcomes(part)
-        if self.data.rating("cut") is None and liked.any():
+        if self.given_cut is None and liked.any():
             self.cut.fill_(best_cut(predicted, liked, self.scale[0].item()))
         return self._metrics(part, predicted, liked) | {"cut": self.cut.item()}
 
@@ -153,7 +166,7 @@ class RatingModel(Model[Ratings]):
         predicted = self.predictor()(part.user, part.item)
         if predicted.isnan().any():
             raise TrainingError("The model predicted NaN. Train it again with a lower train.lr.")
-        return predicted.double().cpu().numpy(), (part.rating >= self.liked).cpu().numpy()
+        return predicted.double().cpu().numpy(), part.liked.cpu().numpy()
 
     def _metrics(self, part: Ratings, predicted: Floats, liked: Flags) -> Metrics:
         outcomes = predicted, part.rating.double().cpu().numpy(), liked, self.cut.item()
@@ -162,14 +175,10 @@ class RatingModel(Model[Ratings]):
         return metrics | {"loss": metrics["rmse"] ** 2} | by_activity(*outcomes, counts.numpy())
 
 
-def _liked_from(low: float, high: float) -> float:
-    """4 of 5 and 8 of 10. A scale that this does not fit, such as -1 to 1, has its top quarter liked."""
-    return 0.8 * high if 0 <= low < 0.8 * high else low + 0.75 * (high - low)
-
-
-def _even_odds(rating: Tensor, liked: Tensor) -> Tensor:
+def _even_odds(train: Ratings) -> Tensor:
     """The cut without validation: an expected rating halfway between a typical like and a typical dislike."""
-    likes = rating >= liked
-    if likes.all() or not likes.any():
-        return liked
-    return (rating[likes].mean() + rating[~likes].mean()) / 2
+    if train.liked.all():
+        return train.rating.min()
+    if not train.liked.any():
+        return train.rating.max() + 1
+    return (train.rating[train.liked].mean() + train.rating[~train.liked].mean()) / 2

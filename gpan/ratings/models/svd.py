@@ -6,6 +6,7 @@ from typing import cast
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from scipy.sparse import csr_array
 from scipy.sparse.linalg import svds
 from torch import Tensor
@@ -37,6 +38,8 @@ class SVD(Bias):
         matrix = csr_array((left, (user, item)), shape=(self.users, self.sizes["items"]))
         if not left.any():
             return
+        u: NDArray[np.float64]
+        vt: NDArray[np.float64]
         if shape.dim < min(matrix.shape):
             u, s, vt = svds(matrix, shape.dim, rng=np.random.default_rng(self.config.seed))
         else:  # ARPACK cannot find every singular value

@@ -1,0 +1,110 @@
+"""The default GAT beside tuned baselines: test figures, paired intervals, and how good the top 20 are.
+
+    python benchmarks/gat_accuracy.py --data amazon-music [--seeds 3] [--trials 40] [--models gat bias]
+
+Every model trains on the training part alone. `bias`, `svd` and `mf` are tuned on validation RMSE over
+their shipped search spaces; `gat` and `gcn` run with their defaults, and `paper` is `gat --preset paper`.
+"""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import optuna
+import torch
+import yaml
+from numpy.typing import NDArray
+
+from gpan.catalog.data import load
+from gpan.catalog.models import configure, model_kind
+from gpan.core.config import RunConfig
+from gpan.core.contracts import Model, Scorer
+from gpan.core.dataset import UNKNOWN, Dataset, Queries
+from gpan.core.group import Group
+from gpan.core.ranking import top_k
+from gpan.core.trainer import build, fit
+from gpan.ratings.data import Ratings
+from gpan.ratings.metrics import ACTIVITY
+from gpan.ratings.task import RATINGS
+
+SPACES = Path(__file__).parents[1] / "search_spaces"
+TUNED = ("bias", "svd", "mf")
+RESAMPLES, LIST_LENGTH = 1000, 20
+COLUMNS = (*RATINGS.headline, "recall_at_20", *(f"rmse_users_{name}" for name in list(ACTIVITY)[1:]))
+
+
+def trained(config: RunConfig, data: Dataset[Ratings]) -> tuple[Model[Any], float]:
+    model = build(model_kind(config.name), config, data.sizes)
+    *_, last = fit(model, data.without_test())
+    return model, last.history.best.metrics["val/rmse"]
+
+
+def tuned(name: str, data: Dataset[Ratings], trials: int) -> dict[str, Any]:
+    space, defaults = yaml.safe_load((SPACES / f"{name}.yaml").read_text()), configure(name).flat()
+
+    def objective(trial: optuna.Trial) -> float:
+        for key, span in space.items():
+            (trial.suggest_int if isinstance(defaults[key], int) else trial.suggest_float)(key, **span)
+        return trained(configure(name, trial.params), data)[1]
+
+    study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=0))
+    study.enqueue_trial({key: defaults[key] for key in space})
+    study.optimize(objective, trials)
+    print(f"{name}: val/rmse {study.best_value:.4f} with {study.best_params}", flush=True)
+    return study.best_params
+
+
+def recall(model: Model[Any], score: Scorer, test: Ratings) -> float:
+    """The share of the liked test ratings whose item is in its user's list. Anything unknown is a miss."""
+    known = test.liked & (test.user != UNKNOWN)
+    users, row = test.user[known].unique(return_inverse=True)
+    queries, lists, done = Queries(users, torch.arange(len(users)), torch.arange(len(users)) + 1), [], 0
+    for piece in score(queries):
+        piece[model.seen(queries[done : (done := done + len(piece))])] = -torch.inf
+        lists.append(top_k(piece, LIST_LENGTH)[1])
+    return float((torch.cat(lists)[row] == test.item[known, None]).sum() / test.liked.sum())
+
+
+def rmse_interval(ours: NDArray[Any], theirs: NDArray[Any], user: NDArray[Any]) -> NDArray[Any]:
+    """Squared errors of each rating -> the 95% interval of the difference in RMSE, resampling users."""
+    which = np.unique(user, return_inverse=True)[1]
+    sums = np.stack([np.bincount(which, weights) for weights in (ours, theirs, np.ones(len(user)))])
+    rng = np.random.default_rng(0)
+    drawn = np.stack([rng.choice(sums, sums.shape[1], axis=1).sum(1) for _ in range(RESAMPLES)], 1)
+    return np.percentile(np.sqrt(drawn[0] / drawn[2]) - np.sqrt(drawn[1] / drawn[2]), [2.5, 97.5])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", default="amazon-music")
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--trials", type=int, default=40)
+    parser.add_argument("--models", nargs="+", default=["gat", "gcn", "paper", "mf", "svd", "bias", "mean"])
+    args = parser.parse_args()
+    torch.set_num_threads(1)
+    optuna.logging.set_verbosity(optuna.logging.WARNING)
+    data = load(args.data, configure("gat")).split(configure("gat"))
+    test, first, rows = data.test, None, []
+    for name in args.models:
+        settings = tuned(name, data, args.trials) if name in TUNED else {}
+        runs, squares = [], []
+        for seed in range(args.seeds):
+            kind, preset = ("gat", name) if name == "paper" else (name, None)
+            model = trained(configure(kind, settings | {"seed": seed}, preset), data)[0]
+            runs.append(model.evaluate(test, Group()) | {"recall_at_20": recall(model, model.scorer(), test)})
+            squares.append((model.predictor()(test.user, test.item) - test.rating).square().numpy())
+        first = np.mean(squares, 0) if first is None else first
+        low, high = rmse_interval(np.mean(squares, 0), first, test.user.numpy())
+        means = [f"{np.mean([run.get(column, np.nan) for run in runs]):.4f}" for column in COLUMNS]
+        spread = np.ptp([run["rmse"] for run in runs])
+        rows.append([name, *means, f"{spread:.4f}", f"{low:+.4f} to {high:+.4f}"])
+    for row in (["model", *COLUMNS, "rmse's range over seeds", f"rmse minus {args.models[0]}'s"], *rows):
+        print("| " + " | ".join(row) + " |")
+    counts = data.train.item.bincount().float()
+    by_count = recall(model, lambda asked: (counts.repeat(len(s), 1) for s in asked.start.split(512)), test)
+    print(f"recall_at_20 of the most rated items: {by_count:.4f}")
+
+
+if __name__ == "__main__":
+    main()

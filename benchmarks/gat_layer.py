@@ -1,0 +1,77 @@
+"""One attention layer, forward and back, against PyTorch Geometric's GATConv; and a default run's memory.
+
+pip install torch_geometric
+python benchmarks/gat_layer.py [--data amazon-toys] [--dim 64]
+"""
+
+import argparse
+import platform
+import resource
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+from torch.nn import functional as F
+
+from gpan.catalog.data import load
+from gpan.catalog.models import configure
+from gpan.core.trainer import build, fit
+from gpan.ratings.layers import LEAK, Layer, Nodes
+from gpan.ratings.models.gat import GAT, Attention
+
+REPEATS = 15
+
+
+def milliseconds(work: dict[str, Callable[[], torch.Tensor]]) -> dict[str, float]:
+    """Medians. The sides take turns, so that a busy moment slows both."""
+    times: dict[str, list[float]] = {name: [] for name in work}
+    for _ in range(REPEATS):
+        for name, forward in work.items():
+            started = time.perf_counter()
+            forward().square().sum().backward()
+            times[name].append(1000 * (time.perf_counter() - started))
+    return {name: statistics.median(taken) for name, taken in times.items()}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", default="amazon-toys")
+    parser.add_argument("--dim", type=int, default=64)
+    args = parser.parse_args()
+    torch.set_num_threads(1)
+    print(f"{platform.processor() or platform.machine()}, one thread, torch {torch.__version__}")
+
+    config = configure("gat")
+    data = load(args.data, config).split(config)
+    model = build(GAT, config, data.sizes)
+    assert isinstance(model, GAT)
+    for _ in fit(model, data):
+        pass
+    print(f"a default run's peak memory: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20:.2f} GB")
+
+    from torch_geometric.nn import GATConv  # only now, so that its memory is not counted above
+
+    whole = model.graph.whole(1)
+    hop, degree = whole.hops[0], whole.counts.sum(1)
+    nodes = Nodes(whole.nodes < model.users, degree, whole.totals / degree)
+    attention = Attention(args.dim, levels=0)
+    ours = Layer(args.dim, 0, attention)
+    theirs = GATConv(args.dim, args.dim, negative_slope=LEAK, add_self_loops=False, bias=False)
+    with torch.no_grad():
+        theirs.lin.weight.copy_(ours.w.weight)
+        theirs.att_dst.copy_(attention.a[0])
+        theirs.att_src.copy_(attention.a[1])
+    h = torch.randn(model.nodes, args.dim, requires_grad=True)
+    edge_list = torch.stack([hop.edges.source, hop.edges.target])
+    work = {"gpan": lambda: ours(h, hop, nodes), "GATConv": lambda: F.leaky_relu(theirs(h, edge_list), LEAK)}
+    outputs = [forward() for forward in work.values()]
+    torch.testing.assert_close(*outputs, atol=1e-4, rtol=1e-4)
+    taken = milliseconds(work)
+    print(f"{model.nodes:,} nodes, {edge_list.shape[1]:,} edges, width {args.dim}; the outputs agree")
+    print(", ".join(f"{name} {value:.1f} ms" for name, value in taken.items()))
+    print(f"gpan is {taken['GATConv'] / taken['gpan']:.1f} times as fast")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,141 @@
+"""The graph of training ratings, and the part of it that some nodes need, with a batch's ratings hidden."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from gpan.ratings.sparse import Edges
+
+STRIDE = 2_654_435_761
+"""A large prime, so that neighbouring nodes sample from unrelated places."""
+
+
+@dataclass(frozen=True)
+class Hop:
+    """One layer's edges. Both ends are positions in the neighbourhood's nodes."""
+
+    edges: Edges
+    rating: Tensor
+    """[edges]"""
+    level: Tensor
+    """[edges]: the rating's step on the scale, from 0."""
+
+
+@dataclass(frozen=True)
+class Neighbourhood:
+    """The nodes asked for come first, and each hop's targets are the first of its sources."""
+
+    nodes: Tensor
+    hops: list[Hop]
+    """Outermost first, as the layers use them."""
+    counts: Tensor
+    """[nodes, levels]: how many visible ratings each node has at each level, sampled or not."""
+    totals: Tensor
+    """[nodes]: their sum."""
+
+
+class Graph:
+    """Nodes are the users, then the items. Rating r is an edge each way, and edge r leads to its user."""
+
+    def __init__(self, user: Tensor, item: Tensor, rating: Tensor, level: Tensor, nodes: int, levels: int):
+        """[ratings] each, in order of user; `item` holds node numbers."""
+        by_item = item.int().argsort(stable=True)
+        number = torch.cat([torch.arange(len(user), device=user.device), by_item])
+        target = torch.cat([user, item[by_item]])
+        self.edges = Edges.of(target, torch.cat([item, user[by_item]]), nodes, nodes)
+        self.rating, self.level = rating[number], level.to(torch.uint8)[number]
+        self.counts = (
+            (target * levels + self.level).bincount(minlength=nodes * levels).view(nodes, -1).float()
+        )
+        self.totals = self.edges.total(self.rating.double())
+        self.degree = self.edges.start.diff()
+        self._reverse = torch.empty_like(by_item)
+        self._reverse[by_item] = torch.arange(len(user), 2 * len(user), device=user.device)
+        # Scratch space, of which a step touches only what it uses.
+        self._visible = torch.ones_like(target, dtype=torch.bool)
+        self._place = torch.full_like(self.degree, -1)
+
+    def timing(self, day: Tensor) -> Tensor:
+        """[ratings] -> [nodes, 3]: when a node's ratings were given, over how long, and on how many days.
+
+        Each column has mean 0 and deviation 1, or is all 0 where the nodes do not differ in it.
+        """
+        day = day - day.min()
+        if not day.any():
+            return self.rating.new_zeros(len(self.degree), 3)
+        days, target, count = day.new_empty(2 * len(day)), self.edges.target, self.degree.clamp(min=1)
+        days[: len(day)], days[self._reverse] = day, day
+        span = int(day.max()) + 1
+        visits = ((target * span + days).unique() // span).bincount(minlength=len(count))
+        mean = self.edges.total(days.double()) / count
+        spread = (self.edges.total((days - mean[target]) ** 2) / count).sqrt()
+        columns = torch.stack([mean, (spread + 1).sqrt(), visits / count], 1)
+        return ((columns - columns.mean(0)) / columns.std(0).clamp(min=1e-6)).clamp(-4, 4).float()
+
+    def whole(self, hops: int) -> Neighbourhood:
+        """Every node, with nothing hidden."""
+        nodes = torch.arange(len(self.degree), device=self.degree.device)
+        return Neighbourhood(
+            nodes, [Hop(self.edges, self.rating, self.level)] * hops, self.counts, self.totals.float()
+        )
+
+    def around(self, nodes: Tensor, limits: Sequence[int], hidden: Tensor, key: int) -> Neighbourhood:
+        """What the distinct `nodes` reach in a hop for each of `limits`, without the `hidden` ratings.
+
+        In a hop, a node hears at most that many neighbours (0: all). Which ones depends on the node and `key`
+        alone, so it is the same whichever worker asks.
+        """
+        gone = torch.cat([hidden, self._reverse[hidden]])
+        found: list[Hop] = []
+        self._visible[gone] = False
+        for limit in limits:
+            target, edge = self._sample(nodes, limit, key)
+            targets, (nodes, source) = (
+                len(nodes),
+                self._joined(nodes, self.edges.source.index_select(0, edge)),
+            )
+            edges = Edges.of(target, source, targets, len(nodes))
+            found.insert(0, Hop(edges, self.rating.index_select(0, edge), self.level.index_select(0, edge)))
+        self._visible[gone] = True
+
+        place = self.places(self.edges.target[gone], nodes)
+        gone, place = gone[place >= 0], place[place >= 0]
+        counts, totals = self.counts.index_select(0, nodes), self.totals.index_select(0, nodes)
+        counts.index_put_((place, self.level[gone].long()), counts.new_full((), -1), accumulate=True)
+        totals.index_add_(0, place, self.rating[gone].double(), alpha=-1)
+        return Neighbourhood(nodes, found, counts, totals.float())
+
+    def places(self, wanted: Tensor, nodes: Tensor) -> Tensor:
+        """The position of each of `wanted` among the distinct `nodes`, or -1."""
+        self._place.index_copy_(0, nodes, torch.arange(len(nodes), device=nodes.device))
+        found = self._place.index_select(0, wanted)
+        self._place.index_fill_(0, nodes, -1)
+        return found
+
+    def _sample(self, nodes: Tensor, limit: int, key: int) -> tuple[Tensor, Tensor]:
+        """For each visible edge drawn, its target's position in `nodes` and its number."""
+        degree = self.degree.index_select(0, nodes)
+        drawn = degree.clamp(max=limit) if limit else degree
+        target = torch.repeat_interleave(drawn)
+        place = torch.arange(len(target), device=nodes.device) - (drawn.cumsum(0) - drawn).index_select(
+            0, target
+        )
+        if limit:  # evenly spaced from a random start: distinct, and every edge is as likely as the next
+            shift = (nodes * STRIDE + key) % degree.clamp(min=1)
+            degree, drawn, shift = (column.index_select(0, target) for column in (degree, drawn, shift))
+            place = (place * degree // drawn + shift) % degree
+        edge = place + self.edges.start.index_select(0, nodes).index_select(0, target)
+        visible = self._visible.index_select(0, edge).nonzero()[:, 0]
+        return target.index_select(0, visible), edge.index_select(0, visible)
+
+    def _joined(self, nodes: Tensor, more: Tensor) -> tuple[Tensor, Tensor]:
+        """`nodes`, then those of `more` that are new; and the position of each of `more` in that. No sort."""
+        both = torch.cat([nodes, more])
+        order = torch.arange(len(both), device=both.device)
+        first = self._place.scatter_reduce_(0, both, order, "amin", include_self=False).index_select(0, both)
+        new = first == order
+        joined = both[new]
+        self._place.index_fill_(0, joined, -1)
+        return joined, (new.cumsum(0) - 1).index_select(0, first[len(nodes) :])

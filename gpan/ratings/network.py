@@ -1,0 +1,185 @@
+"""Models that pass messages over the rating graph. They differ only in how a node weighs its neighbours."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import ClassVar, cast
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from gpan.core.config import RunConfig, Section, TrainConfig, Value, setting
+from gpan.core.contracts import Step
+from gpan.core.optimizer import Table
+from gpan.ratings.data import Ratings
+from gpan.ratings.graph import Graph, Neighbourhood
+from gpan.ratings.layers import SHRINK, Layer, NodeFeatures, Nodes, ReadOut, Weighting
+from gpan.ratings.similar import GATES, Similar, WithSimilar, correction
+from gpan.ratings.task import Factors, RatingModel
+
+MOST_HIDDEN = 0.2
+"""Of the graph, at once. A batch that is a larger share of the data is predicted in turns."""
+NETWORK_L2 = 1e-4
+"""The share of `train.l2` on vectors computed from ratings: unlike a node's own, they cannot memorise."""
+
+
+@dataclass(frozen=True)
+class NetworkConfig(Section):
+    dim: int = setting(16, at_least=1, at_most=4096)
+    layers: int = setting(2, at_least=1, at_most=32)
+    dropout: float = setting(0.1, at_least=0, below=1)
+    update: str = setting("layerwise", choices=("static", "layerwise", "attention"))
+    inputs: str = setting("ratings", choices=("ratings", "ids"))
+    similar: bool = True
+
+
+@dataclass(frozen=True)
+class NetworkTrainConfig(TrainConfig):
+    neighbours: int = setting(16, at_least=1)
+    sample_above: int = setting(200_000, at_least=0)
+
+
+# A validation figure wanders until the rate has fallen, so the run is not stopped early. Layers this narrow
+# gain nothing from bf16.
+TRAINING = NetworkTrainConfig(
+    epochs=12, batch_size=4096, lr=0.01, l2=10.0, table_rate=3.0, patience=12, precision="fp32"
+)
+
+
+class GraphModel(RatingModel):
+    presets: ClassVar[Mapping[str, Mapping[str, Value]]] = {
+        "paper": {"model.inputs": "ids", "model.dim": 32, "train.l2": 0.3, "train.epochs": 20}
+    }
+    rated_values: Tensor
+    rated_days: Tensor
+    """[ratings] each, beside `rated_items`"""
+
+    def __init__(self, config: RunConfig, sizes: Mapping[str, int]) -> None:
+        super().__init__(config, sizes)
+        self.shape = shape = cast(NetworkConfig, config.model)
+        train, dim = cast(NetworkTrainConfig, config.train), shape.dim
+        hops = 1 if shape.update == "static" else shape.layers
+        sampled = [train.neighbours] + [math.ceil(train.neighbours / 4)] * (hops - 1)
+        self.limits = sampled if sizes["ratings"] > train.sample_above else [0] * hops
+        levels = sizes["levels"] if shape.inputs == "ratings" else 0
+        self.uses_similar = shape.similar and levels > 0
+        self.register_buffer("rated_values", torch.zeros(sizes["ratings"]))
+        self.register_buffer("rated_days", torch.zeros(sizes["ratings"], dtype=torch.int32))
+        self.ids = Table(self.nodes, dim, 0.03 if levels else 0.1, sparse=True)
+        self.features = NodeFeatures(dim, levels) if levels else None
+        self.layers = nn.ModuleList(
+            Layer(dim, levels, self.weighting(dim, levels)) for _ in range(shape.layers)
+        )
+        self.mix = nn.Linear(dim, 1, bias=False) if shape.update == "attention" else None
+        self.read_out = ReadOut(dim, 1 + GATES * shape.similar) if levels else None
+        self.register_load_state_dict_post_hook(GraphModel._forget)  # type: ignore[no-untyped-call]
+
+    @abstractmethod
+    def weighting(self, dim: int, levels: int) -> Weighting: ...
+
+    def observe(self, train: Ratings) -> None:
+        super().observe(train)
+        self.rated_values.copy_(train.rating)
+        self.rated_days.copy_(train.day)
+        self._forget()
+        if self.uses_similar:
+            self._paths = self._similar.of_training().to(self.mean.device)
+
+    def forward(self, train: Ratings, step: Step) -> Tensor:
+        graph, key, loss = self.graph, int(step.rng.integers(2**31)), self.mean.new_zeros(())
+        ends = torch.stack([train.user[step.examples], train.item[step.examples] + self.users])
+        turn = max(1, int(MOST_HIDDEN * len(train)))
+        turns = [slice(first, first + turn) for first in range(0, len(step.examples), turn)]
+        taken = ends.unique()  # of the whole batch, on every worker
+        if not self.features:  # the neighbours' embeddings are inputs, and learn too
+            taken = graph.around(taken, self.limits, step.examples[:0], key).nodes
+        rows = self.ids.take(taken)
+        for hidden in turns:
+            mine = slice(max(hidden.start, step.share.start), min(hidden.stop, step.share.stop))
+            if mine.start < mine.stop:
+                nodes, row = ends[:, mine].unique(return_inverse=True)
+                around = graph.around(nodes, self.limits, step.examples[hidden], key)
+                ids = rows.index_select(0, graph.places(nodes if self.features else around.nodes, taken))
+                loss = loss + self._loss(around, ids, row, step.examples[mine])
+        return loss * self.spread**2
+
+    def factors(self) -> Factors:
+        factors, gates = self._encode(self.graph.whole(len(self.limits)), self.ids.weight)
+        if gates is None:
+            return factors
+        return WithSimilar(factors.bias, factors.vectors, factors.alone, self._similar, gates)
+
+    def _loss(self, around: Neighbourhood, ids: Tensor, row: Tensor, examples: Tensor) -> Tensor:
+        """`row` is [2, examples]: the user's and the item's position in the neighbourhood."""
+        factors, gates = self._encode(around, ids)
+        predicted = factors.of_pairs(*row)
+        if gates is not None:
+            predicted = predicted + correction(self._paths[:, examples], gates[row].sum(0))
+        error = predicted - self.standard(self.rated_values[examples])
+        size = (factors.vectors**2).sum(1)
+        if self.features:
+            size = NETWORK_L2 * size + (ids**2).sum(1)
+        # A node's ratings share its penalty, so that over an epoch it is paid once.
+        penalty = (size[row] / self._graph.degree[around.nodes[row]]).sum()
+        return (error**2).sum() + self.config.train.l2 * penalty
+
+    def _encode(self, around: Neighbourhood, ids: Tensor) -> tuple[Factors, Tensor | None]:
+        """The factors of the nodes asked for, and their gates for `correction`."""
+        degree, asked = around.counts.sum(1), around.hops[-1].edges.targets
+        nodes = Nodes(around.nodes < self.users, degree, around.totals / (degree + SHRINK))
+        ids, mean = F.dropout(ids, self.shape.dropout, self.training), nodes.mean[:asked]
+        h = (
+            self.features(around.counts, self._timing.index_select(0, around.nodes), nodes)
+            if self.features
+            else ids
+        )
+        h = self._propagate(h, around, nodes)
+        if not self.read_out:
+            return Factors(torch.zeros_like(mean), h.float(), mean), None
+        scalars, h = self.read_out(h, nodes.is_user[:asked])
+        usual = F.pad((mean * nodes.is_user[:asked])[:, None], (0, GATES - 1))  # where the first gate starts
+        gates = scalars[:, 1:] + usual if self.uses_similar else None
+        return Factors(mean + scalars[:, 0], torch.cat([h, ids], 1), mean), gates
+
+    def _propagate(self, h: Tensor, around: Neighbourhood, nodes: Nodes) -> Tensor:
+        """[nodes, dim] -> [nodes asked for, dim], by one of the three update strategies"""
+        if self.shape.update == "static":
+            return torch.stack([layer(h, around.hops[0], nodes) for layer in self.layers]).mean(0)
+        outputs = []
+        for layer, hop in zip(self.layers, around.hops, strict=True):
+            outputs.append(h := layer(h, hop, nodes))
+        if not self.mix:
+            return h
+        stacked = torch.stack([output[: len(h)] for output in outputs])
+        return cast(Tensor, (self.mix(stacked).softmax(0) * stacked).sum(0))
+
+    @cached_property
+    def _graph(self) -> Graph:
+        (low, high), levels = self.scale, self.sizes["levels"]
+        level = ((self.rated_values - low) / (high - low) * (levels - 1)).nan_to_num().round()
+        user, item = torch.repeat_interleave(self.rated_start.diff()), self.rated_items.long() + self.users
+        return Graph(user, item, self.standard(self.rated_values), level, self.nodes, levels)
+
+    @property
+    def graph(self) -> Graph:
+        if self._graph.rating.device != self.mean.device:
+            self._forget()
+        return self._graph
+
+    @cached_property
+    def _timing(self) -> Tensor:
+        return self._graph.timing(self.rated_days)
+
+    @cached_property
+    def _similar(self) -> Similar:
+        mean = (self._graph.totals / (self._graph.degree + SHRINK))[self.users :].float()
+        residual = self.standard(self.rated_values) - mean[self.rated_items]
+        return Similar(self.rated_start, self.rated_items, self.rated_days, residual, self.sizes["items"])
+
+    def _forget(self, *_: object) -> None:
+        """Drop what was worked out from the saved ratings."""
+        for name in ("_graph", "_timing", "_similar"):
+            self.__dict__.pop(name, None)

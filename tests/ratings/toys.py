@@ -1,0 +1,44 @@
+"""Small data and quick runs for the rating tests."""
+
+import pandas as pd
+import torch
+
+from gpan.catalog.models import configure, model_kind
+from gpan.core.group import Group
+from gpan.core.trainer import build, fit
+from gpan.ratings.data import DAY, RatingLog, Rows
+from gpan.ratings.demo import generated
+
+MODELS = ("gat", "gcn", "mf", "svd", "bias", "mean")
+
+
+def table(ratings=1500, users=90, items=60):
+    rows = generated(ratings, users, items)
+    columns = {"user": "u" + rows.user_ids[rows.user], "item": "i" + rows.item_ids[rows.item]}
+    time = torch.randperm(ratings, generator=torch.Generator().manual_seed(0)).numpy() * (DAY // 200)
+    return pd.DataFrame({**columns, "rating": rows.rating, "time": time})
+
+
+def log_of(frame, test=None, **options):
+    return RatingLog.of("toy", Rows.of(frame), None if test is None else Rows.of(test), **options)
+
+
+def settings(name, preset=None, **overrides):
+    quick = {"train.epochs": 2, "train.batch_size": 200} | ({"model.dim": 8} if name in MODELS[:4] else {})
+    return configure(
+        name, quick | {key.replace("__", "."): value for key, value in overrides.items()}, preset
+    )
+
+
+def trained(config, log=None, group=Group()):  # noqa: B008 (frozen)
+    data = (log or log_of(table())).split(config)
+    model = build(model_kind(config.name), config, data.sizes)
+    *_, last = fit(model, data, group)
+    return model.eval(), data, last.history
+
+
+def triples(data, part):
+    """A part in the user's ids, with None for an unknown one."""
+    users, items = ([*data.vocabularies[side].ids, None] for side in ("users", "items"))
+    rows = zip(part.user.tolist(), part.item.tolist(), part.rating.tolist(), strict=True)
+    return [(users[user], items[item], rating) for user, item, rating in rows]
