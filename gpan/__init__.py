@@ -53,8 +53,6 @@ def tune(
     """`gpan tune`. It also takes the options of `train`."""
     from gpan.ops import tune as ops
     from gpan.ops.progress import Progress
-    from gpan.ops.request import Request
+    from gpan.ops.request import Request, Search
 
-    return ops.tune(
-        Request(model, data, **options), ops.Search(trials, time_budget, space, parallel), Progress()
-    )
+    return ops.tune(Request(model, data, **options), Search(trials, time_budget, space, parallel), Progress())

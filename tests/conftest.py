@@ -5,6 +5,8 @@ import pytest
 import torch
 from hypothesis import settings
 
+from tests.commands import Cli
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 torch.set_num_threads(1)
@@ -16,10 +18,16 @@ REAL_DATA = Path(os.environ.get("GPAN_DATA_DIR") or Path(__file__).parents[2] / 
 def own_environment(tmp_path_factory):
     """No test touches the user's store, cluster or token."""
     with pytest.MonkeyPatch.context() as patch:
-        for name in ("GPAN_DATA_DIR", "MLFLOW_TRACKING_URI", "RAY_ADDRESS"):
+        for name in ("GPAN_DATA_DIR", "MLFLOW_TRACKING_URI", "MLFLOW_EXPERIMENT_NAME", "RAY_ADDRESS"):
             patch.delenv(name, raising=False)
         patch.setenv("GPAN_HOME", str(tmp_path_factory.mktemp("gpan-home")))
+        patch.setenv("HOME", str(tmp_path_factory.mktemp("user")))
         yield
+
+
+@pytest.fixture
+def cli(capsys):
+    return Cli(capsys)
 
 
 @pytest.fixture

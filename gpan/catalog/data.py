@@ -33,8 +33,18 @@ def infer_task(data: Data, columns: str | None = None) -> str:
     return "sessions" if _benchmark_folder(data) else guess_task(data, columns)
 
 
-def load(data: Data, config: RunConfig, *, test: Data | None = None, columns: str | None = None) -> Source:
-    """Read `data` as `config`'s model needs it. `test` is a ready-made test part."""
+def load(
+    data: Data,
+    config: RunConfig,
+    *,
+    test: Data | None = None,
+    columns: str | None = None,
+    keep_times: bool = False,
+) -> Source:
+    """Read `data` as `config`'s model needs it. `test` is a ready-made test part.
+
+    `Source.holdout` needs `keep_times`, which costs a large log time and memory.
+    """
     task, name = model_kind(config.name).task.name, _name(data)
     folder = None if name else _benchmark_folder(data)
     holds = "sessions" if folder else _TASKS.get(name or "", task)
@@ -49,7 +59,7 @@ def load(data: Data, config: RunConfig, *, test: Data | None = None, columns: st
         return replace(ratings, name=name or source_name(data))
     assert isinstance(config.data, SessionDataConfig)
     if not (name or folder):
-        return _own_log(data, config.data, test, columns)
+        return _own_log(data, config.data, test, columns, keep_times)
     if test is not None or columns:
         raise InputError(f"{data} comes prepared and split, so it takes neither --test nor --columns.")
     if name == "demo":
@@ -61,7 +71,9 @@ def load(data: Data, config: RunConfig, *, test: Data | None = None, columns: st
     )
 
 
-def _own_log(data: Data, config: SessionDataConfig, test: Data | None, columns: str | None) -> SessionLog:
+def _own_log(
+    data: Data, config: SessionDataConfig, test: Data | None, columns: str | None, keep_times: bool
+) -> SessionLog:
     events = read_events(data, "sessions", columns, types=config.types)
     dropped, notes, later = Counter(events.dropped), dict(events.notes), None
     if test is not None:
@@ -69,7 +81,9 @@ def _own_log(data: Data, config: SessionDataConfig, test: Data | None, columns: 
         dropped.update(given.dropped)
         notes |= {f"test {key}": note for key, note in given.notes.items() if note != notes.get(key)}
         later = given.numbered()[0]
-    return prepare(source_name(data), events.numbered()[0], config, later, dropped, notes)
+    return prepare(
+        source_name(data), events.numbered()[0], config, later, dropped, notes, keep_times=keep_times
+    )
 
 
 def _name(data: Data) -> str | None:

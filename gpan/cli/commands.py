@@ -99,10 +99,10 @@ def tune(
     given = o.request_fields(locals())
     from gpan.cli import pages, terminal
     from gpan.ops import tune as ops
-    from gpan.ops.request import Request
+    from gpan.ops.request import Request, Search
 
     with terminal.progress() as progress:
-        result = ops.tune(Request(**given), ops.Search(trials, time_budget, space, parallel), progress)
+        result = ops.tune(Request(**given), Search(trials, time_budget, space, parallel), progress)
     pages.print_json(asdict(result)) if json else pages.print_result(result)
 
 
@@ -170,6 +170,62 @@ def recommend(
         ids if by_user else [ids], k, exclude_seen=exclude_seen, allow=allow, exclude=exclude
     )
     pages.print_json({"rows": answer.to_dict("records")}) if json else pages.print_answer(answer)
+
+
+@app.command()
+def retrain(
+    registered: o.Registered,
+    model: Annotated[
+        str | None, Option(help="Default: the champion's, else gpan or gat by the data.")
+    ] = None,
+    data: o.Data = "demo",
+    columns: o.Columns = None,
+    window: o.Window = None,
+    holdout: o.Holdout = None,
+    margin: o.Margin = None,
+    warm: o.Warm = None,
+    accept_change: o.AcceptChange = False,
+    trials: Annotated[
+        int | None, Option(help="Search afresh, with so many trials.", rich_help_panel="Search")
+    ] = None,
+    time_budget: o.TimeBudget = None,
+    space: o.Space = None,
+    parallel: o.Parallel = None,
+    settings: o.Set = None,
+    config: o.Config = None,
+    preset: o.Preset = None,
+    seed: o.Seed = None,
+    workers: o.Workers = 1,
+    cpus: o.Cpus = None,
+    gpus: o.Gpus = None,
+    storage: o.Storage = None,
+    json: o.Json = False,
+) -> None:
+    """Train on the latest data, and promote the result if it passes. Keeping the champion is status 0 too."""
+    given = o.request_fields(locals())
+    from gpan.cli import pages, terminal
+    from gpan.ops import retrain as ops
+    from gpan.ops.request import Request, Search
+
+    search = Search(trials, time_budget, space, parallel)
+    policy = ops.Policy(window, holdout, margin, warm, accept_change)
+    with terminal.progress() as progress:
+        request = Request(**given | {"model": model or ops.usual_model(registered, data, columns)})
+        decision = ops.retrain(registered, request, search if search != Search() else None, policy, progress)
+    pages.print_json(asdict(decision)) if json else pages.print_decision(registered, decision)
+
+
+@app.command()
+def rollback(registered: o.Registered, json: o.Json = False) -> None:
+    """Give the champion alias back to the version that had it before."""
+    from gpan.cli import pages
+    from gpan.ops import retrain as ops
+
+    was, now = ops.rollback(registered)
+    if json:
+        pages.print_json({"version": now, "was": was})
+    else:
+        print(f"Version {now} of {registered} is the champion again, in place of version {was}.")
 
 
 @app.command()

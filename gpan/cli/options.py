@@ -60,6 +60,41 @@ Parallel = Annotated[
     int | None, Option(help="Trials at a time. Default: as many as fit now.", rich_help_panel="Search")
 ]
 
+Registered = Annotated[str, Argument(help="The name in MLflow's model registry.", metavar="NAME")]
+Window = Annotated[
+    str | None, Option(help="Use only the latest events, as in 30d.", rich_help_panel="Promotion")
+]
+Holdout = Annotated[
+    int | None,
+    Option(
+        help="Latest examples to judge on. Default 2,000, or a tenth if fewer.", rich_help_panel="Promotion"
+    ),
+]
+Margin = Annotated[
+    float | None,
+    Option(
+        help="The share by which it may trail the champion. Default 0.02; for ratings 0.005.",
+        rich_help_panel="Promotion",
+    ),
+]
+Warm = Annotated[
+    bool | None,
+    Option(
+        "--warm/--cold",
+        help="Start from the champion's weights. Default: only with --window.",
+        show_default=False,
+        rich_help_panel="Promotion",
+    ),
+]
+AcceptChange = Annotated[
+    bool,
+    Option(
+        "--accept-change",
+        help="The data has shrunk or changed items on purpose.",
+        rich_help_panel="Promotion",
+    ),
+]
+
 
 def overrides(settings: list[str] | None) -> dict[str, str]:
     found = {}

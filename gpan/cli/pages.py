@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 from rich import box
@@ -11,7 +11,10 @@ from rich.table import Table
 
 from gpan.catalog.models import model_kind
 from gpan.core.dataset import Report
-from gpan.ops.evaluate import Result
+
+if TYPE_CHECKING:
+    from gpan.ops.evaluate import Result
+    from gpan.ops.retrain import Decision
 
 LEADERBOARD_ROWS = 15
 
@@ -28,7 +31,7 @@ def print_report(report: Report) -> None:
     _print_pairs([*rows, *report.notes.items()])
 
 
-def print_result(result: Result) -> None:
+def print_result(result: "Result") -> None:
     if result.trials:
         names = [name for name in result.trials[0] if name not in ("run_id", "error", "seconds")]
         shown = result.trials[:LEADERBOARD_ROWS]
@@ -49,7 +52,7 @@ def print_result(result: Result) -> None:
     )
 
 
-def print_scores(result: Result) -> None:
+def print_scores(result: "Result") -> None:
     model = str(result.config["model"])
     headline = model_kind(model).task.headline
     rows = {model: result.metrics} | {name: m for name, m in result.baselines.items() if name != model}
@@ -61,6 +64,20 @@ def print_scores(result: Result) -> None:
             )
     if share := result.metrics.get("test/unknown_targets"):
         print(f"{share:.1%} of the test targets are unknown to the model, and count as misses.")
+
+
+def print_decision(name: str, decision: "Decision") -> None:
+    pairs = [
+        ("Decision", f"promoted version {decision.version}" if decision.promoted else "promoted nothing"),
+        ("Reason", decision.reason),
+        (
+            "Champion",
+            f"version {decision.champion}: models:/{name}@champion" if decision.champion else "none",
+        ),
+        ("Lag", decision.lag and f"its training data ends {decision.lag} before the log does"),
+        ("Run", decision.run_id),
+    ]
+    _print_pairs([(label, value) for label, value in pairs if value])
 
 
 def print_answer(answer: pd.DataFrame) -> None:

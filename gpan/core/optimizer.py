@@ -4,11 +4,13 @@ from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
+from torch.optim.adam import adam
 
 from gpan.core.config import TrainConfig
 from gpan.core.group import Group
 
 BETAS, EPS = (0.9, 0.999), 1e-8
+MOMENTS = ("exp_avg", "exp_avg_sq", "step")
 WARM_UP = 0.03
 STEP_EPOCHS = 3
 
@@ -16,9 +18,12 @@ STEP_EPOCHS = 3
 class Table(nn.Module):
     """An embedding table. A `sparse` one stays out of autograd and DDP: only rows taken are updated."""
 
-    def __init__(self, rows: int, dim: int, std: float, *, sparse: bool) -> None:
+    def __init__(
+        self, rows: int, dim: int, std: float, *, sparse: bool, holds: tuple[str, ...] = ("items",)
+    ) -> None:
+        """`holds` names the vocabularies whose ids the rows stand for, one after the other."""
         super().__init__()
-        self.sparse = sparse
+        self.sparse, self.holds = sparse, holds
         self.weight = nn.Parameter(torch.empty(rows, dim).normal_(std=std), requires_grad=not sparse)
         self.taken: tuple[Tensor, Tensor] | None = None
 
@@ -35,11 +40,7 @@ class RowAdam:
 
     def __init__(self, table: Table, weight_decay: float, *, decoupled: bool) -> None:
         self.table, self.weight_decay, self.decoupled = table, weight_decay, decoupled
-        self.state = {
-            "exp_avg": torch.zeros_like(table.weight),
-            "exp_avg_sq": torch.zeros_like(table.weight),
-            "step": table.weight.new_zeros(len(table.weight), 1),
-        }
+        self.state = _moments(table.weight, (len(table.weight), 1))
 
     @torch.no_grad()
     def step(self, lr: float, group: Group) -> None:
@@ -67,46 +68,59 @@ class Optimizer:
     """All of a model's parameters. Tables learn at `train.table_rate` times the network's rate."""
 
     def __init__(self, model: nn.Module, config: TrainConfig, weight_decay: float) -> None:
-        decoupled = config.optimizer == "adamw"
-        tables = {f"{name}.weight": m for name, m in model.named_modules() if isinstance(m, Table)}
-        self._table_rate = config.table_rate
+        self._table_rate, self._weight_decay = config.table_rate, weight_decay
+        self._decoupled = config.optimizer == "adamw"
+        self._tables = {f"{name}.weight": m for name, m in model.named_modules() if isinstance(m, Table)}
         self._rows = {
-            name: RowAdam(table, weight_decay, decoupled=decoupled)
-            for name, table in tables.items()
+            name: RowAdam(table, weight_decay, decoupled=self._decoupled)
+            for name, table in self._tables.items()
             if table.sparse
         }
         self._dense = {name: p for name, p in model.named_parameters() if p.requires_grad}
-        self._adam = torch.optim.Adam(
-            [{"params": [p for n, p in self._dense.items() if (n in tables) == t]} for t in (False, True)],
-            betas=BETAS,
-            eps=EPS,
-            weight_decay=weight_decay,
-            decoupled_weight_decay=decoupled,
-            fused=True,
-        )
+        self._state = {name: _moments(p, ()) for name, p in self._dense.items()}
+        self._state |= {name: rows.state for name, rows in self._rows.items()}
 
+    @torch.no_grad()
     def step(self, lr: float, group: Group) -> None:
-        network, tables = self._adam.param_groups
-        network["lr"], tables["lr"] = lr, lr * self._table_rate
-        self._adam.step()
-        self._adam.zero_grad()
+        grads = {name: p.grad for name, p in self._dense.items() if p.grad is not None}
+        for is_table, rate in ((False, lr), (True, lr * self._table_rate)):
+            if names := [name for name in grads if (name in self._tables) == is_table]:
+                means, squares, steps = ([self._state[name][kind] for name in names] for kind in MOMENTS)
+                # torch.optim.Adam would import the compiler, which takes seconds in every worker.
+                adam(
+                    [self._dense[name] for name in names],
+                    [grads[name] for name in names],
+                    means,
+                    squares,
+                    [],
+                    steps,
+                    fused=True,
+                    amsgrad=False,
+                    maximize=False,
+                    beta1=BETAS[0],
+                    beta2=BETAS[1],
+                    eps=EPS,
+                    lr=rate,
+                    weight_decay=self._weight_decay,
+                    decoupled_weight_decay=self._decoupled,
+                )
+        for parameter in self._dense.values():
+            parameter.grad = None
         for rows in self._rows.values():
             rows.step(lr * self._table_rate, group)
 
     def state(self) -> dict[str, Tensor]:
         """The live moments and step counts, as `parameter/kind`."""
-        states = {name: self._adam.state[p] for name, p in self._dense.items()}
-        states |= {name: rows.state for name, rows in self._rows.items()}
-        return {f"{name}/{kind}": tensor for name, state in states.items() for kind, tensor in state.items()}
+        return {f"{name}/{kind}": t for name, state in self._state.items() for kind, t in state.items()}
 
-    def restore(self, state: Mapping[str, Tensor]) -> None:
-        for key, tensor in state.items():
-            name, kind = key.split("/")
-            if name in self._rows:
-                self._rows[name].state[kind].copy_(tensor)
-            else:
-                parameter = self._dense[name]
-                self._adam.state[parameter][kind] = tensor.to(parameter.device, copy=True)
+    def restore(self, saved: Mapping[str, Tensor]) -> None:
+        for key, tensor in self.state().items():
+            tensor.copy_(saved[key])
+
+
+def _moments(parameter: Tensor, steps: tuple[int, ...]) -> dict[str, Tensor]:
+    zeros = torch.zeros_like(parameter), torch.zeros_like(parameter), parameter.new_zeros(steps)
+    return dict(zip(MOMENTS, zeros, strict=True))
 
 
 def learning_rate(config: TrainConfig, step: int, steps_per_epoch: int) -> float:

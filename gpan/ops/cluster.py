@@ -1,5 +1,6 @@
 """Joining or starting Ray, and finding out whether a run can ever be placed on it."""
 
+import json
 import logging
 import os
 import time
@@ -11,6 +12,8 @@ from typing import Any
 import ray
 from ray._private import ray_constants
 from ray.autoscaler.v2.sdk import get_cluster_status
+from ray.autoscaler.v2.utils import is_autoscaler_v2
+from ray.experimental.internal_kv import _internal_kv_get
 from ray.util import placement_group, remove_placement_group
 
 from gpan.core.errors import InputError
@@ -27,6 +30,7 @@ _RAY_SETTINGS = {
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
     "TUNE_DISABLE_SIGINT_HANDLER": "1",
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
+    "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "300",
 }
 
 
@@ -49,6 +53,8 @@ class Cluster:
             asked = replace(asked, gpus=float(any(node.get("GPU") for node in self.nodes)))
         if self.workers_that_fit(asked) < asked.workers:
             self._await_nodes(asked, progress)
+        elif not self.own and _in_use(asked):
+            progress.say("The cluster is busy; this run starts when there is room for it.")
         if asked.cpus is None and not side_by_side:
             fits = (replace(asked, cpus=cpus) for cpus in range(MAX_THREADS, 0, -1))
             return next(wide for wide in fits if self.workers_that_fit(wide) >= asked.workers)
@@ -70,8 +76,7 @@ class Cluster:
         started = last_launch = time.monotonic()
         try:
             while self.workers_that_fit(asked) < asked.workers:
-                status = get_cluster_status(ray.get_runtime_context().gcs_address)
-                if status.pending_launches or status.pending_nodes:
+                if _is_launching():
                     last_launch = time.monotonic()
                 if time.monotonic() - last_launch > LAUNCH_SECONDS:
                     return ", and is launching no node"
@@ -81,6 +86,21 @@ class Cluster:
         finally:
             remove_placement_group(demand)
         return ""
+
+
+def _in_use(asked: Resources) -> bool:
+    free = ray.available_resources()
+    return any(free.get(kind, 0) < amount * asked.workers for kind, amount in asked.bundle.items())
+
+
+def _is_launching() -> bool:
+    """Whether nodes are on their way. Ray's two autoscalers say so in different places."""
+    if is_autoscaler_v2():
+        status = vars(get_cluster_status(ray.get_runtime_context().gcs_address))
+    else:
+        report = _internal_kv_get(ray_constants.DEBUG_AUTOSCALING_STATUS)
+        status = json.loads(report or "{}").get("autoscaler_report", {})
+    return bool(status.get("pending_launches") or status.get("pending_nodes"))
 
 
 @contextmanager

@@ -49,6 +49,7 @@ def become_ray_head(arguments: list[str]) -> NoReturn:
     variables["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{variables.get('PATH', '')}"
     if data := variables.get("GPAN_DATA_DIR"):
         variables["GPAN_DATA_DIR"] = str(Path(data).expanduser().resolve())
+    variables.setdefault("RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S", "0")  # no other node can take over
     flags = ["--head", "--block", f"--node-ip-address={LOOPBACK}", f"--dashboard-host={LOOPBACK}"]
     os.execve(sys.executable, [*_RAY, "start", *flags, "--disable-usage-stats", *arguments], variables)
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from gpan.catalog.models import model_kind
 from gpan.core.checkpoint import Checkpoint
@@ -26,12 +27,17 @@ class Plan:
     resources: Resources
     on_workers: bool
     """Whether Ray Train runs it, and not the calling process."""
+    initial: dict[str, Tensor] | None = None
+    """Weights to start from, in place of random ones."""
 
     def __post_init__(self) -> None:
         assert self.data.test is None, "training never sees the test part"
 
     def model(self) -> Model[Any]:
-        return build(model_kind(self.config.name), self.config, self.data.sizes)
+        model = build(model_kind(self.config.name), self.config, self.data.sizes)
+        if self.initial:
+            model.load_state_dict(self.initial)
+        return model
 
     def fit(self, group: Group, resume: Checkpoint | None, on_step: OnStep | None) -> Generator[Checkpoint]:
         torch.set_num_threads(self.resources.threads)

@@ -20,18 +20,25 @@ from gpan.recommender import Recommender
 
 REQUIREMENTS = ("filelock", "mlflow", "numpy", "pandas", "safetensors", "scipy", "torch")
 MAX_ROWS = 1_000_000
+EVERYTHING = ["*"]
+"""An MLflow parameter cannot default to None, and an empty `allow` must allow nothing."""
 
 
 def save_mlflow_model(recommender: Recommender, folder: Path) -> None:
     task = recommender.model.task
     known = recommender.vocabularies[task.queries].ids[:2].tolist()
-    # AnyType, since MLflow would refuse a number where the signature says text, and ids may be either.
-    inputs = [ColSpec(AnyType(), name, required=name == "query") for name in ("query", "allow", "exclude")]
     outputs = {"query": "long", "rank": "long", "item": "string", "score": "double", "fallback": "boolean"}
+    params = [ParamSpec("k", "long", 20), ParamSpec("exclude_seen", "boolean", task.exclude_seen)]
+    params += [
+        ParamSpec("allow", "string", EVERYTHING, shape=(-1,)),
+        ParamSpec("exclude", "string", [], shape=(-1,)),
+    ]
     signature = ModelSignature(
-        Schema([*inputs]),
+        Schema(
+            [ColSpec(AnyType(), "query")]
+        ),  # MLflow would refuse an id that is a number where it expects text
         Schema([ColSpec(kind, name) for name, kind in outputs.items()]),
-        ParamSchema([ParamSpec("k", "long", 20), ParamSpec("exclude_seen", "boolean", task.exclude_seen)]),
+        ParamSchema(params),
     )
     with tempfile.TemporaryDirectory() as scratch:
         recommender.save(saved := Path(scratch, Path(SAVED).name))
@@ -49,29 +56,19 @@ def save_mlflow_model(recommender: Recommender, folder: Path) -> None:
 
 
 class Served:
-    """One row a query. `allow` and `exclude` are optional columns, each a list of items for its row."""
+    """One row a query; the parameters are those of `Recommender.recommend`."""
 
     def __init__(self, recommender: Recommender) -> None:
         self.recommender = recommender
 
     def predict(self, request: pd.DataFrame, params: dict[str, Any]) -> pd.DataFrame:
         try:
-            return self._answer(request, params["k"], params["exclude_seen"])
+            if len(request) * min(params["k"] or 0, len(self.recommender.vocabularies["items"])) > MAX_ROWS:
+                raise InputError(f"Queries times k must be at most {MAX_ROWS:,}. Send several requests.")
+            allow = None if list(params["allow"]) == EVERYTHING else params["allow"]
+            return self.recommender.recommend(request["query"].tolist(), **params | {"allow": allow})
         except InputError as error:
             raise MlflowException.invalid_parameter_value(str(error)) from error
-
-    def _answer(self, request: pd.DataFrame, k: int, exclude_seen: bool) -> pd.DataFrame:
-        if len(request) * min(k, len(self.recommender.vocabularies["items"])) > MAX_ROWS:
-            raise InputError(f"Queries times k must be at most {MAX_ROWS:,}. Send several requests.")
-        names = [name for name in ("allow", "exclude") if name in request]
-        if not names or request.empty:
-            return self.recommender.recommend(request["query"].tolist(), k, exclude_seen=exclude_seen)
-        answers = []
-        for position, row in enumerate(request.to_dict("records")):
-            filters = {name: row[name] for name in names if pd.isna(row[name]) is not True}
-            answer = self.recommender.recommend([row["query"]], k, exclude_seen=exclude_seen, **filters)
-            answers.append(answer.assign(query=position))
-        return pd.concat(answers, ignore_index=True)
 
 
 def _load_pyfunc(path: str) -> Served:

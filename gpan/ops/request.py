@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import re
 import secrets
 import time
@@ -11,6 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
 import yaml
 from filelock import FileLock, Timeout
 
@@ -24,6 +26,7 @@ from gpan.ops.places import check_lasting
 from gpan.ops.resources import Resources
 from gpan.recommender.folder import check_writable
 
+DEFAULT_TRIALS, MAX_TRIALS = 12, 10_000
 _NAME = re.compile(r"\w[\w.-]{0,99}")
 
 
@@ -46,6 +49,9 @@ class Request:
     name: str | None = None
     out: str | Path | None = None
     storage: str | Path | None = None
+    base: RunConfig | None = None
+    """With `prepared`: the config and the data as a retraining has already settled them."""
+    prepared: Source | None = None
 
     @property
     def task(self) -> Task:
@@ -55,11 +61,14 @@ class Request:
     def resources(self) -> Resources:
         return Resources(self.workers, self.cpus, self.gpus)
 
-    def run_config(self) -> RunConfig:
-        """Defaults, then the preset, the config file, the overrides and the seed."""
+    def settings(self) -> dict[str, object]:
+        """What the user has set: the config file, then the overrides and the seed."""
         from_file = _flat(read_yaml(Path(self.config), "config file")) if self.config else {}
         seed = {} if self.seed is None else {"seed": self.seed}
-        return configure(self.model, {**from_file, **self.overrides, **seed}, self.preset)
+        return {**from_file, **self.overrides, **seed}
+
+    def run_config(self) -> RunConfig:
+        return self.base or configure(self.model, self.settings(), self.preset)
 
     def goal(self) -> str:
         metric = (self.metric or self.task.metric).lower().replace("@", "_at_")
@@ -79,12 +88,47 @@ class Request:
         return folder
 
     def source(self, config: RunConfig) -> Source:
-        return load(self.data, config, test=self.test, columns=self.columns)
+        return self.prepared or load(self.data, config, test=self.test, columns=self.columns)
 
     def run_name(self) -> str:
         if self.name is None:
             return f"{self.model.lower()}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
         return checked_name(self.name)
+
+
+@dataclass(frozen=True)
+class Search:
+    """The arguments that only `tune` has."""
+
+    trials: int | None = None
+    time_budget: str | float | None = None
+    space: str | Path | None = None
+    parallel: int | None = None
+
+    def __post_init__(self) -> None:
+        for flag, value in (("--trials", self.trials), ("--parallel", self.parallel)):
+            if value is not None and not 1 <= value <= MAX_TRIALS:
+                raise InputError(f"{flag} must be from 1 to {MAX_TRIALS:,}, not {value}.")
+
+    @property
+    def count(self) -> int:
+        return self.trials or (DEFAULT_TRIALS if self.time_budget is None else MAX_TRIALS)
+
+    def seconds(self) -> float:
+        return math.inf if self.time_budget is None else duration(self.time_budget, "--time-budget")
+
+
+def duration(given: str | float, flag: str) -> float:
+    """In seconds, which is also what a bare number means."""
+    text = str(given).strip()
+    try:
+        spelt = f"{text}s" if re.fullmatch(r"[\d.]+", text) else re.sub(r"d\b", "D", text.lower())
+        seconds = pd.Timedelta(spelt).total_seconds()
+    except ValueError:
+        seconds = 0
+    if not seconds > 0:
+        raise InputError(f"{flag} must be a time such as 90s, 30m, 2h or 7d, not {text!r}.")
+    return seconds
 
 
 def checked_name(name: str) -> str:

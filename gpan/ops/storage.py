@@ -1,6 +1,8 @@
 """Checkpoints of unfinished runs, in a folder or at a URI such as s3://bucket/gpan."""
 
+import re
 import tempfile
+import time
 import uuid
 from contextlib import suppress
 from dataclasses import dataclass
@@ -15,6 +17,7 @@ from gpan.core.files import home
 from gpan.ops.places import check_lasting, redacted
 
 FILE = "checkpoint.safetensors"
+KEEP_DAYS = 14
 
 
 @dataclass(frozen=True)
@@ -29,7 +32,7 @@ class Storage:
     @classmethod
     def open(cls, given: str | Path | None) -> Self:
         root = str(given or home() / "checkpoints")
-        if "://" not in root:
+        if given and "://" not in root:
             root = str(check_lasting(Path(root), "--storage"))
         storage = cls(root, shared=given is not None)
         probe = storage.child(f"probe-{uuid.uuid4().hex}")
@@ -37,6 +40,7 @@ class Storage:
             files, path = probe._locate()
             files.create_dir(path)
             files.delete_dir(path)
+            storage._sweep()
         except (OSError, ValueError) as error:
             raise InputError(redacted(f"Cannot write checkpoints to {root}: {error}")) from None
         return storage
@@ -67,6 +71,17 @@ class Storage:
         files, path = self._locate()
         with suppress(FileNotFoundError):
             files.delete_dir(path)
+
+    def _sweep(self) -> None:
+        """Remove the checkpoints of runs that were cut short and not resumed for KEEP_DAYS."""
+        files, path = self._locate()
+        for run in files.get_file_info(fs.FileSelector(path, allow_not_found=True)):
+            if run.type == fs.FileType.Directory and re.fullmatch("[0-9a-f]{32}", run.base_name):
+                held = files.get_file_info(fs.FileSelector(run.path, allow_not_found=True, recursive=True))
+                ours = [file for file in held if file.is_file and file.base_name.endswith(FILE)]
+                ages = [time.time() - file.mtime.timestamp() for file in ours]
+                if ages and len(ours) == sum(file.is_file for file in held) and min(ages) > KEEP_DAYS * 86400:
+                    self.child(run.base_name).clear()
 
     def _locate(self) -> tuple[fs.FileSystem, str]:
         files, root = (

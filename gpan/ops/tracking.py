@@ -14,6 +14,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, TypeVar
 
+import sqlalchemy
 from filelock import FileLock
 from mlflow import MlflowClient, entities
 from mlflow.artifacts import download_artifacts
@@ -39,6 +40,8 @@ def open_client() -> MlflowClient:
     os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")  # Store retries, in the background
     try:
         home().mkdir(parents=True, exist_ok=True)
+        if uri.startswith(("postgresql", "mysql", "mssql")):  # MLflow itself would keep trying for minutes
+            sqlalchemy.create_engine(uri, poolclass=sqlalchemy.NullPool).connect().close()
         with FileLock(home() / "mlflow.lock"):  # two processes that create a SQLite store both fail
             client = MlflowClient(uri, uri)
             client.search_experiments(max_results=1)

@@ -15,13 +15,15 @@ from urllib.parse import urlparse
 from urllib.request import url2pathname
 
 import torch
+import yaml
 
 from gpan.core.config import RunConfig
 from gpan.core.dataset import Dataset
-from gpan.core.errors import InputError
+from gpan.core.errors import InputError, TrainingError
 from gpan.core.trainer import steps_per_epoch
+from gpan.core.warm import inherit
 from gpan.ops.evaluate import Result, baselines, measure
-from gpan.ops.places import redacted
+from gpan.ops.places import check_lasting, redacted
 from gpan.ops.plan import Plan, epochs
 from gpan.ops.progress import Progress
 from gpan.ops.provenance import provenance
@@ -34,22 +36,44 @@ from gpan.ops.tracking import PARENT, Run, Store
 from gpan.recommender import Recommender
 
 IDENTITY, MODEL_RUN, RESULT = "gpan.identity", "gpan.model_run", "result.json"
+START_SECONDS = 60
 
 
-def train(request: Request, progress: Progress) -> Result:
+def train(
+    request: Request, progress: Progress, within: Run | None = None, earlier: Recommender | None = None
+) -> Result:
+    """`within` makes it a child run, and `earlier` is a model to start from."""
     config, metric, asked = request.run_config(), request.goal(), request.resources
     name, out, storage = request.run_name(), request.out_folder(), Storage.open(request.storage)
     data = request.source(config).split(config)
     steps_per_epoch(len(data.train), config.train.batch_size, asked.workers)
     progress.data(data.report)
-    with closing(Store()) as store, only_one(name), placed(asked, progress) as (resources, on_workers):
-        progress.say(f"Training {config.name} on {resources}. If it is cut short, resume with --name {name}.")
-        run = open_run(store, name, "train", config, data, identity(config.flat(), metric))
+    with claimed(name, within) as store, placed(asked, progress) as (resources, on_workers):
+        progress.say(f"Training {config.name} on {resources}.{resume_hint(name, within)}")
+        run = open_run(store, name, "train", config, data, identity(config.flat(), metric), parent=within)
         plan = Plan(config, data.without_test(), metric, resources, on_workers)
+        if earlier:
+            run.log(tags={"gpan.warm_start": earlier.trained_on["run_id"]})
+            inherit(model := plan.model(), data.vocabularies, earlier.model, earlier.vocabularies)
+            plan = replace(plan, initial=model.state_dict())
         result = complete(run, plan, data, storage.child(run.id), progress)
     if out:
         load_recommender(result.model).save(out)
     return replace(result, model=str(out or result.model))
+
+
+@contextmanager
+def claimed(name: str, within: Run | None) -> Iterator[Store]:
+    """The store, with `name` kept from other processes. A child run is covered by its parent's claim."""
+    if within:
+        yield within.store
+        return
+    with closing(Store()) as store, only_one(name):
+        yield store
+
+
+def resume_hint(name: str, within: Run | None) -> str:
+    return "" if within else f" If it is cut short, resume with --name {name}."
 
 
 @contextmanager
@@ -96,6 +120,17 @@ def open_run(
         run = store.start(name, role, {}, same | provenance() | ({PARENT: parent.id} if parent else {}))
     run.log(params=config.flat() if params is None else params)
     run.log_dataset(data.report)
+    if folder := local_artifact(run, ""):
+        check_lasting(folder, "The experiment's artifact folder")
+    run.log_text("config.yaml", yaml.safe_dump(config.flat(), sort_keys=False))
+    if not parent:  # a store that takes no files is found out now, not after the training
+        try:
+            store.flush(START_SECONDS)
+        except (TrainingError, TimeoutError) as error:
+            run.end("failed", str(error))
+            raise InputError(
+                f"Cannot store files in {redacted(run.found.info.artifact_uri)}. {error}"
+            ) from None
     return run
 
 

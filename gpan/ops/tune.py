@@ -1,12 +1,9 @@
 """A search from start to end: trials on validation, then the winner refitted, tested once and saved."""
 
 import json
-import math
-import re
 import tempfile
 import time
-from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
@@ -23,7 +20,7 @@ from gpan.ops.evaluate import Result, baselines
 from gpan.ops.plan import Plan
 from gpan.ops.progress import Progress
 from gpan.ops.references import load_recommender
-from gpan.ops.request import Request, identity, only_one
+from gpan.ops.request import Request, Search, identity
 from gpan.ops.resources import Resources
 from gpan.ops.search.journal import Journal
 from gpan.ops.search.plots import save_plots
@@ -31,47 +28,22 @@ from gpan.ops.search.runner import run_trials
 from gpan.ops.search.space import default_file, read_space
 from gpan.ops.search.trials import Trial, Trials
 from gpan.ops.storage import Storage
-from gpan.ops.tracking import Store
-from gpan.ops.train import MODEL_RUN, complete, flat_baselines, local_artifact, open_run, placed
+from gpan.ops.tracking import Run
+from gpan.ops.train import (
+    MODEL_RUN,
+    claimed,
+    complete,
+    flat_baselines,
+    local_artifact,
+    open_run,
+    placed,
+    resume_hint,
+)
 
-DEFAULT_TRIALS, MAX_TRIALS = 12, 10_000
 WINNER = "winner.yaml"
 
 
-@dataclass(frozen=True)
-class Search:
-    """The arguments that only `tune` has."""
-
-    trials: int | None = None
-    time_budget: str | float | None = None
-    space: str | Path | None = None
-    parallel: int | None = None
-
-    def __post_init__(self) -> None:
-        for flag, value in (("--trials", self.trials), ("--parallel", self.parallel)):
-            if value is not None and not 1 <= value <= MAX_TRIALS:
-                raise InputError(f"{flag} must be from 1 to {MAX_TRIALS:,}, not {value}.")
-
-    @property
-    def count(self) -> int:
-        return self.trials or (DEFAULT_TRIALS if self.time_budget is None else MAX_TRIALS)
-
-    def seconds(self) -> float:
-        if self.time_budget is None:
-            return math.inf
-        text = str(self.time_budget).strip()
-        try:
-            seconds = (
-                float(text) if re.fullmatch(r"[\d.]+", text) else pd.Timedelta(text.lower()).total_seconds()
-            )
-        except ValueError:
-            seconds = 0
-        if not seconds > 0:
-            raise InputError(f"--time-budget must be a time such as 90s, 30m or 2h, not {text!r}.")
-        return seconds
-
-
-def tune(request: Request, search: Search, progress: Progress) -> Result:
+def tune(request: Request, search: Search, progress: Progress, within: Run | None = None) -> Result:
     started = time.monotonic()
     config, asked, deadline = request.run_config(), request.resources, started + search.seconds()
     trials = _no_trials_yet(request, search, config, progress)
@@ -80,22 +52,29 @@ def tune(request: Request, search: Search, progress: Progress) -> Result:
     data = source.split(config)
     steps_per_epoch(len(data.train), config.train.batch_size, asked.workers)
     progress.data(data.report)
-    with closing(Store()) as store, only_one(name), connect() as cluster:
+    with claimed(name, within) as store, connect() as cluster:
         resources = cluster.provide(asked, progress, side_by_side=True)
         at_once = search.parallel or cluster.workers_that_fit(resources) // resources.workers
         space = {key: json.loads(distribution_to_json(values)) for key, values in trials.space.items()}
         fixed = {key: value for key, value in config.flat().items() if key not in space}
         settings = identity(config.flat(), trials.metric, space)
         parent = open_run(
-            store, name, "search", config, data, settings, params=fixed | {"metric": trials.metric}
+            store,
+            name,
+            "search",
+            config,
+            data,
+            settings,
+            parent=within,
+            params=fixed | {"metric": trials.metric},
         )
         parent.reopen()
         with parent.running():
             parent.log(tags={"gpan.resources": resources, "gpan.space": json.dumps(space)})
             journal = Journal(parent, trials, data.report, storage.child(parent.id), progress)
             progress.say(
-                f"Searching {', '.join(space)}: {at_once} at a time, a trial on {resources}. "
-                f"If it is cut short, resume with --name {name}."
+                f"Searching {', '.join(space)}: {at_once} at a time, a trial on {resources}."
+                + resume_hint(name, within)
             )
             plan = Plan(config, data.without_test(), trials.metric, resources, resources.workers > 1)
             run_trials(journal, plan, search.count, at_once, deadline, progress)

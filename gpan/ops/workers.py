@@ -8,13 +8,14 @@ import uuid
 from collections.abc import Generator
 from concurrent.futures import Future
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import ray
 import ray.train
 import torch
 from ray.exceptions import RayActorError
-from ray.train.torch import TorchConfig, TorchTrainer, get_device
+from ray.train.torch import TorchTrainer, get_device
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from gpan.core.checkpoint import Checkpoint
@@ -23,6 +24,7 @@ from gpan.core.group import Group
 from gpan.core.trainer import OnStep
 from gpan.ops.mailbox import Mailbox
 from gpan.ops.plan import Plan
+from gpan.ops.rendezvous import process_group
 
 RESTARTS = 3
 POLL_SECONDS = 0.5
@@ -68,7 +70,7 @@ def _launch(plan: Plan, mailbox: Any, ended: Future[None]) -> None:
         with tempfile.TemporaryDirectory(prefix="gpan-train-", ignore_cleanup_errors=True) as scratch:
             TorchTrainer(
                 partial(_work, [ray.put(plan)], mailbox),
-                torch_config=TorchConfig(backend="nccl" if resources.gpus else "gloo"),
+                torch_config=process_group(bool(resources.gpus), Path(scratch)),
                 scaling_config=ray.train.ScalingConfig(
                     num_workers=resources.workers,
                     use_gpu=bool(resources.gpus),

@@ -14,9 +14,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from gpan.core.config import DataConfig, RunConfig, setting
+from gpan.core.contracts import Holdout
 from gpan.core.dataset import UNKNOWN, Dataset, Part, Queries, Report, Vocabulary, fingerprint, hash_ids
 from gpan.core.errors import InputError
 from gpan.sessions.sorting import stable_order
+from gpan.sessions.timeline import cut_latest
 
 SINGLE, RARE = "one-click sessions", "clicks on rare items"
 
@@ -59,13 +61,16 @@ class Sessions:
     ids: NDArray[np.object_]
     clicks: NDArray[np.int64]
     lengths: NDArray[np.int64]
-    last_only: bool = False
-    """Each session is one ready-made example, a prefix and its answer, and is not cut into more."""
+    asked: NDArray[np.bool_] | None = None
+    """For each click, whether it is an example's target. By default all are, but each session's first."""
 
     @classmethod
     def of(cls, sessions: Sequence[Sequence[str]], *, last_only: bool = False) -> Self:
+        """With `last_only`, each is one ready-made example: a prefix and its answer."""
         clicks, ids = pd.factorize(np.array(list(chain.from_iterable(sessions)), dtype=object))
-        return cls(ids, clicks.astype(np.int64), np.array([len(s) for s in sessions], np.int64), last_only)
+        lengths = np.array([len(session) for session in sessions], np.int64)
+        asked = np.isin(np.arange(len(clicks)), np.cumsum(lengths) - 1) if last_only else None
+        return cls(ids, clicks.astype(np.int64), lengths, asked)
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -104,8 +109,9 @@ class Sessions:
         with ThreadPoolExecutor(1) as pool:  # NumPy sorts without the interpreter's lock
             repeated = pool.submit(self._repeated)
             ends = np.cumsum(self.lengths)
-            if self.last_only:
-                session, asked = np.arange(len(self)), ends - 1
+            if self.asked is not None:
+                asked = np.flatnonzero(self.asked)
+                session = np.searchsorted(ends, asked, side="right")
             else:
                 session = np.repeat(np.arange(len(self)), self.lengths - 1)
                 asked = np.arange(1, len(session) + 1)
@@ -142,6 +148,33 @@ class SessionLog:
     """The fingerprint of the events as read, where that is more than the two parts hold."""
     raw: bool = False
     """Rare items are still to be dropped, which only the training part may decide."""
+    times: NDArray[np.int64] | None = None
+    """Of the clicks of both parts, in nanoseconds. Only retraining keeps them."""
+
+    def holdout(self, count: int | None, window: int | None, after: int | None) -> Holdout:
+        parts = [self.past, self.test] if self.test.ids is self.past.ids else [self.past]
+        clicks, lengths = (
+            np.concatenate(c) for c in zip(*((s.clicks, s.lengths) for s in parts), strict=True)
+        )
+        if window and self.times is None:
+            raise InputError(f"--window needs times, and {self.name} has none.")
+        moments = np.arange(len(clicks)) if self.times is None else self.times
+        cut = cut_latest(lengths, moments, count, window, after)
+        old, kept = Sessions(self.past.ids, clicks, lengths).cut(cut.first)
+        past, test = kept.cut(cut.edge - cut.first)
+        log = replace(
+            self,
+            past=past,
+            test=replace(test, asked=cut.asked),
+            notes={**self.notes, "test": f"the latest {len(test):,} sessions"},
+            dropped={**self.dropped, "before the window": len(old.clicks)},
+            digest=self._fingerprint(),
+            times=None,
+        )
+        examples, timed = int(cut.asked.sum()), self.times is not None
+        return Holdout(
+            log, log.digest, len(kept.clicks), examples, cut.trained_until, int(moments.max()), timed
+        )
 
     def split(
         self, config: RunConfig, vocabularies: Mapping[str, Vocabulary] | None = None
@@ -184,6 +217,9 @@ class SessionLog:
             self._report(parts, held_out, dropped, len(trained if self.raw else self.past.items())),
         )
 
+    def _fingerprint(self) -> str:
+        return self.digest or digest_of(self.past, self.test)
+
     def _report(
         self, parts: Mapping[str, Examples], held_out: int, dropped: Counter[str], items: int
     ) -> Report:
@@ -200,14 +236,17 @@ class SessionLog:
         return Report(
             task="sessions",
             source=self.name,
-            fingerprint=self.digest
-            or fingerprint(*(hash_ids(s.ids)[s.clicks] for s in both), *(s.lengths for s in both)),
+            fingerprint=self._fingerprint(),
             rows=rows,
             dropped=dict(+dropped),
             items=items,
             examples={name: len(part) for name, part in parts.items()},
             notes={**self.notes, **notes},
         )
+
+
+def digest_of(*parts: Sessions) -> str:
+    return fingerprint(*(hash_ids(s.ids)[s.clicks] for s in parts), *(s.lengths for s in parts))
 
 
 def _shares(flags: Mapping[str, Tensor]) -> str:

@@ -9,9 +9,8 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from gpan.core.dataset import fingerprint, hash_ids
 from gpan.core.errors import InputError
-from gpan.sessions.data import SINGLE, SessionDataConfig, SessionLog, Sessions
+from gpan.sessions.data import SINGLE, SessionDataConfig, SessionLog, Sessions, digest_of
 from gpan.sessions.sorting import is_sorted, stable_order
 
 Integers = NDArray[np.int64]
@@ -26,9 +25,11 @@ class Visits:
     last_row: NDArray[np.int32]
     """For each session, the table's row of its last click."""
     note: str
+    times: Integers | None
+    """Of each click, if they were asked for."""
 
 
-def visits(table: pd.DataFrame, idle_minutes: float) -> Visits:
+def visits(table: pd.DataFrame, idle_minutes: float, *, keep_times: bool = False) -> Visits:
     """Group the rows by `session`, or else by `user` with a cut at every longer pause.
 
     Those are numbers from 0, `item` is a categorical, and there may be a `time` and an `order`.
@@ -56,10 +57,11 @@ def visits(table: pd.DataFrame, idle_minutes: float) -> Visits:
     with ThreadPoolExecutor(1) as pool:
         lengths = pool.submit(lambda: np.bincount(session)[session[closing]])
         grouped = stable_order(end) if steps is None else steps[stable_order(end[steps])]
+    kept_times = times[rows][grouped] if keep_times and times is not None else None
     # Into the order's own memory: on a large log, fresh memory costs more than the work does.
     grouped[:] = items.codes.to_numpy()[rows][grouped]
     sessions = Sessions(items.categories.to_numpy(object), grouped, lengths.result())
-    return Visits(sessions, moment[rows][closing], note)
+    return Visits(sessions, moment[rows][closing], note, kept_times)
 
 
 def _cut_at_pauses(user: NDArray[Any], times: Integers, pause: float) -> NDArray[np.int32]:
@@ -78,11 +80,13 @@ def prepare(
     test: pd.DataFrame | None = None,
     dropped: Mapping[str, int] | None = None,
     notes: Mapping[str, str] | None = None,
+    *,
+    keep_times: bool = False,
 ) -> SessionLog:
     """Drop one-click sessions and set the test part aside. Rare items go later, once training is known."""
-    found = visits(table, config.idle_minutes)
+    found = visits(table, config.idle_minutes, keep_times=keep_times)
     parts = [found.sessions] + ([] if test is None else [visits(test, config.idle_minutes).sessions])
-    digest = fingerprint(*(hash_ids(s.ids)[s.clicks] for s in parts), *(s.lengths for s in parts))
+    digest = digest_of(*parts)
     longer = [part.without_singles() for part in parts]
     for part, what in zip(longer, (name, "the test data"), strict=False):
         if not part:
@@ -99,6 +103,7 @@ def prepare(
         (past, later), how = longer, f"{len(longer[1]):,} sessions, given ready-made"
         if times is not None and "time" in test and test["time"].max() <= times.max():
             how += "; they end no later than the training data, so the result may be too good"
+    lengths = found.sessions.lengths
     singles = sum(map(len, parts)) - len(past) - len(later)
     return SessionLog(
         name,
@@ -108,6 +113,7 @@ def prepare(
         dropped={**(dropped or {}), SINGLE: singles},
         digest=digest,
         raw=True,
+        times=None if found.times is None else found.times[np.repeat(lengths > 1, lengths)],
     )
 
 

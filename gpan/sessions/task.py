@@ -11,6 +11,7 @@ from gpan.core.config import RunConfig
 from gpan.core.contracts import Metrics, Model, Scorer, Task
 from gpan.core.dataset import UNKNOWN, Queries
 from gpan.core.group import Group
+from gpan.core.intervals import Outcomes
 from gpan.core.ranking import top_k
 from gpan.sessions.data import Examples
 
@@ -24,6 +25,8 @@ SESSIONS = Task(
     baselines=("pop", "recent"),
     queries="items",
     exclude_seen=False,
+    must_beat=("pop", "recent"),
+    margin=0.02,
 )
 
 
@@ -89,6 +92,12 @@ class SessionModel(Model[Examples]):
                 losses = (scores.exp_().sum(1).log() - own)[has_loss[rows]]
                 loss += torch.stack([losses.double().sum(), has_loss[rows].sum()])
         return Ranked(group.gather(ranks, len(part)), group.sum_(shown), group.sum_(loss))
+
+    def outcomes(self, part: Examples) -> Outcomes:
+        reciprocal = 1 / self.rank(part, Group()).ranks.double()
+        return Outcomes(
+            reciprocal.numpy(), part.session.numpy(), (part.targets == UNKNOWN).double().mean().item()
+        )
 
     def evaluate(self, part: Examples, group: Group) -> Metrics:
         ranked = self.rank(part, group)

@@ -5,6 +5,7 @@ import logging
 import tempfile
 import time
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import ray
@@ -81,6 +82,14 @@ class _Pruner(FIFOScheduler):
     def __init__(self, search: _Search) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.search = search
+        self.free_actors: Callable[[], None] = lambda: None
+
+    def on_trial_add(self, tune_controller: Any, trial: Any) -> None:
+        # Interrupted, Tune would leave its actors holding the cluster for as long as this process lives.
+        self.free_actors = tune_controller._tune_controller._actor_manager.cleanup
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {}
 
     def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
         return self.CONTINUE if self.search.goes_on(trial.trial_id, result) else self.STOP
@@ -91,6 +100,7 @@ def run_trials(
 ) -> None:
     """Bring the journal to `count` ended trials, or as many as start before `deadline`."""
     search = _Search(journal, count, deadline, progress)
+    pruner = _Pruner(search)
     remaining = len(search.unfinished) + max(0, count - len(journal.trials.all))
     if not remaining:
         return
@@ -106,7 +116,7 @@ def run_trials(
                 tune.with_resources(actor, tune.PlacementGroupFactory([needs])),
                 tune_config=tune.TuneConfig(
                     search_alg=search,
-                    scheduler=_Pruner(search),
+                    scheduler=pruner,
                     num_samples=remaining,
                     max_concurrent_trials=at_once,
                     reuse_actors=True,
@@ -120,3 +130,4 @@ def run_trials(
             ).fit()
     finally:
         journal.interrupt()
+        pruner.free_actors()

@@ -1,0 +1,56 @@
+"""Training speed as `fit` delivers it, batching included, on one worker or several."""
+
+import os
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from timing import now
+from torch import multiprocessing
+
+from gpan.catalog.models import model_kind
+from gpan.core.config import RunConfig
+from gpan.core.dataset import Dataset
+from gpan.core.group import Group
+from gpan.core.trainer import build, fit, steps_per_epoch
+
+WARM_UP = 5
+
+
+def examples_per_second(
+    config: RunConfig, data: Dataset[Any], steps: int, group: Group | None = None
+) -> float:
+    times = []
+
+    def tick(done: int, total: int) -> None:
+        if done in (WARM_UP, WARM_UP + steps):
+            times.append(now())
+        if len(times) == 2:
+            raise InterruptedError
+
+    model = build(model_kind(config.name), config, data.sizes)
+    with suppress(InterruptedError):
+        list(fit(model, data, group or Group(), on_step=tick))
+    batch = len(data.train) / steps_per_epoch(len(data.train), config.train.batch_size)
+    return steps * batch / (times[1] - times[0])
+
+
+def on_workers(size: int, work: Callable[..., Any], *arguments: object) -> Any:
+    """What rank 0 of `size` fresh one-thread processes gets from `work(*arguments, group)`."""
+    with tempfile.TemporaryDirectory() as folder:
+        multiprocessing.spawn(_worker, (size, Path(folder), work, arguments), nprocs=size)
+        return torch.load(Path(folder, "result"))
+
+
+def _worker(rank: int, size: int, folder: Path, work: Callable[..., Any], arguments: tuple[object]) -> None:
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", (folder / "rendezvous").as_uri(), rank=rank, world_size=size)
+    result = work(*arguments, Group(rank, size))
+    if rank == 0:
+        torch.save(result, folder / "result")
+    dist.destroy_process_group()

@@ -1,0 +1,52 @@
+# A Ray cluster on EC2 with GPU workers that come and go: ray up cluster/aws.yaml
+# Edit everything that says "your". The nodes have private addresses only, so run this inside the VPC.
+# Credentials come from the instance profile and from /etc/gpan.env on the head, never from this file.
+cluster_name: gpan
+auth_mode: token
+max_workers: 4
+idle_timeout_minutes: 5
+
+provider:
+  type: aws
+  region: eu-west-1
+  use_internal_ips: true
+  cache_stopped_nodes: false
+
+auth:
+  ssh_user: ubuntu
+
+docker:
+  image: registry.example.com/gpan:0.1.0
+  container_name: gpan
+  run_options: ["--user root", "--ulimit nofile=65536:65536"] # the launcher writes into the container's home
+  head_run_options: ["--env-file /etc/gpan.env"]
+
+head_node_type: head
+available_node_types:
+  head:
+    resources: {CPU: 0}
+    node_config:
+      InstanceType: m6i.xlarge
+      ImageId: ami-your-image-with-docker
+      SubnetIds: [subnet-your-private-subnet]
+      SecurityGroupIds: [sg-your-group]
+      IamInstanceProfile: {Name: your-head-profile}
+  gpu:
+    min_workers: 0
+    max_workers: 4
+    resources: {CPU: 4, GPU: 1}
+    node_config:
+      InstanceType: g6.xlarge
+      ImageId: ami-your-image-with-docker-and-nvidia-drivers
+      SubnetIds: [subnet-your-private-subnet]
+      SecurityGroupIds: [sg-your-group]
+      IamInstanceProfile: {Name: your-worker-profile}
+
+setup_commands: []
+head_setup_commands: []
+head_start_ray_commands:
+  - ray stop
+  - ray start --head --port=6379 --dashboard-host=127.0.0.1 --disable-usage-stats --autoscaling-config=~/ray_bootstrap_config.yaml
+worker_start_ray_commands:
+  - ray stop
+  - ray start --address=$RAY_HEAD_IP:6379 --disable-usage-stats

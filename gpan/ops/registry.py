@@ -1,0 +1,91 @@
+"""One name in MLflow's model registry: its versions, and the `champion` alias."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import TypeVar
+
+from mlflow.entities.model_registry import ModelVersion
+from mlflow.exceptions import MlflowException
+
+from gpan.core.errors import InputError
+from gpan.ops.references import ARTIFACT
+from gpan.ops.tracking import Store
+
+T = TypeVar("T")
+
+CHAMPION = "champion"
+PASSED, REPLACES = "gpan.passed", "gpan.replaces"
+
+
+class Registry:
+    def __init__(self, store: Store, name: str) -> None:
+        self.store, self.name, self._client = store, name, store.client
+
+    def versions(self) -> list[ModelVersion]:
+        """Oldest first."""
+        search = partial(self._client.search_model_versions, f"name = '{self.name}'")
+        return sorted(self._ask(search) or (), key=lambda version: int(version.version))
+
+    def champion(self) -> ModelVersion | None:
+        model = self._ask(partial(self._client.get_registered_model, self.name))
+        number = model.aliases.get(CHAMPION) if model else None
+        return self._ask(partial(self._client.get_model_version, self.name, str(number))) if number else None
+
+    def register(self, run_id: str, tags: Mapping[str, object]) -> ModelVersion:
+        """The version of that run's model. Asking twice, as a resumed run does, makes one."""
+
+        def create() -> ModelVersion:
+            if found := self._client.search_model_versions(f"name = '{self.name}' and run_id = '{run_id}'"):
+                return found[0]
+            source = f"{self._client.get_run(run_id).info.artifact_uri}/{ARTIFACT}"
+            texts = {key: str(value) for key, value in tags.items()}
+            return self._client.create_model_version(self.name, source, run_id, texts)
+
+        self._ask(partial(self._client.create_registered_model, self.name), "RESOURCE_ALREADY_EXISTS")
+        return self.store.later(create).result()
+
+    def promote(self, version: ModelVersion, champion: ModelVersion | None, newest_at_start: int) -> bool:
+        """Move the alias, unless another run has overlapped this one.
+
+        MLflow has no compare-and-set, but it numbers versions in order. Of overlapping runs that pass,
+        only the one with the lowest number promotes, and every later one can see that it exists.
+        """
+        between = range(newest_at_start + 1, int(version.version))
+        if any(int(v.version) in between and v.tags.get(PASSED) == "True" for v in self.versions()):
+            return False
+        now = self.champion()
+        if (now and now.version) != (champion and champion.version):
+            return False
+        self._crown(str(version.version))
+        return True
+
+    def rollback(self) -> tuple[int, int]:
+        """Give the alias back to the version that the champion replaced. Returns both numbers."""
+        champion = self.champion()
+        if not champion:
+            raise InputError(f"No model named {self.name!r} has a champion. Check the name and the store.")
+        earlier = champion.tags.get(REPLACES)
+        if not earlier:
+            raise InputError(
+                f"Version {champion.version} of {self.name} replaced no champion, so none returns."
+            )
+        if not self._ask(partial(self._client.get_model_version, self.name, earlier)):
+            raise InputError(f"Version {earlier} of {self.name}, the champion before, has been deleted.")
+        self._crown(earlier)
+        return int(champion.version), int(earlier)
+
+    def _crown(self, number: str) -> None:
+        self.store.later(
+            partial(self._client.set_registered_model_alias, self.name, CHAMPION, number)
+        ).result()
+
+    def _ask(self, call: Callable[[], T], expected: str = "RESOURCE_DOES_NOT_EXIST") -> T | None:
+        def tolerant() -> T | None:
+            try:
+                return call()
+            except MlflowException as error:
+                if error.error_code != expected:
+                    raise
+                return None
+
+        return self.store.later(tolerant).result()

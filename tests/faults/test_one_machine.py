@@ -1,0 +1,124 @@
+"""Things that die on one machine. Those not marked `faults` are quick enough for every test run."""
+
+import os
+import signal
+import subprocess
+
+import pytest
+
+import gpan
+from tests.commands import BIN, QUICK, until
+from tests.faults.services import ray_head
+from tests.faults.watch import SLOW, at_epoch, command, finished, logged_steps, processes, ray_job, runs
+
+
+def statuses(name):
+    return [run.info.status for run in (*runs(name), *runs(name, "trial"), *runs(name, "refit"))]
+
+
+def test_a_search_survives_a_killed_trial_a_killed_driver_and_ctrl_c(folder):
+    search, log = ["tune", "gpan", "--trials=2", "--parallel=1", "--name=hardy", *SLOW], folder / "hardy.log"
+    assert not runs("hardy")
+    with command(log, *search) as driver:
+        until(lambda: at_epoch(runs("hardy", "trial")) >= 1)
+        (trial,) = processes("Trainable.train") + processes("TrialActor")
+        trial.kill()
+        until(lambda: at_epoch(runs("hardy", "trial")[1:]) >= 1)
+        driver.kill()
+        until(lambda: not processes(), 60)
+    first = runs("hardy", "trial")[0]
+    assert statuses("hardy") == ["RUNNING", "FINISHED", "RUNNING"]
+
+    with command(log, *search) as driver:
+        until(lambda: at_epoch(runs("hardy", "trial")[1:]) >= 2)
+        os.killpg(driver.pid, signal.SIGINT)
+        assert driver.wait(60) == 130
+        until(lambda: not processes(), 30)
+    assert "RUNNING" not in statuses("hardy")
+
+    result = finished(log, *search)
+    assert statuses("hardy") == ["FINISHED"] * 4
+    assert runs("hardy", "trial")[0].info.end_time == first.info.end_time
+    assert [logged_steps(run) for run in runs("hardy", "trial")] == [[1, 2, 3]] * 2
+    assert "Traceback" not in log.read_text()
+    undisturbed = gpan.train("gpan", overrides=first.data.params, cpus=1).metrics["val/mrr_at_20"]
+    assert [row["val/mrr_at_20"] for row in result["trials"] if row["trial"] == 0] == [undisturbed]
+
+
+@pytest.mark.faults
+@pytest.mark.parametrize("workers", [1, 2])
+def test_ray_job_stop_closes_the_runs_and_leaves_no_process(folder, workers):
+    name = f"stopped-{workers}"
+    assert not runs(name)
+    with ray_head(folder, "--num-cpus=2") as (_, jobs):
+        job = ["python", "jobs/tune_gpan.py", f"--name={name}", f"--workers={workers}", *SLOW]
+        ray_job(jobs, "submit", "--no-wait", f"--submission-id={name}", "--", *job)
+        until(lambda: at_epoch(runs(name, "trial")) >= 1)
+        ray_job(jobs, "stop", name)
+        titles = ("tune_gpan.py", "Trainable", "TrialActor", "TrainWorker", "TrainController", "Mailbox")
+        until(lambda: not any(map(processes, titles)), 60)
+    assert runs(name)[0].info.status == "KILLED"
+    assert "RUNNING" not in statuses(name)
+
+
+@pytest.mark.faults
+@pytest.mark.parametrize("version_2", ["0", "1"])
+def test_an_autoscalers_node_is_awaited(folder, monkeypatch, version_2):
+    (config := folder / "autoscaler.yaml").write_text(AUTOSCALER)
+    monkeypatch.setenv("RAY_FAKE_CLUSTER", "1")
+    monkeypatch.setenv("RAY_enable_autoscaler_v2", version_2)
+    with ray_head(folder, "--num-cpus=0", f"--autoscaling-config={config}") as (address, _):
+        result = finished(log := folder / f"grow-{version_2}.log", "train", "pop", RAY_ADDRESS=address)
+    assert "are awaited" in log.read_text()
+    assert result["metrics"]["test/hit_at_20"] > 0
+
+
+AUTOSCALER = """
+cluster_name: fake
+max_workers: 1
+provider: {type: fake_multinode, use_node_id_as_ip: true, disable_node_updaters: true, disable_launch_config_check: true}
+head_node_type: ray.head.default
+available_node_types:
+  ray.head.default: {resources: {CPU: 0}, node_config: {}, max_workers: 0}
+  worker: {resources: {CPU: 1}, node_config: {}, min_workers: 0, max_workers: 1}
+auth: {}
+"""
+
+
+@pytest.mark.faults
+def test_the_champion_outlives_a_kill_at_each_stage_of_a_promotion(folder):
+    retrain = ["retrain", "killed", "--model=gpan", "--margin=0.5", *QUICK, "--set=train.lr=0.02", "--cpus=1"]
+    assert finished(folder / "kill.log", *retrain)["promoted"]
+    first = gpan.load("models:/killed@champion").trained_on
+    for stage in ("log_artifacts", "create_model_version", "set_registered_model_alias"):
+        die = f"mlflow.MlflowClient.{stage} = lambda *a, **k: os.kill(os.getpid(), 9)"
+        program = f"import os, gpan.cli, mlflow; {die}; gpan.cli.main()"
+        assert subprocess.run([BIN / "python", "-c", program, *retrain, "--seed=1"]).returncode == -9
+        assert gpan.load("models:/killed@champion").trained_on == first
+    resumed = finished(folder / "kill.log", *retrain, "--seed=1")
+    assert (resumed["promoted"], resumed["version"]) == (True, 2)
+    assert gpan.load("models:/killed@champion").model.config.seed == 1
+
+
+@pytest.mark.faults
+def test_the_champion_outlives_a_full_disk(folder):
+    """The store is on a small disk of its own, which has less room each time than a retraining needs."""
+    retrain = " ".join(["gpan retrain full --model=gpan --margin=0.5 --set=train.lr=0.02 --cpus=1", *QUICK])
+    script = f"""
+        mount -t tmpfs -o size=16m tmpfs "$GPAN_HOME"
+        {retrain}
+        for room in 0 150 500; do
+            dd if=/dev/zero of="$GPAN_HOME/ballast" bs=1k 2>/dev/null || true
+            truncate -s -${{room}}K "$GPAN_HOME/ballast"
+            if timeout 120 {retrain} --seed=$((room + 1)); then exit 9; else test $? -le 2; fi
+            gpan recommend models:/full@champion 3 4 -k 1 --json
+            rm "$GPAN_HOME/ballast"
+        done
+    """
+    path = {"PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}"}
+    command = ["unshare", "--map-root-user", "--mount", "bash", "-ec", script]
+    done = subprocess.run(command, env=os.environ | path, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stdout + done.stderr
+    answers = [line for line in done.stdout.splitlines() if line.startswith('{"rows"')]
+    assert (len(answers), len(set(answers))) == (3, 1)
+    assert "Traceback" not in done.stderr

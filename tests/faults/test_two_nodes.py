@@ -1,0 +1,141 @@
+"""Two Ray nodes with no folder in common, MLflow on PostgreSQL with passwords on, and an S3 store."""
+
+import os
+import secrets
+import signal
+import time
+from contextlib import ExitStack
+
+import boto3
+import pandas as pd
+import pytest
+import requests
+import torch
+
+import gpan
+from tests.commands import QUICK, free_port, until
+from tests.faults import services
+from tests.faults.watch import SLOW, at_epoch, command, finished, logged_steps, processes, ray_job, runs
+from tests.toys import walks
+
+pytestmark = pytest.mark.faults
+STORAGE = f"--storage=s3://{services.BUCKET}/checkpoints"
+SECRET = secrets.token_hex(12)
+
+
+class Site:
+    def __init__(self, folder, stack, s3_port, mlflow_port):
+        self.folder, self.mlflow_port = folder, mlflow_port
+        self.database = stack.enter_context(services.postgres(folder, SECRET))
+        stack.enter_context(services.object_store(folder, s3_port, SECRET))
+        self.mlflow = stack.enter_context(ExitStack())
+        self.start_mlflow()
+        self.address, self.jobs = stack.enter_context(services.ray_head(folder, "--num-cpus=1"))
+        self.nodes = stack.enter_context(ExitStack())
+        self.add_node()
+
+    def start_mlflow(self):
+        self.mlflow.enter_context(services.mlflow_server(self.folder, self.mlflow_port, self.database))
+
+    def add_node(self):
+        self.node = self.nodes.enter_context(services.ray_node(self.folder, self.address))
+
+
+@pytest.fixture(scope="module")
+def site(folder):
+    s3_port, mlflow_port = free_port(), free_port()
+    variables = {
+        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{s3_port}",
+        "AWS_ACCESS_KEY_ID": "gpan",
+        "AWS_SECRET_ACCESS_KEY": SECRET,
+        "AWS_DEFAULT_REGION": "us-east-1",
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "PGPASSWORD": SECRET,
+        "MLFLOW_TRACKING_URI": f"http://127.0.0.1:{mlflow_port}",
+        "MLFLOW_TRACKING_USERNAME": "admin",
+        "MLFLOW_TRACKING_PASSWORD": SECRET,
+    }
+    with pytest.MonkeyPatch.context() as patch, ExitStack() as stack:
+        for name, value in variables.items():
+            patch.setenv(name, value)
+        yield Site(folder, stack, s3_port, mlflow_port)
+
+
+def train_workers():
+    """Each Ray Train worker, with the number of the disk that it sees at GPAN_HOME's parent."""
+    found = processes("RayTrainWorker")
+    return {p: os.stat(f"/proc/{p.pid}/root{os.environ['RAY_TMPDIR']}").st_dev for p in found}  # noqa: PTH116
+
+
+def stored(prefix):
+    listing = boto3.client("s3").list_objects_v2(Bucket=services.BUCKET, Prefix=prefix)
+    return [entry["Key"] for entry in listing.get("Contents", ()) if entry["Size"]]
+
+
+def test_a_search_whose_trial_spans_both_nodes(site):
+    job = ["python", "jobs/tune_gpan.py", "--name=wide", "--trials=1", "--workers=2", STORAGE, *SLOW]
+    ray_job(
+        site.jobs, "submit", "--no-wait", "--submission-id=wide", "--", *job, "--set=train.batch_size=256"
+    )
+    until(lambda: len(set(train_workers().values())) == 2, 300)
+    until(lambda: stored("checkpoints/"))
+    log = ray_job(site.jobs, "logs", "--follow", "wide")
+    assert "succeeded" in log, log
+    assert len(gpan.load(runs("wide")[0].info.run_id).recommend([["3"]])) == 20
+    assert any(key.endswith("MLmodel") for key in stored("mlflow/"))
+    assert not stored("checkpoints/")
+    assert SECRET not in log + repr([*runs("wide"), *runs("wide", "trial"), *runs("wide", "refit")])
+    search = f"{os.environ['MLFLOW_TRACKING_URI']}/api/2.0/mlflow/experiments/search?max_results=1"
+    assert requests.get(search, timeout=30).status_code == 401
+
+
+def test_a_retraining_that_searches_data_in_the_bucket_and_is_given_no_shared_storage(site):
+    clicks = pd.DataFrame([(s, item) for s, items in enumerate(walks(800, 80)) for item in items])
+    body = clicks.set_axis(["session", "item"], axis=1).to_csv(index=False)
+    boto3.client("s3").put_object(Bucket=services.BUCKET, Key="clicks/day1.csv", Body=body)
+    job = [
+        "python",
+        "jobs/retrain.py",
+        "shop",
+        f"--data=s3://{services.BUCKET}/clicks/",
+        "--trials=2",
+        *QUICK,
+    ]
+    log = ray_job(site.jobs, "submit", "--", *job, "--set=train.lr=0.02", "--set=train.batch_size=128")
+    assert "promoted version 1" in log
+    assert "2 at a time" in log
+    assert gpan.load("models:/shop@champion").recommend([["3", "4"]], k=1)["item"].tolist() == ["5"]
+
+
+def test_a_killed_worker_and_a_lost_node_change_nothing(site):
+    train, cluster = ["train", "gpan", "--workers=2", STORAGE, *SLOW], {"RAY_ADDRESS": site.address}
+    train += ["--set=train.batch_size=64"]
+    calm = finished(site.folder / "calm.log", *train, **cluster)
+    with command(site.folder / "rough.log", *train, "--name=rough", **cluster) as run:
+        until(lambda: at_epoch(runs("rough")) == 1, 300)
+        next(iter(train_workers())).kill()
+        until(lambda: at_epoch(runs("rough")) == 2, 300)
+        on_the_node = [p for p, disk in train_workers().items() if disk != site.folder.stat().st_dev]
+        os.killpg(site.node.pid, signal.SIGKILL)
+        on_the_node[0].kill()
+        assert at_epoch(runs("rough")) == 2
+        site.add_node()
+        rough = run.result()
+    assert rough["metrics"] == calm["metrics"]
+    assert logged_steps(runs("rough")[0]) == [1, 2, 3]
+    weights = [gpan.load(result["run_id"]).model.state_dict() for result in (calm, rough)]
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
+
+
+def test_mlflow_down_for_a_minute_loses_no_metric(site):
+    log = site.folder / "outage.log"
+    with command(log, "tune", "gpan", "--trials=3", "--name=outage", *SLOW, RAY_ADDRESS=site.address) as run:
+        until(lambda: "Searching" in log.read_text())
+        site.mlflow.close()
+        back = time.monotonic() + 60
+        until(lambda: "Trial 2 " in log.read_text())  # begun and ended while MLflow is away
+        time.sleep(max(0, back - time.monotonic()))
+        site.start_mlflow()
+        run.result()
+    trials = runs("outage", "trial")
+    assert [(run.info.status, logged_steps(run)) for run in trials] == [("FINISHED", [1, 2, 3])] * 3

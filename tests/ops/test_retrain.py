@@ -1,0 +1,132 @@
+from contextlib import closing
+from itertools import count
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import gpan
+from gpan.ops.registry import PASSED, Registry
+from gpan.ops.request import only_one
+from gpan.ops.tracking import Store, open_client
+from tests.commands import QUICK
+from tests.toys import walks
+
+DAY = 86_400
+NAMES = (f"shop{number}" for number in count())
+GOOD = [*QUICK, "--set=train.lr=0.02", "--set=train.batch_size=128"]
+
+
+def day(number, sessions=400, first_item=0):
+    rows = [
+        (f"{number}-{s}", int(item) + first_item, 1_700_000_000 + number * DAY + s * 100 + click)
+        for s, items in enumerate(walks(sessions, 60 + 5 * number, seed=number))
+        for click, item in enumerate(items)
+    ]
+    return pd.DataFrame(rows, columns=["session", "item", "time"])
+
+
+@pytest.fixture
+def shop(cli, tmp_path):
+    """A name whose first day's model is the champion, and a way to retrain it."""
+
+    class Shop:
+        name = next(NAMES)
+
+        def retrain(self, days, *flags):
+            pd.concat(days).to_csv(tmp_path / "log.csv", index=False)
+            return cli.json("retrain", self.name, "--data", tmp_path / "log.csv", "--cpus=1", *flags)
+
+        def champion(self):
+            return gpan.load(f"models:/{self.name}@champion")
+
+    made = Shop()
+    made.first = made.retrain([day(0)], "--model=gpan", *GOOD)
+    assert (made.first["promoted"], made.first["version"]) == (True, 1), made.first
+    return made
+
+
+def test_a_good_model_is_promoted_with_its_evidence_and_can_be_rolled_back(shop, cli):
+    first = shop.champion()
+    second = shop.retrain([day(0), day(1)])
+    assert (second["promoted"], second["version"], second["champion"]) == (True, 2, 2)
+    assert shop.champion().model.config == first.model.config
+    assert len(shop.champion().vocabularies["items"]) == len(first.vocabularies["items"]) + 5
+    run = open_client().get_run(second["run_id"])
+    assert (run.data.tags["gpan.role"], run.data.tags["gpan.promoted"]) == ("retrain", "True")
+    assert run.data.metrics["gain/recent/low"] > 0
+    assert 1 < float(second["lag"].removesuffix(" hours")) < 3
+    measured = open_client().get_run(shop.champion().trained_on["run_id"]).data.metrics["test/mrr_at_20"]
+    assert measured == pytest.approx(second["metrics"]["holdout/mrr_at_20"])
+
+    assert cli.json("rollback", shop.name) == {"version": 1, "was": 2}
+    assert shop.champion().trained_on == first.trained_on
+    assert "replaced no champion" in cli.refusal("rollback", shop.name)
+    again = shop.retrain([day(0), day(1)])
+    assert (again["promoted"], again["version"], again["champion"]) == (False, None, 1)
+    assert "unchanged" in again["reason"]
+
+
+def test_a_model_that_is_no_better_than_the_baselines_or_worse_than_the_champion_is_kept_out(shop):
+    noise = day(1).assign(item=np.random.default_rng(0).permutation(day(1)["item"]))
+    shuffled = shop.retrain([day(0), noise])
+    assert (shuffled["promoted"], shuffled["version"], shuffled["champion"]) == (False, 2, 1)
+    assert "does not clearly beat" in shuffled["reason"]
+    weaker = shop.retrain([day(0)], "--set=train.lr=0.004")
+    assert (weaker["promoted"], weaker["champion"]) == (False, 1)
+    assert "worse than the champion" in weaker["reason"]
+    assert shop.retrain([day(0)], "--set=train.lr=0.004", "--margin=0.9")["promoted"]
+
+
+def test_collapsed_data_trains_nothing_unless_the_change_is_meant(shop):
+    for days, cause in (([day(1, sessions=150)], "rows"), ([day(1, first_item=1000)], "never saw")):
+        kept = shop.retrain(days)
+        assert (kept["promoted"], kept["version"], kept["champion"]) == (False, None, 1)
+        assert cause in kept["reason"]
+    assert shop.retrain(days, "--accept-change")["promoted"]
+
+
+def test_the_champion_is_never_judged_on_what_it_trained_on(shop):
+    assert "no event later" in shop.retrain([day(0, sessions=300)])["reason"]
+    wider = shop.retrain([day(0)], "--holdout=600", "--margin=0.9")
+    assert wider["metrics"]["holdout/examples"] == shop.first["metrics"]["holdout/examples"] < 600
+
+
+def test_a_short_last_day_does_not_shrink_the_holdout(shop):
+    decision = shop.retrain([day(0), day(1, sessions=3)])
+    assert decision["metrics"]["holdout/examples"] >= shop.first["metrics"]["holdout/examples"]
+
+
+def test_a_window_starts_from_the_champions_weights(shop):
+    days, flags = [day(0), day(1)], ["--window=20h", "--set=train.lr=1e-6"]
+    cold, warm = shop.retrain(days, *flags, "--cold"), shop.retrain(days, *flags)
+    assert cold["metrics"]["holdout/mrr_at_20"] < 0.7 * warm["metrics"]["holdout/mrr_at_20"]
+    assert warm["metrics"]["holdout/examples"] < 200
+
+
+def test_of_overlapping_runs_only_one_promotes(shop, cli):
+    with only_one(f"retrain-{shop.name}"):
+        assert "Another process" in cli.refusal("retrain", shop.name)
+    with closing(Store()) as store:  # two machines, which no lock file can part
+        registry = Registry(store, shop.name)
+        champion = registry.champion()
+        runs = [store.start(name, "train", {}, {}) for name in "ab"]
+        earlier, later = (registry.register(run.id, {PASSED: True}) for run in runs)
+        assert registry.register(runs[0].id, {}).version == earlier.version
+        assert not registry.promote(later, champion, newest_at_start=1)
+        assert registry.promote(earlier, champion, newest_at_start=1)
+        assert not registry.promote(later, champion, newest_at_start=2)
+        assert int(registry.champion().version) == 2
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--window=7"], "needs a unit"),
+        (["--window=7d"], "needs times"),
+        (["--holdout=99999"], "over half"),
+        (["--margin=2"], "a share"),
+    ],
+)
+def test_bad_flags_are_refused(cli, flags, message):
+    assert message in cli.refusal("retrain", "nothing", *flags)

@@ -1,0 +1,95 @@
+import json
+import re
+import shlex
+import subprocess
+from pathlib import Path
+
+import jsonschema
+import kubernetes_validate
+import pytest
+import ray
+import typer.main
+import yaml
+from ray.scripts.scripts import start as ray_start
+
+from gpan.cli.commands import app
+from tests.commands import ROOT
+
+FOLDER = ROOT / "cluster"
+KUBERNETES = "1.34"
+OBJECTS = [
+    found
+    for name in yaml.safe_load((FOLDER / "kubernetes/kustomization.yaml").read_text())["resources"]
+    for found in yaml.safe_load_all((FOLDER / "kubernetes" / name).read_text())
+]
+RAY_JOB = yaml.safe_load((FOLDER / "kubernetes/rayjob.yaml").read_text())["spec"]
+RAY_CLUSTER = RAY_JOB["rayClusterSpec"]
+RAY_PODS = [group["template"] for group in (RAY_CLUSTER["headGroupSpec"], *RAY_CLUSTER["workerGroupSpecs"])]
+
+
+def of_kind(kind):
+    return [found["spec"] for found in OBJECTS if found["kind"] == kind]
+
+
+def test_kubernetes_objects_and_ray_pods_match_their_schemas():
+    pods = [{"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "ray"}, **pod} for pod in RAY_PODS]
+    for found in (*OBJECTS, *pods):
+        kubernetes_validate.validate(found, KUBERNETES, strict=True)
+    pods[0]["spec"] = {**pods[0]["spec"], "misspelt": 1}
+    with pytest.raises(kubernetes_validate.ValidationError):
+        kubernetes_validate.validate(pods[0], KUBERNETES, strict=True)
+
+
+def test_the_launcher_file_matches_rays_schema_and_its_commands_parse():
+    config = yaml.safe_load((FOLDER / "aws.yaml").read_text())
+    jsonschema.validate(
+        config, json.loads((Path(ray.__file__).parent / "autoscaler/ray-schema.json").read_text())
+    )
+    for key in ("head_start_ray_commands", "worker_start_ray_commands"):
+        assert ray_start.make_context("start", shlex.split(config[key][-1])[2:]).params["disable_usage_stats"]
+    assert (config["auth_mode"], config["provider"]["use_internal_ips"]) == ("token", True)
+
+
+def test_the_ray_jobs_command_line_parses():
+    _, script, *arguments = shlex.split(RAY_JOB["entrypoint"])
+    assert (ROOT / script.removeprefix("/app/")).is_file()
+    parsed = typer.main.get_command(app).commands["retrain"].make_context("retrain", arguments).params
+    assert (parsed["gpus"], parsed["parallel"]) == (1, RAY_CLUSTER["workerGroupSpecs"][0]["maxReplicas"])
+    assert f"ray=={RAY_CLUSTER['rayVersion']}" in (ROOT / "constraints.txt").read_text()
+
+
+def test_the_mlflow_servers_command_line_parses():
+    from mlflow.cli import server
+
+    (container,) = of_kind("Deployment")[0]["template"]["spec"]["containers"]
+    assert server.make_context("server", list(container["args"])).params["app_name"] == "basic-auth"
+
+
+@pytest.mark.parametrize(("ended", "status"), [("SUCCEEDED", 0), ("FAILED", 1)])
+def test_the_schedule_never_overlaps_and_ends_as_its_ray_job_does(ended, status):
+    (cron,) = of_kind("CronJob")
+    assert cron["concurrencyPolicy"] == "Forbid"
+    *shell, script = cron["jobTemplate"]["spec"]["template"]["spec"]["containers"][0]["command"]
+    stand_ins = f'sleep() {{ :; }}; kubectl() {{ case "$*" in *Deployment*) echo Complete;; *) echo {ended};; esac; }}'
+    assert subprocess.run([*shell, f"{stand_ins}\n{script}"], timeout=10).returncode == status
+
+
+def test_nothing_is_exposed_and_no_secret_is_written_down():
+    assert {service.get("type", "ClusterIP") for service in of_kind("Service")} == {"ClusterIP"}
+    assert (RAY_CLUSTER["authOptions"]["mode"], RAY_CLUSTER["headGroupSpec"]["serviceType"]) == (
+        "token",
+        "ClusterIP",
+    )
+    pods = [spec["template"] for spec in of_kind("Deployment") + of_kind("StatefulSet")] + RAY_PODS
+    variables = [entry for pod in pods for box in pod["spec"]["containers"] for entry in box.get("env", ())]
+    secrets = [entry for entry in variables if re.search("PASSWORD|SECRET|TOKEN", entry["name"])]
+    assert secrets
+    assert all("secretKeyRef" in entry.get("valueFrom", {}) for entry in secrets)
+
+
+def test_the_image_copies_files_that_exist_and_are_not_ignored():
+    lines = (FOLDER / "Dockerfile").read_text().splitlines()
+    copied = [name for line in lines if line.startswith("COPY") for name in line.split()[1:-1]]
+    let_in = (ROOT / ".dockerignore").read_text().split()
+    assert copied
+    assert all((ROOT / name).exists() and f"!{name}" in let_in for name in copied)
