@@ -7,6 +7,7 @@ batches, loss and optimiser, without its shuffling, logging or evaluation.
 import json
 import sys
 import time
+import warnings
 
 import torch
 from recbole.config import Config
@@ -16,6 +17,7 @@ from recbole.utils import get_model
 BATCH_SIZES = (256, 512, 1024, 2048)
 EXAMPLES = 2048
 
+warnings.simplefilter("ignore", FutureWarning)
 folder, name = sys.argv[1:]
 del sys.argv[1:]  # RecBole reads the command line
 torch.set_num_threads(1)

@@ -210,7 +210,8 @@ def retrain(
     search = Search(trials, time_budget, space, parallel)
     policy = ops.Policy(window, holdout, margin, warm, accept_change)
     with terminal.progress() as progress:
-        request = Request(**given | {"model": model or ops.usual_model(registered, data, columns)})
+        given["model"] = model or ops.usual_model(registered, data, columns)
+        request = Request(**given)
         decision = ops.retrain(registered, request, search if search != Search() else None, policy, progress)
     pages.print_json(asdict(decision)) if json else pages.print_decision(registered, decision)
 

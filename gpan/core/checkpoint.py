@@ -23,6 +23,7 @@ class Epoch:
     examples: int
     seconds: float
     """Wall time of the training loop, batching included and validation not."""
+    validation_seconds: float = 0.0
 
 
 @dataclass(frozen=True)

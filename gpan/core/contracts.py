@@ -90,6 +90,8 @@ class Step:
     examples: Tensor
     share: slice
     rng: np.random.Generator
+    on_host: Tensor | None = None
+    """`examples` again, where those are on a GPU: the host can work out shapes without waiting for it."""
 
 
 class Model(nn.Module, ABC, Generic[P]):

@@ -83,10 +83,13 @@ class Queries(Tensors):
         """Each query cut to its last `count` entries."""
         return replace(self, start=torch.maximum(self.start, self.end - count))
 
-    def entries(self) -> tuple[Tensor, Tensor, Tensor]:
-        """For every entry, query by query: its query, its value, and how many entries follow it there."""
+    def entries(self, count: int | None = None) -> tuple[Tensor, Tensor, Tensor]:
+        """For every entry, query by query: its query, its value, and how many entries follow it there.
+
+        Knowing their `count` spares the host a wait for a GPU.
+        """
         lengths = self.lengths
-        query = torch.repeat_interleave(lengths)
+        query = torch.repeat_interleave(lengths, output_size=count)
         back = lengths.cumsum(0)[query] - 1 - torch.arange(len(query), device=query.device)
         return query, self.values[self.end[query] - 1 - back], back
 

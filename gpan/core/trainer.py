@@ -92,7 +92,7 @@ def fit(
         loss = _train_epoch(model, loss_of, optimizer, train, number, group, on_step)
         seconds = time.perf_counter() - started
         metrics = {"train/loss": loss} | _validate(model, val, group, metric)
-        epoch = Epoch(number, metrics, len(train), seconds)
+        epoch = Epoch(number, metrics, len(train), seconds, time.perf_counter() - started - seconds)
         best, weights = epoch, _weights(model)
         if history and val:
             best = max(history.best, epoch, key=lambda e: model.task.goals[metric] * e.metrics[metric])
@@ -118,15 +118,16 @@ def _train_epoch(
     config, device = model.config.train, group.device
     steps = steps_per_epoch(len(train), config.batch_size, group.size)
     rng = np.random.default_rng([model.config.seed, number])
-    batches = torch.from_numpy(rng.permutation(len(train))).to(device).tensor_split(steps)
+    order = torch.from_numpy(rng.permutation(len(train)))
+    batches = zip(order.to(device).tensor_split(steps), order.tensor_split(steps), strict=True)
     autocast = torch.autocast(device.type, torch.bfloat16, enabled=uses_bf16(config.precision, device))
     total = torch.zeros((), dtype=torch.float64, device=device)
     model.train()
     with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
         torch.manual_seed(int(rng.integers(2**62)) + group.rank)  # dropout differs by worker
-        for step, examples in enumerate(batches, start=(number - 1) * steps):
+        for step, (examples, on_host) in enumerate(batches, start=(number - 1) * steps):
             with autocast:
-                loss = loss_of(train, Step(examples, group.share(len(examples)), rng))
+                loss = loss_of(train, Step(examples, group.share(len(examples)), rng, on_host))
             (loss * (group.size / len(examples))).backward()
             optimizer.step(learning_rate(config, step, steps), group)
             total += loss.detach()

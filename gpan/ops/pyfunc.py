@@ -65,8 +65,9 @@ class Served:
         try:
             if len(request) * min(params["k"] or 0, len(self.recommender.vocabularies["items"])) > MAX_ROWS:
                 raise InputError(f"Queries times k must be at most {MAX_ROWS:,}. Send several requests.")
-            allow = None if list(params["allow"]) == EVERYTHING else params["allow"]
-            return self.recommender.recommend(request["query"].tolist(), **params | {"allow": allow})
+            if list(params["allow"]) == EVERYTHING:
+                params = {name: value for name, value in params.items() if name != "allow"}
+            return self.recommender.recommend(request["query"].tolist(), **params)
         except InputError as error:
             raise MlflowException.invalid_parameter_value(str(error)) from error
 

@@ -38,15 +38,16 @@ class SessionBatch:
     """[bins, width, width]: whether they also hold the same item."""
 
     @classmethod
-    def of(cls, prefixes: Queries) -> Self:
-        """At least one of `prefixes` must have a click."""
+    def of(cls, prefixes: Queries, host_lengths: Tensor | None = None) -> Self:
+        """At least one of `prefixes` must have a click. Every shape follows from `host_lengths`."""
         lengths = prefixes.lengths
-        prefix, item, back = prefixes.entries()
-        runs = 1 << torch.frexp((lengths - 1).clamp(min=0).float()).exponent.long()
-        runs, order = runs.sort(descending=True, stable=True)
+        host_lengths = lengths.cpu() if host_lengths is None else host_lengths
+        prefix, item, back = prefixes.entries(int(host_lengths.sum()))
+        runs, order = _runs(lengths).sort(descending=True, stable=True)
         first_slot = torch.empty_like(runs).scatter_(0, order, runs.cumsum(0) - runs)
-        slot = first_slot[prefix] + lengths[prefix] - 1 - back
-        width, used = torch.stack([runs[0], runs.sum()]).tolist()
+        slot = (first_slot + lengths - 1)[prefix] - back
+        host_runs = _runs(host_lengths)
+        width, used = int(host_runs.max()), int(host_runs.sum())
         slots = torch.arange(-(-used // width) * width, device=slot.device)
 
         click = torch.zeros_like(slots).index_copy_(0, slot, slots[: len(slot)]).view(-1, width)
@@ -68,6 +69,11 @@ class SessionBatch:
     def sum(self, clicks: Tensor) -> Tensor:
         """[clicks, dim] -> [prefixes, dim]"""
         return clicks.new_zeros(len(self.lengths), clicks.shape[1]).index_add_(0, self.prefix, clicks)
+
+
+def _runs(lengths: Tensor) -> Tensor:
+    """Each length rounded up to a power of two."""
+    return 1 << torch.frexp((lengths - 1).clamp(min=0).float()).exponent.long()
 
 
 def _equal(slots: Tensor) -> Tensor:

@@ -7,11 +7,11 @@ from typing import cast
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from gpan.core.config import RunConfig, Section, TrainConfig, setting
 from gpan.core.contracts import Scorer, Step
 from gpan.core.dataset import Queries
+from gpan.core.dropout import Dropout
 from gpan.core.optimizer import Table
 from gpan.core.ranking import piece_rows
 from gpan.sessions.batch import SessionBatch
@@ -43,22 +43,28 @@ class NeuralSessionModel(SessionModel):
         self.shape = shape = cast(NeuralConfig, config.model)
         self.negatives = cast(SoftmaxTrainConfig, config.train).negatives
         self.items = Table(sizes["items"], shape.dim, shape.init_std, sparse=self.negatives > 0)
+        self.dropout = Dropout(shape.dropout)
 
     @abstractmethod
     def encode(self, clicks: Tensor, batch: SessionBatch) -> tuple[Tensor, Tensor | None]:
         """[clicks, dim] -> [prefixes, dim], and [clicks] to add to the clicked items' scores, if any."""
 
+    def observe(self, train: Examples) -> None:
+        super().observe(train)
+        self._host_lengths = train.prefixes.last(self.shape.window).lengths.cpu()
+
     def forward(self, train: Examples, step: Step) -> Tensor:
-        prefixes, targets = (
-            train.prefixes[step.examples].last(self.shape.window),
-            train.targets[step.examples],
-        )
-        batch = SessionBatch.of(prefixes[step.share])
+        prefixes = train.prefixes[step.examples].last(self.shape.window)
+        targets = train.targets[step.examples]
+        lengths = prefixes.lengths if step.on_host is None else self._host_lengths[step.on_host]
+        batch = SessionBatch.of(prefixes[step.share], lengths[step.share])
         if not self.negatives:
             rows = self._scaled(self.items.weight)
             queries, bonus = self._queries(batch, rows, batch.item)
             return softmax_loss(queries, rows, targets[step.share], bonus, None)
-        own = torch.cat([prefixes.entries()[1], targets])  # of the whole batch, on every worker
+        own = torch.cat(
+            [prefixes.entries(int(lengths.sum()))[1], targets]
+        )  # of the whole batch, on every worker
         sample = Candidates.draw(own, self.sizes["items"], self.negatives, step.rng)
         rows = self._scaled(self.items.take(sample.items))
         queries, bonus = self._queries(batch, rows, sample.column(batch.item))
@@ -92,7 +98,7 @@ class NeuralSessionModel(SessionModel):
     def _queries(self, batch: SessionBatch, rows: Tensor, column: Tensor) -> tuple[Tensor, Bonus | None]:
         clicks = rows.index_select(0, column)
         if self.shape.input_dropout:
-            clicks = F.dropout(clicks, self.shape.dropout, self.training)
+            clicks = self.dropout(clicks)
         vectors, extra = self.encode(clicks, batch)
         if self.shape.cosine:
             vectors = _unit(vectors) * self.shape.cosine

@@ -1,14 +1,17 @@
 """Cross-entropy over the catalogue or a sample of it, without ever holding all the logits."""
 
-import math
 from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from gpan.core.ranking import piece_rows
+
+GPU_PIECES = 16
+"""A GPU takes this many cache-sized pieces at once."""
 
 
 @dataclass(frozen=True)
@@ -30,39 +33,52 @@ class Bonus:
 
 @dataclass(frozen=True)
 class Candidates:
-    """The items that one step scores: the batch's own, counted exactly, then draws from the rest."""
+    """The items that one step scores: the batch's own, counted exactly, then draws from the rest.
+
+    The rest is cut into equal runs with one draw from each, which stands for its run. Items are numbered
+    in a random order, so a run is a random set; and no draw can repeat another.
+    """
 
     items: Tensor
-    exact: int
-    log_weight: float
-    """Added to a draw's logit, since it stands for `exp(log_weight)` items."""
+    own: Tensor
+    """The batch's own items, ascending, then numbers past the catalogue."""
+    log_weights: Tensor
+    """Added to each candidate's logit."""
 
     @classmethod
-    def draw(cls, own: Tensor, catalogue: int, negatives: int, rng: np.random.Generator) -> Self:
-        own = own.unique()
-        rest = catalogue - len(own)
-        count = min(negatives, rest)
-        drawn = torch.from_numpy(np.sort(rng.choice(rest, count, replace=False, shuffle=False))).to(
-            own.device
-        )
+    def draw(cls, clicked: Tensor, catalogue: int, negatives: int, rng: np.random.Generator) -> Self:
+        """No shape depends on a GPU's data: there, the room that repeated items leave goes to more draws."""
+        ordered = clicked.sort().values
+        distinct = F.pad((ordered.diff() > 0).cumsum(0), (1, 0))
+        exact = distinct[-1] + 1
+        size = min(catalogue, negatives + (int(exact) if clicked.is_cpu else len(clicked)))
+        place = torch.arange(size, device=clicked.device)
+        own = (place + catalogue).scatter_(0, distinct, ordered)
+
+        rest, draws, run = catalogue - exact, (size - exact).clamp(min=1), (place - exact).clamp(min=0)
+        first = run * rest // draws
+        span = (run + 1) * rest // draws - first
+        luck = torch.from_numpy(rng.random(size))
+        luck = (luck.pin_memory() if clicked.is_cuda else luck).to(clicked.device, non_blocking=True)
+        nth = first + (luck * span).long()
         # The n-th item outside `own` lies past as many own items as have at most n others before them.
-        drawn += torch.searchsorted(own - torch.arange(len(own), device=own.device), drawn, right=True)
-        return cls(torch.cat([own, drawn]), len(own), math.log(rest / count) if count else 0.0)
+        drawn = nth + torch.searchsorted(own - place, nth, right=True)
+        is_own = place < exact
+        return cls(torch.where(is_own, own, drawn), own, torch.where(is_own, 1, span).log())
 
     def column(self, items: Tensor) -> Tensor:
         """Where some of the batch's own items stand among the candidates."""
-        return torch.searchsorted(self.items[: self.exact], items)
+        return torch.searchsorted(self.own, items)
 
 
 def softmax_loss(
     queries: Tensor, items: Tensor, targets: Tensor, bonus: Bonus | None, sample: Candidates | None
 ) -> Tensor:
     """[n, dim] queries, [columns, dim] items, [n] target columns -> the summed cross-entropy."""
-    device = queries.device.type
+    device = "cuda" if queries.is_cuda else "cpu"
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else items.dtype
     with torch.autocast(device, enabled=False):
-        value = bonus.value if bonus else None
-        arguments = queries.to(dtype), items.to(dtype), value, targets, bonus, sample
+        arguments = queries.to(dtype), items.to(dtype), bonus and bonus.value, targets, bonus, sample
         loss: Tensor = _Loss.apply(*arguments)  # type: ignore[no-untyped-call]
     return loss
 
@@ -80,7 +96,7 @@ class _Loss(torch.autograd.Function):
         bonus: Bonus | None,
         sample: Candidates | None,
     ) -> Tensor:
-        rows = len(queries) if queries.is_cuda and sample else piece_rows(len(items))
+        rows = piece_rows(len(items)) * (1 if queries.is_cpu else GPU_PIECES)
         exact = torch.promote_types(queries.dtype, torch.float32)
         buffer = queries.new_empty(min(rows, len(queries)), len(items))
         d_queries, d_items = torch.empty_like(queries), torch.empty_like(items)
@@ -91,7 +107,7 @@ class _Loss(torch.autograd.Function):
             target = targets[part, None]
             piece = torch.mm(queries[part], items.T, out=buffer[: len(target)]).to(exact)
             if sample:
-                piece[:, sample.exact :] += sample.log_weight
+                piece += sample.log_weights
             added = bonus.add_to(piece, start) if bonus else None
             torch.softmax(piece, 1, out=piece)
             chances[part] = piece.gather(1, target)

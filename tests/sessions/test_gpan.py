@@ -7,6 +7,8 @@ from torch.nn import functional as F
 
 from gpan.catalog.models import configure
 from gpan.core.contracts import Step
+from gpan.core.group import Group
+from gpan.core.optimizer import RowAdam
 from gpan.core.trainer import build
 from gpan.sessions.models.gpan import GPAN
 from tests.sessions import reference
@@ -77,3 +79,18 @@ def test_a_long_session_is_its_recent_window():
     long = [*np.random.default_rng(0).integers(ITEMS, size=10_000)]
     both = all_scores(model, numbered([long, long[-10:]], ITEMS).prefixes)
     torch.testing.assert_close(both[0], both[1])
+
+
+@pytest.mark.parametrize("negatives", [0, 5])
+def test_a_step_never_reads_a_value_from_its_device(negatives):
+    """Meta tensors have shapes and no values, so whatever would make the host wait for a GPU fails here."""
+    model, meta = random_model("default", **{"train.negatives": negatives}).float(), torch.device("meta")
+    train, examples = numbered([[1, 2, 1, 3], [4, 5], [6, 6, 6]], ITEMS), torch.tensor([2, 0])
+    model.observe(train)
+    step = Step(examples.to(meta), slice(None), np.random.default_rng(0), on_host=examples)
+    model.to(meta).train()(train.to(meta), step).backward()
+    assert model.w4.weight.grad.is_meta
+    if negatives:
+        rows = RowAdam(model.items, 0.1, decoupled=True)
+        rows.step(0.1, Group(device=meta))
+        assert model.items.taken is None

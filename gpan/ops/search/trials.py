@@ -90,7 +90,7 @@ class Trials:
             self.metric: self.value(trial),
             **trial.params,
             "epochs": len(epochs),
-            "seconds": sum(epoch.seconds for epoch in epochs),
+            "seconds": sum(epoch.seconds + epoch.validation_seconds for epoch in epochs),
             "error": trial.error,
         }
 

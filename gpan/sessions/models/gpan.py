@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from gpan.core.config import RunConfig, Value, setting
+from gpan.core.dropout import Dropout
 from gpan.core.errors import InputError
 from gpan.sessions.batch import SessionBatch
 from gpan.sessions.data import SessionDataConfig
@@ -88,7 +89,7 @@ class SelfAttentionBlock(nn.Module):
         self.heads, self.scale = heads, dim**-0.5
         self.qkv = nn.Linear(dim, 3 * dim, bias=False)
         self.w5, self.w6 = nn.Linear(dim, dim), nn.Linear(dim, dim)
-        self.dropout = nn.Dropout(dropout)
+        self.dropout = Dropout(dropout)
         self.w8 = nn.Linear(dim, dim, bias=False)
 
     def forward(self, clicks: Tensor, batch: SessionBatch, *, read_out: bool) -> Tensor:

@@ -1,0 +1,16 @@
+"""Dropout that is quick on a CPU, where torch's own spends a whole random number on each value."""
+
+import torch
+from torch import Tensor, nn
+
+LEVELS = 1 << 16
+
+
+class Dropout(nn.Dropout):
+    def forward(self, input: Tensor) -> Tensor:
+        if not (self.training and self.p and input.is_cpu):
+            return super().forward(input)
+        words = torch.empty(-(-input.numel() // 4), dtype=torch.long).random_(-(2**63), None)
+        dice = words.view(torch.int16)[: input.numel()].view(input.shape)
+        dropped = min(round(self.p * LEVELS), LEVELS - 1)
+        return input * (dice >= dropped - LEVELS // 2).to(input.dtype).mul_(LEVELS / (LEVELS - dropped))
