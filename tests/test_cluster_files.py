@@ -70,7 +70,8 @@ def test_the_schedule_never_overlaps_and_ends_as_its_ray_job_does(ended, status)
     (cron,) = of_kind("CronJob")
     assert cron["concurrencyPolicy"] == "Forbid"
     *shell, script = cron["jobTemplate"]["spec"]["template"]["spec"]["containers"][0]["command"]
-    stand_ins = f'sleep() {{ :; }}; kubectl() {{ case "$*" in *Deployment*) echo Complete;; *) echo {ended};; esac; }}'
+    answer = f'case "$*" in *Deployment*) echo Complete;; *) echo {ended};; esac'
+    stand_ins = f"sleep() {{ :; }}; kubectl() {{ {answer}; }}"
     assert subprocess.run([*shell, f"{stand_ins}\n{script}"], timeout=10).returncode == status
 
 

@@ -14,6 +14,8 @@ from typing import Any
 
 import fsspec
 import psutil
+from fsspec.implementations.arrow import ArrowFSWrapper
+from pyarrow import fs
 
 from gpan.core.errors import InputError
 
@@ -58,9 +60,7 @@ def fetch(data: str | Path) -> Iterator[File]:
     """The files that `data` names, in the order of their names, still packed."""
     text = str(data)
     try:
-        system, root = fsspec.core.url_to_fs(
-            text if is_url(text) else str(Path(text).expanduser().absolute())
-        )
+        system, root = _locate(text)
         sizes = _listing(system, root, text)
         _check_size(shown(text), sum(sizes.values()))
         for path in sorted(sizes, key=_natural):
@@ -89,6 +89,13 @@ def is_workbook(content: bytes) -> bool:
     if not content.startswith(b"PK\x03\x04"):
         return content.startswith(b"\xd0\xcf\x11\xe0")
     return not {"xl/workbook.xml", "content.xml"}.isdisjoint(zipfile.ZipFile(BytesIO(content)).namelist())
+
+
+def _locate(text: str) -> tuple[Any, str]:
+    if text.startswith(("s3://", "gs://")):  # Arrow has these built in; fsspec would need a package for each
+        store, root = fs.FileSystem.from_uri(text)
+        return ArrowFSWrapper(store), root
+    return fsspec.core.url_to_fs(text if is_url(text) else str(Path(text).expanduser().absolute()))  # type: ignore[no-any-return]
 
 
 def _listing(system: Any, root: str, text: str) -> dict[str, int]:

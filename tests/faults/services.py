@@ -17,6 +17,16 @@ from tests.commands import BIN, ROOT, background, free_port, head_command, liste
 
 BUCKET = "your-bucket"
 MANIFESTS = ROOT / "cluster" / "kubernetes"
+# `ray start --address` will not join a cluster while it is kept to loopback.
+NODE = """
+import signal, sys
+from ray._private.node import Node
+from ray._private.parameter import RayParams
+ports = {"min_worker_port": 0, "max_worker_port": 0, "dashboard_agent_listen_port": 0}
+node = Node(RayParams(gcs_address=sys.argv[1], node_ip_address="127.0.0.1", num_cpus=1, **ports), head=False)
+print("joined", flush=True)
+signal.pause()
+"""
 
 
 def program(name):
@@ -112,20 +122,23 @@ def ray_head(folder, *flags):
 
 @contextmanager
 def ray_node(folder, address):
-    """A node of one CPU that sees an empty disk wherever the head keeps anything: all of that is in `folder`."""
+    """A node of one CPU that sees an empty disk in place of `folder`, where the head keeps everything."""
     log = folder / f"node-{secrets.token_hex(4)}.log"
     hide = f'mount -t tmpfs tmpfs {folder} && mkdir -p "$HOME" "$TMPDIR" && exec "$@"'
-    start = [
-        BIN / "ray",
-        "start",
-        "--block",
-        f"--address={address}",
-        "--node-ip-address=127.0.0.1",
-        "--num-cpus=1",
+    command = [
+        "unshare",
+        "--map-root-user",
+        "--mount",
+        "sh",
+        "-c",
+        hide,
+        "sh",
+        BIN / "python",
+        "-c",
+        NODE,
+        address,
     ]
-    command = ["unshare", "--map-root-user", "--mount", "sh", "-c", hide, "sh", *start]
-    environment = os.environ | ray_environment() | {"RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S": "0"}
-    with background([*command, f"--dashboard-agent-listen-port={free_port()}"], log, env=environment) as node:
-        until(lambda: "Ray runtime started" in log.read_text() or node.poll() is not None)
+    with background(command, log, env=os.environ | ray_environment()) as node:
+        until(lambda: "joined" in log.read_text() or node.poll() is not None)
         assert node.poll() is None, log.read_text()
         yield node

@@ -76,7 +76,11 @@ def test_an_autoscalers_node_is_awaited(folder, monkeypatch, version_2):
 AUTOSCALER = """
 cluster_name: fake
 max_workers: 1
-provider: {type: fake_multinode, use_node_id_as_ip: true, disable_node_updaters: true, disable_launch_config_check: true}
+provider:
+  type: fake_multinode
+  use_node_id_as_ip: true
+  disable_node_updaters: true
+  disable_launch_config_check: true
 head_node_type: ray.head.default
 available_node_types:
   ray.head.default: {resources: {CPU: 0}, node_config: {}, max_workers: 0}

@@ -1,4 +1,4 @@
-"""`mlflow models serve` on a registered champion, where neither Ray nor the installed gpan can be imported."""
+"""`mlflow models serve` on a champion, where neither Ray nor the installed gpan can be imported."""
 
 import os
 
