@@ -13,10 +13,11 @@ from numpy.typing import NDArray
 
 from gpan.core.errors import InputError
 from gpan.ingest.columns import CLOCK, Roles, find_roles
-from gpan.ingest.ids import without_points
+from gpan.ingest.ids import check_letters, without_points
 from gpan.ingest.names import Choice
 from gpan.ingest.table import BadCell, Column, Table, flags, joined, tidy
 
+_IDS = ("session", "user", "item")
 _REMEDIES = {
     "item": ", or keep only the events that have one with data.event_types",
     "session": ", or make sessions from visitors with --columns session=none",
@@ -63,6 +64,13 @@ class Cells:
             )
         if remarks := sum(table.remarks for table in tables) + sum(map(np.count_nonzero, headers)):
             notes["passed over"] = f"titles, comments and repeated headers: {remarks:,}"
+        for table, own in parts:
+            for role in _IDS if table.assumed or choice.encoding else ():
+                if role in shared:
+                    with cls([(table, own)], {role: table.columns[own[role]]}).reading(role) as column:
+                        check_letters(column, table.assumed)
+            if table.assumed:
+                notes["encoding"] = f"not UTF-8, so read as {table.assumed} (--columns encoding=NAME)"
         return cls(parts, columns).without(np.concatenate(filler)), notes
 
     def __len__(self) -> int:
@@ -122,4 +130,4 @@ def _column(table: Table, roles: Roles, role: str) -> Column:
         day, clock = (tidy(part).cast(pa.string()) for part in (column, table.columns[roles[CLOCK]]))
         day = pc.replace_substring_regex(day, r"[ T]00:00(:00(\.0+)?)?$", "")
         return pc.binary_join_element_wise(day, clock, " ")
-    return without_points(column) if role in ("session", "user", "item") else column
+    return without_points(column) if role in _IDS else column

@@ -2,11 +2,13 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 
 from gpan.core.errors import InputError
-from gpan.ingest.names import ROLES, USUAL, Choice, plain
-from gpan.ingest.table import Table
-from gpan.ingest.times import time_kind
+from gpan.ingest.dates import DAY
+from gpan.ingest.names import ROLES, USUAL, VISITOR, Choice, plain
+from gpan.ingest.table import SAMPLE, BadCell, Table
+from gpan.ingest.times import parse_times, time_kind
 
 Roles = dict[str, int]
 
@@ -50,6 +52,8 @@ def find_roles(table: Table, task: str, choice: Choice) -> Roles:
         for role in free:
             optional = role in ("order", "type") or (role == "user" and "session" in roles)
             roles |= _by_name(table, role, roles, task, optional)
+        if "time" in free and "time" in roles:
+            _check_count(table, roles)
         roles |= _clock(table, roles) if "time" in roles and "time" in _USED[task] else {}
     elif not choice.numbered:
         layout = {"user": 0} if task == "users" and len(table.columns) == 1 else _known_layout(table)
@@ -98,7 +102,7 @@ def _by_name(table: Table, role: str, taken: Roles, task: str, optional: bool) -
         usual, rank = USUAL.get(plain(name), ("", 0))
         if usual == role and column not in taken.values():
             # Every click has a visitor, but only those of people who signed in have a user.
-            ranks[column] = -1 if (role, rank) == ("user", 1) and "session" in _USED[task] else rank
+            ranks[column] = -1 if (role, rank) == VISITOR and "session" in _USED[task] else rank
     filled = {n: rank for n, rank in ranks.items() if table.sample(n)} or ({} if optional else ranks)
     best = [column for column, rank in filled.items() if rank == min(filled.values())]
     if role == "time" and len(filled) > 1 and _days_only(table.sample(best[0])):
@@ -111,6 +115,19 @@ def _by_name(table: Table, role: str, taken: Roles, task: str, optional: bool) -
             f"Choose with --columns {role}={table.label(best[0])}, or by the column's number."
         )
     return {role: best[0]} if best else {}
+
+
+def _check_count(table: Table, roles: Roles) -> None:
+    """Small numbers called `time` may be a duration or a time of day, where another column has dates."""
+    own = table.sample(roles["time"])
+    if _mostly(r"\d{1,7}([.,]\d+)?", own) and not _mostly(r"4\d{4}[.,]\d+", own):  # a spreadsheet's days
+        for n in range(len(table.columns)):
+            if n not in roles.values() and time_kind(table.sample(n)) == "date":
+                raise InputError(
+                    f"{table.name}: {_either(table, [roles['time'], n])} could be the time. Choose with "
+                    f"--columns time={table.label(n)}; add order={table.label(roles['time'])} if that orders "
+                    "the events of one day."
+                )
 
 
 def _clock(table: Table, roles: Roles) -> Roles:
@@ -130,9 +147,21 @@ def _clock(table: Table, roles: Roles) -> Roles:
             f"Choose with --columns time={table.label(clocks[0])}."
         )
     fuller = [
-        n for n, cells in others.items() if len(cells) == len(own) and all(map(str.startswith, cells, own))
+        n
+        for n, cells in others.items()
+        if len(cells) == len(own)
+        and (all(map(str.startswith, cells, own)) or (time_kind(cells) and _same_days(table, time, n)))
+        and not _days_only(cells)
     ]
     return {CLOCK: clocks[0]} if clocks else {"time": fuller[0]} if fuller else {}
+
+
+def _same_days(table: Table, days: int, times: int) -> bool:
+    """Whether the first times fall on the days beside them, in some zone."""
+    with suppress(BadCell):
+        day, time = (parse_times(table.columns[n][:SAMPLE])[0] for n in (days, times))
+        return bool((abs(time - day - DAY // 2) <= DAY).all())
+    return False
 
 
 def _unnamed_time(table: Table, taken: Roles) -> Roles:

@@ -60,11 +60,14 @@ def _days(texts: Sequence[str], dates: str | None) -> tuple[Times, str]:
     fields = [_DIGITS.fullmatch(text) for text in texts]
     pairs = {row: (int(f[1]), int(f[3]), f[2]) for row, f in enumerate(fields) if f and len(f[1]) < 3}
     if dates is None:
-        short = [f for f in fields if f and len(f[1]) == len(f[4]) == 2 and f[2] == "-"]
-        if short and len(short) == len(pairs) and all(int(f[3]) <= 12 and int(f[4]) <= 31 for f in short):
+        short = [f for f in fields if f and len(f[1]) == len(f[4]) == 2]
+        # Year-first is usual with dashes. With other marks, the sign is more years than days of the month.
+        likely = any(f[2] == "-" for f in short) or len({f[4] for f in short}) > len({f[1] for f in short})
+        if likely and len(short) == len(pairs) and all(int(f[3]) <= 12 and int(f[4]) <= 31 for f in short):
             raise BadCell(
                 min(pairs),
-                "could have its year first or last. Add --columns dates=year-first or dates=day-first.",
+                "could have its year first or last. "
+                "Add --columns dates=year-first, day-first or month-first.",
             )
         sure = [a > 12 for a, b, _ in pairs.values() if (a > 12) != (b > 12)]
         unsure = [row for row, (a, b, mark) in pairs.items() if a != b and mark != "." and max(a, b) <= 12]

@@ -20,6 +20,7 @@ from gpan.ingest.times import is_time
 SEPARATORS = ("\t", ";", ",", "|", "::", " ")
 """A tie goes to the earlier: a file with decimal commas splits evenly at its commas too."""
 HEAD_ROWS, HEAD_BYTES, BATCH = 100, 1 << 20, 50_000
+_GAPS = ("null", "na", "n/a", "nan", "nat", "none", "\\n")
 Row = tuple[int, list[str]]
 """The line on which it starts, and its cells."""
 
@@ -45,15 +46,16 @@ def find_layout(rows: Sequence[list[str]], choice: Choice) -> Layout:
     if not filled:
         return Layout(None, len(rows), 0, 0, 0, 0)
     width = Counter(len(rows[n]) for n in reversed(filled)).most_common(1)[0][0]
-    timed = {n for n in filled if any(map(is_time, rows[n]))}
-    events = [n for n in filled if n in timed and _filled(rows[n]) == len(rows[n]) == width > 2]
-    above = [n for n in filled if n not in timed and (len(events) < 2 or n < events[1])]
+    places = [int(given) - 1 for given in choice.named.values() if given.isdigit()]
+    sure = {n for n in filled if any(map(is_time, rows[n])) or _is_event(rows[n], rows[n + 1 :], places)}
+    events = [n for n in filled if n in sure and _filled(rows[n]) == len(rows[n]) == width > 2]
+    above = [n for n in filled if n not in sure and (len(events) < 2 or n < events[1])]
     roles = Counter({n: len({choice.role(cell[:100]) for cell in rows[n]} - {None}) for n in above})
     top = max(filled, key=roles.__getitem__)
     if roles[top] < 2:
         top = next((n for n in filled if _filled(rows[n]) >= min(2, width)), filled[0])
     below = [rows[n] for n in filled if n > top]
-    named = roles[top] >= 2 or _is_header(rows[top], below, roles[top], choice)
+    named = roles[top] >= 2 or (top not in sure and _is_header(rows[top], below, roles[top], places, choice))
     width = len(rows[top]) if named else width
     even = sum(len(row) == width for row in below) / max(1, len(below))
     header = [cell.strip() for cell in rows[top]] if named else None
@@ -147,12 +149,30 @@ def _filled(cells: Sequence[str]) -> int:
     return sum(bool(cell.strip()) for cell in cells)
 
 
-def _is_header(row: list[str], below: Sequence[list[str]], roles: int, choice: Choice) -> bool:
+def _is_event(row: list[str], below: Sequence[list[str]], places: Sequence[int]) -> bool:
+    """Whether a row has, in a column that the user gave by number, what no header has.
+
+    That is a number, a mark for a gap, or a cell that a later event has too.
+    """
+    for place in (place for place in places if 0 <= place < len(row) and row[place].strip()):
+        cell = row[place]
+        again = (other for other in below if other[place : place + 1] == [cell])
+        if _is_value(cell) or cell.strip().lower() in _GAPS or any(other[1:] != row[1:] for other in again):
+            return True
+    return False
+
+
+def _is_header(
+    row: list[str], below: Sequence[list[str]], roles: int, places: Sequence[int], choice: Choice
+) -> bool:
     """Whether a first row with hardly a known name is a header: it has words where the next has values."""
     if any(map(_is_value, row)) or roles or not below:
         return bool(roles) and not any(map(_is_value, row))
-    if choice.numbered:  # an id may be a word in one row and a number in the next; a time or a rating may not
-        return any(map(is_time, below[0])) or ("rating" in choice.named and any(map(_is_value, below[0])))
+    if places:  # an id may be a word in one row and a number in the next; a time or a rating may not
+        first, *rest = (["".join(cells[n : n + 1]).strip() for n in places] for cells in (row, *below))
+        typed = any(map(is_time, below[0])) or ("rating" in choice.named and any(map(_is_value, below[0])))
+        words = not re.search(r"\d", "".join(first))
+        return all(first) and (typed or (words and all(re.search(r"\d", c) for cells in rest for c in cells)))
     return len(row) > 1 and any(map(_is_value, below[0]))
 
 

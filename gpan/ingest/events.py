@@ -21,7 +21,7 @@ from gpan.ingest.columns import has_ratings
 from gpan.ingest.files import fetch, shown, unpack
 from gpan.ingest.formats import read_frame, read_table
 from gpan.ingest.ids import parse_ids, sessions_of_users
-from gpan.ingest.names import Choice
+from gpan.ingest.names import USUAL, VISITOR, Choice, plain
 from gpan.ingest.numbers import parse_numbers
 from gpan.ingest.table import SAMPLE, Column, Table, as_text, encode, flags, tidy
 from gpan.ingest.times import COUNTED, parse_times, period
@@ -146,9 +146,10 @@ def _parsed(cells: Cells, choice: Choice, notes: dict[str, str]) -> pa.Table:
     roles = [role for role in cells.columns if role != "type" and not (owned and role == "user")]
     with ThreadPoolExecutor() as pool:  # Arrow works without the interpreter's lock
         values = dict(zip(roles, pool.map(parse, roles), strict=True))
-    if owned and (apart := sessions_of_users(values["session"], cells.columns["user"])) is not None:
+    visitors = owned and USUAL.get(plain(cells.labels()["user"])) == VISITOR
+    if owned and (apart := sessions_of_users(values["session"], cells.columns["user"], visitors)) is not None:
         values["session"] = apart
-        notes["session ids"] = "each user numbers their own, so a session is named USER/SESSION"
+        notes["session ids"] = "several users have the same, so a session is named USER/SESSION"
     if "time" in values:
         values["time"], way = values["time"]
         notes["period"] = f"{period(values['time'])} (read as {way})"

@@ -1,6 +1,7 @@
 """Each kind of file, told by its content and never by its name, as a Table."""
 
 import json
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from io import BytesIO, TextIOWrapper
@@ -29,21 +30,30 @@ def read_table(file: File, choice: Choice, limit: int | None = None) -> Table:
         return _parquet(file.name, file.take(), choice, limit)
     if is_workbook(file.content):
         return _workbook(file.name, file.take(), choice)
-    content = file.take()
-    if not content.isascii():  # which is UTF-8 as it stands, and spares two copies of a large file
-        content = (UnicodeDammit(content, user_encodings=["utf-8", "cp1252"]).unicode_markup or "").encode()
+    content, assumed = _utf8(file.take(), choice.encoding)
     start = content[:4096].decode(errors="ignore").lstrip()
     if "\0" in start:
         raise InputError(
             f"{file.name} has NUL bytes, so it is not text, Parquet or a workbook. Save it as CSV in UTF-8."
         )
-    if start.startswith("{") or (start.startswith("[") and start[1:].lstrip().startswith(("{", "]"))):
-        return _json(file.name, content, choice, limit)
-    return read_delimited(file.name, content, choice, limit)
+    read = _json if re.match(r"\{|\[\s*[{\]]", start) else read_delimited
+    return replace(read(file.name, content, choice, limit), assumed=assumed)
+
+
+def _utf8(content: bytes, encoding: str | None) -> tuple[bytes, str | None]:
+    """`content` as UTF-8, and the code page that had to be assumed for that."""
+    if encoding:  # a stray byte then costs only its own cell, and an id with one is refused
+        return content.decode(encoding, "replace").removeprefix("\ufeff").encode(), None
+    if content.isascii():  # which is UTF-8 as it stands, and spares two copies of a large file
+        return content, None
+    text = UnicodeDammit(content, user_encodings=["utf-8", "cp1252", "latin-1"])
+    used = text.original_encoding or ""
+    return (text.unicode_markup or "").encode(), None if used.startswith("utf") else used
 
 
 def read_frame(frame: pd.DataFrame, choice: Choice) -> Table:
-    if any(name is not None and name not in frame.columns for name in frame.index.names):
+    named = any(name is not None and name not in frame.columns for name in frame.index.names)
+    if named or (isinstance(frame.index, pd.DatetimeIndex) and frame.index.name is None):
         frame = frame.reset_index(allow_duplicates=True)
     columns = [_column(frame.iloc[:, number]) for number in range(frame.shape[1])]
     header = None if all(isinstance(name, int) for name in frame.columns) else list(map(str, frame.columns))
@@ -51,6 +61,8 @@ def read_frame(frame: pd.DataFrame, choice: Choice) -> Table:
 
 
 def _column(values: "pd.Series[Any]") -> Column:
+    if isinstance(values.dtype, pd.PeriodDtype):  # Arrow would keep only a period's number
+        values = values.dt.start_time
     try:
         column = pa.array(values, from_pandas=True)
     except (pa.ArrowException, OverflowError):  # mixed kinds, or integers past 64 bits
@@ -132,7 +144,7 @@ def _records(name: str, records: Iterable[tuple[int, Any]], unit: str, choice: C
         for line, record in records:
             if not isinstance(record, dict):
                 raise InputError(f"{name}, {unit} {line}: an event must be an object with named fields.")
-            for event in _events(record, choice):
+            for event in _events(record, choice, f"{name}, {unit} {line}"):
                 yield line, event
 
     lines: list[int] = []
@@ -147,7 +159,7 @@ def _records(name: str, records: Iterable[tuple[int, Any]], unit: str, choice: C
     return Table(name, list(chunks), [pa.chunked_array(chunk) for chunk in chunks.values()], lines, unit)
 
 
-def _events(record: dict[str, Any], choice: Choice) -> list[dict[str, Any]]:
+def _events(record: dict[str, Any], choice: Choice, place: str) -> list[dict[str, Any]]:
     """The record itself, or one for each entry of its list of events. An inner object's keys get a dot."""
     flat: dict[str, Any] = {}
     lists: dict[str, list[Any]] = {}
@@ -158,11 +170,21 @@ def _events(record: dict[str, Any], choice: Choice) -> list[dict[str, Any]]:
             lists[key] = value
         else:
             flat[key] = value
-    if lists and "item" not in map(choice.role, flat):
-        for key, entries in lists.items():
-            if choice.role(key) == "item" and not any(isinstance(entry, dict) for entry in entries):
-                beside = {k: v for k, v in lists.items() if len(v) == len(entries)}
-                return [flat | {k: v[n] for k, v in beside.items()} for n in range(len(entries))]
-            if entries and isinstance(entries[0], dict) and "item" in map(choice.role, entries[0]):
-                return [flat | (entry if isinstance(entry, dict) else {}) for entry in entries]
-    return [flat]
+    if not lists or "item" in map(choice.role, flat):
+        return [flat]
+    holders = [
+        key
+        for key, entries in lists.items()
+        if any("item" in map(choice.role, entry if isinstance(entry, dict) else [key]) for entry in entries)
+    ]
+    if len(holders) > 1:
+        raise InputError(
+            f"{place}: {' and '.join(holders)} each hold items. Export one list, with a type on each event."
+        )
+    if not holders:
+        return [flat]
+    entries = lists[holders[0]]
+    if any(isinstance(entry, dict) for entry in entries):
+        return [flat | (entry if isinstance(entry, dict) else {}) for entry in entries]
+    beside = {key: values for key, values in lists.items() if len(values) == len(entries)}
+    return [flat | {key: values[n] for key, values in beside.items()} for n in range(len(entries))]

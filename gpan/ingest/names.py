@@ -43,8 +43,11 @@ USUAL = {
     for rank, line in enumerate(lines)
     for name in line.split()
 }
+VISITOR = USUAL["visitorid"]
+"""The role and rank of ids that stand for a browser, signed in or not."""
 _SYNONYMS = {name: role for name, (role, _) in USUAL.items()} | {role: role for role in ROLES}
 _SKIP = ("", "skip", "none", "ignore")
+_OPTIONS = ("dates", "encoding")
 DATE_ORDERS = ("day-first", "month-first", "year-first")
 
 
@@ -64,6 +67,7 @@ class Choice:
     named: Mapping[str, str] = field(default_factory=dict)
     """By role: a column's name, its number from 1, or `none`."""
     dates: str | None = None
+    encoding: str | None = None
 
     @classmethod
     def parse(cls, text: str | None) -> Self:
@@ -72,9 +76,9 @@ class Choice:
             key, equals, value = (piece.strip() for piece in part.partition("="))
             if not equals and plain(key) in _SKIP:
                 continue
-            role = "dates" if plain(key) == "dates" else _SYNONYMS.get(plain(key))
+            role = plain(key) if plain(key) in _OPTIONS else _SYNONYMS.get(plain(key))
             if role is None:
-                error = unknown("--columns role", key, (*ROLES, "dates"))
+                error = unknown("--columns role", key, (*ROLES, *_OPTIONS))
                 raise InputError(
                     f"{error} Write item=NAME,time=NAME, or the roles in order: user,item,_,time."
                 )
@@ -84,7 +88,14 @@ class Choice:
         dates = named.pop("dates", None)
         if dates and dates.lower() not in DATE_ORDERS:
             raise unknown("--columns dates value", dates, DATE_ORDERS)
-        return cls(named, dates and dates.lower())
+        encoding = named.pop("encoding", None)
+        try:
+            b"a".decode(encoding or "utf-8", "replace")
+        except (LookupError, ValueError):
+            raise InputError(
+                f"--columns: {encoding!r} is no encoding. Give one such as utf-8, cp1251, shift_jis or gbk."
+            ) from None
+        return cls(named, dates and dates.lower(), encoding)
 
     @property
     def numbered(self) -> bool:

@@ -38,6 +38,8 @@ class Table:
     unit: str = "line"
     remarks: int = 0
     """Titles and comments that were passed over."""
+    assumed: str | None = None
+    """The code page that the text was read in, where it was no Unicode and the user named none."""
 
     def __len__(self) -> int:
         return len(self.lines)
@@ -64,6 +66,9 @@ def as_text(column: Column) -> Column:
         integers = pc.if_else(whole, column, 0).cast(pa.int64()).cast(pa.string())
         others = pc.if_else(pc.is_nan(column), "", column.cast(pa.string()))
         column = pc.if_else(whole, integers, others)
+    elif pa.types.is_decimal(column.type):
+        with suppress(pa.ArrowInvalid):  # warehouses give whole numbers nine or more decimals
+            column = column.cast(pa.decimal256(76, 0))
     elif pa.types.is_binary(column.type) or pa.types.is_fixed_size_binary(column.type):
         with suppress(pa.ArrowInvalid):  # older writers store text so, and others store raw ids
             return as_text(column.cast(pa.string()))

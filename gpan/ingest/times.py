@@ -19,12 +19,14 @@ COUNTED = "seconds from an unknown start"
 _EARLIEST, _LATEST = 1e8, 4.1e9
 _UNITS = ("seconds", "milliseconds", "microseconds", "nanoseconds")
 _SERIAL_1970, _SERIAL_2100 = 25_569, 73_051
-_COMPACT = r"^((?:19|20)\d\d)(0[1-9]|1[0-2])([0-2]\d|3[01])(?:T?([01]\d|2[0-3])([0-5]\d)([0-5]\d)?)?(Z?)$"
+_COMPACT_DAY = r"((?:19|20)\d\d)(0[1-9]|1[0-2])([0-2]\d|3[01])"
+_COMPACT = rf"^{_COMPACT_DAY}(?:[T_ ]?([01]\d|2[0-3])([0-5]\d)?([0-5]\d)?)?(Z?)(?:\.0)?$"
 _MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 _LOOKS = {
     "unix": re.compile(r"(1\d|[89])\d{8}(\d{3}){0,3}([.,]\d+)?$"),
     "date": re.compile(
-        rf"(\w+,? )?(\d{{4}}[-/.]\d\d?[-/.]\d\d?|(\d\d?[-/.]\d\d?[-/.]|\d\d?[-/ ]{_MONTH}[-/ ,]+"
+        rf"{_COMPACT_DAY}$"
+        rf"|(\w+,? )?(\d{{4}}[-/.]\d\d?[-/.]\d\d?|(\d\d?[-/.]\d\d?[-/.]|\d\d?[-/ ]{_MONTH}[-/ ,]+"
         rf"|{_MONTH} \d\d?,? )\d\d(\d\d)?)([\sT,:].*)?$",
         re.IGNORECASE,
     ),
@@ -47,7 +49,8 @@ def parse_any(column: Column, dates: str | None = None) -> tuple[Times, str]:
     if _compact(text.filter(counted)) or not counted.any():
         pattern = r"\1-\2-\3 \4:\5:\6\7"
         spelled = pc.replace_substring_regex(text, _COMPACT, pattern)
-        return parse_dates(pc.replace_substring_regex(spelled, r" ::$|:$", ""), dates)
+        spelled = pc.replace_substring_regex(spelled, r"( \d\d)::(Z?)$", r"\1:00\2")
+        return parse_dates(pc.replace_substring_regex(spelled, r"(?: ::|:)(Z?)$", r"\1"), dates)
     times, ways = np.zeros(len(text), np.int64), []
     for rows in filter(len, (np.flatnonzero(counted), np.flatnonzero(~counted))):
         try:
@@ -110,7 +113,7 @@ def _counts(column: Column, alone: bool) -> tuple[Times, str]:
     low, high = pc.min_max(size).as_py().values()
     if not whole:
         refuse(~flags(pc.is_finite(size)), BAD_TIME)
-    if not whole and matches(column[:100], r"^\d(\.\d{0,5})?E\+\d\d$").all():
+    if not whole and matches(column[:100], r"^\d(\.\d{0,6})?[eE]\+\d\d$").all():
         raise BadCell(0, "was rounded by a spreadsheet, so the order is lost. Export the column as text.")
 
     def scaled(part: Column, digits: int) -> Times:

@@ -42,8 +42,9 @@ def recommend_file(
         raise InputError(
             f"The output {output} must be a file whose name ends in one of {', '.join(FORMATS)}."
         )
-    if output.resolve() == Path(input).expanduser().resolve():
-        raise InputError(f"{output} is the input too. Choose another output.")
+    source = Path(input).expanduser().resolve()
+    if output.resolve().is_relative_to(source) and (source.is_dir() or output.resolve() == source):
+        raise InputError(f"{output} is the input too, or would become part of it. Choose another output.")
     # Every batch uses the filters again, and an iterator would be spent after the first.
     allow, exclude = (list(ids) if isinstance(ids, Iterator) else ids for ids in (allow, exclude))
     recommender.recommend([], k, allow=allow, exclude=exclude)  # refuses bad arguments before a long read

@@ -122,3 +122,9 @@ def test_bad_arguments(recent, tmp_path, output, k, message):
     (tmp_path / "in.csv").write_text("session,item\n1,7\n")
     with pytest.raises(InputError, match=message):
         recommend_file(recent, str(tmp_path / "in.csv"), tmp_path / output, k=k)
+
+
+def test_the_output_stays_out_of_an_input_folder(recent, tmp_path):
+    (tmp_path / "in.csv").write_text("session,item\n1,7\n")
+    with pytest.raises(InputError, match="part of it"):
+        recommend_file(recent, str(tmp_path), tmp_path / "out.csv")
