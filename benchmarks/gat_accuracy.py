@@ -1,9 +1,9 @@
 """The default GAT beside tuned baselines: test figures, paired intervals, and how good the top 20 are.
 
-    python benchmarks/gat_accuracy.py --data amazon-music [--seeds 3] [--trials 40] [--models gat bias]
+    python benchmarks/gat_accuracy.py --data amazon-music [--seeds 3] [--trials 30] [--models gat bias]
 
 Every model trains on the training part alone. `bias`, `svd` and `mf` are tuned on validation RMSE over
-their shipped search spaces; `gat` and `gcn` run with their defaults, and `paper` is `gat --preset paper`.
+their shipped search spaces; `gat` and `gcn` run with their defaults.
 """
 
 import argparse
@@ -79,8 +79,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", default="amazon-music")
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--trials", type=int, default=40)
-    parser.add_argument("--models", nargs="+", default=["gat", "gcn", "paper", "mf", "svd", "bias", "mean"])
+    parser.add_argument("--trials", type=int, default=30)
+    parser.add_argument("--models", nargs="+", default=["gat", "gcn", "mf", "svd", "bias", "mean"])
     args = parser.parse_args()
     torch.set_num_threads(1)
     optuna.logging.set_verbosity(optuna.logging.WARNING)
@@ -90,8 +90,7 @@ def main() -> None:
         settings = tuned(name, data, args.trials) if name in TUNED else {}
         runs, squares = [], []
         for seed in range(args.seeds):
-            kind, preset = ("gat", name) if name == "paper" else (name, None)
-            model = trained(configure(kind, settings | {"seed": seed}, preset), data)[0]
+            model = trained(configure(name, settings | {"seed": seed}), data)[0]
             runs.append(model.evaluate(test, Group()) | {"recall_at_20": recall(model, model.scorer(), test)})
             squares.append((model.predictor()(test.user, test.item) - test.rating).square().numpy())
         first = np.mean(squares, 0) if first is None else first

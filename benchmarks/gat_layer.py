@@ -23,13 +23,13 @@ from gpan.ratings.models.gat import GAT, Attention
 REPEATS = 15
 
 
-def milliseconds(work: dict[str, Callable[[], torch.Tensor]]) -> dict[str, float]:
+def milliseconds(work: dict[str, Callable[[], torch.Tensor]], grad: torch.Tensor) -> dict[str, float]:
     """Medians. The sides take turns, so that a busy moment slows both."""
     times: dict[str, list[float]] = {name: [] for name in work}
     for _ in range(REPEATS):
         for name, forward in work.items():
             started = time.perf_counter()
-            forward().square().sum().backward()
+            forward().backward(grad)
             times[name].append(1000 * (time.perf_counter() - started))
     return {name: statistics.median(taken) for name, taken in times.items()}
 
@@ -67,7 +67,7 @@ def main() -> None:
     work = {"gpan": lambda: ours(h, hop, nodes), "GATConv": lambda: F.leaky_relu(theirs(h, edge_list), LEAK)}
     outputs = [forward() for forward in work.values()]
     torch.testing.assert_close(*outputs, atol=1e-4, rtol=1e-4)
-    taken = milliseconds(work)
+    taken = milliseconds(work, torch.randn_like(h))
     print(f"{model.nodes:,} nodes, {edge_list.shape[1]:,} edges, width {args.dim}; the outputs agree")
     print(", ".join(f"{name} {value:.1f} ms" for name, value in taken.items()))
     print(f"gpan is {taken['GATConv'] / taken['gpan']:.1f} times as fast")

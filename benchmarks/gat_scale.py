@@ -1,9 +1,10 @@
 """The default GAT on generated long-tailed ratings: epoch time by size, a second worker, and peak memory.
 
-    python benchmarks/gat_scale.py [--ratings 1000000 10000000] [--workers 1 2] [--steps 60]
+    python benchmarks/gat_scale.py [--ratings 2500000 10000000] [--workers 1 2] [--steps 60]
 
 Each row is fresh processes of one thread. An epoch's time is `--steps` real steps' time, scaled to the
-epoch's length; `--steps 0` runs the whole epoch. Set-up and validation are always run in full.
+epoch's length; `--steps 0` runs the whole epoch. Set-up and validation are run in full.
+A step whose CPU time is far below its wall time means that the machine was busy.
 """
 
 import argparse
@@ -43,9 +44,11 @@ def worker(rank: int, workers: int, ratings: int, steps: int, folder: Path) -> N
     data = RatingLog.of("generated", rows).split(config)
     del rows
     model, started, clock = build(GAT, config, data.sizes), time.perf_counter(), []
+    busy = []
 
     def on_step(done: int, planned: int) -> None:
         clock.append(time.perf_counter())
+        busy.append(time.process_time())
         if done == planned or (steps and done == WARM_UP_STEPS + steps):
             raise Enough
 
@@ -54,14 +57,16 @@ def worker(rank: int, workers: int, ratings: int, steps: int, folder: Path) -> N
     except Enough:
         timed = clock[WARM_UP_STEPS - 1 :]
     step = (timed[-1] - timed[0]) / (len(timed) - 1)
-    model.eval().validate(data.val, group)
     result = {
         "set-up s": clock[0] - started,
         "step ms": 1000 * step,
+        "of which CPU": 1000 * (busy[-1] - busy[WARM_UP_STEPS - 1]) / (len(timed) - 1),
         "epoch s": step * steps_per_epoch(len(data.train), config.train.batch_size),
-        "validation s": time.perf_counter() - clock[-1],
-        "GB a worker": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20,
     }
+    if workers == 1:  # several workers each do the same
+        model.eval().validate(data.val, group)
+        result["validation s"] = time.perf_counter() - clock[-1]
+    result["GB a worker"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
     if rank == 0:
         (folder / "result").write_text(json.dumps(result))
     if workers > 1:
@@ -70,7 +75,7 @@ def worker(rank: int, workers: int, ratings: int, steps: int, folder: Path) -> N
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--ratings", type=int, nargs="+", default=[1_000_000, 10_000_000])
+    parser.add_argument("--ratings", type=int, nargs="+", default=[2_500_000, 10_000_000])
     parser.add_argument("--workers", type=int, nargs="+", default=[1, 2])
     parser.add_argument("--steps", type=int, default=60)
     args = parser.parse_args()

@@ -45,7 +45,7 @@ class NetworkTrainConfig(TrainConfig):
 # A validation figure wanders until the rate has fallen, so the run is not stopped early. Layers this narrow
 # gain nothing from bf16.
 TRAINING = NetworkTrainConfig(
-    epochs=12, batch_size=4096, lr=0.01, l2=10.0, table_rate=3.0, patience=12, precision="fp32"
+    epochs=10, batch_size=2048, lr=0.01, l2=10.0, table_rate=3.0, patience=10, precision="fp32"
 )
 
 
@@ -62,7 +62,7 @@ class GraphModel(RatingModel):
         self.shape = shape = cast(NetworkConfig, config.model)
         train, dim = cast(NetworkTrainConfig, config.train), shape.dim
         hops = 1 if shape.update == "static" else shape.layers
-        sampled = [train.neighbours] + [math.ceil(train.neighbours / 4)] * (hops - 1)
+        sampled = [train.neighbours] + [math.ceil(train.neighbours / 8)] * (hops - 1)
         self.limits = sampled if sizes["ratings"] > train.sample_above else [0] * hops
         levels = sizes["levels"] if shape.inputs == "ratings" else 0
         self.uses_similar = shape.similar and levels > 0

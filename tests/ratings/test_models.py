@@ -13,7 +13,7 @@ from gpan.catalog.models import configure
 from gpan.core.errors import InputError
 from gpan.core.group import Group
 from gpan.core.trainer import build, fit
-from gpan.ratings.data import RatingLog
+from gpan.ratings.data import DAY, RatingLog
 from gpan.ratings.demo import generated
 from gpan.recommender import Recommender
 from tests.ratings.toys import MODELS, log_of, settings, table, trained, triples
@@ -157,3 +157,23 @@ def test_svd_is_the_best_low_rank_fit_of_the_residuals(rank):
     u, s, vt = torch.linalg.svd(matrix, full_matrices=False)
     fitted = model.vectors[: model.users] @ model.vectors[model.users :].T
     torch.testing.assert_close(fitted, u[:, :rank] * s[:rank] @ vt[:rank], atol=1e-3, rtol=0)
+
+
+def fixed_gat():
+    rows = [(f"u{n % 17}", f"i{n * n % 23}", 1.0 + n * 7 % 5, n // 9 * DAY) for n in range(150)]
+    config = settings("gat")
+    data = log_of(pd.DataFrame(rows, columns=["user", "item", "rating", "time"]), by_time=False).split(config)
+    model = build(CATALOG["gat"], config, data.sizes).eval()
+    model.observe(data.train)
+    for _, parameter in model.named_parameters():
+        parameter.data.copy_(torch.arange(parameter.numel()).square().sin().view_as(parameter) / 5)
+    return Recommender(model, data.vocabularies, {}), data.report.fingerprint
+
+
+def test_the_same_ratings_and_weights_keep_their_meaning():
+    """Saved models rebuild their inputs from the ratings. If these figures move, old folders go wrong."""
+    recommender, fingerprint = fixed_gat()
+    assert fingerprint == "bd985ccd0cda4662"
+    assert recommender.predict(["u0", "u5", "u9"], ["i1", "i13", "i4"]) == pytest.approx(
+        [3.3563, 3.3282, 3.0405], abs=1e-3
+    )

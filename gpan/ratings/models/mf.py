@@ -53,7 +53,7 @@ class MF(Bias):
         shrink = torch.where(ends < self.users, self.shape.user_shrink, self.shape.item_shrink)
         # A node's ratings share its penalty, so that over an epoch it is paid once.
         penalty = (shrink * bias**2 + self.config.train.l2 * (vectors**2).sum(2)) / self._degree[ends]
-        return (error.square().sum() + penalty.sum()) * self.spread.square()
+        return (error.square().sum() + torch.sum(penalty)) * self.spread.square()
 
     def factors(self) -> Factors:
         bias = self.bias + self.table.weight[:, 0]
