@@ -10,8 +10,9 @@ from torch import Tensor
 from gpan.core.config import RunConfig, TrainConfig, setting
 from gpan.core.contracts import Step
 from gpan.core.optimizer import Table
-from gpan.ratings.data import RatingDataConfig, Ratings
+from gpan.ratings.data import RatingDataConfig
 from gpan.ratings.models.bias import Bias, BiasConfig
+from gpan.ratings.rows import Ratings
 from gpan.ratings.task import Factors
 
 INIT_STD = 0.03
@@ -35,7 +36,7 @@ class MF(Bias):
     def __init__(self, config: RunConfig, sizes: Mapping[str, int]) -> None:
         super().__init__(config, sizes)
         self.shape = cast(MFConfig, config.model)
-        self.table = Table(self.nodes, 1 + self.shape.dim, INIT_STD, sparse=True)
+        self.table = Table(self.nodes, 1 + self.shape.dim, INIT_STD, sparse=True, holds=("users", "items"))
         self.table.weight[:, 0] = 0
 
     def observe(self, train: Ratings) -> None:
@@ -53,7 +54,8 @@ class MF(Bias):
         shrink = torch.where(ends < self.users, self.shape.user_shrink, self.shape.item_shrink)
         # A node's ratings share its penalty, so that over an epoch it is paid once.
         penalty = (shrink * bias**2 + self.config.train.l2 * (vectors**2).sum(2)) / self._degree[ends]
-        return (error.square().sum() + torch.sum(penalty)) * self.spread.square()
+        loss: Tensor = (error**2).sum() + penalty.sum()
+        return loss * self.spread.square()
 
     def factors(self) -> Factors:
         bias = self.bias + self.table.weight[:, 0]
