@@ -24,8 +24,8 @@ from gpan.core.dataset import UNKNOWN, Dataset, Queries
 from gpan.core.group import Group
 from gpan.core.ranking import top_k
 from gpan.core.trainer import build, fit
-from gpan.ratings.data import Ratings
 from gpan.ratings.metrics import ACTIVITY
+from gpan.ratings.rows import Ratings
 from gpan.ratings.task import RATINGS
 
 SPACES = Path(__file__).parents[1] / "search_spaces"

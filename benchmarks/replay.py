@@ -16,7 +16,8 @@ import gpan
 from gpan.catalog.data import load
 from gpan.ops.progress import Progress
 from gpan.ops.request import Request
-from gpan.ops.retrain import Policy, retrain
+from gpan.ops.retrain import retrain
+from gpan.ops.retraining.policy import Policy
 from gpan.recommender import Recommender
 
 POLICIES = {"all days": Policy(), "2 days, cold": Policy("2d", warm=False), "2 days, warm": Policy("2d")}

@@ -10,8 +10,8 @@ from gpan.catalog.benchmarks import RATING_BENCHMARKS, SESSION_BENCHMARKS
 from gpan.catalog.models import MAIN_MODEL, model_kind
 from gpan.catalog.ratings import load_ratings
 from gpan.core.config import RunConfig
-from gpan.core.contracts import Source
 from gpan.core.errors import InputError, unknown
+from gpan.core.holdout import Log
 from gpan.ingest.events import guess_task, read_events, source_name
 from gpan.ingest.files import is_url
 from gpan.ingest.pickles import is_benchmark, read_benchmark
@@ -40,10 +40,10 @@ def load(
     test: Data | None = None,
     columns: str | None = None,
     keep_times: bool = False,
-) -> Source:
+) -> Log:
     """Read `data` as `config`'s model needs it. `test` is a ready-made test part.
 
-    `Source.holdout` needs `keep_times`, which costs a large log time and memory.
+    `Log.holdout` needs `keep_times`, which costs a large log time and memory.
     """
     task, name = model_kind(config.name).task.name, _name(data)
     folder = None if name else _benchmark_folder(data)

@@ -11,8 +11,9 @@ from gpan.core.config import RunConfig
 from gpan.core.contracts import Source
 from gpan.core.errors import InputError
 from gpan.ingest.events import read_events
-from gpan.ratings.data import RatingLog, Rows
+from gpan.ratings.data import RatingLog
 from gpan.ratings.demo import generated
+from gpan.ratings.rows import Rows
 
 Data = str | Path | pd.DataFrame
 

@@ -206,9 +206,10 @@ def retrain(
     from gpan.cli import pages, terminal
     from gpan.ops import retrain as ops
     from gpan.ops.request import Request, Search
+    from gpan.ops.retraining.policy import Policy
 
     search = Search(trials, time_budget, space, parallel)
-    policy = ops.Policy(window, holdout, margin, warm, accept_change)
+    policy = Policy(window, holdout, margin, warm, accept_change)
     with terminal.progress() as progress:
         given["model"] = model or ops.usual_model(registered, data, columns)
         request = Request(**given)

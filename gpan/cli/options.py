@@ -15,7 +15,11 @@ DATA_HELP = "demo, a benchmark's name or folder, or your own file, folder or glo
 Data = Annotated[str, Option(help=DATA_HELP, rich_help_panel="Data")]
 Test = Annotated[str | None, Option(help="A ready-made test part.", metavar="FILE", rich_help_panel="Data")]
 Columns = Annotated[
-    str | None, Option(help="Which column is what, as in session=visit,item=sku.", rich_help_panel="Data")
+    str | None,
+    Option(
+        help="Which column is what, as in session=visit,item=sku. Also dates= and encoding=.",
+        rich_help_panel="Data",
+    ),
 ]
 
 Set = Annotated[

@@ -14,7 +14,7 @@ from gpan.core.dataset import Report
 
 if TYPE_CHECKING:
     from gpan.ops.evaluate import Result
-    from gpan.ops.retrain import Decision
+    from gpan.ops.retraining.policy import Decision
 
 LEADERBOARD_ROWS = 15
 

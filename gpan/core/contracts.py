@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from gpan.core.config import RunConfig, Value
 from gpan.core.dataset import Dataset, P, Queries, Vocabulary
-from gpan.core.errors import InputError
 from gpan.core.group import Group
 from gpan.core.intervals import Outcomes
 
@@ -31,34 +30,6 @@ class Source(Protocol):
         """Cut validation from training. The ids known are training's, or a saved model's `vocabularies`."""
         ...
 
-    def holdout(self, count: int | None, window: int | None, after: int | None) -> "Holdout":
-        """Cut anew for retraining: the test part is the latest `count` examples later than `after`.
-
-        `window` keeps only the events of the last so many nanoseconds.
-        """
-        ...
-
-
-@dataclass(frozen=True)
-class Holdout:
-    """Moments are nanoseconds if the data is `timed`, and else positions in it."""
-
-    source: Source
-    fingerprint: str
-    rows: int
-    examples: int
-    trained_until: int
-    """The last moment that is not held out, and at least `after`."""
-    latest: int
-    timed: bool
-
-
-def holdout_size(count: int | None, examples: int) -> int:
-    """Unless the user says, enough to tell models apart and few enough to keep the model fresh."""
-    if count and count > examples / 2:
-        raise InputError(f"--holdout {count} is over half of the {examples:,} examples. Lower it.")
-    return count or max(1, min(2000, examples // 10))
-
 
 @dataclass(frozen=True)
 class Task:
@@ -73,9 +44,9 @@ class Task:
     """The vocabulary that a query's ids come from: `items` for a session, `users` for one user."""
     exclude_seen: bool
     """Whether recommendations leave out what the query has seen, unless told otherwise."""
-    must_beat: tuple[str, ...] = ()
+    must_beat: tuple[str, ...]
     """The baselines that a retrained model must clearly beat."""
-    margin: float = 0.0
+    margin: float
     """The share by which it may trail the champion: about the noise between two good models."""
 
     @property
@@ -132,9 +103,9 @@ class Model(nn.Module, ABC, Generic[P]):
         """What `validate` chose, read from its `val/` metrics, as overrides for a refit that has none."""
         return {}
 
+    @abstractmethod
     def outcomes(self, part: P) -> Outcomes:
         """The task's first goal, example by example."""
-        raise NotImplementedError
 
     @abstractmethod
     def scorer(self) -> Scorer:

@@ -129,6 +129,8 @@ class Dataset(Generic[P]):
     vocabularies: Mapping[str, Vocabulary]
     sizes: Mapping[str, int]
     report: Report
+    cut: Mapping[str, Any] | None = None
+    """For a retraining, its `Cut`."""
 
     def without_test(self) -> Self:
         return replace(self, test=None)

@@ -10,10 +10,11 @@ import torch
 from gpan.catalog.data import Data, load
 from gpan.catalog.models import model_kind
 from gpan.core.config import Value
-from gpan.core.contracts import Metrics, Model, Task
+from gpan.core.contracts import Metrics, Model, Source, Task
 from gpan.core.dataset import Dataset
 from gpan.core.errors import InputError
 from gpan.core.group import Group
+from gpan.core.holdout import unseen
 from gpan.core.trainer import build, fit
 from gpan.ops.progress import Progress
 from gpan.ops.references import load_recommender
@@ -31,6 +32,8 @@ class Result:
     seconds: float
     model: str
     """Where the saved model is; `gpan.load` takes it."""
+    model_uri: str | None = None
+    """Its `runs:/` address in MLflow."""
     name: str | None = None
     examples_per_second: float | None = None
     trials: list[dict[str, Any]] = field(default_factory=list)
@@ -65,13 +68,18 @@ def evaluate(ref: str, data: Data, test: Data | None, columns: str | None, progr
     started = time.perf_counter()
     saved = load_recommender(ref)
     config = saved.model.config
-    source = load(data, config, test=test, columns=columns)
+    cut = saved.trained_on.get("cut") if test is None else None
+    source: Source = (log := load(data, config, test=test, columns=columns, keep_times=bool(cut)))
+    if cut:  # a retrained model has learned from most of the usual test part
+        source = held = unseen(log, cut["count"], None, saved.trained_on)
+        if not held.cut.examples:
+            raise InputError("The data has no event later than those the model trained on. Give newer data.")
     own, known = source.split(config), source.split(config, saved.vocabularies)
     if not known.test:
         raise InputError(f"{own.report.source} has no test part. Give one with --test FILE.")
     progress.data(own.report)
     same = own.report.fingerprint == saved.trained_on["fingerprint"]
-    if not same:
+    if not (same or cut):
         progress.say(
             f"The model was trained on other data ({saved.trained_on['source']}). "
             "Its figures hold only if it has not seen these test events."

@@ -126,7 +126,7 @@ def duration(given: str | float, flag: str) -> float:
         seconds = pd.Timedelta(spelt).total_seconds()
     except ValueError:
         seconds = 0
-    if not seconds > 0:
+    if not seconds > 0 or re.search(r"\dM\b", text):  # months, or minutes?
         raise InputError(f"{flag} must be a time such as 90s, 30m, 2h or 7d, not {text!r}.")
     return seconds
 
@@ -164,7 +164,7 @@ def read_yaml(path: Path, what: str) -> dict[Any, Any]:
             content = yaml.load(file, _NoRepeatedKeys)
     except OSError as error:
         raise InputError(f"Cannot read the {what} {path}: {error.strerror}.") from error
-    except yaml.YAMLError as error:
+    except (yaml.YAMLError, ValueError) as error:
         raise InputError(f"The {what} {path} is not valid YAML: {error}") from error
     if not isinstance(content, dict):
         raise InputError(f"The {what} {path} must map keys such as train.lr to their values.")

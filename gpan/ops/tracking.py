@@ -6,6 +6,7 @@ import queue
 import re
 import threading
 import time
+import uuid
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
@@ -29,6 +30,7 @@ from gpan.ops.places import check_lasting, redacted, tracking_uri
 T = TypeVar("T")
 
 ROLE, OUTCOME, ERROR, PARENT = "gpan.role", "gpan.outcome", "gpan.error", "mlflow.parentRunId"
+TOKEN = "gpan.token"
 STATUS = {"finished": "FINISHED", "pruned": "KILLED", "interrupted": "KILLED", "failed": "FAILED"}
 OUTAGE_SECONDS = 600
 CLOSE_SECONDS = 20
@@ -37,7 +39,7 @@ CLOSE_SECONDS = 20
 def open_client() -> MlflowClient:
     """A client of the store, which is created if it is new and refused at once if it does not answer."""
     uri = tracking_uri()
-    os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")  # Store retries, in the background
+    os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")  # Store retries, in the background
     try:
         home().mkdir(parents=True, exist_ok=True)
         if uri.startswith(("postgresql", "mysql", "mssql")):  # MLflow itself would keep trying for minutes
@@ -79,8 +81,17 @@ class Store:
         self._calls.put(None)
 
     def start(self, name: str, role: str, params: Mapping[str, object], tags: Mapping[str, str]) -> "Run":
-        tags = {ROLE: role, **tags}
-        created = self.later(lambda: self.client.create_run(self.experiment_id, tags=tags, run_name=name))
+        tags, sent = {ROLE: role, TOKEN: uuid.uuid4().hex, **tags}, False
+
+        def create() -> entities.Run:
+            nonlocal sent
+            again, sent = sent, True  # a server may have died after creating it, and before replying
+            made = again and self.client.search_runs(
+                [self.experiment_id], f"tags.`{TOKEN}` = '{tags[TOKEN]}'"
+            )
+            return made[0] if made else self.client.create_run(self.experiment_id, tags=tags, run_name=name)
+
+        created = self.later(create)
         run = Run(self, created, name)
         run.log(params=params)
         return run
@@ -92,7 +103,7 @@ class Store:
         query = " and ".join(f"tags.`{keys[key]}` = '{value}'" for key, value in equal.items())
         search = partial(self.client.search_runs, [self.experiment_id], query, max_results=50_000)
         found = sorted(self.later(search).result(), key=lambda run: run.info.start_time)
-        return [Run(self, _done(run), run.info.run_name) for run in found]
+        return [Run(self, _done(run), run.info.run_name, resumed=True) for run in found]
 
     def _experiment(self, name: str) -> str:
         served = tracking_uri().startswith(("http", "databricks"))
@@ -123,17 +134,16 @@ class Store:
                         time.sleep(2)
                         continue
                     patience = 0
-                    self._failure = self._failure or TrainingError(
-                        redacted(f"MLflow refused a write: {error}")
-                    )
+                    self._failure = self._failure or TrainingError(redacted(f"MLflow failed: {error}"))
                     future.set_exception(self._failure)
 
 
 class Run:
-    def __init__(self, store: Store, created: Future[entities.Run], name: str) -> None:
-        self.store, self.name, self._created = store, name, created
-        self.closed = False
-        self._epochs = int(self.found.data.metrics.get("epoch", 0)) if created.done() else 0
+    def __init__(
+        self, store: Store, created: Future[entities.Run], name: str, *, resumed: bool = False
+    ) -> None:
+        self.store, self.name, self._created, self.resumed = store, name, created, resumed
+        self._epochs = int(self.found.data.metrics.get("epoch", 0)) if resumed else 0
 
     @property
     def found(self) -> entities.Run:
@@ -201,12 +211,10 @@ class Run:
         return json.loads(self.store.later(read).result())
 
     def reopen(self) -> None:
-        self.closed = False
         self.store.later(lambda: self.store.client.update_run(self.id, "RUNNING"))
         self.log(tags={OUTCOME: "running"})
 
     def end(self, outcome: str, error: str = "") -> None:
-        self.closed = True
         self.log(tags={OUTCOME: outcome} | ({ERROR: redacted(error)[:4000]} if error else {}))
         # Not set_terminated, which prints links to standard output.
         tracking = self.store.client._tracking_client.store
@@ -218,13 +226,14 @@ class Run:
     def running(self) -> Iterator[None]:
         """End the run with the block: finished, failed or interrupted."""
         try:
+            self.reopen()
             yield
+            self.store.flush()
         except BaseException as error:
             self.end(*(("failed", str(error)) if isinstance(error, Exception) else ("interrupted",)))
             with suppress(Exception):
                 self.store.flush(CLOSE_SECONDS)
             raise
-        self.store.flush()
         self.end("finished")
         self.store.flush()
 

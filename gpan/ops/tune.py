@@ -1,6 +1,7 @@
 """A search from start to end: trials on validation, then the winner refitted, tested once and saved."""
 
 import json
+import shutil
 import tempfile
 import time
 from dataclasses import replace
@@ -14,14 +15,16 @@ from gpan.catalog.models import model_kind
 from gpan.core.config import RunConfig
 from gpan.core.contracts import Source
 from gpan.core.errors import InputError, TrainingError
+from gpan.core.files import home, replacing
 from gpan.core.trainer import steps_per_epoch
 from gpan.ops.cluster import connect
 from gpan.ops.evaluate import Result, baselines
 from gpan.ops.plan import Plan
 from gpan.ops.progress import Progress
-from gpan.ops.references import load_recommender
+from gpan.ops.references import MODEL, load_recommender
 from gpan.ops.request import Request, Search, identity
 from gpan.ops.resources import Resources
+from gpan.ops.runs import claimed, local_artifact, named_run, resume_hint, working_on
 from gpan.ops.search.journal import Journal
 from gpan.ops.search.plots import save_plots
 from gpan.ops.search.runner import run_trials
@@ -29,16 +32,7 @@ from gpan.ops.search.space import default_file, read_space
 from gpan.ops.search.trials import Trial, Trials
 from gpan.ops.storage import Storage
 from gpan.ops.tracking import Run
-from gpan.ops.train import (
-    MODEL_RUN,
-    claimed,
-    complete,
-    flat_baselines,
-    local_artifact,
-    open_run,
-    placed,
-    resume_hint,
-)
+from gpan.ops.train import complete, flat_baselines, placed
 
 WINNER = "winner.yaml"
 
@@ -58,18 +52,8 @@ def tune(request: Request, search: Search, progress: Progress, within: Run | Non
         space = {key: json.loads(distribution_to_json(values)) for key, values in trials.space.items()}
         fixed = {key: value for key, value in config.flat().items() if key not in space}
         settings = identity(config.flat(), trials.metric, space)
-        parent = open_run(
-            store,
-            name,
-            "search",
-            config,
-            data,
-            settings,
-            parent=within,
-            params=fixed | {"metric": trials.metric},
-        )
-        parent.reopen()
-        with parent.running():
+        parent = named_run(store, name, "search", data.report.fingerprint, settings, within)
+        with working_on(parent, config, data.report, fixed | {"metric": trials.metric}):
             parent.log(tags={"gpan.resources": resources, "gpan.space": json.dumps(space)})
             journal = Journal(parent, trials, data.report, storage.child(parent.id), progress)
             progress.say(
@@ -77,7 +61,7 @@ def tune(request: Request, search: Search, progress: Progress, within: Run | Non
                 + resume_hint(name, within)
             )
             plan = Plan(config, data.without_test(), trials.metric, resources, resources.workers > 1)
-            run_trials(journal, plan, search.count, at_once, deadline, progress)
+            run_trials(journal, plan, cluster, search.count, at_once, deadline, progress)
             winner = trials.ranked()[0]
             if winner.outcome != "finished" or not winner.history:
                 raise TrainingError(
@@ -94,9 +78,9 @@ def tune(request: Request, search: Search, progress: Progress, within: Run | Non
                 baselines={rival: validated[rival] | tested for rival, tested in refit.baselines.items()},
                 seconds=time.monotonic() - started,
                 trials=[trials.row(t) | {"run_id": journal.run_id(t)} for t in trials.ranked()],
-                winner=str(local_artifact(parent, WINNER) or f"runs:/{parent.id}/{WINNER}"),
+                winner=str(local_artifact(parent, WINNER) or home() / "winners" / f"{parent.id}.yaml"),
             )
-            _summarise(journal, winner, result, refit.run_id)
+            _summarise(journal, winner, result)
         journal.storage.clear()
     if out:
         load_recommender(result.model).save(out)
@@ -131,17 +115,20 @@ def _refit(journal: Journal, winner: Trial, source: Source, asked: Resources, pr
     with placed(asked, progress) as (resources, on_workers):
         progress.say(f"Refitting trial {winner.number} on training and validation, on {resources}.")
         name = f"refit-{winner.number}"
-        run = open_run(parent.store, name, "refit", config, data, identity(config.flat()), parent=parent)
+        run = named_run(parent.store, name, "refit", data.report.fingerprint, identity(config.flat()), parent)
         plan = Plan(config, data.without_test(), trials.metric, resources, on_workers)
         return complete(run, plan, data, journal.storage.child(name), progress)
 
 
-def _summarise(journal: Journal, winner: Trial, result: Result, refit_id: str) -> None:
+def _summarise(journal: Journal, winner: Trial, result: Result) -> None:
     tags = {f"winner.{key}": value for key, value in {"trial": winner.number, **winner.params}.items()}
-    journal.parent.log(result.metrics | flat_baselines(result), tags=tags | {MODEL_RUN: refit_id})
+    journal.parent.log(result.metrics | flat_baselines(result), tags=tags | {MODEL: result.model_uri})
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         (folder / WINNER).write_text(yaml.safe_dump(result.config, sort_keys=False))
         pd.DataFrame(result.trials).to_csv(folder / "trials.csv", index=False)
         save_plots(journal.trials, folder)
         journal.parent.log_folder(folder)
+        if not local_artifact(journal.parent, WINNER):
+            with replacing(Path(str(result.winner))) as copy:
+                shutil.copy(folder / WINNER, copy)

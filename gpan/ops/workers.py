@@ -79,7 +79,9 @@ def _launch(plan: Plan, mailbox: Any, ended: Future[None]) -> None:
                 run_config=ray.train.RunConfig(
                     name=uuid.uuid4().hex,
                     storage_path=scratch,
-                    failure_config=ray.train.FailureConfig(max_failures=RESTARTS),
+                    failure_config=ray.train.FailureConfig(  # type: ignore[call-arg]
+                        max_failures=RESTARTS, controller_failure_limit=RESTARTS
+                    ),
                 ),
             ).fit()
         ended.set_result(None)

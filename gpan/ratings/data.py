@@ -7,18 +7,17 @@ from typing import Self
 
 import numpy as np
 import pandas as pd
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from gpan.core.config import DataConfig, RunConfig, setting
-from gpan.core.dataset import UNKNOWN, Dataset, Part, Report, Vocabulary, fingerprint, hash_ids
+from gpan.core.dataset import UNKNOWN, Dataset, Report, Vocabulary, fingerprint
 from gpan.core.errors import InputError
+from gpan.core.holdout import Cut, Holdout, holdout_size, too_little
+from gpan.ratings.rows import Ratings, Rows
 
 TEST_SHARE = 0.1
 AUTO = "auto"
 MOST_LEVELS = 11
-DAY = 86_400 * 10**9
 
 
 @dataclass(frozen=True)
@@ -46,87 +45,6 @@ class RatingDataConfig(DataConfig):
 
 
 @dataclass(frozen=True)
-class Ratings(Part):
-    """In order of user, then item. Outside training, either may be UNKNOWN."""
-
-    user: Tensor
-    item: Tensor
-    rating: Tensor
-    liked: Tensor
-    day: Tensor
-    """Days since 1970 (UTC), or all 0 where the data has no times."""
-
-    def __len__(self) -> int:
-        return len(self.rating)
-
-
-@dataclass(frozen=True)
-class Rows:
-    """Ratings in the user's ids. `user` and `item` are positions in `user_ids` and `item_ids`."""
-
-    user_ids: NDArray[np.object_]
-    item_ids: NDArray[np.object_]
-    user: NDArray[np.int32]
-    item: NDArray[np.int32]
-    rating: NDArray[np.float64]
-    time: NDArray[np.int64] | None = None
-
-    @classmethod
-    def of(cls, table: pd.DataFrame) -> Self:
-        """From the columns user and item (text), rating and, if there is one, time (nanoseconds)."""
-        user, item = pd.Categorical(table["user"]), pd.Categorical(table["item"])
-        return cls(
-            user.categories.to_numpy(object),
-            item.categories.to_numpy(object),
-            user.codes.astype(np.int32),
-            item.codes.astype(np.int32),
-            table["rating"].to_numpy(np.float64),
-            table["time"].to_numpy(np.int64) if "time" in table else None,
-        )
-
-    def __len__(self) -> int:
-        return len(self.rating)
-
-    def __getitem__(self, index: slice | NDArray[np.int64] | NDArray[np.bool_]) -> Self:
-        time = None if self.time is None else self.time[index]
-        return replace(
-            self, user=self.user[index], item=self.item[index], rating=self.rating[index], time=time
-        )
-
-    def pairs(self) -> NDArray[np.uint64]:
-        """A pseudo-random number for each rating, from its two ids alone: the split's only dice."""
-        return _scrambled(_scrambled(hash_ids(self.user_ids))[self.user] ^ hash_ids(self.item_ids)[self.item])
-
-    def latest(self) -> Self:
-        """Each pair's latest rating (of equal times, the later row), in the order of `pairs`."""
-        rows = self if self.time is None else self[np.argsort(self.time, kind="stable")]
-        pair = rows.user.astype(np.int64) * len(self.item_ids) + rows.item
-        rows = rows[~pd.Index(pair).duplicated(keep="last")]
-        return rows[np.argsort(rows.pairs())]
-
-    def thinned(self, share: float) -> Self:
-        """Without `share` of the ratings. What a smaller share removes, a larger one removes too."""
-        return self[np.argsort(_scrambled(self.pairs()))[round(share * len(self)) :]] if share else self
-
-    def vocabularies(self) -> dict[str, Vocabulary]:
-        sides = {"users": (self.user_ids, self.user), "items": (self.item_ids, self.item)}
-        return {
-            name: Vocabulary.shuffled(ids[np.bincount(used, minlength=len(ids)) > 0])
-            for name, (ids, used) in sides.items()
-        }
-
-    def examples(self, known: Mapping[str, Vocabulary], liked: float, *, only_known: bool = False) -> Ratings:
-        user = known["users"].encode(self.user_ids)[self.user]
-        item = known["items"].encode(self.item_ids)[self.item]
-        order = np.argsort(user * (len(known["items"]) + 1) + item, kind="stable")
-        if only_known:
-            order = order[((user != UNKNOWN) & (item != UNKNOWN))[order]]
-        day = np.zeros(len(self)) if self.time is None else self.time // DAY
-        columns = user, item, self.rating.astype(np.float32), self.rating >= liked, day.astype(np.int32)
-        return Ratings(*(torch.from_numpy(column[order]) for column in columns))
-
-
-@dataclass(frozen=True)
 class RatingLog:
     """Ratings to learn from, in the order that validation is cut from the end of, and ratings to test on."""
 
@@ -142,6 +60,7 @@ class RatingLog:
     @classmethod
     def of(cls, name: str, rows: Rows, test: Rows | None = None, *, by_time: bool = True) -> Self:
         """Keep one rating a pair, and set the test part aside unless it is given."""
+        rows = replace(rows, row=np.arange(len(rows))) if rows.time is None else rows
         kept, given = rows.latest(), None if test is None else test.latest()
         read = [kept] if given is None else [kept, given]
         digest = fingerprint(*(c for r in read for c in (r.pairs(), r.rating + 0.0, r.time) if c is not None))
@@ -158,6 +77,33 @@ class RatingLog:
             total, dropped["pair is in the test part"] = len(past), len(kept) - len(past)
             split = f"the test part is given; validation is cut {order}"
         return cls(name, past, given, total, digest, dropped, {"split": split})
+
+    def holdout(self, count: int | None, window: int | None, after: int | None) -> Holdout:
+        rows, timed = self.past.joined(self.test), self.past.time is not None
+        moments = rows.time if timed else rows.row
+        assert moments is not None
+        if window and not timed:
+            raise InputError(f"--window needs times, and {self.name} has none.")
+        order = np.lexsort((rows.pairs(), moments))
+        rows, moments, latest = rows[order], moments[order], int(moments.max())
+        first = int(np.searchsorted(moments, max(int(moments[0]), latest - window))) if window else 0
+        if len(rows) - first < 2:
+            raise too_little(self.name, "one rating", window, latest)
+        edge = len(rows) - holdout_size(count, len(rows) - first)
+        until = int(moments[edge - 1])
+        if after is not None:
+            edge, until = max(edge, int(np.searchsorted(moments, after, side="right"))), max(until, after)
+        log = replace(
+            self,
+            past=rows[first:edge],
+            test=rows[edge:],
+            total=len(rows) - first,
+            dropped={**self.dropped, "before the window": first},
+            notes={**self.notes, "split": f"the latest {len(rows) - edge:,} ratings are the test part"},
+        )
+        return Holdout(
+            log, self.fingerprint, Cut(count, window, log.total, len(log.test), until, latest, timed)
+        )
 
     def split(
         self, config: RunConfig, vocabularies: Mapping[str, Vocabulary] | None = None
@@ -234,10 +180,3 @@ def _liked_from(ratings: NDArray[np.float64]) -> float:
     """4 of 5 and 8 of 10. A scale that this does not fit, such as -1 to 1, has its top quarter liked."""
     low, high = float(ratings.min()), float(ratings.max())
     return high * 4 / 5 if 0 <= low < high * 4 / 5 else low + 0.75 * (high - low)
-
-
-def _scrambled(numbers: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """SplitMix64's output function, written out so that no library's upgrade can move a split."""
-    numbers = (numbers ^ (numbers >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
-    numbers = (numbers ^ (numbers >> 27)) * np.uint64(0x94D049BB133111EB)
-    return numbers ^ (numbers >> np.uint64(31))

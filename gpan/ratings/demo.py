@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from gpan.ratings.data import Rows
+from gpan.ratings.rows import Rows
 
 TASTES = 2
 

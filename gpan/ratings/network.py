@@ -14,9 +14,9 @@ from torch.nn import functional as F
 from gpan.core.config import RunConfig, Section, TrainConfig, Value, setting
 from gpan.core.contracts import Step
 from gpan.core.optimizer import Table
-from gpan.ratings.data import Ratings
 from gpan.ratings.graph import Graph, Neighbourhood
 from gpan.ratings.layers import SHRINK, Layer, NodeFeatures, Nodes, ReadOut, Weighting
+from gpan.ratings.rows import Ratings
 from gpan.ratings.similar import GATES, Similar, WithSimilar, correction
 from gpan.ratings.task import Factors, RatingModel
 
@@ -68,7 +68,7 @@ class GraphModel(RatingModel):
         self.uses_similar = shape.similar and levels > 0
         self.register_buffer("rated_values", torch.zeros(sizes["ratings"]))
         self.register_buffer("rated_days", torch.zeros(sizes["ratings"], dtype=torch.int32))
-        self.ids = Table(self.nodes, dim, 0.03 if levels else 0.1, sparse=True)
+        self.ids = Table(self.nodes, dim, 0.03 if levels else 0.1, sparse=True, holds=("users", "items"))
         self.features = NodeFeatures(dim, levels) if levels else None
         self.layers = nn.ModuleList(
             Layer(dim, levels, self.weighting(dim, levels)) for _ in range(shape.layers)

@@ -14,9 +14,11 @@ from gpan.core.contracts import Metrics, Model, Scorer, Task
 from gpan.core.dataset import UNKNOWN, Queries
 from gpan.core.errors import TrainingError
 from gpan.core.group import Group
+from gpan.core.intervals import Outcomes
 from gpan.core.ranking import piece_rows
-from gpan.ratings.data import RatingDataConfig, Ratings
+from gpan.ratings.data import RatingDataConfig
 from gpan.ratings.metrics import Flags, Floats, best_cut, by_activity, rating_metrics
+from gpan.ratings.rows import Ratings
 
 PAIRS_AT_ONCE = 1 << 16
 
@@ -27,6 +29,8 @@ RATINGS = Task(
     baselines=("mean", "bias"),
     queries="users",
     exclude_seen=True,
+    must_beat=("mean",),
+    margin=0.005,
 )
 
 
@@ -146,10 +150,16 @@ class RatingModel(Model[Ratings]):
 
     def evaluate(self, part: Ratings, group: Group) -> Metrics:
         """Every worker scores all of `part`: once the factors exist, that is cheaper than exchanging it."""
-        return self._metrics(part, *self._outcomes(part))
+        return self._metrics(part, *self._predictions(part))
+
+    def outcomes(self, part: Ratings) -> Outcomes:
+        assert part.origin is not None
+        place, user = part.origin.numpy().T
+        errors, order = (self._predictions(part)[0] - part.rating.numpy()) ** 2, place.argsort()
+        return Outcomes(errors[order], user[order], (part.item == UNKNOWN).double().mean().item(), power=0.5)
 
     def validate(self, part: Ratings, group: Group) -> Metrics:
-        predicted, liked = self._outcomes(part)
+        predicted, liked = self._predictions(part)
         if self.given_cut is None and liked.any():
             self.cut.fill_(best_cut(predicted, liked, self.scale[0].item()))
         return self._metrics(part, predicted, liked) | {"cut": self.cut.item()}
@@ -161,7 +171,7 @@ class RatingModel(Model[Ratings]):
     def _users_of(self, queries: Queries) -> Tensor:
         return torch.where(queries.lengths > 0, F.pad(queries.values, (0, 1))[queries.start], UNKNOWN)
 
-    def _outcomes(self, part: Ratings) -> tuple[Floats, Flags]:
+    def _predictions(self, part: Ratings) -> tuple[Floats, Flags]:
         part = part.to(self.mean.device)
         predicted = self.predictor()(part.user, part.item)
         if predicted.isnan().any():

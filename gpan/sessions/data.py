@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from gpan.core.config import DataConfig, RunConfig, setting
-from gpan.core.contracts import Holdout
 from gpan.core.dataset import UNKNOWN, Dataset, Part, Queries, Report, Vocabulary, fingerprint, hash_ids
 from gpan.core.errors import InputError
+from gpan.core.holdout import Cut, Holdout, too_little
 from gpan.sessions.sorting import stable_order
 from gpan.sessions.timeline import cut_latest
 
@@ -148,33 +148,36 @@ class SessionLog:
     """The fingerprint of the events as read, where that is more than the two parts hold."""
     raw: bool = False
     """Rare items are still to be dropped, which only the training part may decide."""
-    times: NDArray[np.int64] | None = None
-    """Of the clicks of both parts, in nanoseconds. Only retraining keeps them."""
+    moments: NDArray[np.int64] | None = None
+    """When each click of both parts came, which only retraining keeps: its time if `timed`, else its row."""
+    timed: bool = False
 
     def holdout(self, count: int | None, window: int | None, after: int | None) -> Holdout:
         parts = [self.past, self.test] if self.test.ids is self.past.ids else [self.past]
         clicks, lengths = (
-            np.concatenate(c) for c in zip(*((s.clicks, s.lengths) for s in parts), strict=True)
+            np.concatenate([s.clicks for s in parts]),
+            np.concatenate([s.lengths for s in parts]),
         )
-        if window and self.times is None:
+        if window and not self.timed:
             raise InputError(f"--window needs times, and {self.name} has none.")
-        moments = np.arange(len(clicks)) if self.times is None else self.times
-        cut = cut_latest(lengths, moments, count, window, after)
-        old, kept = Sessions(self.past.ids, clicks, lengths).cut(cut.first)
-        past, test = kept.cut(cut.edge - cut.first)
+        moments = np.arange(len(clicks)) if self.moments is None else self.moments
+        edges, latest = cut_latest(lengths, moments, count, window, after), int(moments.max())
+        old, kept = Sessions(self.past.ids, clicks, lengths).cut(edges.first)
+        if len(kept) < 2:
+            raise too_little(self.name, "one session", window, latest)
+        past, test = kept.cut(edges.edge - edges.first)
         log = replace(
             self,
             past=past,
-            test=replace(test, asked=cut.asked),
+            test=replace(test, asked=edges.asked),
             notes={**self.notes, "test": f"the latest {len(test):,} sessions"},
             dropped={**self.dropped, "before the window": len(old.clicks)},
             digest=self._fingerprint(),
-            times=None,
         )
-        examples, timed = int(cut.asked.sum()), self.times is not None
-        return Holdout(
-            log, log.digest, len(kept.clicks), examples, cut.trained_until, int(moments.max()), timed
+        cut = Cut(
+            count, window, len(kept.clicks), int(edges.asked.sum()), edges.trained_until, latest, self.timed
         )
+        return Holdout(log, log.digest, cut)
 
     def split(
         self, config: RunConfig, vocabularies: Mapping[str, Vocabulary] | None = None

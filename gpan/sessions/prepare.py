@@ -25,8 +25,8 @@ class Visits:
     last_row: NDArray[np.int32]
     """For each session, the table's row of its last click."""
     note: str
-    times: Integers | None
-    """Of each click, if they were asked for."""
+    moments: Integers | None
+    """If they were asked for: each click's time or, without times, its row."""
 
 
 def visits(table: pd.DataFrame, idle_minutes: float, *, keep_times: bool = False) -> Visits:
@@ -57,11 +57,11 @@ def visits(table: pd.DataFrame, idle_minutes: float, *, keep_times: bool = False
     with ThreadPoolExecutor(1) as pool:
         lengths = pool.submit(lambda: np.bincount(session)[session[closing]])
         grouped = stable_order(end) if steps is None else steps[stable_order(end[steps])]
-    kept_times = times[rows][grouped] if keep_times and times is not None else None
+    moments = (np.arange(len(table)) if times is None else times)[rows][grouped] if keep_times else None
     # Into the order's own memory: on a large log, fresh memory costs more than the work does.
     grouped[:] = items.codes.to_numpy()[rows][grouped]
     sessions = Sessions(items.categories.to_numpy(object), grouped, lengths.result())
-    return Visits(sessions, moment[rows][closing], note, kept_times)
+    return Visits(sessions, moment[rows][closing], note, moments)
 
 
 def _cut_at_pauses(user: NDArray[Any], times: Integers, pause: float) -> NDArray[np.int32]:
@@ -113,7 +113,8 @@ def prepare(
         dropped={**(dropped or {}), SINGLE: singles},
         digest=digest,
         raw=True,
-        times=None if found.times is None else found.times[np.repeat(lengths > 1, lengths)],
+        moments=None if found.moments is None else found.moments[np.repeat(lengths > 1, lengths)],
+        timed=times is not None,
     )
 
 

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from gpan.core.contracts import holdout_size
+from gpan.core.holdout import holdout_size
 
 
 @dataclass(frozen=True)
-class Cut:
+class Edges:
     first: int
     """Sessions before this one ended outside the window."""
     edge: int
@@ -25,7 +25,7 @@ def cut_latest(
     count: int | None,
     window: int | None,
     after: int | None,
-) -> Cut:
+) -> Edges:
     """Sessions are in the order of their ends, and `moments` has an entry for each click.
 
     Whole sessions are held out. But a session may have begun before `after`, and an earlier model may
@@ -42,4 +42,4 @@ def cut_latest(
     held_out = int(np.searchsorted(from_the_end, wanted)) + 1
     edge = min(max(first + 1, len(lengths) - held_out), len(lengths))
     until = int(ends[edge - 1])
-    return Cut(first, edge, asked[lengths[:edge].sum() :], until if after is None else max(until, after))
+    return Edges(first, edge, asked[lengths[:edge].sum() :], until if after is None else max(until, after))

@@ -55,6 +55,7 @@ def test_a_bad_command_is_refused(cli, command, message):
     [
         ("", "must map keys"),
         ("{}", "is empty"),
+        ("train.lr: [2024-13-45]", "not valid YAML"),
         ("model.layers: {low: 1", "not valid YAML"),
         ("train.l2: [1]\ntrain.l2: [2]", "given twice"),
         ("model.layer: [1, 2]", "Did you mean 'model.layers'"),

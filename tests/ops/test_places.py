@@ -7,6 +7,7 @@ import pytest
 from gpan.core.errors import InputError
 from gpan.ops.places import on_a_volume, redacted
 from gpan.ops.storage import FILE, Storage
+from gpan.ops.tracking import open_client
 from tests.commands import free_port
 
 MOUNTS = """\
@@ -56,3 +57,11 @@ def test_abandoned_checkpoints_are_removed_and_nothing_else(tmp_path):
 def test_an_unknown_kind_of_storage_is_refused():
     with pytest.raises(InputError, match="Cannot write checkpoints"):
         Storage.open("nonsense://bucket")
+
+
+def test_a_store_that_takes_no_files_is_refused_and_its_run_closed(cli, monkeypatch):
+    client = open_client()
+    experiment = client.create_experiment("read-only", "file:///dev/null/artifacts")
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "read-only")
+    assert "Cannot store files" in cli.refusal("train", "pop")
+    assert [run.info.status for run in client.search_runs([experiment])] == ["FAILED"]

@@ -6,11 +6,14 @@ import pandas as pd
 import pytest
 
 import gpan
-from gpan.ops.registry import PASSED, Registry
+from gpan.catalog.models import configure
 from gpan.ops.request import only_one
+from gpan.ops.retraining.registry import PASSED, Registry
+from gpan.ops.runs import log_model
 from gpan.ops.tracking import Store, open_client
+from gpan.ratings.demo import generated
 from tests.commands import QUICK
-from tests.toys import walks
+from tests.toys import recommender, walks
 
 DAY = 86_400
 NAMES = (f"shop{number}" for number in count())
@@ -104,6 +107,70 @@ def test_a_window_starts_from_the_champions_weights(shop):
     assert warm["metrics"]["holdout/examples"] < 200
 
 
+def test_a_stray_time_that_empties_the_window_is_named(shop, cli, tmp_path):
+    pd.concat([day(0), day(1, sessions=1).assign(time=4_000_000_000)]).to_csv(
+        tmp_path / "log.csv", index=False
+    )
+    assert "2096-10-02" in cli.refusal("retrain", shop.name, "--data", tmp_path / "log.csv", "--window=30d")
+
+
+def test_a_searchs_config_trains_on_all_but_the_holdout(shop, tmp_path):
+    (tmp_path / "winner.yaml").write_text("data.validation: 0.1\nmodel.heads: 8")
+    assert shop.retrain([day(0), day(1)], "--config", tmp_path / "winner.yaml")["promoted"]
+    assert shop.champion().model.config.data.validation == 0
+
+
+def test_evaluate_tests_a_retrained_model_only_on_what_it_has_not_learned(shop, cli, tmp_path):
+    decision = shop.retrain([day(0), day(1)], "--holdout=100", "--margin=0.5")
+    result = cli.json("evaluate", f"models:/{shop.name}@champion", "--data", tmp_path / "log.csv")
+    assert result["metrics"]["test/mrr_at_20"] == pytest.approx(decision["metrics"]["holdout/mrr_at_20"])
+
+
+def test_a_run_that_died_after_promoting_promotes_no_twin(shop):
+    open_client().update_run(shop.first["run_id"], "RUNNING")
+    again = shop.retrain([day(0)], "--model=gpan", *GOOD)
+    assert (again["promoted"], again["version"], again["champion"]) == (True, 1, 1)
+
+
+def test_another_machine_on_the_same_run_cannot_touch_the_champions_files(shop):
+    champion = shop.champion()
+    with closing(Store()) as store:
+        (run,) = store.find(parent=shop.first["run_id"])
+        log_model(run, recommender(configure("pop")))
+        store.flush()
+    assert shop.champion().recommend([["3"]]).equals(champion.recommend([["3"]]))
+
+
+@pytest.mark.parametrize("timed", [True, False])
+def test_ratings_are_retrained_on_their_latest_rows(cli, tmp_path, timed):
+    rows = generated(6000, 200, 80)
+    table = pd.DataFrame({"user": rows.user, "item": rows.item, "rating": rows.rating}).sample(
+        frac=1, random_state=0
+    )
+    table = table.drop_duplicates(["user", "item"]).assign(
+        time=lambda t: 1_700_000_000 + 60 * np.arange(len(t))
+    )
+    name, decisions = next(NAMES), []
+    for size, flags in (
+        (3000, ["--model=mf"]),
+        (3100, ["--warm", "--holdout=600", "--margin=0.1"]),
+        (2000, []),
+    ):
+        table[:size].iloc[:, : 3 + timed].to_csv(tmp_path / "ratings.csv", index=False)
+        decisions.append(cli.json("retrain", name, "--data", tmp_path / "ratings.csv", "--cpus=1", *flags))
+        if size == 3100:
+            held = table[2700:3100]  # the first champion trained on all before
+            for version, key in ((1, "holdout/champion/rmse"), (2, "holdout/rmse")):
+                errors = (
+                    gpan.load(f"models:/{name}/{version}").predict(held["user"], held["item"])
+                    - held["rating"]
+                )
+                assert decisions[-1]["metrics"][key] == pytest.approx((errors**2).mean() ** 0.5)
+    assert [decision["promoted"] for decision in decisions] == [True, True, False]
+    assert decisions[1]["lag"] == ("6.7 hours" if timed else "400 events")
+    assert "no event later" in decisions[2]["reason"]
+
+
 def test_of_overlapping_runs_only_one_promotes(shop, cli):
     with only_one(f"retrain-{shop.name}"):
         assert "Another process" in cli.refusal("retrain", shop.name)
@@ -111,8 +178,8 @@ def test_of_overlapping_runs_only_one_promotes(shop, cli):
         registry = Registry(store, shop.name)
         champion = registry.champion()
         runs = [store.start(name, "train", {}, {}) for name in "ab"]
-        earlier, later = (registry.register(run.id, {PASSED: True}) for run in runs)
-        assert registry.register(runs[0].id, {}).version == earlier.version
+        earlier, later = (registry.register(f"runs:/{run.id}/model", {PASSED: True}) for run in runs)
+        assert registry.register(f"runs:/{runs[0].id}/model", {}).version == earlier.version
         assert not registry.promote(later, champion, newest_at_start=1)
         assert registry.promote(earlier, champion, newest_at_start=1)
         assert not registry.promote(later, champion, newest_at_start=2)
@@ -126,6 +193,8 @@ def test_of_overlapping_runs_only_one_promotes(shop, cli):
         (["--window=7d"], "needs times"),
         (["--holdout=99999"], "over half"),
         (["--margin=2"], "a share"),
+        (["--window=3M"], "must be a time"),
+        (["--set=data.validation=0.2"], "is for a search"),
     ],
 )
 def test_bad_flags_are_refused(cli, flags, message):

@@ -108,10 +108,11 @@ def test_failed_trials_do_not_end_a_search_unless_all_fail(cli, tmp_path):
     command = ["tune", "gpan", "--space", space, "--config", config, "--trials", 2, "--parallel", 1]
     result = cli.json(*command)
     assert [run.info.status for run in children(result["run_id"], "trial")] == ["FINISHED", "FAILED"]
-    status, _, err = cli.run(*command, "--set", "train.l2=1e30")
+    status, _, err = cli.run(*command, "--set", "train.l2=1e30", "--name=doomed")
     assert status == 1
     assert "All 2 trials failed" in err
     assert "loss became nan" in err
+    assert cli.run(*command, "--set", "train.l2=1e30", "--name=doomed")[2].count("failed: The loss") == 2
 
 
 def test_a_time_budget_ends_the_search_with_a_winner():

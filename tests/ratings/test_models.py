@@ -13,8 +13,9 @@ from gpan.catalog.models import configure
 from gpan.core.errors import InputError
 from gpan.core.group import Group
 from gpan.core.trainer import build, fit
-from gpan.ratings.data import DAY, RatingLog
+from gpan.ratings.data import RatingLog
 from gpan.ratings.demo import generated
+from gpan.ratings.rows import DAY
 from gpan.recommender import Recommender
 from tests.ratings.toys import MODELS, log_of, settings, table, trained, triples
 

@@ -6,8 +6,9 @@ import torch
 from gpan.catalog.models import configure, model_kind
 from gpan.core.group import Group
 from gpan.core.trainer import build, fit
-from gpan.ratings.data import DAY, RatingLog, Rows
+from gpan.ratings.data import RatingLog
 from gpan.ratings.demo import generated
+from gpan.ratings.rows import DAY, Rows
 
 MODELS = ("gat", "gcn", "mf", "svd", "bias", "mean")
 

@@ -22,7 +22,7 @@ def test_the_holdout_is_the_latest_clicks_that_neither_model_has_trained_on(seed
     owner = (moments + np.random.default_rng(seed).integers(30, size=200)) // 6
     table = pd.DataFrame({"session": owner, "item": moments, "time": START + moments})
     source = load(table, CONFIG, keep_times=True)
-    cut = source.holdout(
+    held = source.holdout(
         count, window and window * SECOND, None if after is None else (START + after) * SECOND
     )
 
@@ -32,11 +32,19 @@ def test_the_holdout_is_the_latest_clicks_that_neither_model_has_trained_on(seed
     expected = []
     while len(expected) < count and any(fresh):
         expected[:0] = fresh.pop()
-    assert cut.examples == len(expected)
+    assert held.cut.examples == len(expected)
     if expected:
-        log = cut.source
+        log = held.source
         assert [int(item) for item in log.test.ids[log.test.clicks[log.test.asked]]] == expected
         trained = [click for session in sessions[: len(fresh)] for click in session]
         assert [int(item) for item in log.past.ids[log.past.clicks]] == trained
-        assert cut.trained_until == (START + max(*trained, after or 0)) * SECOND
+        assert held.cut.trained_until == (START + max(*trained, after or 0)) * SECOND
         assert len(log.split(CONFIG).test) == len(expected)
+
+
+def test_without_times_a_session_that_grows_is_asked_only_its_new_clicks():
+    table = pd.DataFrame({"session": np.arange(60) // 3, "item": np.arange(60)})
+    before = load(table, CONFIG, keep_times=True).holdout(2, None, None)
+    grown = pd.concat([table, pd.DataFrame({"session": [0, 1], "item": [60, 61]})])
+    test = load(grown, CONFIG, keep_times=True).holdout(10, None, before.cut.trained_until).source.test
+    assert list(test.ids[test.clicks[test.asked]]) == ["58", "59", "60", "61"]

@@ -1,7 +1,9 @@
 """A search's trials as MLflow child runs. MLflow is also what a search resumes from."""
 
 import json
+from contextlib import suppress
 from dataclasses import asdict
+from functools import partial
 
 from gpan.core.checkpoint import History
 from gpan.core.dataset import Report
@@ -28,6 +30,9 @@ class Journal:
                 self._restore(run)
             elif run.outcome is None:
                 run.end("interrupted")
+        if not any(trial.outcome == "finished" for trial in trials.all):  # the cause may have been mended
+            for trial in trials.all:
+                trial.outcome, trial.error = "running", ""
 
     def run_id(self, trial: Trial) -> str:
         return self._runs[trial.number].id
@@ -53,7 +58,7 @@ class Journal:
             run.log({f"best/{metric}": value, "best_epoch": trial.history.best.number})
             run.log_text(HISTORY, json.dumps(asdict(trial.history)))
         run.end(outcome, error)
-        self.storage.child(f"trial-{trial.number}").clear()
+        run.store.later(partial(self._forget, trial))  # only once MLflow has the outcome
         settings = " ".join(
             f"{k}={v:.3g}" if type(v) is float else f"{k}={v}" for k, v in trial.params.items()
         )
@@ -66,6 +71,10 @@ class Journal:
         for trial in self.trials.all:
             if trial.outcome == "running" and (run := self._runs.get(trial.number)):
                 run.end("interrupted")
+
+    def _forget(self, trial: Trial) -> None:
+        with suppress(OSError):  # the search's end tries again
+            self.storage.child(f"trial-{trial.number}").clear()
 
     def _restore(self, run: Run) -> None:
         tags = run.found.data.tags

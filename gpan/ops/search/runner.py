@@ -14,13 +14,17 @@ from ray.tune.schedulers import FIFOScheduler
 from ray.tune.search import Searcher
 
 from gpan.core.checkpoint import History
+from gpan.core.errors import TrainingError
+from gpan.ops.cluster import WAIT_SECONDS, Cluster
 from gpan.ops.plan import Plan
 from gpan.ops.progress import Progress
+from gpan.ops.resources import Resources
 from gpan.ops.search.journal import Journal
 from gpan.ops.search.trainable import TrialActor
 from gpan.ops.search.trials import Trial
 
 RESTARTS = 3
+LOOK_SECONDS = 10
 
 
 class _Search(Searcher):
@@ -31,9 +35,10 @@ class _Search(Searcher):
         self.unfinished = [trial for trial in self.trials.all if trial.outcome == "running"]
         self.live: dict[str, Trial] = {}
 
-    def out_of_time(self) -> bool:
-        """A search always gets one trial to the end, however short its budget."""
-        return time.monotonic() > self.deadline and any(t.outcome == "finished" for t in self.trials.all)
+    def out_of_time(self, trial: Trial) -> bool:
+        """However short its budget, a search takes its earliest trial that has not failed to the end."""
+        earliest = min(t.number for t in self.trials.all if t.outcome in ("running", "finished"))
+        return time.monotonic() > self.deadline and trial.number != earliest
 
     def suggest(self, trial_id: str) -> Any:
         if self.unfinished:
@@ -55,7 +60,7 @@ class _Search(Searcher):
             self.journal.record(trial, history := History.of(json.loads(result["history"])))
             if history.finished:
                 self.journal.end(trial, "finished")
-            elif self.trials.is_weak(trial) or (self.out_of_time() and trial.number > 0):
+            elif self.trials.is_weak(trial) or self.out_of_time(trial):
                 self.journal.end(trial, "pruned")
         self._show()
         return trial.outcome == "running"
@@ -95,8 +100,32 @@ class _Pruner(FIFOScheduler):
         return self.CONTINUE if self.search.goes_on(trial.trial_id, result) else self.STOP
 
 
+class _Room(tune.Callback):
+    """Tune would wait for ever for nodes that are gone."""
+
+    def __init__(self, cluster: Cluster, resources: Resources) -> None:
+        self.cluster, self.resources = cluster, resources
+        self.looked = self.had_room = time.monotonic()
+
+    def on_step_end(self, iteration: int, trials: list[Any], **info: Any) -> None:
+        if (now := time.monotonic()) - self.looked > LOOK_SECONDS:
+            self.looked = now
+            if self.cluster.workers_that_fit(self.resources) >= self.resources.workers:
+                self.had_room = now
+            elif now - self.had_room > WAIT_SECONDS:
+                raise TrainingError(
+                    f"The cluster has lost the nodes for {self.resources}. Resume when they are back."
+                )
+
+
 def run_trials(
-    journal: Journal, plan: Plan, count: int, at_once: int, deadline: float, progress: Progress
+    journal: Journal,
+    plan: Plan,
+    cluster: Cluster,
+    count: int,
+    at_once: int,
+    deadline: float,
+    progress: Progress,
 ) -> None:
     """Bring the journal to `count` ended trials, or as many as start before `deadline`."""
     search = _Search(journal, count, deadline, progress)
@@ -124,6 +153,7 @@ def run_trials(
                 run_config=tune.RunConfig(
                     storage_path=scratch,
                     verbose=0,
+                    callbacks=[_Room(cluster, plan.resources)],
                     failure_config=tune.FailureConfig(max_failures=RESTARTS),
                     checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
                 ),

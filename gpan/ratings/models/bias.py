@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from gpan.core.config import RunConfig, Section, TrainConfig, setting
-from gpan.ratings.data import RatingDataConfig, Ratings
+from gpan.ratings.data import RatingDataConfig
+from gpan.ratings.rows import Ratings
 from gpan.ratings.task import Factors, RatingModel
 
 ROUNDS = 15

@@ -8,7 +8,7 @@ from mlflow.entities.model_registry import ModelVersion
 from mlflow.exceptions import MlflowException
 
 from gpan.core.errors import InputError
-from gpan.ops.references import ARTIFACT
+from gpan.ops.references import MODEL
 from gpan.ops.tracking import Store
 
 T = TypeVar("T")
@@ -31,14 +31,16 @@ class Registry:
         number = model.aliases.get(CHAMPION) if model else None
         return self._ask(partial(self._client.get_model_version, self.name, str(number))) if number else None
 
-    def register(self, run_id: str, tags: Mapping[str, object]) -> ModelVersion:
-        """The version of that run's model. Asking twice, as a resumed run does, makes one."""
+    def register(self, address: str, tags: Mapping[str, object]) -> ModelVersion:
+        """The version of the model at a `runs:/` address. Asking twice, as a resumed run does, makes one."""
+        _, run_id, path = address.split("/", 2)
 
         def create() -> ModelVersion:
-            if found := self._client.search_model_versions(f"name = '{self.name}' and run_id = '{run_id}'"):
-                return found[0]
-            source = f"{self._client.get_run(run_id).info.artifact_uri}/{ARTIFACT}"
-            texts = {key: str(value) for key, value in tags.items()}
+            for found in self._client.search_model_versions(f"name = '{self.name}' and run_id = '{run_id}'"):
+                if found.tags.get(MODEL) == address:
+                    return found
+            source = f"{self._client.get_run(run_id).info.artifact_uri}/{path}"
+            texts = {key: str(value) for key, value in {**tags, MODEL: address}.items()}
             return self._client.create_model_version(self.name, source, run_id, texts)
 
         self._ask(partial(self._client.create_registered_model, self.name), "RESOURCE_ALREADY_EXISTS")

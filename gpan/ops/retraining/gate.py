@@ -29,7 +29,11 @@ def collapse(rows: int, usual_rows: int, champion: Outcomes) -> str | None:
 
 
 def judge(
-    task: Task, challenger: Outcomes, baselines: Mapping[str, Outcomes], champion: Outcomes | None, margin: float
+    task: Task,
+    challenger: Outcomes,
+    baselines: Mapping[str, Outcomes],
+    champion: Outcomes | None,
+    margin: float,
 ) -> Verdict:
     """Clearly better than every baseline, and at most `margin` (a share) worse than the champion."""
     metric, sign = task.metric.removeprefix("val/"), task.goals[task.metric]

@@ -1,0 +1,1 @@
+"""The parts of `gpan retrain`: its policy, the contest, the gate and the registry."""

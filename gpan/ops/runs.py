@@ -1,0 +1,91 @@
+"""Runs by name: opening one anew or where it stopped, and keeping its model."""
+
+import secrets
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
+from pathlib import Path
+from urllib.parse import urlparse
+from urllib.request import url2pathname
+
+import yaml
+
+from gpan.core.config import RunConfig
+from gpan.core.dataset import Report
+from gpan.core.errors import InputError, TrainingError
+from gpan.ops.places import check_lasting, redacted
+from gpan.ops.provenance import provenance
+from gpan.ops.pyfunc import save_mlflow_model
+from gpan.ops.references import ARTIFACT, MODEL
+from gpan.ops.request import only_one
+from gpan.ops.tracking import PARENT, Run, Store
+from gpan.recommender import Recommender
+
+IDENTITY = "gpan.identity"
+START_SECONDS = 60
+
+
+@contextmanager
+def claimed(name: str, within: Run | None) -> Iterator[Store]:
+    """The store, with `name` kept from other processes. A child run is covered by its parent's claim."""
+    if within:
+        yield within.store
+        return
+    with closing(Store()) as store, only_one(name):
+        yield store
+
+
+def resume_hint(name: str, within: Run | None) -> str:
+    return "" if within else f" If it is cut short, resume with --name {name}."
+
+
+def named_run(store: Store, name: str, role: str, fingerprint: str, settings: str, parent: Run | None) -> Run:
+    """The run of this name, if it has the same data and `settings`; else a new one."""
+    same = {"data.fingerprint": fingerprint, IDENTITY: settings}
+    earlier = store.find(name=name, **({"parent": parent.id} if parent else {}))
+    if not earlier:
+        return store.start(name, role, {}, same | provenance() | ({PARENT: parent.id} if parent else {}))
+    for key, what in zip(same, ("other data", "other settings or another search space"), strict=True):
+        if earlier[-1].found.data.tags.get(key) != same[key]:
+            raise InputError(f"The name {name!r} belongs to a run with {what}. Choose another --name.")
+    return earlier[-1]
+
+
+@contextmanager
+def working_on(run: Run, config: RunConfig, report: Report, params: Mapping[str, object]) -> Iterator[None]:
+    """`run` is RUNNING for the block. A store that takes no files is found out now, not after training."""
+    with run.running():
+        run.log(params=params)
+        run.log_dataset(report)
+        if folder := local_artifact(run, ""):
+            check_lasting(folder, "The experiment's artifact folder")
+        run.log_text("config.yaml", yaml.safe_dump(config.flat(), sort_keys=False))
+        if PARENT not in run.found.data.tags:
+            try:
+                run.store.flush(START_SECONDS)
+            except (TrainingError, TimeoutError) as error:
+                raise InputError(
+                    f"Cannot store files in {redacted(run.found.info.artifact_uri)}. {error}"
+                ) from None
+        yield
+
+
+def local_artifact(run: Run, name: str) -> Path | None:
+    """An artifact's path, if the store keeps it on this machine's disk."""
+    uri = urlparse(run.found.info.artifact_uri)
+    return Path(url2pathname(uri.path), name) if uri.scheme in ("file", "") else None
+
+
+def log_model(run: Run, recommender: Recommender) -> tuple[str, str]:
+    """Returns the model's `runs:/` address, and the handiest REF for it.
+
+    A stored model is never written over, since it may be a champion by now: whoever resumes a run
+    cannot know that its first owner, on another machine, is dead.
+    """
+    name = f"{ARTIFACT}-{secrets.token_hex(4)}" if run.resumed else ARTIFACT
+    with tempfile.TemporaryDirectory() as scratch:
+        save_mlflow_model(recommender, folder := Path(scratch, ARTIFACT))
+        run.log_folder(folder, name)
+    address = f"runs:/{run.id}/{name}"
+    run.log(tags={MODEL: address})
+    return address, str(local_artifact(run, name) or address)

@@ -1,0 +1,117 @@
+"""Ratings as read, in the user's ids, and as models see them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from gpan.core.dataset import UNKNOWN, Part, Vocabulary, hash_ids
+
+DAY = 86_400 * 10**9
+
+
+@dataclass(frozen=True)
+class Ratings(Part):
+    """In order of user, then item. Outside training, either may be UNKNOWN."""
+
+    user: Tensor
+    item: Tensor
+    rating: Tensor
+    liked: Tensor
+    day: Tensor
+    """Days since 1970 (UTC), or all 0 where the data has no times."""
+    origin: Tensor | None = None
+    """[ratings, 2], outside training: each one's place and its user in the source, whatever the vocabulary."""
+
+    def __len__(self) -> int:
+        return len(self.rating)
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Ratings in the user's ids. `user` and `item` are positions in `user_ids` and `item_ids`."""
+
+    user_ids: NDArray[np.object_]
+    item_ids: NDArray[np.object_]
+    user: NDArray[np.int32]
+    item: NDArray[np.int32]
+    rating: NDArray[np.float64]
+    time: NDArray[np.int64] | None = None
+    row: NDArray[np.int64] | None = None
+    """In the file: what stands in for a missing time when retraining."""
+
+    @classmethod
+    def of(cls, table: pd.DataFrame) -> Self:
+        """From the columns user and item (text), rating and, if there is one, time (nanoseconds)."""
+        user, item = pd.Categorical(table["user"]), pd.Categorical(table["item"])
+        return cls(
+            user.categories.to_numpy(object),
+            item.categories.to_numpy(object),
+            user.codes.astype(np.int32),
+            item.codes.astype(np.int32),
+            table["rating"].to_numpy(np.float64),
+            table["time"].to_numpy(np.int64) if "time" in table else None,
+        )
+
+    def __len__(self) -> int:
+        return len(self.rating)
+
+    def __getitem__(self, index: slice | NDArray[np.int64] | NDArray[np.bool_]) -> Self:
+        return replace(self, **{name: column[index] for name, column in self._columns().items()})
+
+    def joined(self, more: Self) -> Self:
+        """With more rows of the same file."""
+        assert more.user_ids is self.user_ids
+        others = more._columns()
+        return replace(
+            self, **{name: np.concatenate([c, others[name]]) for name, c in self._columns().items()}
+        )
+
+    def _columns(self) -> dict[str, Any]:
+        return {name: c for name, c in vars(self).items() if c is not None and not name.endswith("_ids")}
+
+    def pairs(self) -> NDArray[np.uint64]:
+        """A pseudo-random number for each rating, from its two ids alone: the split's only dice."""
+        return _scrambled(_scrambled(hash_ids(self.user_ids))[self.user] ^ hash_ids(self.item_ids)[self.item])
+
+    def latest(self) -> Self:
+        """Each pair's latest rating (of equal times, the later row), in the order of `pairs`."""
+        rows = self if self.time is None else self[np.argsort(self.time, kind="stable")]
+        pair = rows.user.astype(np.int64) * len(self.item_ids) + rows.item
+        rows = rows[~pd.Index(pair).duplicated(keep="last")]
+        return rows[np.argsort(rows.pairs())]
+
+    def thinned(self, share: float) -> Self:
+        """Without `share` of the ratings. What a smaller share removes, a larger one removes too."""
+        return self[np.argsort(_scrambled(self.pairs()))[round(share * len(self)) :]] if share else self
+
+    def vocabularies(self) -> dict[str, Vocabulary]:
+        sides = {"users": (self.user_ids, self.user), "items": (self.item_ids, self.item)}
+        return {
+            name: Vocabulary.shuffled(ids[np.bincount(used, minlength=len(ids)) > 0])
+            for name, (ids, used) in sides.items()
+        }
+
+    def examples(self, known: Mapping[str, Vocabulary], liked: float, *, only_known: bool = False) -> Ratings:
+        user = known["users"].encode(self.user_ids)[self.user]
+        item = known["items"].encode(self.item_ids)[self.item]
+        order = np.argsort(user * (len(known["items"]) + 1) + item, kind="stable")
+        if only_known:
+            order = order[((user != UNKNOWN) & (item != UNKNOWN))[order]]
+        day = np.zeros(len(self)) if self.time is None else self.time // DAY
+        columns = user, item, self.rating.astype(np.float32), self.rating >= liked, day.astype(np.int32)
+        origin = None if only_known else torch.from_numpy(np.stack([order, self.user[order]], axis=1))
+        user_of, item_of, rating, likes, days = (torch.from_numpy(column[order]) for column in columns)
+        return Ratings(user_of, item_of, rating, likes, days, origin)
+
+
+def _scrambled(numbers: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """SplitMix64's output function, written out so that no library's upgrade can move a split."""
+    numbers = (numbers ^ (numbers >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
+    numbers = (numbers ^ (numbers >> 27)) * np.uint64(0x94D049BB133111EB)
+    return numbers ^ (numbers >> np.uint64(31))
