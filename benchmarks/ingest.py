@@ -53,7 +53,8 @@ def measure(reader: str, path: str) -> dict[str, float]:
         config = configure("gpan")
         rows = load(path, config).split(config).report.rows
     else:
-        rows = len(pd.read_csv(path))
+        as_text = dict.fromkeys(("session_id", "visitor_id", "item_id"), str)
+        rows = len(pd.read_csv(path, dtype=as_text if reader == "text ids" else None))
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     return {
         "rows": rows,
@@ -78,7 +79,13 @@ def compare(events: int, times: str, owner: str) -> bool:
             child("--write", path, "--events", count, "--times", times, "--owner", owner, home=home)
         print(f"{full.stat().st_size / 1e6:,.0f} MB, {times} times, {owner} ids, {os.cpu_count()} cores")
         print(f"{'':16}{'rows':>12}{'seconds':>9}{'CPU s':>8}{'peak GB':>9}")
-        runs = (("read_csv", full), ("gpan", full), ("gpan, cached", full), ("gpan, a tenth", tenth))
+        runs = (
+            ("read_csv", full),
+            ("text ids, pandas", full),
+            ("gpan", full),
+            ("gpan, cached", full),
+            ("gpan, a tenth", tenth),
+        )
         for name, path in runs:
             tries = []
             for _ in range(TRIES):

@@ -71,6 +71,8 @@ class Model(nn.Module, ABC, Generic[P]):
     task: ClassVar[Task]
     defaults: ClassVar[RunConfig]
     presets: ClassVar[Mapping[str, Mapping[str, Value]]] = {}
+    window: int | None = None
+    """How many of a query's last known ids its scores depend on, if not all."""
 
     def __init__(self, config: RunConfig, sizes: Mapping[str, int]) -> None:
         super().__init__()

@@ -6,13 +6,13 @@ from torch import Tensor
 from gpan.core.errors import TrainingError
 
 BLOCK = 64
-PIECE_SCORES = 1 << 23
-MIN_PIECE_ROWS = 64
+PIECE_SCORES = 1 << 21
+MIN_PIECE_ROWS = 48
 
 
-def piece_rows(items: int) -> int:
+def piece_rows(items: int, scores: int = PIECE_SCORES) -> int:
     """Queries to score at once: few enough to stay near the cache, enough for a fast matrix product."""
-    return max(MIN_PIECE_ROWS, PIECE_SCORES // items)
+    return max(MIN_PIECE_ROWS, scores // items)
 
 
 def top_k(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:

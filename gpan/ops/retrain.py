@@ -70,7 +70,7 @@ def rollback(name: str) -> tuple[int, int]:
 
 
 def _asked(request: Request, search: Search | None, policy: Policy) -> str:
-    """A digest of the user's own input. What the champion adds is left out, or a promotion would change it."""
+    """A digest of the user's own input. What the champion adds is left out, as a promotion changes that."""
     defaults = configure(request.model, preset=request.preset)
     settings = {
         key: defaults.parse(key, value) for key, value in request.settings().items() if key != "model"

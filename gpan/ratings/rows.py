@@ -26,7 +26,7 @@ class Ratings(Part):
     day: Tensor
     """Days since 1970 (UTC), or all 0 where the data has no times."""
     origin: Tensor | None = None
-    """[ratings, 2], outside training: each one's place and its user in the source, whatever the vocabulary."""
+    """[ratings, 2], outside training: each one's place and user in the source, whatever the vocabulary."""
 
     def __len__(self) -> int:
         return len(self.rating)

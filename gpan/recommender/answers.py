@@ -18,6 +18,9 @@ from gpan.core.errors import InputError
 from gpan.core.ranking import top_k
 from gpan.recommender import folder
 
+LONG = 2
+"""A session of more windows than this is worth cutting short before its ids are looked up."""
+
 
 class Recommender:
     """A trained model with its vocabularies. Get one from `gpan.load`."""
@@ -36,7 +39,7 @@ class Recommender:
     def save(self, path: str | Path) -> None:
         folder.write(Path(path), self.model, self.vocabularies, self.trained_on)
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def recommend(
         self,
         queries: Iterable[Any],
@@ -54,7 +57,11 @@ class Recommender:
         """
         if not isinstance(k, int | np.integer) or k < 1:
             raise InputError(f"k must be a whole number of at least 1, not {k!r}.")
-        asked, items = self._encode(queries), self.vocabularies["items"]
+        exclude_seen = self.model.task.exclude_seen if exclude_seen is None else exclude_seen
+        asked, items = (
+            self._encode(queries, None if exclude_seen else self.model.window),
+            self.vocabularies["items"],
+        )
         barred = self._barred(allow, exclude)
         k, rows = min(int(k), len(items)), slice(0, 0)
         scores, best = torch.empty(len(asked), k), torch.empty(len(asked), k, dtype=torch.long)
@@ -62,7 +69,7 @@ class Recommender:
             rows = slice(rows.stop, rows.stop + len(piece))
             if barred is not None:
                 piece.masked_fill_(barred, -torch.inf)
-            if self.model.task.exclude_seen if exclude_seen is None else exclude_seen:
+            if exclude_seen:
                 piece[self.model.seen(asked[rows])] = -torch.inf
             scores[rows], best[rows] = top_k(piece, k)
         query, place = np.nonzero(scores.numpy() > -np.inf)
@@ -110,12 +117,19 @@ class Recommender:
     def _numbers(self, vocabulary: str, ids: Iterable[Any], what: str) -> Tensor:
         return torch.from_numpy(self.vocabularies[vocabulary].encode(_texts(ids, what)))
 
-    def _encode(self, queries: Iterable[Any]) -> Queries:
+    def _encode(self, queries: Iterable[Any], window: int | None) -> Queries:
         if self.model.task.queries == "users":
             return Queries.of([[user] for user in _texts(queries, "queries")], self.vocabularies["users"])
         what = "Each query, as in [['a', 'b'], ['c']],"
-        sessions = [_texts(session, what) for session in _listed(queries, "queries")]
-        return Queries.of(sessions, self.vocabularies["items"])
+        sessions, items = (
+            [_listed(session, what) for session in _listed(queries, "queries")],
+            self.vocabularies["items"],
+        )
+        for at, session in enumerate(sessions):
+            if window and len(session) > LONG * window:  # read only its end, if that fills the window
+                end = _texts(session[-LONG * window :], what)
+                sessions[at] = end if np.count_nonzero(items.encode(end) != UNKNOWN) >= window else session
+        return Queries.of([_texts(session, what) for session in sessions], items)
 
     def _barred(self, allow: Iterable[Any] | None, exclude: Iterable[Any] | None) -> Tensor | None:
         if allow is None and exclude is None:

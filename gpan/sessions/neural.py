@@ -13,10 +13,10 @@ from gpan.core.contracts import Scorer, Step
 from gpan.core.dataset import Queries
 from gpan.core.dropout import Dropout
 from gpan.core.optimizer import Table
-from gpan.core.ranking import piece_rows
+from gpan.core.ranking import PIECE_SCORES, piece_rows
 from gpan.sessions.batch import SessionBatch
 from gpan.sessions.data import Examples
-from gpan.sessions.softmax import Bonus, Candidates, softmax_loss
+from gpan.sessions.softmax import GPU_LOGITS, Bonus, Candidates, softmax_loss
 from gpan.sessions.task import SessionModel
 
 ENCODE_AT_ONCE = 1024
@@ -41,6 +41,7 @@ class NeuralSessionModel(SessionModel):
     def __init__(self, config: RunConfig, sizes: Mapping[str, int]) -> None:
         super().__init__(config, sizes)
         self.shape = shape = cast(NeuralConfig, config.model)
+        self.window = shape.window
         self.negatives = cast(SoftmaxTrainConfig, config.train).negatives
         self.items = Table(sizes["items"], shape.dim, shape.init_std, sparse=self.negatives > 0)
         self.dropout = Dropout(shape.dropout)
@@ -72,7 +73,7 @@ class NeuralSessionModel(SessionModel):
 
     def session_scorer(self) -> Scorer:
         items = self._scaled(self.items.weight.detach())
-        rows = piece_rows(len(items))
+        rows = piece_rows(len(items), PIECE_SCORES if items.is_cpu else GPU_LOGITS)
 
         @torch.no_grad()
         def score(queries: Queries) -> Iterator[Tensor]:

@@ -10,8 +10,8 @@ from torch.nn import functional as F
 
 from gpan.core.ranking import piece_rows
 
-GPU_PIECES = 16
-"""A GPU takes this many cache-sized pieces at once."""
+CPU_LOGITS, GPU_LOGITS = 1 << 23, 1 << 27
+"""In a piece. More than scoring takes, since every piece also adds to the whole table's gradient."""
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,7 @@ class _Loss(torch.autograd.Function):
         bonus: Bonus | None,
         sample: Candidates | None,
     ) -> Tensor:
-        rows = piece_rows(len(items)) * (1 if queries.is_cpu else GPU_PIECES)
+        rows = piece_rows(len(items), CPU_LOGITS if queries.is_cpu else GPU_LOGITS)
         exact = torch.promote_types(queries.dtype, torch.float32)
         buffer = queries.new_empty(min(rows, len(queries)), len(items))
         d_queries, d_items = torch.empty_like(queries), torch.empty_like(items)

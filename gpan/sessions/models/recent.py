@@ -15,6 +15,7 @@ WINDOW = 200
 
 class Recent(Pop):
     defaults = RunConfig("recent", Section(), TrainConfig(), SessionDataConfig())
+    window = WINDOW
 
     def session_scorer(self) -> Scorer:
         popular = super().session_scorer()
