@@ -33,7 +33,7 @@ def mrr(saved: Recommender, past: pd.DataFrame, tomorrow: pd.DataFrame) -> float
 if __name__ == "__main__":
     log = pd.concat(pd.read_csv(path, sep="\t") for path in sys.argv[1:])
     day = log.groupby("SessionId")["Time"].transform("max") // 86_400
-    days = sorted(day.unique())
+    days = sorted(day.value_counts().loc[lambda clicks: clicks > 1000].index)  # not a last day of 26 clicks
     with tempfile.TemporaryDirectory() as home:
         os.environ.update(GPAN_HOME=home, MLFLOW_TRACKING_URI=f"sqlite:///{home}/mlflow.db")
         rows, first = [], None
@@ -42,8 +42,9 @@ if __name__ == "__main__":
             for number, policy in enumerate(POLICIES.values()):
                 decision = retrain(f"replay{number}", Request("gpan", past, cpus=1), None, policy, Progress())
                 print(night, number, decision.reason, decision.lag, file=sys.stderr)
-                champion = gpan.load(f"models:/replay{number}@champion")
-                first = first or champion
-                cells.append(f"{mrr(champion, past, tomorrow):.3f}" + " (kept)" * (not decision.promoted))
+                first = first or gpan.load(f"models:/replay{number}/1")
+                ref = f"models:/replay{number}@champion"
+                score = f"{mrr(gpan.load(ref), past, tomorrow):.3f}" if decision.champion else "none"
+                cells.append(score + " (refused)" * (not decision.promoted))
             rows.append([night, f"{len(tomorrow):,}", f"{mrr(first, past, tomorrow):.3f}", *cells])
     print_table(["night", "clicks the next day", "first night's model", *POLICIES], rows)

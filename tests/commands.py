@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -71,7 +72,10 @@ def background(command, log, **options):
     """A process in a group of its own, which ends with the block."""
     with Path(log).open("ab") as out:
         command = [str(word) for word in command]
-        process = subprocess.Popen(command, stdout=out, stderr=out, start_new_session=True, **options)
+        hears_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a shell's `&` ignores it
+        process = subprocess.Popen(
+            command, stdout=out, stderr=out, start_new_session=True, preexec_fn=hears_ctrl_c, **options
+        )
     try:
         yield process
     finally:

@@ -240,7 +240,8 @@ def ui(port: Annotated[int, Option(min=1, max=65535)] = 5000) -> None:
     if (store := tracking_uri()).startswith("http"):
         print(f"The runs are on a server with its own UI: {redacted(store)}")
         return
-    print(f"Starting http://{LOOPBACK}:{port}/#/experiments/{Store().experiment_id}/runs", flush=True)
+    page = f"experiments/{Store().experiment_id}/runs?workflowType=machine_learning"
+    print(f"Starting http://{LOOPBACK}:{port}/#/{page}", flush=True)
     become_mlflow_ui(store, port)
 
 

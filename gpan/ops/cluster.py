@@ -3,12 +3,15 @@
 import json
 import logging
 import os
+import socket
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
+from urllib.parse import urlsplit
 
+import psutil
 import ray
 from ray._private import ray_constants
 from ray.autoscaler.v2.sdk import get_cluster_status
@@ -18,6 +21,7 @@ from ray.util import placement_group, remove_placement_group
 
 from gpan.core.errors import InputError
 from gpan.ops.loopback import LOOPBACK, USER_HOME, ray_environment
+from gpan.ops.places import redacted
 from gpan.ops.progress import Progress
 from gpan.ops.resources import MAX_THREADS, Resources
 
@@ -116,7 +120,11 @@ def connect() -> Iterator[Cluster]:
         if address == "local":
             options = {"include_dashboard": False, "_node_ip_address": LOOPBACK}
             stack.enter_context(_environment(ray_environment()))
-            # Ray reads this switch when it is imported, which the user's program may have done already.
+        else:
+            _check_answers(address)
+        if address == "local" or _only_on_loopback(address):
+            # Else Ray swaps 127.0.0.1 for the outward address. It reads this switch when it is imported,
+            # which the user's program may have done already.
             stack.callback(setattr, ray_constants, "ENABLE_RAY_CLUSTER", ray_constants.ENABLE_RAY_CLUSTER)
             ray_constants.ENABLE_RAY_CLUSTER = False
         real_home = {"HOME": os.environ[USER_HOME]} if USER_HOME in os.environ else {}
@@ -130,11 +138,35 @@ def connect() -> Iterator[Cluster]:
                 **options,
             )
         except ConnectionError as error:
-            raise InputError(
-                f"No Ray cluster answers at RAY_ADDRESS={address}. Start it, or unset that."
-            ) from error
+            raise _no_cluster(address) from error
         os.environ.update(real_home)  # for cloud credentials
         yield Cluster(own=address == "local")
+
+
+def _check_answers(address: str) -> None:
+    """Ray itself would keep trying for a quarter of an hour."""
+    if address.startswith("http"):
+        raise InputError(
+            "RAY_ADDRESS names a job server. Submit a job to it, or move it to RAY_API_SERVER_ADDRESS."
+        )
+    try:
+        place = urlsplit(address if "://" in address else f"//{address}")
+        if place.port:  # `auto` has none
+            socket.create_connection((place.hostname, place.port), timeout=10).close()
+    except (OSError, ValueError) as error:
+        raise _no_cluster(address) from error
+
+
+def _only_on_loopback(address: str) -> bool:
+    host, _, port = address.rpartition(":")
+    if host not in (LOOPBACK, "localhost"):
+        return False
+    listening = [c.laddr for c in psutil.net_connections() if c.status == psutil.CONN_LISTEN]
+    return any(place and str(place[1]) == port and place[0].endswith(LOOPBACK) for place in listening)
+
+
+def _no_cluster(address: str) -> InputError:
+    return InputError(redacted(f"No Ray cluster answers at RAY_ADDRESS={address}. Start it, or unset that."))
 
 
 @contextmanager

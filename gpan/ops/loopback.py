@@ -57,6 +57,7 @@ def become_ray_head(arguments: list[str]) -> NoReturn:
 def become_mlflow_ui(store: str, port: int) -> NoReturn:
     """Replace this process with MLflow's UI, without the job runners that make it slow to start."""
     variables = {"MLFLOW_BACKEND_STORE_URI": store, "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    variables["MLFLOW_LOGGING_LEVEL"] = "WARNING"
     flags = ["--host", LOOPBACK, "--port", str(port), "--workers", "1"]
     flags += ["--artifacts-destination", str(home() / "artifacts")]
     os.execve(sys.executable, [sys.executable, "-m", "mlflow", "server", *flags], {**os.environ, **variables})

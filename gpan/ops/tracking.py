@@ -82,6 +82,7 @@ class Store:
 
     def start(self, name: str, role: str, params: Mapping[str, object], tags: Mapping[str, str]) -> "Run":
         tags, sent = {ROLE: role, TOKEN: uuid.uuid4().hex, **tags}, False
+        now = int(time.time() * 1000)
 
         def create() -> entities.Run:
             nonlocal sent
@@ -89,7 +90,9 @@ class Store:
             made = again and self.client.search_runs(
                 [self.experiment_id], f"tags.`{TOKEN}` = '{tags[TOKEN]}'"
             )
-            return made[0] if made else self.client.create_run(self.experiment_id, tags=tags, run_name=name)
+            return (
+                made[0] if made else self.client.create_run(self.experiment_id, now, tags=tags, run_name=name)
+            )
 
         created = self.later(create)
         run = Run(self, created, name)
@@ -134,7 +137,8 @@ class Store:
                         time.sleep(2)
                         continue
                     patience = 0
-                    self._failure = self._failure or TrainingError(redacted(f"MLflow failed: {error}"))
+                    cause = redacted(str(error).partition("\n[SQL")[0])
+                    self._failure = self._failure or TrainingError(f"MLflow failed: {cause}")
                     future.set_exception(self._failure)
 
 
@@ -246,6 +250,8 @@ def _done(value: T) -> Future[T]:
 
 def _passing(error: Exception) -> bool:
     """Whether the store may simply be down for now."""
+    if tracking_uri().startswith("sqlite"):  # a file is never down, and a full disk is not worth waiting for
+        return "database is locked" in str(error)
     if isinstance(error, MlflowException):
         return int(error.get_http_status_code()) in (429, 500, 502, 503, 504)
     return isinstance(error, OSError) and error.errno is None  # the network's errors, not a full disk's

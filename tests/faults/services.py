@@ -111,9 +111,9 @@ def mlflow_server(folder, port, database_port):
 
 
 @contextmanager
-def ray_head(folder, *flags):
+def ray_head(folder, *flags, port=None):
     """Yields the addresses of the cluster and of its job server."""
-    port, dashboard = free_port(), free_port()
+    port, dashboard = port or free_port(), free_port()
     log = folder / f"head-{port}.log"
     with background([*head_command(port, dashboard), *flags], log, cwd=ROOT):
         until(lambda: "Ray runtime started" in log.read_text())

@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 import gpan
-from tests.commands import BIN, QUICK, until
+from tests.commands import BIN, QUICK, free_port, until
 from tests.faults.services import ray_head
 from tests.faults.watch import SLOW, at_epoch, command, finished, logged_steps, processes, ray_job, runs
 
@@ -64,10 +64,15 @@ def test_ray_job_stop_closes_the_runs_and_leaves_no_process(folder, workers):
 @pytest.mark.faults
 @pytest.mark.parametrize("version_2", ["0", "1"])
 def test_an_autoscalers_node_is_awaited(folder, monkeypatch, version_2):
-    (config := folder / "autoscaler.yaml").write_text(AUTOSCALER)
+    port, head = free_port(), "f" * 51 + "00000"  # the id that Ray's stand-in provider gives the head
+    (config := folder / "autoscaler.yaml").write_text(
+        AUTOSCALER.replace("PORT", str(port)).replace("HEAD", head)
+    )
+    for name in ("RAY_CLOUD_INSTANCE_ID", "RAY_OVERRIDE_NODE_ID_FOR_TESTING"):
+        monkeypatch.setenv(name, head)
     monkeypatch.setenv("RAY_FAKE_CLUSTER", "1")
     monkeypatch.setenv("RAY_enable_autoscaler_v2", version_2)
-    with ray_head(folder, "--num-cpus=0", f"--autoscaling-config={config}") as (address, _):
+    with ray_head(folder, "--num-cpus=0", f"--autoscaling-config={config}", port=port) as (address, _):
         result = finished(log := folder / f"grow-{version_2}.log", "train", "pop", RAY_ADDRESS=address)
     assert "are awaited" in log.read_text()
     assert result["metrics"]["test/hit_at_20"] > 0
@@ -77,7 +82,10 @@ AUTOSCALER = """
 cluster_name: fake
 max_workers: 1
 provider:
-  type: fake_multinode
+  type: external
+  module: ray.autoscaler._private.fake_multi_node.node_provider.FakeMultiNodeProvider
+  gcs_address: 127.0.0.1:PORT
+  head_node_id: HEAD
   use_node_id_as_ip: true
   disable_node_updaters: true
   disable_launch_config_check: true
@@ -86,6 +94,17 @@ available_node_types:
   ray.head.default: {resources: {CPU: 0}, node_config: {}, max_workers: 0}
   worker: {resources: {CPU: 1}, node_config: {}, min_workers: 0, max_workers: 1}
 auth: {}
+docker: {}
+upscaling_speed: 1.0
+idle_timeout_minutes: 5
+file_mounts: {}
+cluster_synced_files: []
+initialization_commands: []
+setup_commands: []
+head_setup_commands: []
+worker_setup_commands: []
+head_start_ray_commands: []
+worker_start_ray_commands: []
 """
 
 
@@ -125,4 +144,4 @@ def test_the_champion_outlives_a_full_disk(folder):
     assert done.returncode == 0, done.stdout + done.stderr
     answers = [line for line in done.stdout.splitlines() if line.startswith('{"rows"')]
     assert (len(answers), len(set(answers))) == (3, 1)
-    assert "Traceback" not in done.stderr
+    assert "Traceback" not in done.stderr, done.stderr

@@ -22,12 +22,13 @@ def test_good_nights_are_promoted_a_shuffled_one_is_not_and_rollback_works(cli, 
     def catalogue():
         return len(gpan.load("models:/week@champion").vocabularies["items"])
 
+    night(0, days[0])  # one day is too little to be sure of beating `recent`
     sizes = []
-    for number, rows in enumerate(days[:-1]):
+    for number, rows in enumerate(days[1:-1], 1):
         decision = night(number, rows)
         assert decision["promoted"], decision["reason"]
         sizes.append(catalogue())
-    assert len(sizes) >= 6
+    assert len(sizes) >= 5
     assert sizes == sorted(set(sizes))
 
     shuffled = days[-1].assign(ItemId=np.random.default_rng(0).permutation(days[-1]["ItemId"]))

@@ -65,3 +65,11 @@ def test_a_store_that_takes_no_files_is_refused_and_its_run_closed(cli, monkeypa
     monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "read-only")
     assert "Cannot store files" in cli.refusal("train", "pop")
     assert [run.info.status for run in client.search_runs([experiment])] == ["FAILED"]
+
+
+@pytest.mark.parametrize(
+    ("form", "message"), [("{}", "No Ray cluster answers"), ("http://{}", "a job server")]
+)
+def test_a_ray_address_with_no_cluster_is_refused_at_once(cli, monkeypatch, form, message):
+    monkeypatch.setenv("RAY_ADDRESS", form.format(f"127.0.0.1:{free_port()}"))
+    assert message in cli.refusal("tune", "gpan")
