@@ -85,7 +85,7 @@ def ranking() -> Rows:
         "all": lambda: model.evaluate(test, Group()),
         "bare": lambda: [torch.mm(some, items.T, out=buffer[: len(some)]) for some in queries.split(rows)],
     }
-    seconds = medians(work, 1)
+    seconds = medians(work, 2)
     yield _against("encoding and ranking all test examples, against the product", seconds)
     yield _against("the same with the test loss and every metric", seconds | {"ours": seconds["all"]})
 

@@ -184,6 +184,9 @@ def test_of_overlapping_runs_only_one_promotes(shop, cli):
         assert registry.promote(earlier, champion, newest_at_start=1)
         assert not registry.promote(later, champion, newest_at_start=2)
         assert int(registry.champion().version) == 2
+        for run in runs:
+            run.end("finished")
+        store.flush()
 
 
 @pytest.mark.parametrize(
