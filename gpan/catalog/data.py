@@ -1,7 +1,6 @@
 """DATA as users give it (a name, a path or a table) -> the events of one task."""
 
 from collections import Counter
-from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
@@ -15,7 +14,6 @@ from gpan.core.holdout import Log
 from gpan.ingest.events import guess_task, read_events, source_name
 from gpan.ingest.files import is_url
 from gpan.ingest.pickles import is_benchmark, read_benchmark
-from gpan.ratings.data import RatingLog
 from gpan.sessions.data import SessionDataConfig, SessionLog, Sessions
 from gpan.sessions.demo import demo_log
 from gpan.sessions.prepare import prepare
@@ -54,9 +52,7 @@ def load(
             f"Choose other data, or a model for {holds} such as {MAIN_MODEL[holds]}."
         )
     if task == "ratings":
-        ratings = load_ratings(name or data, config, test=test, columns=columns)
-        assert isinstance(ratings, RatingLog)
-        return replace(ratings, name=name or source_name(data))
+        return load_ratings(name or data, config, test=test, columns=columns)
     assert isinstance(config.data, SessionDataConfig)
     if not (name or folder):
         return _own_log(data, config.data, test, columns, keep_times)

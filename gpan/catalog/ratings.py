@@ -8,21 +8,18 @@ import pandas as pd
 
 from gpan.catalog.benchmarks import RATING_BENCHMARKS
 from gpan.core.config import RunConfig
-from gpan.core.contracts import Source
 from gpan.core.errors import InputError
-from gpan.ingest.events import read_events
+from gpan.ingest.events import Data, read_events, source_name
 from gpan.ratings.data import RatingLog
 from gpan.ratings.demo import generated
 from gpan.ratings.rows import Rows
 
-Data = str | Path | pd.DataFrame
-
 
 def load_ratings(
     data: Data, config: RunConfig, *, test: Data | None = None, columns: str | None = None
-) -> Source:
+) -> RatingLog:
     """`demo`, a benchmark by name, or the user's own ratings. `test` is a ready-made test part."""
-    name = "DataFrame" if isinstance(data, pd.DataFrame) else str(data)
+    name = source_name(data)
     named = {pinned.name: pinned for pinned in RATING_BENCHMARKS}
     if name.lower() in ("demo", *named):
         if test is not None or columns:

@@ -1,5 +1,6 @@
 """Writes that a crash or a full disk cannot leave half done."""
 
+import hashlib
 import os
 import uuid
 from collections.abc import Iterator
@@ -10,6 +11,11 @@ from pathlib import Path
 def home() -> Path:
     """Where all state lives: GPAN_HOME, else ~/.gpan."""
     return Path(os.environ.get("GPAN_HOME") or "~/.gpan").expanduser().resolve()
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as content:
+        return hashlib.file_digest(content, "sha256").hexdigest()
 
 
 @contextmanager

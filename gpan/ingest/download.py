@@ -1,6 +1,5 @@
 """Files pinned by address and SHA-256: found on disk, or downloaded once."""
 
-import hashlib
 import os
 import shutil
 import urllib.request
@@ -10,7 +9,7 @@ from http.client import HTTPException
 from pathlib import Path
 
 from gpan.core.errors import InputError
-from gpan.core.files import home, replacing
+from gpan.core.files import home, replacing, sha256
 
 TIMEOUT_SECONDS = 30
 
@@ -54,5 +53,4 @@ class Pinned:
             raise InputError(f"Cannot download {url}: {error}. {remedy}") from error
 
     def _matches(self, file: str, path: Path) -> bool:
-        with path.open("rb") as content:
-            return hashlib.file_digest(content, "sha256").hexdigest() == self.sha256[file]
+        return sha256(path) == self.sha256[file]

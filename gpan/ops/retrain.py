@@ -34,7 +34,6 @@ def retrain(
             if champion
             else log.holdout(policy.holdout, window, None)
         )
-        report = (held if held.cut.examples else log).split(config).report
         # The same input finds the same run: finished, it is the answer, and cut short, it resumes.
         run_name = f"{name}-{identity(held.fingerprint, settings)[:10]}"
         run = named_run(store, run_name, "retrain", held.fingerprint, settings, None)
@@ -42,6 +41,7 @@ def retrain(
             reason = f"The data and the config are unchanged. Last time: {run.found.data.tags[REASON]}"
             number, lag = (champion.number, champion.lag(held.cut)) if champion else (None, None)
             return Decision(False, None, reason, number, run.id, lag)
+        report = (held if held.cut.examples else log).split(config).report
         with working_on(
             run, config, report, {"model": config.name, "registered_name": name, **asdict(policy)}
         ):

@@ -44,7 +44,7 @@ def named_run(store: Store, name: str, role: str, fingerprint: str, settings: st
     same = {"data.fingerprint": fingerprint, IDENTITY: settings}
     earlier = store.find(name=name, **({"parent": parent.id} if parent else {}))
     if not earlier:
-        return store.start(name, role, {}, same | provenance() | ({PARENT: parent.id} if parent else {}))
+        return store.start(name, role, same | provenance() | ({PARENT: parent.id} if parent else {}))
     for key, what in zip(same, ("other data", "other settings or another search space"), strict=True):
         if earlier[-1].found.data.tags.get(key) != same[key]:
             raise InputError(f"The name {name!r} belongs to a run with {what}. Choose another --name.")

@@ -80,7 +80,7 @@ class Store:
     def close(self) -> None:
         self._calls.put(None)
 
-    def start(self, name: str, role: str, params: Mapping[str, object], tags: Mapping[str, str]) -> "Run":
+    def start(self, name: str, role: str, tags: Mapping[str, str]) -> "Run":
         tags, sent = {ROLE: role, TOKEN: uuid.uuid4().hex, **tags}, False
         now = int(time.time() * 1000)
 
@@ -94,10 +94,7 @@ class Store:
                 made[0] if made else self.client.create_run(self.experiment_id, now, tags=tags, run_name=name)
             )
 
-        created = self.later(create)
-        run = Run(self, created, name)
-        run.log(params=params)
-        return run
+        return Run(self, self.later(create), name)
 
     def find(self, **equal: str) -> list["Run"]:
         """The runs with these tags (`name`, `parent`), oldest first."""

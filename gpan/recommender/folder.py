@@ -4,7 +4,6 @@ The two files are named after their checksums and the manifest is replaced last,
 old model or the new one, whenever the writer dies.
 """
 
-import hashlib
 import json
 import re
 from collections.abc import Mapping
@@ -20,7 +19,7 @@ from gpan.core.checkpoint import save_tensors
 from gpan.core.contracts import Model
 from gpan.core.dataset import Vocabulary
 from gpan.core.errors import InputError
-from gpan.core.files import replacing
+from gpan.core.files import replacing, sha256
 from gpan.core.trainer import build
 
 FORMAT = 1
@@ -88,13 +87,8 @@ def read(folder: Path) -> tuple[Model[Any], dict[str, Vocabulary], dict[str, Any
         ) from error
 
 
-def _sha256(path: Path) -> str:
-    with path.open("rb") as content:
-        return hashlib.file_digest(content, "sha256").hexdigest()
-
-
 def _name_by_content(hidden: Path) -> dict[str, str]:
-    digest = _sha256(hidden)
+    digest = sha256(hidden)
     name = f"{hidden.stem.lstrip('.')}-{digest[:12]}{hidden.suffix}"
     hidden.replace(hidden.with_name(name))
     return {"name": name, "sha256": digest}
@@ -102,6 +96,6 @@ def _name_by_content(hidden: Path) -> dict[str, str]:
 
 def _verified(folder: Path, entry: Mapping[str, str]) -> Path:
     path = folder / Path(entry["name"]).name
-    if not path.is_file() or _sha256(path) != entry["sha256"]:
+    if not path.is_file() or sha256(path) != entry["sha256"]:
         raise InputError(f"{path} is missing or damaged. Restore it, or train again.")
     return path

@@ -177,7 +177,7 @@ def test_of_overlapping_runs_only_one_promotes(shop, cli):
     with closing(Store()) as store:  # two machines, which no lock file can part
         registry = Registry(store, shop.name)
         champion = registry.champion()
-        runs = [store.start(name, "train", {}, {}) for name in "ab"]
+        runs = [store.start(name, "train", {}) for name in "ab"]
         earlier, later = (registry.register(f"runs:/{run.id}/model", {PASSED: True}) for run in runs)
         assert registry.register(f"runs:/{runs[0].id}/model", {}).version == earlier.version
         assert not registry.promote(later, champion, newest_at_start=1)

@@ -42,7 +42,7 @@ class Journal:
             run.reopen()
         else:
             own = {PARENT: self.parent.id, NUMBER: str(trial.number), SEARCHED: json.dumps(trial.params)}
-            run = self.parent.store.start(f"trial-{trial.number}", "trial", {}, self._tags | own)
+            run = self.parent.store.start(f"trial-{trial.number}", "trial", self._tags | own)
             self._runs[trial.number] = run
         run.log(params=self.trials.base.flat() | trial.params)
         run.log_dataset(self._report)
