@@ -1,4 +1,4 @@
-"""Graph-attention recommenders: `gpan.train`, `gpan.tune` and `gpan.load`.
+"""Graph-attention recommenders: `gpan.train`, `gpan.tune`, `gpan.study` and `gpan.load`.
 
 Each imports what it needs when it is called, so that importing gpan costs nothing.
 """
@@ -10,14 +10,16 @@ from typing import TYPE_CHECKING, Any
 from gpan.core.errors import InputError, TrainingError
 
 if TYPE_CHECKING:
+    from collections.abc import Sequence
     from pathlib import Path
 
     from gpan.catalog.data import Data
     from gpan.ops.evaluate import Result
+    from gpan.ops.study import StudyResult
     from gpan.recommender import Recommender
 
 __version__ = "0.1.0"
-__all__ = ["InputError", "TrainingError", "load", "train", "tune"]
+__all__ = ["InputError", "TrainingError", "load", "study", "train", "tune"]
 
 
 def load(ref: str | Path) -> Recommender:
@@ -56,3 +58,24 @@ def tune(
     from gpan.ops.request import Request, Search
 
     return ops.tune(Request(model, data, **options), Search(trials, time_budget, space, parallel), Progress())
+
+
+def study(
+    study: str,
+    data: Data = "demo",
+    *,
+    task: str | None = None,
+    seeds: int = 1,
+    only: Sequence[str] | None = None,
+    parallel: int | None = None,
+    **options: Any,
+) -> StudyResult:
+    """`gpan study`. It also takes the options of `train`."""
+    from gpan.ops import study as ops
+    from gpan.ops.progress import Progress
+    from gpan.ops.request import Request
+
+    chosen = ops.choose(study, task, data, options.get("columns"))
+    return ops.study(
+        chosen, Request(chosen.model, data, **options), ops.Scope(seeds, only, parallel), Progress()
+    )

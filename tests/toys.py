@@ -59,3 +59,9 @@ def recommender(config, source=None):
 
 def all_scores(model, queries):
     return torch.cat([piece.clone() for piece in model.eval().scorer()(queries)])
+
+
+def whole(sessions, items):
+    """As `numbered`, but every click after a session's first is an example."""
+    as_text = [[str(item) for item in session] for session in sessions]
+    return Sessions.of(as_text).examples(Vocabulary(map(str, range(items))))

@@ -12,11 +12,22 @@ from gpan.ratings.models.gcn import GCN
 from gpan.ratings.models.mean import Mean
 from gpan.ratings.models.mf import MF
 from gpan.ratings.models.svd import SVD
+from gpan.sessions.models.fgnn import FGNN
+from gpan.sessions.models.fpmc import FPMC
 from gpan.sessions.models.gpan import GPAN
+from gpan.sessions.models.gru4rec import GRU4Rec
+from gpan.sessions.models.itemknn import ItemKNN
+from gpan.sessions.models.narm import NARM
 from gpan.sessions.models.pop import Pop
 from gpan.sessions.models.recent import Recent
+from gpan.sessions.models.srgnn import SRGNN
+from gpan.sessions.models.stamp import STAMP
+from gpan.sessions.models.vsknn import VSKNN
 
-_KINDS: tuple[type[Model[Any]], ...] = (GPAN, Pop, Recent, GAT, GCN, MF, SVD, Bias, Mean)
+_KINDS: tuple[type[Model[Any]], ...] = (
+    *(GPAN, Pop, Recent, ItemKNN, VSKNN, FPMC, GRU4Rec, NARM, STAMP, SRGNN, FGNN),
+    *(GAT, GCN, MF, SVD, Bias, Mean),
+)
 MODELS = {kind.defaults.name: kind for kind in _KINDS}
 
 MAIN_MODEL = {"sessions": "gpan", "ratings": "gat"}

@@ -22,7 +22,7 @@ app = Typer(
 @app.command("data")
 def describe(
     data: Annotated[str, Argument(help=o.DATA_HELP)] = "demo",
-    task: Annotated[str | None, Option(help="sessions or ratings. Default: told from the columns.")] = None,
+    task: o.Task = None,
     test: o.Test = None,
     columns: o.Columns = None,
     settings: o.Set = None,
@@ -104,6 +104,42 @@ def tune(
     with terminal.progress() as progress:
         result = ops.tune(Request(**given), Search(trials, time_budget, space, parallel), progress)
     pages.print_json(asdict(result)) if json else pages.print_result(result)
+
+
+@app.command()
+def study(
+    study: o.Study,
+    data: o.Data = "demo",
+    test: o.Test = None,
+    columns: o.Columns = None,
+    task: o.Task = None,
+    seeds: o.Seeds = 1,
+    only: o.Only = None,
+    parallel: o.RunsAtOnce = None,
+    settings: o.Set = None,
+    config: o.Config = None,
+    preset: o.Preset = None,
+    seed: o.Seed = None,
+    metric: o.Metric = None,
+    workers: o.Workers = 1,
+    cpus: o.Cpus = None,
+    gpus: o.Gpus = None,
+    name: o.Name = None,
+    out: o.ReportOut = None,
+    storage: o.Storage = None,
+    json: o.Json = False,
+) -> None:
+    """Run one of the papers' experiments on your data, and write a report."""
+    given = o.request_fields(locals())
+    from gpan.cli import pages, terminal
+    from gpan.ops import study as ops
+    from gpan.ops.request import Request
+
+    chosen = ops.choose(study, task, data, columns)
+    with terminal.progress() as progress:
+        scope = ops.Scope(seeds, o.item_list(only), parallel)
+        result = ops.study(chosen, Request(chosen.model, **given), scope, progress)
+    pages.print_json(asdict(result)) if json else pages.print_study(chosen, result)
 
 
 @app.command()

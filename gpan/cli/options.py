@@ -8,12 +8,21 @@ from typer import Argument, Option
 
 from gpan.core.errors import InputError
 
-Model = Annotated[str, Argument(help="Sessions: gpan, pop, recent. Ratings: gat, gcn, mf, svd, bias, mean.")]
+Model = Annotated[
+    str,
+    Argument(
+        help="Sessions: gpan, pop, recent, itemknn, vsknn, fpmc, gru4rec, narm, stamp, srgnn, fgnn. "
+        "Ratings: gat, gcn, mf, svd, bias, mean."
+    ),
+]
 Ref = Annotated[str, Argument(help="A saved folder, an MLflow run id, or models:/NAME@champion.")]
 
 DATA_HELP = "demo, a benchmark's name or folder, or your own file, folder or glob."
 Data = Annotated[str, Option(help=DATA_HELP, rich_help_panel="Data")]
 Test = Annotated[str | None, Option(help="A ready-made test part.", metavar="FILE", rich_help_panel="Data")]
+Task = Annotated[
+    str | None, Option(help="sessions or ratings. Default: told from the columns.", rich_help_panel="Data")
+]
 Columns = Annotated[
     str | None,
     Option(
@@ -62,6 +71,20 @@ Space = Annotated[
 ]
 Parallel = Annotated[
     int | None, Option(help="Trials at a time. Default: as many as fit now.", rich_help_panel="Search")
+]
+
+Study = Annotated[
+    str, Argument(help="baselines. Sessions: ablation, depth. Ratings: sparsity, updates, regularization.")
+]
+Seeds = Annotated[int, Option(help="Runs of each variant, from --seed upwards.", rich_help_panel="Study")]
+Only = Annotated[
+    list[str] | None, Option(help="Run only these variants now: A,B. Repeatable.", rich_help_panel="Study")
+]
+RunsAtOnce = Annotated[
+    int | None, Option(help="Runs at a time. Default: as many as fit now.", rich_help_panel="Study")
+]
+ReportOut = Annotated[
+    Path | None, Option(help="Also write the report and tables to this folder.", rich_help_panel="Results")
 ]
 
 Registered = Annotated[str, Argument(help="The name in MLflow's model registry.", metavar="NAME")]

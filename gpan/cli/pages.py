@@ -15,6 +15,8 @@ from gpan.core.dataset import Report
 if TYPE_CHECKING:
     from gpan.ops.evaluate import Result
     from gpan.ops.retraining.policy import Decision
+    from gpan.ops.study import StudyResult
+    from gpan.studies.designs import Study
 
 LEADERBOARD_ROWS = 15
 
@@ -66,6 +68,21 @@ def print_scores(result: "Result") -> None:
         print(f"{share:.1%} of the test targets are unknown to the model, and count as misses.")
 
 
+def print_study(study: "Study", result: "StudyResult") -> None:
+    from gpan.studies.tables import sections
+
+    for section in sections(study, result.rows, result.baselines):
+        _print_table(section.title, list(section.cells.columns), section.cells.to_numpy().tolist())
+    print()
+    _print_pairs(
+        [
+            ("Run", f"{result.name} ({result.run_id}), {result.seconds:.0f} s"),
+            ("Report", result.report),
+            ("Compare", "gpan ui"),
+        ]
+    )
+
+
 def print_decision(name: str, decision: "Decision") -> None:
     pairs = [
         ("Decision", f"promoted version {decision.version}" if decision.promoted else "promoted nothing"),
@@ -103,7 +120,7 @@ def _print_pairs(pairs: Sequence[tuple[str, str]]) -> None:
 def _print_table(title: str, names: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for name in names:
-        table.add_column(name, justify="left" if name in ("model", "item", "outcome") else "right")
+        table.add_column(name, justify="left" if name in ("model", "variant", "item", "outcome") else "right")
     for row in rows:
         table.add_row(*row)
     # Wide enough never to cut a figure or an id short; ids are not markup.

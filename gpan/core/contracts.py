@@ -71,6 +71,8 @@ class Model(nn.Module, ABC, Generic[P]):
     task: ClassVar[Task]
     defaults: ClassVar[RunConfig]
     presets: ClassVar[Mapping[str, Mapping[str, Value]]] = {}
+    since_format_1: ClassVar[Mapping[str, Value]] = {}
+    """The keys that format 1 did not have, with the values that give its behaviour."""
     window: int | None = None
     """How many of a query's last known ids its scores depend on, if not all."""
 
@@ -87,6 +89,13 @@ class Model(nn.Module, ABC, Generic[P]):
     @abstractmethod
     def observe(self, train: P) -> None:
         """Take from the training part whatever needs no gradient: counts, a graph, a closed-form fit."""
+
+    def lessons(self, train: P) -> int:
+        """How many of the training examples, from the first, the gradient may see."""
+        return len(train)
+
+    def calibrate(self, train: P) -> None:
+        """Fit what needs examples that the gradient has not seen: those after the `lessons`."""
 
     def forward(self, train: P, step: Step) -> Tensor:
         """The loss, summed over this worker's share of the batch."""
@@ -106,8 +115,12 @@ class Model(nn.Module, ABC, Generic[P]):
         return {}
 
     @abstractmethod
+    def examine(self, part: P) -> tuple[Metrics, dict[str, Outcomes]]:
+        """`evaluate` on one worker, and from the same pass some of its metrics example by example."""
+
     def outcomes(self, part: P) -> Outcomes:
         """The task's first goal, example by example."""
+        return self.examine(part)[1][self.task.metric.removeprefix("val/")]
 
     @abstractmethod
     def scorer(self) -> Scorer:

@@ -18,3 +18,8 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:
     nearest = get_close_matches(name.lower(), names, n=1)
     hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
     return InputError(f"Unknown {kind} {name!r}.{hint} Known: {', '.join(names) or 'none'}.")
+
+
+def explained(error: Exception) -> str:
+    """Our own errors explain themselves; any other needs its type."""
+    return str(error) if isinstance(error, InputError | TrainingError) else f"{type(error).__name__}: {error}"

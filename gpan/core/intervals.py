@@ -1,5 +1,6 @@
 """How sure a difference between two models is: a paired bootstrap over sessions or users."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,10 +20,13 @@ class Outcomes:
     unknown_items: float
     """The share of the examples whose item the model has never seen."""
     power: float = 1.0
+    counts: NDArray[np.float64] | None = None
+    """What each example adds to the mean's denominator, if not 1."""
 
     @property
     def metric(self) -> float:
-        return float(self.values.mean() ** self.power)
+        total = len(self.values) if self.counts is None else self.counts.sum()
+        return float((self.values.sum() / total) ** self.power)
 
 
 @dataclass(frozen=True)
@@ -33,15 +37,27 @@ class Gain:
     low: float
     high: float
 
+    @classmethod
+    def of(cls, value: float, resamples: NDArray[np.float64]) -> "Gain":
+        low, high = np.quantile(resamples, [(1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2])
+        return cls(value, float(low), float(high))
+
+
+def resampled(runs: Sequence[Outcomes]) -> NDArray[np.float64]:
+    """[runs, RESAMPLES]: each run's metric on the same resamples of the units."""
+    assert all(np.array_equal(run.units, runs[0].units) for run in runs), (
+        "all must have met the same examples"
+    )
+    unit = np.unique(runs[0].units, return_inverse=True)[1]
+    sums = np.array([[np.bincount(unit, column) for column in (run.values, run.counts)] for run in runs])
+    rng, count, means = np.random.default_rng(0), sums.shape[2], []
+    for _ in range(RESAMPLES):
+        drawn = sums.reshape(-1, count) @ np.bincount(rng.integers(count, size=count), minlength=count)
+        means.append(drawn[::2] / drawn[1::2].clip(min=np.finfo(float).tiny))
+    return np.asarray((np.array(means) ** [run.power for run in runs]).T)
+
 
 def paired_gain(model: Outcomes, rival: Outcomes, sign: int) -> Gain:
     """`sign` is 1 if more of the metric is better, -1 if less is."""
-    assert np.array_equal(model.units, rival.units), "both must have met the same examples"
-    unit = np.unique(model.units, return_inverse=True)[1]
-    sums = np.stack([np.bincount(unit, values) for values in (model.values, rival.values, None)])
-    rng, count, gains = np.random.default_rng(0), sums.shape[1], []
-    for _ in range(RESAMPLES):
-        ours, theirs, examples = sums @ np.bincount(rng.integers(count, size=count), minlength=count)
-        gains.append(sign * ((ours / examples) ** model.power - (theirs / examples) ** model.power))
-    low, high = np.quantile(gains, [(1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2])
-    return Gain(sign * (model.metric - rival.metric), float(low), float(high))
+    ours, theirs = resampled([model, rival])
+    return Gain.of(sign * (model.metric - rival.metric), sign * (ours - theirs))

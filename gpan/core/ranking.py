@@ -37,7 +37,7 @@ def top_k(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
 
 def _keys(scores: Tensor, items: Tensor) -> Tensor:
     """Integers that sort as (score, -item) does, so that no two are equal."""
-    bits = (scores + 0.0).view(torch.int32)  # adding zero turns -0.0 into 0.0
+    bits = (scores.float() + 0.0).view(torch.int32)  # adding zero turns -0.0 into 0.0
     ordered = bits ^ ((bits >> 31) & 0x7FFFFFFF)
     return (ordered.long() << 32).sub_(items)
 

@@ -19,7 +19,7 @@ from ray.autoscaler.v2.utils import is_autoscaler_v2
 from ray.experimental.internal_kv import _internal_kv_get
 from ray.util import placement_group, remove_placement_group
 
-from gpan.core.errors import InputError
+from gpan.core.errors import InputError, TrainingError
 from gpan.ops.loopback import LOOPBACK, USER_HOME, ray_environment
 from gpan.ops.places import redacted
 from gpan.ops.progress import Progress
@@ -28,6 +28,9 @@ from gpan.ops.resources import MAX_THREADS, Resources
 LAUNCH_SECONDS = 20
 """An autoscaler that has launched nothing by then is absent or at its limit."""
 WAIT_SECONDS = 15 * 60
+LOOK_SECONDS = 10
+RESTARTS = 3
+KEEPS_DYING = f"Its process died {RESTARTS + 1} times: out of memory, or gpan is missing on its node."
 
 _RAY_SETTINGS = {
     "RAY_AIR_NEW_OUTPUT": "0",  # the newer reporter prints a banner even when told to be silent
@@ -90,6 +93,24 @@ class Cluster:
         finally:
             remove_placement_group(demand)
         return ""
+
+
+class Room:
+    """Ray would wait for ever for nodes that are gone."""
+
+    def __init__(self, cluster: Cluster, resources: Resources) -> None:
+        self.cluster, self.resources = cluster, resources
+        self.looked = self.had_room = time.monotonic()
+
+    def check(self) -> None:
+        if (now := time.monotonic()) - self.looked > LOOK_SECONDS:
+            self.looked = now
+            if self.cluster.workers_that_fit(self.resources) >= self.resources.workers:
+                self.had_room = now
+            elif now - self.had_room > WAIT_SECONDS:
+                raise TrainingError(
+                    f"The cluster has lost the nodes for {self.resources}. Resume when they are back."
+                )
 
 
 def _in_use(asked: Resources) -> bool:

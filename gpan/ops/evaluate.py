@@ -1,7 +1,7 @@
 """A model's figures, and those of the no-training baselines on the same split."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -61,6 +61,10 @@ def fit_baseline(name: str, data: Dataset[Any]) -> tuple[Model[Any], Metrics]:
 def baselines(task: Task, data: Dataset[Any]) -> dict[str, Metrics]:
     fitted = {name: fit_baseline(name, data) for name in task.baselines}
     return {name: validated | measure(model, data) for name, (model, validated) in fitted.items()}
+
+
+def flat_baselines(rivals: Mapping[str, Metrics]) -> Metrics:
+    return {f"baseline/{name}/{k}": v for name, metrics in rivals.items() for k, v in metrics.items()}
 
 
 def evaluate(ref: str, data: Data, test: Data | None, columns: str | None, progress: Progress) -> Result:

@@ -32,7 +32,7 @@ _NAME = re.compile(r"\w[\w.-]{0,99}")
 
 @dataclass(frozen=True)
 class Request:
-    """The arguments that `train` and `tune` share. Each is the flag of the same name."""
+    """The arguments that `train`, `tune` and `study` share. Each is the flag of the same name."""
 
     model: str
     data: Data = "demo"
@@ -61,11 +61,15 @@ class Request:
     def resources(self) -> Resources:
         return Resources(self.workers, self.cpus, self.gpus)
 
+    def from_file(self) -> dict[str, object]:
+        return _flat(read_yaml(Path(self.config), "config file")) if self.config else {}
+
+    def given(self) -> dict[str, object]:
+        return {**self.overrides, **({} if self.seed is None else {"seed": self.seed})}
+
     def settings(self) -> dict[str, object]:
         """What the user has set: the config file, then the overrides and the seed."""
-        from_file = _flat(read_yaml(Path(self.config), "config file")) if self.config else {}
-        seed = {} if self.seed is None else {"seed": self.seed}
-        return {**from_file, **self.overrides, **seed}
+        return self.from_file() | self.given()
 
     def run_config(self) -> RunConfig:
         return self.base or configure(self.model, self.settings(), self.preset)
@@ -90,9 +94,9 @@ class Request:
     def source(self, config: RunConfig) -> Source:
         return self.prepared or load(self.data, config, test=self.test, columns=self.columns)
 
-    def run_name(self) -> str:
+    def run_name(self, stem: str | None = None) -> str:
         if self.name is None:
-            return f"{self.model.lower()}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+            return f"{stem or self.model.lower()}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
         return checked_name(self.name)
 
 

@@ -10,6 +10,7 @@ from urllib.request import url2pathname
 
 import yaml
 
+from gpan.catalog.models import model_kind
 from gpan.core.config import RunConfig
 from gpan.core.dataset import Report
 from gpan.core.errors import InputError, TrainingError
@@ -17,7 +18,7 @@ from gpan.ops.places import check_lasting, redacted
 from gpan.ops.provenance import provenance
 from gpan.ops.pyfunc import save_mlflow_model
 from gpan.ops.references import ARTIFACT, MODEL
-from gpan.ops.request import only_one
+from gpan.ops.request import Request, identity, only_one
 from gpan.ops.tracking import PARENT, Run, Store
 from gpan.recommender import Recommender
 
@@ -39,10 +40,30 @@ def resume_hint(name: str, within: Run | None) -> str:
     return "" if within else f" If it is cut short, resume with --name {name}."
 
 
+def config_identity(config: RunConfig, *more: object) -> str:
+    """A key that only says what format 1 did anyway is left out, so the runs of that time keep theirs."""
+    implied = model_kind(config.name).since_format_1.items()
+    return identity(dict(entry for entry in config.flat().items() if entry not in implied), *more)
+
+
+def as_begun(store: Store, name: str, parent: Run | None, request: Request, *more: object) -> RunConfig:
+    """The request's config. A run that was begun without some new default goes on without it."""
+    config, asked = request.run_config(), request.settings()
+    then = config.override(
+        {k: v for k, v in model_kind(config.name).since_format_1.items() if k not in asked}
+    )
+    begun = [run.found.data.tags.get(IDENTITY) for run in _earlier(store, name, parent)]
+    return then if begun[-1:] == [config_identity(then, *more)] else config
+
+
+def _earlier(store: Store, name: str, parent: Run | None) -> list[Run]:
+    return store.find(name=name, **({"parent": parent.id} if parent else {}))
+
+
 def named_run(store: Store, name: str, role: str, fingerprint: str, settings: str, parent: Run | None) -> Run:
     """The run of this name, if it has the same data and `settings`; else a new one."""
     same = {"data.fingerprint": fingerprint, IDENTITY: settings}
-    earlier = store.find(name=name, **({"parent": parent.id} if parent else {}))
+    earlier = _earlier(store, name, parent)
     if not earlier:
         return store.start(name, role, same | provenance() | ({PARENT: parent.id} if parent else {}))
     for key, what in zip(same, ("other data", "other settings or another search space"), strict=True):

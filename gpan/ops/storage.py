@@ -72,6 +72,11 @@ class Storage:
         with suppress(FileNotFoundError):
             files.delete_dir(path)
 
+    def forget(self) -> None:
+        """`clear`, if that can be done now."""
+        with suppress(OSError):
+            self.clear()
+
     def _sweep(self) -> None:
         """Remove the checkpoints of runs that were cut short and not resumed for KEEP_DAYS."""
         files, path = self._locate()

@@ -16,13 +16,13 @@ from gpan.core.dataset import Dataset
 from gpan.core.errors import InputError
 from gpan.core.trainer import steps_per_epoch
 from gpan.core.warm import inherit
-from gpan.ops.evaluate import Result, baselines, measure
+from gpan.ops.evaluate import Result, baselines, flat_baselines, measure
 from gpan.ops.plan import Plan, epochs
 from gpan.ops.progress import Progress
 from gpan.ops.references import load_recommender
-from gpan.ops.request import Request, identity
+from gpan.ops.request import Request
 from gpan.ops.resources import Resources, free_cores
-from gpan.ops.runs import claimed, log_model, named_run, resume_hint, working_on
+from gpan.ops.runs import as_begun, claimed, config_identity, log_model, named_run, resume_hint, working_on
 from gpan.ops.storage import Storage
 from gpan.ops.tracking import Run
 from gpan.recommender import Recommender
@@ -41,8 +41,9 @@ def train(
     progress.data(data.report)
     with claimed(name, within) as store, placed(asked, progress) as (resources, on_workers):
         progress.say(f"Training {config.name} on {resources}.{resume_hint(name, within)}")
+        config = as_begun(store, name, within, request, metric)
         run = named_run(
-            store, name, "train", data.report.fingerprint, identity(config.flat(), metric), within
+            store, name, "train", data.report.fingerprint, config_identity(config, metric), within
         )
         plan = Plan(config, data.without_test(), metric, resources, on_workers)
         if earlier:
@@ -111,13 +112,7 @@ def complete(run: Run, plan: Plan, data: Dataset[Any], storage: Storage, progres
             run.name,
             history.examples_per_second,
         )
-        run.log(tested | {"best_epoch": history.best.number} | flat_baselines(result))
+        run.log(tested | {"best_epoch": history.best.number} | flat_baselines(rivals))
         run.log_text(RESULT, json.dumps(asdict(result), indent=2))
     storage.clear()
     return result
-
-
-def flat_baselines(result: Result) -> dict[str, float]:
-    return {
-        f"baseline/{name}/{k}": v for name, metrics in result.baselines.items() for k, v in metrics.items()
-    }

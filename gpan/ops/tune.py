@@ -18,13 +18,21 @@ from gpan.core.errors import InputError, TrainingError
 from gpan.core.files import home, replacing
 from gpan.core.trainer import steps_per_epoch
 from gpan.ops.cluster import connect
-from gpan.ops.evaluate import Result, baselines
+from gpan.ops.evaluate import Result, baselines, flat_baselines
 from gpan.ops.plan import Plan
 from gpan.ops.progress import Progress
 from gpan.ops.references import MODEL, load_recommender
-from gpan.ops.request import Request, Search, identity
+from gpan.ops.request import Request, Search
 from gpan.ops.resources import Resources
-from gpan.ops.runs import claimed, local_artifact, named_run, resume_hint, working_on
+from gpan.ops.runs import (
+    as_begun,
+    claimed,
+    config_identity,
+    local_artifact,
+    named_run,
+    resume_hint,
+    working_on,
+)
 from gpan.ops.search.journal import Journal
 from gpan.ops.search.plots import save_plots
 from gpan.ops.search.runner import run_trials
@@ -32,7 +40,7 @@ from gpan.ops.search.space import default_file, read_space
 from gpan.ops.search.trials import Trial, Trials
 from gpan.ops.storage import Storage
 from gpan.ops.tracking import Run
-from gpan.ops.train import complete, flat_baselines, placed
+from gpan.ops.train import complete, placed
 
 WINNER = "winner.yaml"
 
@@ -50,8 +58,9 @@ def tune(request: Request, search: Search, progress: Progress, within: Run | Non
         resources = cluster.provide(asked, progress, side_by_side=True)
         at_once = search.parallel or cluster.workers_that_fit(resources) // resources.workers
         space = {key: json.loads(distribution_to_json(values)) for key, values in trials.space.items()}
+        config = trials.base = as_begun(store, name, within, request, trials.metric, space)
         fixed = {key: value for key, value in config.flat().items() if key not in space}
-        settings = identity(config.flat(), trials.metric, space)
+        settings = config_identity(config, trials.metric, space)
         parent = named_run(store, name, "search", data.report.fingerprint, settings, within)
         with working_on(parent, config, data.report, fixed | {"metric": trials.metric}):
             parent.log(tags={"gpan.resources": resources, "gpan.space": json.dumps(space)})
@@ -115,14 +124,16 @@ def _refit(journal: Journal, winner: Trial, source: Source, asked: Resources, pr
     with placed(asked, progress) as (resources, on_workers):
         progress.say(f"Refitting trial {winner.number} on training and validation, on {resources}.")
         name = f"refit-{winner.number}"
-        run = named_run(parent.store, name, "refit", data.report.fingerprint, identity(config.flat()), parent)
+        run = named_run(parent.store, name, "refit", data.report.fingerprint, config_identity(config), parent)
         plan = Plan(config, data.without_test(), trials.metric, resources, on_workers)
         return complete(run, plan, data, journal.storage.child(name), progress)
 
 
 def _summarise(journal: Journal, winner: Trial, result: Result) -> None:
     tags = {f"winner.{key}": value for key, value in {"trial": winner.number, **winner.params}.items()}
-    journal.parent.log(result.metrics | flat_baselines(result), tags=tags | {MODEL: result.model_uri})
+    journal.parent.log(
+        result.metrics | flat_baselines(result.baselines), tags=tags | {MODEL: result.model_uri}
+    )
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         (folder / WINNER).write_text(yaml.safe_dump(result.config, sort_keys=False))

@@ -152,11 +152,17 @@ class RatingModel(Model[Ratings]):
         """Every worker scores all of `part`: once the factors exist, that is cheaper than exchanging it."""
         return self._metrics(part, *self._predictions(part))
 
-    def outcomes(self, part: Ratings) -> Outcomes:
+    def examine(self, part: Ratings) -> tuple[Metrics, dict[str, Outcomes]]:
         assert part.origin is not None
         place, user = part.origin.numpy().T
-        errors, order = (self._predictions(part)[0] - part.rating.numpy()) ** 2, place.argsort()
-        return Outcomes(errors[order], user[order], (part.item == UNKNOWN).double().mean().item(), power=0.5)
+        order, unknown = place.argsort(), (part.item == UNKNOWN).double().mean().item()
+        predicted, liked = self._predictions(part)
+        errors, said = (predicted - part.rating.numpy()) ** 2, predicted >= self.cut.item()
+        outcomes = {"rmse": Outcomes(errors[order], user[order], unknown, power=0.5)}
+        if (claims_and_likes := 1.0 * said + liked).any():
+            right = 2.0 * (said & liked)
+            outcomes["f1"] = Outcomes(right[order], user[order], unknown, counts=claims_and_likes[order])
+        return self._metrics(part, predicted, liked), outcomes
 
     def validate(self, part: Ratings, group: Group) -> Metrics:
         predicted, liked = self._predictions(part)

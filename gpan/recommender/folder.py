@@ -14,7 +14,7 @@ from typing import Any
 from filelock import FileLock
 from safetensors.torch import load_file
 
-from gpan.catalog.models import configure, model_kind
+from gpan.catalog.models import model_kind
 from gpan.core.checkpoint import save_tensors
 from gpan.core.contracts import Model
 from gpan.core.dataset import Vocabulary
@@ -22,7 +22,7 @@ from gpan.core.errors import InputError
 from gpan.core.files import replacing, sha256
 from gpan.core.trainer import build
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "manifest.json"
 _OWN_FILE = re.compile(r"(weights|vocabulary)-[0-9a-f]{12}\.(safetensors|json)")
 
@@ -74,8 +74,9 @@ def read(folder: Path) -> tuple[Model[Any], dict[str, Vocabulary], dict[str, Any
                 "reads. Upgrade gpan."
             )
         paths = {role: _verified(folder, entry) for role, entry in manifest["files"].items()}
-        config = configure(manifest["config"]["model"], manifest["config"])
-        model = build(model_kind(config.name), config, manifest["sizes"])
+        kind = model_kind(manifest["config"]["model"])
+        lacking = kind.since_format_1 if manifest["gpan_format"] == 1 else {}
+        model = build(kind, kind.defaults.override({**lacking, **manifest["config"]}), manifest["sizes"])
         model.load_state_dict(load_file(paths["weights"]))
         ids = json.loads(paths["vocabulary"].read_bytes())
         return model.eval(), {name: Vocabulary(known) for name, known in ids.items()}, manifest["trained_on"]

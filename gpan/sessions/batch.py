@@ -70,6 +70,18 @@ class SessionBatch:
         """[clicks, dim] -> [prefixes, dim]"""
         return clicks.new_zeros(len(self.lengths), clicks.shape[1]).index_add_(0, self.prefix, clicks)
 
+    def mean(self, clicks: Tensor) -> Tensor:
+        """[clicks, dim] -> [prefixes, dim]"""
+        return self.sum(clicks) / self.lengths.clamp(min=1)[:, None]
+
+    def last(self, clicks: Tensor) -> Tensor:
+        """[clicks, dim] -> [prefixes, dim]. An empty prefix gets some other click."""
+        return clicks.index_select(0, (self.lengths.cumsum(0) - 1).clamp(min=0))
+
+    def spread(self, prefixes: Tensor) -> Tensor:
+        """[prefixes, dim] -> [clicks, dim]"""
+        return prefixes.index_select(0, self.prefix)
+
 
 def _runs(lengths: Tensor) -> Tensor:
     """Each length rounded up to a power of two."""

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from itertools import chain
+from itertools import chain, pairwise
 from typing import Self
 
 import numpy as np
@@ -53,6 +53,11 @@ class Examples(Part):
     def __len__(self) -> int:
         return len(self.targets)
 
+    def whole(self) -> Queries:
+        """A training part's sessions, oldest first, each with its last click."""
+        last = self.prefixes[self.session.unique_consecutive(return_counts=True)[1].cumsum(0) - 1]
+        return replace(last, end=last.end + 1)
+
 
 @dataclass(frozen=True)
 class Sessions:
@@ -63,14 +68,20 @@ class Sessions:
     lengths: NDArray[np.int64]
     asked: NDArray[np.bool_] | None = None
     """For each click, whether it is an example's target. By default all are, but each session's first."""
+    origin: NDArray[np.int64] | None = None
+    """For ready-made examples, the visit that each was cut from."""
 
     @classmethod
     def of(cls, sessions: Sequence[Sequence[str]], *, last_only: bool = False) -> Self:
         """With `last_only`, each is one ready-made example: a prefix and its answer."""
         clicks, ids = pd.factorize(np.array(list(chain.from_iterable(sessions)), dtype=object))
         lengths = np.array([len(session) for session in sessions], np.int64)
-        asked = np.isin(np.arange(len(clicks)), np.cumsum(lengths) - 1) if last_only else None
-        return cls(ids, clicks.astype(np.int64), lengths, asked)
+        if not last_only:
+            return cls(ids, clicks.astype(np.int64), lengths)
+        asked = np.isin(np.arange(len(clicks)), np.cumsum(lengths) - 1)
+        # A visit's examples stand together, each one click longer or shorter than the one before.
+        apart = [one[:-1] != other and other[:-1] != one for one, other in pairwise(sessions)]
+        return cls(ids, clicks.astype(np.int64), lengths, asked, np.cumsum([0, *apart]))
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -118,9 +129,10 @@ class Sessions:
                 asked += session  # each session's first click is passed over
             numbers = vocabulary.encode(self.ids)[self.clicks]
             prefixes, targets = (numbers, (ends - self.lengths)[session], asked), numbers[asked]
+        visit = session if self.origin is None else self.origin[session]
         return Examples(
             Queries.known(*prefixes) if UNKNOWN in numbers else Queries(*map(torch.from_numpy, prefixes)),
-            *map(torch.from_numpy, (targets, repeated.result()[asked], session)),
+            *map(torch.from_numpy, (targets, repeated.result()[asked], visit)),
         )
 
     def _repeated(self) -> NDArray[np.bool_]:
@@ -216,7 +228,7 @@ class SessionLog:
             parts["val"] or None,
             parts["test"] or None,
             {"items": items},
-            {"items": len(items)},
+            {"items": len(items), "clicks": len(train.clicks)},
             self._report(parts, held_out, dropped, len(trained if self.raw else self.past.items())),
         )
 

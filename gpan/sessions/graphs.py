@@ -24,10 +24,18 @@ class SessionGraphs:
 
     @classmethod
     def of(cls, batch: SessionBatch) -> Self:
-        same = batch.same.float()
-        goes_on = batch.together.diagonal(1, 1, 2)[:, None, :]
-        # Row i reaches column j if some click of i's item is followed by a click of j's item.
-        out = (torch.bmm(same[:, :, :-1] * goes_on, same[:, 1:, :]) > 0) & ~batch.same
+        out = (transitions(batch) > 0) & ~batch.same
         relation = out.byte() * OUT + out.mT.byte() * IN
-        is_node = ~batch.same.triu(1).any(2)
-        return cls(((relation > 0) | batch.same) & is_node[:, None, :], relation.long())
+        return cls(((relation > 0) | batch.same) & node_columns(batch), relation.long())
+
+
+def transitions(batch: SessionBatch) -> Tensor:
+    """[bins, width, width]: how often a click of the row's item is followed by one of the column's."""
+    same = batch.same.float()
+    goes_on = batch.together.diagonal(1, 1, 2)[:, None, :]
+    return torch.bmm(same[:, :, :-1] * goes_on, same[:, 1:, :])
+
+
+def node_columns(batch: SessionBatch) -> Tensor:
+    """[bins, 1, width]: whether the column is the one that stands for its node."""
+    return ~batch.same.triu(1).any(2)[:, None, :]

@@ -3,18 +3,19 @@
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import cast
+from typing import ClassVar, cast
 
 import torch
 from torch import Tensor
 
-from gpan.core.config import RunConfig, Section, TrainConfig, setting
+from gpan.core.config import RunConfig, Section, TrainConfig, Value, setting
 from gpan.core.contracts import Scorer, Step
 from gpan.core.dataset import Queries
 from gpan.core.dropout import Dropout
 from gpan.core.optimizer import Table
 from gpan.core.ranking import PIECE_SCORES, piece_rows
 from gpan.sessions.batch import SessionBatch
+from gpan.sessions.blend import SEEN_WINDOW, Blend, lessons
 from gpan.sessions.data import Examples
 from gpan.sessions.softmax import GPU_LOGITS, Bonus, Candidates, softmax_loss
 from gpan.sessions.task import SessionModel
@@ -35,15 +36,39 @@ class NeuralConfig(Section):
     input_dropout: bool = True
     dropout: float = setting(0.2, at_least=0, below=1)
     cosine: float = setting(12.0, at_least=0)
+    blend: bool = True
+
+
+@dataclass(frozen=True)
+class PlainConfig(NeuralConfig):
+    """As the baselines' papers have it: plain products, and no dropout unless a model says so."""
+
+    dropout: float = setting(0.0, at_least=0, below=1)
+    cosine: float = setting(0.0, at_least=0)
+    blend: bool = False
 
 
 class NeuralSessionModel(SessionModel):
+    presets: ClassVar[Mapping[str, Mapping[str, Value]]] = {
+        "recipe": {
+            "model.cosine": NeuralConfig.cosine,
+            "model.dropout": NeuralConfig.dropout,
+            "model.blend": True,
+        }
+    }
+    tied: ClassVar[bool] = True
+    """Whether an item has one row as a click and as a candidate, or one for each."""
+
     def __init__(self, config: RunConfig, sizes: Mapping[str, int]) -> None:
         super().__init__(config, sizes)
         self.shape = shape = cast(NeuralConfig, config.model)
-        self.window = shape.window
+        self.window = max(shape.window, SEEN_WINDOW) if shape.blend else shape.window
+        self.blend = Blend(sizes["items"]) if shape.blend else None
         self.negatives = cast(SoftmaxTrainConfig, config.train).negatives
         self.items = Table(sizes["items"], shape.dim, shape.init_std, sparse=self.negatives > 0)
+        self.inputs = (
+            None if self.tied else Table(sizes["items"], shape.dim, shape.init_std, sparse=self.negatives > 0)
+        )
         self.dropout = Dropout(shape.dropout)
 
     @abstractmethod
@@ -53,6 +78,16 @@ class NeuralSessionModel(SessionModel):
     def observe(self, train: Examples) -> None:
         super().observe(train)
         self._host_lengths = train.prefixes.last(self.shape.window).lengths.cpu()
+        if self.blend:
+            self.blend.observe(train)
+
+    def lessons(self, train: Examples) -> int:
+        return lessons(train) if self.blend else len(train)
+
+    def calibrate(self, train: Examples) -> None:
+        held = slice(self.lessons(train), None)
+        if self.blend and (queries := train.prefixes[held]):
+            self.blend.fit(self.network_scorer()(queries), queries, train.targets[held])
 
     def forward(self, train: Examples, step: Step) -> Tensor:
         prefixes = train.prefixes[step.examples].last(self.shape.window)
@@ -61,17 +96,25 @@ class NeuralSessionModel(SessionModel):
         batch = SessionBatch.of(prefixes[step.share], lengths[step.share])
         if not self.negatives:
             rows = self._scaled(self.items.weight)
-            queries, bonus = self._queries(batch, rows, batch.item)
+            queries, bonus = self._queries(batch, self._clicks(batch, rows), batch.item)
             return softmax_loss(queries, rows, targets[step.share], bonus, None)
-        own = torch.cat(
-            [prefixes.entries(int(lengths.sum()))[1], targets]
-        )  # of the whole batch, on every worker
-        sample = Candidates.draw(own, self.sizes["items"], self.negatives, step.rng)
+        clicked = prefixes.entries(int(lengths.sum()))[1]  # of the whole batch, on every worker
+        sample = Candidates.draw(torch.cat([clicked, targets]), self.sizes["items"], self.negatives, step.rng)
         rows = self._scaled(self.items.take(sample.items))
-        queries, bonus = self._queries(batch, rows, sample.column(batch.item))
+        column = sample.column(batch.item)
+        if self.inputs is None:
+            clicks = rows.index_select(0, column)
+        else:
+            distinct = clicked.unique()
+            clicks = self._scaled(self.inputs.take(distinct))[torch.searchsorted(distinct, batch.item)]
+        queries, bonus = self._queries(batch, clicks, column)
         return softmax_loss(queries, rows, sample.column(targets[step.share]), bonus, sample)
 
     def session_scorer(self) -> Scorer:
+        network, blend = self.network_scorer(), self.blend
+        return (lambda queries: blend.scores(network(queries), queries)) if blend else network
+
+    def network_scorer(self) -> Scorer:
         items = self._scaled(self.items.weight.detach())
         rows = piece_rows(len(items), PIECE_SCORES if items.is_cpu else GPU_LOGITS)
 
@@ -83,7 +126,7 @@ class NeuralSessionModel(SessionModel):
                 vectors, bonus = items.new_zeros(len(prefixes), self.shape.dim), None
                 if prefixes.lengths.any():
                     batch = SessionBatch.of(prefixes)
-                    vectors, bonus = self._queries(batch, items, batch.item)
+                    vectors, bonus = self._queries(batch, self._clicks(batch, items), batch.item)
                 for start in range(0, len(vectors), rows):
                     some = vectors[start : start + rows]
                     piece = torch.mm(some, items.T, out=buffer[: len(some)])
@@ -96,8 +139,12 @@ class NeuralSessionModel(SessionModel):
     def _scaled(self, rows: Tensor) -> Tensor:
         return _unit(rows) if self.shape.cosine else rows
 
-    def _queries(self, batch: SessionBatch, rows: Tensor, column: Tensor) -> tuple[Tensor, Bonus | None]:
-        clicks = rows.index_select(0, column)
+    def _clicks(self, batch: SessionBatch, catalogue: Tensor) -> Tensor:
+        if self.inputs is None:
+            return catalogue.index_select(0, batch.item)
+        return self._scaled(self.inputs.weight.index_select(0, batch.item))
+
+    def _queries(self, batch: SessionBatch, clicks: Tensor, column: Tensor) -> tuple[Tensor, Bonus | None]:
         if self.shape.input_dropout:
             clicks = self.dropout(clicks)
         vectors, extra = self.encode(clicks, batch)

@@ -4,6 +4,7 @@ from abc import abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -93,14 +94,18 @@ class SessionModel(Model[Examples]):
                 loss += torch.stack([losses.double().sum(), has_loss[rows].sum()])
         return Ranked(group.gather(ranks, len(part)), group.sum_(shown), group.sum_(loss))
 
-    def outcomes(self, part: Examples) -> Outcomes:
-        reciprocal = 1 / self.rank(part, Group()).ranks.double()
-        return Outcomes(
-            reciprocal.numpy(), part.session.numpy(), (part.targets == UNKNOWN).double().mean().item()
-        )
+    def examine(self, part: Examples) -> tuple[Metrics, dict[str, Outcomes]]:
+        ranked = self.rank(part, Group())
+        metrics, reciprocal = self._metrics(part, ranked), 1 / ranked.ranks.double().numpy()
+        return metrics, {
+            name: Outcomes(values, part.session.numpy(), metrics["unknown_targets"])
+            for name, values in (("hit_at_20", np.ceil(reciprocal)), ("mrr_at_20", reciprocal))
+        }
 
     def evaluate(self, part: Examples, group: Group) -> Metrics:
-        ranked = self.rank(part, group)
+        return self._metrics(part, self.rank(part, group))
+
+    def _metrics(self, part: Examples, ranked: Ranked) -> Metrics:
         metrics = rank_metrics(ranked.ranks)
         metrics["coverage_at_20"] = (ranked.shown > 0).double().mean().item()
         metrics["unknown_targets"] = (part.targets == UNKNOWN).double().mean().item()

@@ -8,20 +8,21 @@ import torch
 import torch.distributed as dist
 from torch import multiprocessing
 
+from gpan.catalog.models import configure
 from gpan.core.group import Group
 from gpan.core.trainer import fit
-from tests.toys import new_model, small, toy_log
+from tests.toys import SMALL, new_model, toy_log
 
 
 def outcomes(group):
     found = {}
-    for negatives in (0, 20):
-        config = small(model__dropout=0, model__layers=2, train__negatives=negatives, train__batch_size=101)
+    for name, negatives in (("gru4rec", 20), ("gpan", 0), ("gpan", 20)):  # the first has two tables
+        changes = {"model.dropout": 0, "train.negatives": negatives, "train.batch_size": 101}
+        config = configure(name, SMALL | changes | ({"model.layers": 2} if name == "gpan" else {}))
         data = toy_log().split(config)
         model = new_model(config, data).double()  # so that a real difference cannot hide in rounding
-        model.scorer = as_fp32(model.scorer)
         *_, last = fit(model, data, group)
-        found[negatives] = {"weights": model.state_dict(), "metrics": last.history.best.metrics}
+        found[f"{name} {negatives}"] = {"weights": model.state_dict(), "metrics": last.history.best.metrics}
     test = data.test
     for count in (101, 2):
         columns = {
@@ -30,10 +31,6 @@ def outcomes(group):
         assert len(columns["targets"]) == count
         found[f"{count} examples"] = model.evaluate(replace(test, **columns), group)
     return found
-
-
-def as_fp32(scorer):
-    return lambda: lambda queries: (piece.float() for piece in scorer()(queries))
 
 
 def work(rank, size, folder):

@@ -54,9 +54,12 @@ def scores(model, session):
         p = torch.tanh(torch.cat([torch.stack(placed), h], dim=1) @ w1.T + layer.w1_click.bias)  # 6
     gate = torch.sigmoid(model.gate.w2(h.mean(0)) + model.gate.w3(p))  # 7-8
     s = (gate @ model.w4.weight.T) * h  # 9
+    if config.read_out == "sum_first":
+        s = s.sum(0, keepdim=True)
     for layer in model.blocks:  # 14-15
         s = block(layer, s, config.heads)
-    query = config.cosine * F.normalize(s.sum(0), dim=0) if config.cosine else s.sum(0)
+    query = s[-1] if config.read_out == "last" else s.sum(0)
+    query = config.cosine * F.normalize(query, dim=0) if config.cosine else query
     logits = list(rows @ query)  # 16
     if config.repeat_bonus:
         for item, last_click in {item: i for i, item in enumerate(session)}.items():

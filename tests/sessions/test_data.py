@@ -86,3 +86,9 @@ def test_an_empty_part_names_the_setting():
         split(["ab", "cd"], ["ab"], 0, raw=True)
     with pytest.raises(InputError, match=r"Change data\.validation"):
         split(["ab"], ["ab"], 0.5)
+
+
+def test_ready_made_examples_of_one_visit_are_resampled_together():
+    ready = [list("abcd"), list("abc"), list("ab"), list("ab"), list("xy"), list("xyz")]
+    examples = Sessions.of(ready, last_only=True).examples(Vocabulary("abcdxyz"))
+    assert examples.session.tolist() == [0, 0, 0, 1, 2, 2]

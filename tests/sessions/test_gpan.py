@@ -21,13 +21,17 @@ VARIANTS = {
     "paper": ({}, "paper"),
     "GPAN-N": ({"model.position": False, "model.layers": 2}, None),
     "GPAN-S": ({"model.undirected": False}, None),
+    "last click": ({"model.read_out": "last"}, "paper"),
+    "summed first": ({"model.read_out": "sum_first"}, "paper"),
 }
 
 
 def random_model(variant, **more):
     overrides, preset = VARIANTS[variant]
     plain = {"model.dim": 8, "model.dropout": 0, "model.init_std": 0.4, "model.identity_init": False}
-    config = configure("gpan", plain | {"train.negatives": 0} | overrides | more, preset)
+    config = configure(
+        "gpan", plain | {"train.negatives": 0, "model.blend": False} | overrides | more, preset
+    )
     model = build(GPAN, config, {"items": ITEMS}).double()
     for name, parameter in model.named_parameters():
         if name.endswith("bias"):

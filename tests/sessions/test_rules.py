@@ -5,20 +5,13 @@ import math
 import pytest
 import torch
 
-from gpan.catalog.models import MODELS, configure
+from gpan.catalog.models import configure
 from gpan.core.errors import TrainingError
 from gpan.core.group import Group
-from gpan.recommender import Recommender
 from gpan.sessions.data import SessionLog, Sessions
 from gpan.sessions.demo import demo_log
 from gpan.sessions.task import SESSIONS, rank_metrics
 from tests.toys import all_scores, small, toy_log, trained, walks
-
-NAMES = [name for name, kind in MODELS.items() if kind.task is SESSIONS]
-
-
-def quick(name):
-    return small() if name == "gpan" else configure(name)
 
 
 def test_metrics_by_hand():
@@ -78,21 +71,6 @@ def test_unknown_targets_are_misses_and_repeats_stand_apart():
     metrics = model.evaluate(data.test, Group())
     assert (metrics["hit_at_20"], metrics["unknown_targets"]) == (0.5, 0.5)
     assert (metrics["repeated_mrr_at_20"], metrics["new_mrr_at_20"]) == (0.25, 0.5)
-
-
-@pytest.mark.parametrize("name", NAMES)
-def test_what_is_served_is_what_was_measured(name, tmp_path):
-    model, data, _ = trained(quick(name))
-    Recommender(model, data.vocabularies, {}).save(tmp_path)
-    served = Recommender.load(tmp_path)
-    examples = [(s[:i], s[i]) for s in walks(40, seed=1) for i in range(1, len(s))]
-    answer = served.recommend([prefix for prefix, _ in examples])
-    place = {(row.query, row.item): row.rank for row in answer.itertuples()}
-    ranks = [place.get((query, target), math.inf) for query, (_, target) in enumerate(examples)]
-    assert ranks == model.rank(data.test, Group()).ranks.tolist()
-    for query in (0, 17, len(examples) - 1):
-        alone = served.recommend([examples[query][0]])
-        assert alone["item"].tolist() == answer[answer["query"] == query]["item"].tolist()
 
 
 def test_the_demo_can_be_learned_but_not_by_popularity():

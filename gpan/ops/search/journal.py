@@ -1,9 +1,7 @@
 """A search's trials as MLflow child runs. MLflow is also what a search resumes from."""
 
 import json
-from contextlib import suppress
 from dataclasses import asdict
-from functools import partial
 
 from gpan.core.checkpoint import History
 from gpan.core.dataset import Report
@@ -58,7 +56,7 @@ class Journal:
             run.log({f"best/{metric}": value, "best_epoch": trial.history.best.number})
             run.log_text(HISTORY, json.dumps(asdict(trial.history)))
         run.end(outcome, error)
-        run.store.later(partial(self._forget, trial))  # only once MLflow has the outcome
+        run.store.later(self.storage.child(f"trial-{trial.number}").forget)  # once MLflow has the outcome
         settings = " ".join(
             f"{k}={v:.3g}" if type(v) is float else f"{k}={v}" for k, v in trial.params.items()
         )
@@ -71,10 +69,6 @@ class Journal:
         for trial in self.trials.all:
             if trial.outcome == "running" and (run := self._runs.get(trial.number)):
                 run.end("interrupted")
-
-    def _forget(self, trial: Trial) -> None:
-        with suppress(OSError):  # the search's end tries again
-            self.storage.child(f"trial-{trial.number}").clear()
 
     def _restore(self, run: Run) -> None:
         tags = run.found.data.tags

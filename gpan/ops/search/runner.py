@@ -14,17 +14,12 @@ from ray.tune.schedulers import FIFOScheduler
 from ray.tune.search import Searcher
 
 from gpan.core.checkpoint import History
-from gpan.core.errors import TrainingError
-from gpan.ops.cluster import WAIT_SECONDS, Cluster
+from gpan.ops.cluster import KEEPS_DYING, RESTARTS, Cluster, Room
 from gpan.ops.plan import Plan
 from gpan.ops.progress import Progress
-from gpan.ops.resources import Resources
 from gpan.ops.search.journal import Journal
 from gpan.ops.search.trainable import TrialActor
 from gpan.ops.search.trials import Trial
-
-RESTARTS = 3
-LOOK_SECONDS = 10
 
 
 class _Search(Searcher):
@@ -69,8 +64,7 @@ class _Search(Searcher):
         self, trial_id: str, result: dict[str, Any] | None = None, error: bool = False
     ) -> None:
         if (trial := self.live.pop(trial_id)).outcome == "running":
-            cause = f"Its process died {RESTARTS + 1} times: out of memory, or gpan is missing on its node."
-            self.journal.end(trial, "failed", cause)
+            self.journal.end(trial, "failed", KEEPS_DYING)
 
     def _show(self) -> None:
         self.progress.advance("Trials", sum(t.outcome != "running" for t in self.trials.all), self.count)
@@ -101,21 +95,11 @@ class _Pruner(FIFOScheduler):
 
 
 class _Room(tune.Callback):
-    """Tune would wait for ever for nodes that are gone."""
-
-    def __init__(self, cluster: Cluster, resources: Resources) -> None:
-        self.cluster, self.resources = cluster, resources
-        self.looked = self.had_room = time.monotonic()
+    def __init__(self, room: Room) -> None:
+        self.room = room
 
     def on_step_end(self, iteration: int, trials: list[Any], **info: Any) -> None:
-        if (now := time.monotonic()) - self.looked > LOOK_SECONDS:
-            self.looked = now
-            if self.cluster.workers_that_fit(self.resources) >= self.resources.workers:
-                self.had_room = now
-            elif now - self.had_room > WAIT_SECONDS:
-                raise TrainingError(
-                    f"The cluster has lost the nodes for {self.resources}. Resume when they are back."
-                )
+        self.room.check()
 
 
 def run_trials(
@@ -153,7 +137,7 @@ def run_trials(
                 run_config=tune.RunConfig(
                     storage_path=scratch,
                     verbose=0,
-                    callbacks=[_Room(cluster, plan.resources)],
+                    callbacks=[_Room(Room(cluster, plan.resources))],
                     failure_config=tune.FailureConfig(max_failures=RESTARTS),
                     checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
                 ),

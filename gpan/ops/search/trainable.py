@@ -9,7 +9,7 @@ import ray
 from ray import tune
 
 from gpan.core.checkpoint import Checkpoint
-from gpan.core.errors import InputError, TrainingError
+from gpan.core.errors import explained
 from gpan.ops.plan import Plan, epochs
 from gpan.ops.storage import Storage
 
@@ -32,8 +32,7 @@ class TrialActor(tune.Trainable):
         try:
             history = next(self._epochs).history
         except Exception as error:
-            plain = isinstance(error, InputError | TrainingError)
-            return {"failure": str(error) if plain else f"{type(error).__name__}: {error}"}
+            return {"failure": explained(error)}
         return {"history": json.dumps(asdict(history))}
 
     def cleanup(self) -> None:

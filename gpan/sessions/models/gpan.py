@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from gpan.core.config import RunConfig, Value, setting
+from gpan.core.dataset import Queries
 from gpan.core.dropout import Dropout
 from gpan.core.errors import InputError
 from gpan.sessions.batch import SessionBatch
@@ -27,6 +28,7 @@ class GPANConfig(NeuralConfig):
     undirected: bool = True
     repeat_bonus: bool = True
     identity_init: bool = True
+    read_out: str = setting("sum", choices=("sum", "last", "sum_first"))
 
     def __post_init__(self) -> None:
         if self.dim % self.heads:
@@ -77,8 +79,7 @@ class Gate(nn.Module):
 
     def forward(self, clicks: Tensor, placed: Tensor, batch: SessionBatch) -> Tensor:
         """[clicks, dim] twice -> [clicks, dim], between 0 and 1"""
-        mean = batch.sum(clicks) / batch.lengths.clamp(min=1)[:, None]
-        return torch.sigmoid(self.w2(mean).index_select(0, batch.prefix) + self.w3(placed))
+        return torch.sigmoid(batch.spread(self.w2(batch.mean(clicks))) + self.w3(placed))
 
 
 class SelfAttentionBlock(nn.Module):
@@ -92,13 +93,13 @@ class SelfAttentionBlock(nn.Module):
         self.dropout = Dropout(dropout)
         self.w8 = nn.Linear(dim, dim, bias=False)
 
-    def forward(self, clicks: Tensor, batch: SessionBatch, *, read_out: bool) -> Tensor:
-        """[clicks, dim] -> [clicks, dim]; with `read_out`, their sum for each prefix, [prefixes, dim]."""
+    def forward(self, clicks: Tensor, batch: SessionBatch, *, summed: bool) -> Tensor:
+        """[clicks, dim] -> [clicks, dim]; if `summed`, their sum for each prefix, [prefixes, dim]."""
         q, k, v = batch.pack(self.qkv(clicks)).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
         heads = F.scaled_dot_product_attention(q, k, v, batch.together[:, None], scale=self.scale)
         attended = batch.unpack(heads.transpose(1, 2).flatten(2))
         long_term = self.dropout(self.w6(self.w5(attended.relu()).relu()))
-        if read_out:  # eq. 13 is linear, so summing first gives the same for less
+        if summed:  # eq. 13 is linear, so summing first gives the same for less
             clicks, long_term = batch.sum(clicks), batch.sum(long_term)
         mixed: Tensor = clicks + self.w8(long_term - clicks)
         return mixed
@@ -106,6 +107,7 @@ class SelfAttentionBlock(nn.Module):
 
 class GPAN(NeuralSessionModel):
     defaults = RunConfig("gpan", GPANConfig(), SoftmaxTrainConfig(), SessionDataConfig())
+    since_format_1: ClassVar[Mapping[str, Value]] = {"model.blend": False, "model.read_out": "sum"}
     presets: ClassVar[Mapping[str, Mapping[str, Value]]] = {
         "paper": {
             "model.layers": 4,
@@ -116,6 +118,7 @@ class GPAN(NeuralSessionModel):
             "model.dropout": 0.0,
             "model.cosine": 0.0,
             "model.repeat_bonus": False,
+            "model.blend": False,
             "train.epochs": 10,
             "train.batch_size": 100,
             "train.negatives": 0,
@@ -132,7 +135,7 @@ class GPAN(NeuralSessionModel):
     def __init__(self, config: RunConfig, sizes: Mapping[str, int]) -> None:
         super().__init__(config, sizes)
         shape = cast(GPANConfig, config.model)
-        dim = shape.dim
+        dim, self.read_out = shape.dim, shape.read_out
         graphs = [GraphAttention(dim, n) for n in (len(RELATIONS), 1)[: 1 + shape.undirected]]
         blocks = [SelfAttentionBlock(dim, shape.heads, shape.dropout) for _ in range(shape.layers)]
         self.graphs = nn.ModuleList(graphs)
@@ -161,6 +164,11 @@ class GPAN(NeuralSessionModel):
             h = h + layer(slots, graphs, batch)  # eq. 5
         gate = self.gate(h, self.position(h, batch) if self.position else h, batch)
         state = self.w4(gate) * h  # eq. 8-9
+        bonus = self.bonus(gate)[:, 0] if self.bonus else None
+        if self.read_out == "sum_first":  # as if each prefix were one click
+            rows = torch.arange(len(batch.lengths), device=clicks.device)
+            one_each = Queries(rows, rows, rows + 1), torch.ones(len(rows), dtype=torch.long)
+            state, batch = batch.sum(state), SessionBatch.of(*one_each)
         for block in self.blocks:  # eq. 14-15
-            state = block(state, batch, read_out=block is self.blocks[-1])
-        return state, self.bonus(gate)[:, 0] if self.bonus else None
+            state = block(state, batch, summed=block is self.blocks[-1] and self.read_out != "last")
+        return batch.last(state) if self.read_out == "last" else state, bonus

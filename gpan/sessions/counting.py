@@ -1,0 +1,59 @@
+"""What the models that count share: sparse matrices of who clicked what, and their strongest entries."""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from scipy.sparse import csr_array
+from torch import Tensor
+
+from gpan.core.dataset import Queries
+
+Matrix = csr_array
+
+
+def holds(sessions: Queries, items: int) -> Matrix:
+    """[sessions, items]: 1 where the session has clicked the item."""
+    session, item, _ = (entries.cpu().numpy() for entries in sessions.entries())
+    matrix = csr_array((np.ones(len(item)), (session, item)), shape=(len(sessions), items))
+    matrix.data[:] = 1
+    return matrix
+
+
+def rows_of(matrix: Matrix) -> NDArray[np.int64]:
+    """Each stored entry's row."""
+    return np.repeat(np.arange(matrix.shape[0]), np.diff(matrix.indptr))
+
+
+def strongest(matrix: Matrix, count: int, strength: NDArray[np.floating] | None = None) -> NDArray[np.bool_]:
+    """Which stored entries are among their row's `count` strongest. A tie goes to the lower column."""
+    strength = matrix.data if strength is None else strength
+    keep = np.ones(matrix.nnz, bool)
+    for row in np.flatnonzero(np.diff(matrix.indptr) > count):
+        entries = slice(*matrix.indptr[row : row + 2])
+        values, columns = strength[entries], matrix.indices[entries]
+        bar = np.partition(values, -count)[-count]
+        above, level = values > bar, values == bar
+        last = np.sort(columns[level])[count - above.sum() - 1]
+        keep[entries] = above | (level & (columns <= last))
+    return keep
+
+
+def only(matrix: Matrix, keep: NDArray[np.bool_]) -> Matrix:
+    """`matrix` with just these of its stored entries."""
+    starts = np.concatenate([[0], np.cumsum(keep)])[matrix.indptr]
+    return csr_array((matrix.data[keep], matrix.indices[keep], starts), shape=matrix.shape)
+
+
+def above_popularity(
+    pieces: Iterator[Tensor], queries: Queries, scores: Callable[[Queries], Matrix]
+) -> Iterator[Tensor]:
+    """Put the items that have a score first: it is added to 1, which no share of the clicks exceeds."""
+    done = 0
+    for piece in pieces:
+        found = scores(queries[done : done + len(piece)])
+        places = torch.from_numpy(rows_of(found) * piece.shape[1] + found.indices)
+        piece.view(-1)[places.to(piece.device)] = torch.from_numpy(1 + found.data).to(piece)
+        done += len(piece)
+        yield piece

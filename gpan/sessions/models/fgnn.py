@@ -1,0 +1,98 @@
+"""FGNN of Qiu et al. (2019): weighted graph attention, and a read-out that learns the nodes' order itself."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import cast
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from gpan.core.config import RunConfig, setting
+from gpan.sessions.batch import SessionBatch
+from gpan.sessions.data import SessionDataConfig
+from gpan.sessions.graphs import node_columns, transitions
+from gpan.sessions.neural import NeuralSessionModel, PlainConfig, SoftmaxTrainConfig
+
+LEAK = 0.2
+
+
+@dataclass(frozen=True)
+class FGNNConfig(PlainConfig):
+    layers: int = setting(3, at_least=1, at_most=32)
+    heads: int = setting(8, at_least=1, at_most=32)
+    steps: int = setting(3, at_least=1, at_most=32)
+
+
+@dataclass(frozen=True)
+class Edges:
+    """Each node's incoming edges and its loop. Nodes are numbered across the batch."""
+
+    source: Tensor
+    target: Tensor
+    weight: Tensor
+
+    @classmethod
+    def of(cls, batch: SessionBatch) -> "Edges":
+        counts = transitions(batch).mT
+        weights = torch.where(batch.same, counts.clamp(min=1), counts) * node_columns(batch)
+        slot = batch.slot[batch.latest]
+        rows = weights.flatten(0, 1)[slot]
+        target, column = rows.nonzero().T
+        node = slot.new_zeros(batch.click.numel()).index_copy_(0, slot, torch.arange(len(slot)).to(slot))
+        source = node[(slot - slot % rows.shape[1])[target] + column]
+        return cls(source, target, rows[target, column])
+
+
+class WeightedAttention(nn.Module):
+    """Attention that also reads how often an edge was taken. The heads are averaged."""
+
+    def __init__(self, dim: int, heads: int) -> None:
+        super().__init__()
+        self.w = nn.Parameter(torch.eye(dim) + torch.randn(heads, dim, dim) * dim**-0.5)
+        self.a = nn.Parameter(torch.randn(heads, dim, 2) * dim**-0.5)  # for node i and for node j
+        self.a_edge = nn.Parameter(torch.zeros(heads))
+
+    def forward(self, x: Tensor, edges: Edges) -> Tensor:
+        """[nodes, dim] -> [nodes, dim]. W is linear, so it is applied after the sum."""
+        own, other = (x @ half.T for half in (self.w @ self.a).unbind(2))
+        scores = own.index_select(0, edges.target) + other.index_select(0, edges.source)
+        scores = F.leaky_relu(scores + edges.weight[:, None] * self.a_edge, LEAK)
+        messages = (
+            _softmax(scores, edges.target, len(x))[:, :, None] * x.index_select(0, edges.source)[:, None]
+        )
+        sums = messages.new_zeros(len(x), *messages.shape[1:]).index_add_(0, edges.target, messages)
+        return (sums.flatten(1) @ (self.w.flatten(0, 1) / len(self.w))).relu()
+
+
+class FGNN(NeuralSessionModel):
+    defaults = RunConfig("fgnn", FGNNConfig(), SoftmaxTrainConfig(), SessionDataConfig())
+
+    def __init__(self, config: RunConfig, sizes: Mapping[str, int]) -> None:
+        super().__init__(config, sizes)
+        shape = cast(FGNNConfig, config.model)
+        self.steps = shape.steps
+        self.layers = nn.ModuleList(WeightedAttention(shape.dim, shape.heads) for _ in range(shape.layers))
+        self.cell = nn.GRUCell(2 * shape.dim, shape.dim)
+        self.out = nn.Linear(2 * shape.dim, shape.dim, bias=False)
+
+    def encode(self, clicks: Tensor, batch: SessionBatch) -> tuple[Tensor, None]:
+        x, prefix, edges = clicks[batch.latest], batch.prefix[batch.latest], Edges.of(batch)
+        for layer in self.layers:
+            x = layer(x, edges).to(clicks.dtype)
+        query = read = x.new_zeros(len(batch.lengths), x.shape[1])
+        for _ in range(self.steps):
+            query = self.cell(torch.cat([query, read], dim=1), query).to(x.dtype)
+            shares = _softmax((x * query.index_select(0, prefix)).sum(1, keepdim=True), prefix, len(query))
+            read = torch.zeros_like(query).index_add_(0, prefix, shares * x)
+        return self.out(torch.cat([query, read], dim=1)), None
+
+
+def _softmax(scores: Tensor, group: Tensor, groups: int) -> Tensor:
+    """[n, columns] -> [n, columns], adding up to 1 over the rows of each group."""
+    totals = scores.new_zeros(groups, scores.shape[1])
+    highest = totals.scatter_reduce(
+        0, group[:, None].expand_as(scores), scores.detach(), "amax", include_self=False
+    )
+    raised = (scores - highest.index_select(0, group)).exp()
+    return raised / totals.index_add(0, group, raised).index_select(0, group)

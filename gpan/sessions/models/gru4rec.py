@@ -1,0 +1,29 @@
+"""GRU4Rec of Hidasi et al. (2016): one GRU layer, with its own output weights."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+
+from gpan.core.config import RunConfig, setting
+from gpan.sessions.batch import SessionBatch
+from gpan.sessions.data import SessionDataConfig
+from gpan.sessions.neural import NeuralSessionModel, PlainConfig, SoftmaxTrainConfig
+from gpan.sessions.recurrent import states
+
+
+@dataclass(frozen=True)
+class GRU4RecConfig(PlainConfig):
+    dropout: float = setting(0.25, at_least=0, below=1)
+
+
+class GRU4Rec(NeuralSessionModel):
+    defaults = RunConfig("gru4rec", GRU4RecConfig(), SoftmaxTrainConfig(), SessionDataConfig())
+    tied = False
+
+    def __init__(self, config: RunConfig, sizes: Mapping[str, int]) -> None:
+        super().__init__(config, sizes)
+        self.gru = nn.GRU(self.shape.dim, self.shape.dim)
+
+    def encode(self, clicks: Tensor, batch: SessionBatch) -> tuple[Tensor, None]:
+        return self.dropout(batch.last(states(self.gru, clicks, batch))), None

@@ -1,0 +1,46 @@
+"""SR-GNN of Wu et al. (2019): a gated graph network on the session, then attention from the last click."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import cast
+
+import torch
+from torch import Tensor, nn
+
+from gpan.core.config import RunConfig, setting
+from gpan.sessions.batch import SessionBatch
+from gpan.sessions.data import SessionDataConfig
+from gpan.sessions.graphs import node_columns, transitions
+from gpan.sessions.neural import NeuralSessionModel, PlainConfig, SoftmaxTrainConfig
+
+
+@dataclass(frozen=True)
+class SRGNNConfig(PlainConfig):
+    layers: int = setting(1, at_least=1, at_most=32)
+    """Steps of propagation, which share their weights."""
+
+
+class SRGNN(NeuralSessionModel):
+    defaults = RunConfig("srgnn", SRGNNConfig(), SoftmaxTrainConfig(), SessionDataConfig())
+
+    def __init__(self, config: RunConfig, sizes: Mapping[str, int]) -> None:
+        super().__init__(config, sizes)
+        dim, self.steps = self.shape.dim, cast(SRGNNConfig, config.model).layers
+        self.outgoing, self.incoming = nn.Linear(dim, dim), nn.Linear(dim, dim)
+        self.cell = nn.GRUCell(2 * dim, dim)
+        self.w1, self.w2 = nn.Linear(dim, dim), nn.Linear(dim, dim, bias=False)
+        self.q = nn.Linear(dim, 1, bias=False)
+        self.w3 = nn.Linear(2 * dim, dim, bias=False)
+
+    def encode(self, clicks: Tensor, batch: SessionBatch) -> tuple[Tensor, None]:
+        counts, nodes = transitions(batch), node_columns(batch)
+        edges = [(way * nodes).to(clicks.dtype) for way in (counts, counts.mT)]
+        edges = [way / way.sum(2, keepdim=True).clamp(min=1) for way in edges]
+        h = clicks
+        for _ in range(self.steps):
+            slots = batch.pack(h)
+            out, into = (batch.unpack(way @ slots) for way in edges)
+            h = self.cell(torch.cat([self.outgoing(out), self.incoming(into)], dim=1).to(h.dtype), h)
+        local = batch.last(h)
+        overall = batch.sum(self.q(torch.sigmoid(batch.spread(self.w1(local)) + self.w2(h))) * h)
+        return self.w3(torch.cat([local, overall], dim=1)), None

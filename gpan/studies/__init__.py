@@ -1,0 +1,1 @@
+"""The papers' experiments: what each runs, and how its results are summed up and shown."""

@@ -1,0 +1,43 @@
+"""One set of the user's settings, shared out among a study's variants."""
+
+from collections.abc import Mapping
+
+from gpan.catalog.models import configure, model_kind
+from gpan.core.config import RunConfig
+from gpan.core.errors import InputError, unknown
+from gpan.studies.designs import Study
+
+
+def variant_configs(
+    study: Study, preset: str | None, from_file: Mapping[str, object], given: Mapping[str, object]
+) -> dict[str, RunConfig]:
+    """By label. A preset or a key goes to the models that have it, and a variant's own keys come last.
+
+    A file that names a model is for that model alone, but for its seed and data keys: all sit one exam.
+    """
+    kinds = {variant.model: model_kind(variant.model) for variant in study.variants}
+    presets = dict.fromkeys(name for kind in kinds.values() for name in kind.presets)
+    if preset and preset not in presets:
+        raise unknown("preset", preset, presets)
+    owner = from_file.get("model")
+    if owner is not None and owner not in kinds:
+        raise InputError(f"These settings are for the model {owner!r}, which {study.name} does not run.")
+    keys = dict.fromkeys(key for kind in kinds.values() for key in kind.defaults.flat())
+    for key in [*from_file, *given]:
+        if key not in keys:
+            raise unknown(f"{study.name} key", key, keys)
+    for key in given:
+        if key == "model" or all(key in variant.overrides for variant in study.variants):
+            raise InputError(f"{study.name} sets {key} itself. Leave it out, or choose variants with --only.")
+
+    configs = {}
+    for variant in study.variants:
+        kind, its_file = kinds[variant.model], owner in (None, variant.model)
+        filed = {k: v for k, v in from_file.items() if its_file or k == "seed" or k.startswith("data.")}
+        own = {k: v for k, v in {**filed, **given}.items() if k in kind.defaults.flat()}
+        configs[variant.label] = configure(
+            variant.model, {**own, **variant.overrides}, preset if preset in kind.presets else None
+        )
+    if study.by_epoch and not all(config.data.validation for config in configs.values()):
+        raise InputError(f"{study.name} draws its curves on validation, so data.validation must be above 0.")
+    return configs

@@ -1,0 +1,116 @@
+"""Each experiment as data: named overrides, and what its figure shows."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from gpan.catalog.models import MAIN_MODEL
+from gpan.core.config import Value
+
+
+@dataclass(frozen=True)
+class Variant:
+    name: str
+    model: str
+    overrides: Mapping[str, Value] = field(default_factory=dict)
+    level: int | None = None
+    """Its place on the study's axis."""
+
+    @property
+    def label(self) -> str:
+        """Unique in its study."""
+        return self.name if self.level is None or self.name != self.model else f"{self.name}-{self.level}"
+
+
+@dataclass(frozen=True)
+class Study:
+    name: str
+    task: str
+    question: str
+    variants: tuple[Variant, ...]
+    """Cheapest first."""
+    full: str
+    """The variant that the others are compared with, at their own level if it has one there."""
+    axis: str | None = None
+    """What the variants' levels are."""
+    by_epoch: bool = False
+    """Whether the figure shows validation curves."""
+
+    @property
+    def model(self) -> str:
+        return MAIN_MODEL[self.task]
+
+
+def _models(*names: str) -> tuple[Variant, ...]:
+    return tuple(Variant(name, name) for name in names)
+
+
+_RATING_MODELS = ("mean", "bias", "svd", "mf", "gcn", "gat")
+
+STUDIES = (
+    Study(
+        "baselines",
+        "sessions",
+        "Is GPAN worth it, against simpler models? Table 2 of its paper.",
+        _models(*"pop recent itemknn vsknn fpmc stamp gru4rec narm gpan srgnn fgnn".split()),  # noqa: SIM905
+        full="gpan",
+    ),
+    Study(
+        "ablation",
+        "sessions",
+        "What do the position layer (not in GPAN-N) and the undirected graph (not in GPAN-S) add? "
+        "Figure 4 of GPAN's paper.",
+        tuple(
+            Variant(name, "gpan", {"model.position": name != "GPAN-N", "model.undirected": name != "GPAN-S"})
+            for name in ("GPAN-N", "GPAN-S", "GPAN")
+        ),
+        full="GPAN",
+    ),
+    Study(
+        "depth",
+        "sessions",
+        "How many self-attention blocks does GPAN need? Table 3 of its paper, which chooses four.",
+        tuple(Variant(f"K{k}", "gpan", {"model.layers": k}, k) for k in range(1, 6)),
+        full="K4",
+        axis="K",
+    ),
+    Study(
+        "baselines",
+        "ratings",
+        "Is the GAT worth it, against simpler models? Table 1 of its paper.",
+        _models(*_RATING_MODELS),
+        full="gat",
+    ),
+    Study(
+        "sparsity",
+        "ratings",
+        "What does it cost to remove a percentage of the training ratings? Figure 2 of the GAT's paper.",
+        tuple(
+            Variant(name, name, {"data.sparsity": percent / 100}, percent)
+            for name in _RATING_MODELS
+            for percent in range(90, 0, -10)
+        ),
+        full="gat",
+        axis="sparsity",
+    ),
+    Study(
+        "updates",
+        "ratings",
+        "How should the GAT's layers pass their embeddings on? Figure 3 of its paper.",
+        tuple(Variant(name, "gat", {"model.update": name}) for name in ("static", "attention", "layerwise")),
+        full="layerwise",
+        by_epoch=True,
+    ),
+    Study(
+        "regularization",
+        "ratings",
+        "What do L2 and dropout do for the GAT? Figures 4 and 5 of its paper.",
+        (
+            Variant("none", "gat", {"train.l2": 0.0, "model.dropout": 0.0}),
+            Variant("l2", "gat", {"model.dropout": 0.0}),
+            Variant("dropout", "gat", {"train.l2": 0.0}),
+            Variant("both", "gat"),
+        ),
+        full="both",
+        by_epoch=True,
+    ),
+)

@@ -1,0 +1,136 @@
+"""A study's rows as tables of text, for the terminal, Markdown and the report alike."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import pandas as pd
+
+from gpan.core.contracts import Metrics
+from gpan.studies.designs import Study
+from gpan.studies.summary import Row
+
+LABELS = {
+    "hit_at_10": "P@10",
+    "hit_at_20": "P@20",
+    "mrr_at_10": "MRR@10",
+    "mrr_at_20": "MRR@20",
+    "repeated_hit_at_20": "repeated P@20",
+    "repeated_mrr_at_20": "repeated MRR@20",
+    "new_hit_at_20": "new P@20",
+    "new_mrr_at_20": "new MRR@20",
+    "rmse": "RMSE",
+    "mae": "MAE",
+    "precision": "precision",
+    "recall": "recall",
+    "f1": "F1",
+    "auc": "AUC",
+    "rmse_users_0": "0",
+    "rmse_users_1_to_4": "1-4",
+    "rmse_users_5_to_9": "5-9",
+    "rmse_users_10_to_19": "10-19",
+    "rmse_users_20_up": "20 or more",
+}
+
+
+@dataclass(frozen=True)
+class Style:
+    """How a task's papers print their figures."""
+
+    main: tuple[str, ...]
+    drawn: tuple[str, ...]
+    apart_title: str
+    apart: tuple[str, ...]
+    units: str
+    paper_note: str
+    scale: int
+    digits: int
+
+    def number(self, value: float, sign: str = "") -> str:
+        return f"{value * self.scale:{sign}.{self.digits}f}"
+
+
+STYLES = {
+    "sessions": Style(
+        ("hit_at_10", "hit_at_20", "mrr_at_10", "mrr_at_20"),
+        ("hit_at_20", "mrr_at_20"),
+        "Targets that are in their session already, and new ones",
+        tuple(name for name in LABELS if name.startswith(("repeated", "new"))),
+        "sessions",
+        "The paper's GPAN is what --preset paper runs; the default is trained and scored differently.",
+        scale=100,
+        digits=2,
+    ),
+    "ratings": Style(
+        ("rmse", "mae", "precision", "recall", "f1", "auc"),
+        ("f1", "auc", "rmse"),
+        "RMSE by the user's number of training ratings",
+        tuple(name for name in LABELS if "_users_" in name),
+        "users",
+        "The paper names no Amazon category, split or threshold, so only the order of its figures compares.",
+        scale=1,
+        digits=4,
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    note: str
+    cells: pd.DataFrame
+
+    def markdown(self) -> str:
+        names = list(self.cells.columns)
+        lines = [names, ["---", *["--:"] * (len(names) - 1)], *self.cells.to_numpy().tolist()]
+        table = "\n".join(f"| {' | '.join(line)} |" for line in lines)
+        return "\n\n".join(part for part in (f"## {self.title}", self.note, table) if part) + "\n"
+
+
+def sections(study: Study, rows: Sequence[Row], baselines: Mapping[str, Metrics]) -> list[Section]:
+    """`baselines` are the no-training models that the study itself does not run."""
+    style = STYLES[study.task]
+    every = [*rows, *({"variant": name, **metrics} for name, metrics in baselines.items())]
+
+    def mean(row: Row, name: str) -> str:
+        spread = f" ± {style.number(row[f'std/{name}'])}" if f"std/{name}" in row else ""
+        return style.number(row[f"test/{name}"]) + spread
+
+    def gap(row: Row, name: str) -> str:
+        value, low, high = (
+            style.number(row[f"{part}/{name}"], "+") for part in ("gap", "gap_low", "gap_high")
+        )
+        return f"{value} ({low} to {high})"
+
+    def beside(row: Row, name: str) -> str:
+        ours = style.number(row[f"test/{name}"]) if f"test/{name}" in row else "-"
+        return f"{ours} / {row[f'published/{name}'] * style.scale:.2f}"
+
+    def table(names: Sequence[str], kind: str, cell: Callable[[Row, str], str]) -> pd.DataFrame:
+        names = [name for name in names if any(f"{kind}/{name}" in row for row in every)]
+        return pd.DataFrame(
+            {"variant": row["variant"]}
+            | ({study.axis: str(row.get(study.axis, "-"))} if study.axis else {})
+            | {LABELS[name]: cell(row, name) if f"{kind}/{name}" in row else "-" for name in names}
+            for row in every
+            if any(f"{kind}/{name}" in row for name in names)
+        )
+
+    results = table(style.main, "test", mean)
+    for title, key in (("seeds", "seeds"), ("epochs", "epochs"), ("training s", "train_seconds")):
+        results[title] = [f"{round(row[key], 1):,g}" if key in row else "-" for row in every]
+    found = [
+        Section(
+            "Test figures" + ", in percent" * (style.scale == 100),
+            "Means over the seeds, ± their standard deviation where there are several.",
+            results,
+        ),
+        Section(
+            f"Each variant minus {study.full}",
+            f"With a 95% paired bootstrap interval over {style.units}. It covers the luck of the test part, "
+            "not that of the seeds. One that holds 0 shows no difference.",
+            table(style.main, "gap", gap),
+        ),
+        Section(style.apart_title, "", table(style.apart, "test", mean)),
+        Section("Ours / the paper's", style.paper_note, table(style.main, "published", beside)),
+    ]
+    return [section for section in found if not section.cells.empty]

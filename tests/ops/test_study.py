@@ -1,0 +1,127 @@
+"""Studies on a real Ray and MLflow. The tests share one local cluster."""
+
+import os
+import signal
+from pathlib import Path
+
+import psutil
+import pytest
+import ray
+
+import gpan
+from gpan.ops import cluster
+from gpan.ops.progress import Progress
+from gpan.ops.request import Request
+from gpan.ops.study import Scope, choose, study
+from gpan.ops.tracking import open_client
+from tests.commands import QUICK, until
+from tests.ops.test_tune import children
+from tests.toys import SMALL, walks
+
+ABLATION = choose("ablation", None, "demo", None)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def local_ray():
+    with cluster.connect():
+        yield
+
+
+@pytest.fixture(scope="module")
+def clicks(tmp_path_factory):
+    rows = [f"{number},{item}\n" for number, session in enumerate(walks(400, 60)) for item in session]
+    (path := tmp_path_factory.mktemp("data") / "clicks.csv").write_text("".join(["session,item\n", *rows]))
+    return path
+
+
+def test_a_study_is_a_parent_with_a_child_for_each_variant_and_seed(cli, clicks, tmp_path):
+    command = ["study", "ablation", "--data", clicks, *QUICK, "--name=parts"]
+    first = cli.json(*command, "--only=gpan-n")
+    (earlier,) = children(first["run_id"], "variant")
+    result = cli.json(*command, "--seeds=2", "--out", tmp_path)
+    runs = {
+        (r.data.params["variant"], r.data.params["seed"]): r for r in children(first["run_id"], "variant")
+    }
+    assert set(runs) == {(variant, seed) for variant in ("GPAN", "GPAN-N", "GPAN-S") for seed in "01"}
+    assert runs["GPAN-N", "0"].info.end_time == earlier.info.end_time
+
+    alone = cli.json(
+        "train", "gpan", "--data", clicks, *QUICK, "--set=model.undirected=false", "--seed=1", "--cpus=1"
+    )
+    assert runs["GPAN-S", "1"].data.metrics["test/mrr_at_20"] == pytest.approx(
+        alone["metrics"]["test/mrr_at_20"]
+    )
+    for row in result["rows"]:
+        figures = [runs[row["variant"], seed].data.metrics["test/mrr_at_20"] for seed in "01"]
+        assert row["test/mrr_at_20"] == pytest.approx(sum(figures) / 2)
+    assert set(result["baselines"]) == {"pop", "recent"}
+    client, files = open_client(), {"report.html", "table.csv", "table.md", "figure.png"}
+    assert client.get_run(result["run_id"]).data.tags["gpan.role"] == "study"
+    assert {path.name for path in tmp_path.iterdir()} == files
+    assert {found.path for found in client.list_artifacts(result["run_id"])} >= files
+    assert cli.json(*command)["rows"] == result["rows"]
+    assert "Each variant minus GPAN" in cli.text(*command)
+    assert "other settings" in cli.refusal(*command, "--set=train.lr=0.1")
+
+
+def test_the_sparsity_level_is_a_parameter_and_a_step(cli):
+    result = cli.json("study", "sparsity", "--only=bias")
+    client, levels = open_client(), list(range(10, 100, 10))
+    curve = {m.step: m.value for m in client.get_metric_history(result["run_id"], "bias/test/rmse")}
+    assert sorted(curve) == levels
+    assert curve[10] < curve[50] < curve[90]
+    for run in children(result["run_id"], "variant"):
+        (point,) = client.get_metric_history(run.info.run_id, "test/rmse")
+        assert (
+            point.step
+            == int(run.data.params["sparsity"])
+            == round(100 * float(run.data.params["data.sparsity"]))
+        )
+        assert point.value == curve[point.step]
+
+
+def test_a_study_outlives_a_killed_worker_and_an_interruption(clicks):
+    class Troublesome(Progress):
+        def advance(self, what, done, total):
+            calls.append(done)
+            if len(calls) == 2:  # the first run has done an epoch
+                for process in psutil.Process().children(recursive=True):
+                    if process.name().startswith("ray::_run"):
+                        os.kill(process.pid, signal.SIGKILL)
+                        killed.append(process)
+            if calls.count(1) == 3:  # and so has the second
+                raise KeyboardInterrupt
+
+    calls, killed, options = [], [], {"overrides": SMALL | {"train.epochs": 6, "train.patience": 6}}
+    request = Request("gpan", clicks, name="troubled", **options)
+    with pytest.raises(KeyboardInterrupt):
+        study(ABLATION, request, Scope(parallel=1), Troublesome())
+    assert killed
+    until(lambda: ray.available_resources().get("CPU") == ray.cluster_resources()["CPU"], 20)
+    resumed = study(ABLATION, request, Scope(), Progress())
+    assert [run.info.status for run in children(resumed.run_id, "variant")] == ["FINISHED"] * 3
+    calm = gpan.study("ablation", clicks, **options)
+    assert [row["test/loss"] for row in resumed.rows] == [row["test/loss"] for row in calm.rows]
+    assert not list(Path(os.environ["GPAN_HOME"], "checkpoints", resumed.run_id).rglob("*.safetensors"))
+
+
+def test_a_failed_run_fails_the_study_but_the_others_are_reported(cli, clicks, tmp_path):
+    command = ["study", "baselines", "--data", clicks, "--only=pop,stamp", "--set=train.lr=1e30"]
+    status, _, err = cli.run(*command, "--out", tmp_path)
+    assert status == 1
+    assert "1 of 2 runs failed. stamp-seed0: The" in err
+    assert "| pop |" in (tmp_path / "table.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["ablatoin"], "Did you mean 'ablation'"),
+        (["depth", "--task=ratings"], "no study of ratings"),
+        (["depth", "--data=amazon-toys"], "holds ratings"),
+        (["baselines", "--only=srgn"], "Did you mean 'srgnn'"),
+        (["baselines", "--seeds=0"], "--seeds must be"),
+    ],
+)
+def test_bad_input_is_refused(cli, arguments, message):
+    assert message in cli.refusal("study", *arguments)

@@ -1,0 +1,115 @@
+import math
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from sklearn.linear_model import LogisticRegression
+
+from gpan.core.group import Group
+from gpan.sessions import blend, pairs
+from gpan.sessions.data import SessionLog, Sessions
+from tests.sessions.test_baselines import LOGS
+from tests.sessions.test_gpan import ITEMS, SESSIONS
+from tests.toys import numbered, small, toy_log, trained, walks, whole
+
+
+def slow_counts(log):
+    clicks = [(number, item) for number, session in enumerate(log) for item in session]
+    near, after = np.zeros((2, ITEMS, ITEMS))
+    count, lately = np.zeros((2, ITEMS))
+    for here, (session, item) in enumerate(clicks):
+        age = 1 - here / (len(clicks) - 1)
+        count[item] += 1
+        lately[item] += math.exp(-age / pairs.TREND_SPAN)
+        for there, (other_session, other) in enumerate(clicks):
+            if other_session == session and other != item and abs(there - here) <= pairs.REACH:
+                near[item, other] += math.exp(-age / pairs.PAIR_SPAN) / abs(there - here) ** 0.5
+                after[item, other] += (there > here) / abs(there - here)
+    trend = (lately + 0.5) / (count * lately.sum() / len(clicks) + 0.5)
+    near /= near.sum(1, keepdims=True) + pairs.NEAR_SHRINK
+    return np.log1p(count), np.log(trend), near, after / (after.sum(1, keepdims=True) + pairs.NEXT_SHRINK)
+
+
+def slow_signals(log, prefix):
+    """[items, 8]: all but the network's."""
+    popularity, trend, near, after = slow_counts(log)
+    seen = prefix[::-1][: blend.SEEN_WINDOW]
+    last = seen[: blend.PAIR_WINDOW]
+    late = np.array([1 / (1 + back) for back in range(len(last))])
+    shares = late @ near[last] / late.sum(), late @ after[last] / late.sum(), near[last].mean(0)
+    rows = []
+    for item in range(ITEMS):
+        backs = [back for back, clicked in enumerate(seen) if clicked == item]
+        if backs:
+            own = [1, math.log1p(3 * sum(1 / (1 + back) for back in backs)), math.log(len(backs)), 0, 0, 0]
+        else:
+            own = [0, 0, 0, *(math.log1p(share[item] / blend.SHARE_UNIT) for share in shares)]
+        rows.append([popularity[item], trend[item], *own])
+    return np.array(rows)
+
+
+@given(LOGS, SESSIONS)
+def test_blended_scores_equal_a_count_by_hand(log, sessions):
+    with pytest.MonkeyPatch.context() as patch:
+        for module, name, value in (
+            (pairs, "REACH", 3),
+            (pairs, "CLICKS_AT_ONCE", 7),
+            (blend, "SEEN_WINDOW", 8),
+            (blend, "PAIR_WINDOW", 4),
+        ):
+            patch.setattr(module, name, value)
+        mixer = blend.Blend(ITEMS)
+        mixer.observe(whole(log, ITEMS))
+        mixer.weights.copy_(weights := torch.linspace(0.3, 1.1, len(blend.PRIOR)))
+        network = torch.linspace(-2, 2, len(sessions) * ITEMS).view(-1, ITEMS)
+        fast = mixer.scores(iter(network.clone().split(3)), numbered(sessions, ITEMS).prefixes)
+        slow = np.array([slow_signals(log, session[:-1]) for session in sessions]) @ weights[1:].numpy()
+        np.testing.assert_allclose(torch.cat(list(fast)), slow + (0.3 * network).numpy(), atol=3e-3)
+
+
+def test_an_item_keeps_only_its_strongest_partners(monkeypatch):
+    monkeypatch.setattr(pairs, "PARTNERS", 2)
+    counts = pairs.Counts.of(whole([[0, 1], [0, 2], [0, 3], [0, 1], [0, 1], [0, 3]], 4).whole(), 4)
+    assert counts.partner[: counts.first[1]].tolist() == [1, 3]
+
+
+def test_the_fit_is_a_logistic_regression():
+    rng = np.random.default_rng(0)
+    signals = rng.normal(size=(400, 2, 3)) * [1, 10, 0.1]
+    lead = signals[:, 1] - signals[:, 0]
+    chosen = (rng.logistic(size=400) < lead @ [1, -0.3, 2]).astype(int)
+    slow = LogisticRegression(C=1 / blend.PRIOR_STRENGTH, fit_intercept=False, tol=1e-9).fit(lead, chosen)
+    fast = blend.likeliest(torch.from_numpy(signals), torch.from_numpy(chosen), torch.zeros(3))
+    assert fast.tolist() == pytest.approx(slow.coef_[0], abs=1e-3)
+
+
+def test_the_sessions_that_choose_the_weights_are_in_neither_the_gradient_nor_their_own_counts():
+    """They go from item to item in a way of their own: remembering them would be rewarded."""
+    rng, config = np.random.default_rng(0), small(data__validation=0)
+    latest = [[str(item) for item in rng.integers(300, size=4)] for _ in range(60)]
+    logs = [[*walks(900), *walks(60, seed=2), *end] for end in (latest, [s[::-1] for s in latest])]
+    one, other = (trained(config, SessionLog("x", Sessions.of(log), Sessions.of([])))[0] for log in logs)
+    torch.testing.assert_close(dict(one.named_parameters()), dict(other.named_parameters()), rtol=0, atol=0)
+    torch.testing.assert_close(vars(one.blend._earlier), vars(other.blend._earlier), rtol=0, atol=0)
+    assert not torch.equal(one.blend.shares, other.blend.shares)
+    assert not torch.equal(one.blend.weights, other.blend.weights)
+
+
+@given(LOGS)
+def test_whole_sessions_are_held_out_and_never_all(log):
+    train = whole(log, ITEMS)
+    kept, held = (Counter(part.tolist()) for part in train.session.tensor_split([blend.lessons(train)]))
+    assert kept
+    assert not kept & held
+    assert held.total() <= len(train) / 10
+
+
+def test_the_blend_rescues_a_network_that_has_learned_nothing():
+    found = {}
+    for blended in (False, True):
+        model, data, _ = trained(small(model__blend=blended, train__lr=1e-9), toy_log(1200))
+        found[blended] = model.evaluate(data.test, Group())["new_mrr_at_20"]
+    assert found[False] < 0.1 < 0.5 < found[True]
+    assert abs(model.blend.weights[0]) < 0.2
