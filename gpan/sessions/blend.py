@@ -19,14 +19,15 @@ from gpan.sessions.pairs import Counts
 
 PRIOR = {
     "network": 0.6,
-    "popularity": 0.0,
     "trend": 0.3,
     "repeated": 1.0,
     "repeated_lately": 0.5,
     "repeated_often": 0.3,
     "near_the_last_clicks": 0.3,
     "after_the_last_clicks": 0.2,
-    "near_the_session": 0.2,
+    "near_the_session": 0.1,
+    "repeated_in_a_long_session": 0.0,
+    "network_on_repeats": -0.2,
 }
 """The signals, and their weights before any evidence."""
 PRIOR_STRENGTH = 10.0
@@ -35,6 +36,14 @@ SEEN_WINDOW, PAIR_WINDOW = 200, 30
 SHARE_UNIT = 1 / 300
 HELD_OUT, HELD_OUT_SHARE = 5000, 0.1
 CANDIDATES = 100
+
+
+def exam(train: Examples) -> tuple[Queries, Tensor]:
+    """The held-out prefixes and targets. A target that no earlier session has would be unknown in real use."""
+    edge = lessons(train)
+    earlier = train.prefixes.values[: train.prefixes.end[edge - 1] + 1]
+    fair = edge + torch.isin(train.targets[edge:], earlier).nonzero()[:, 0]
+    return train.prefixes[fair], train.targets[fair]
 
 
 def lessons(train: Examples) -> int:
@@ -50,7 +59,7 @@ class Blend(nn.Module):
         super().__init__()
         self.register_buffer("weights", torch.tensor([*PRIOR.values()]))
         nothing = torch.zeros(items + 1).long(), torch.zeros(0).int(), torch.zeros(0, 2).half()
-        self._keep(Counts(torch.zeros(items, 2), *nothing))
+        self._keep(Counts(torch.zeros(items), *nothing))
         self.register_load_state_dict_pre_hook(_make_room)  # type: ignore[no-untyped-call]
 
     @property
@@ -58,7 +67,7 @@ class Blend(nn.Module):
         return Counts(*(self.get_buffer(spec.name) for spec in fields(Counts)))
 
     def observe(self, train: Examples) -> None:
-        sessions, items, edge = train.whole(), len(self.counts.standing), lessons(train)
+        sessions, items, edge = train.whole(), len(self.counts.trend), lessons(train)
         self._keep(Counts.of(sessions, items).to(self.weights.device))
         earlier = sessions[sessions.start <= train.prefixes.start[edge - 1]]
         self._earlier = Counts.of(earlier, items).to(self.weights.device)
@@ -79,7 +88,7 @@ class Blend(nn.Module):
             places, order = places.sort()
             at = torch.searchsorted(places, wanted).clamp(max=len(places) - 1)
             rest = torch.cat(
-                [self._earlier.standing[items], values[order[at]] * (places[at] == wanted)[..., None]], 2
+                [self._earlier.trend[items, None], values[order[at]] * (places[at] == wanted)[..., None]], 2
             )
             network = (score - rest @ prior[1:]) / prior[0]
             found, place = (items == targets[done : done + len(piece), None]).max(1)
@@ -120,19 +129,23 @@ def _blended(
     pieces: Iterator[Tensor], queries: Queries, counts: Counts, weights: Tensor
 ) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
     """Each blended piece, the flat places in it that the session says something of, and its signals there."""
-    standing, done, scratch = counts.standing @ weights[1:3], 0, torch.empty(0)
+    trend, done, scratch = counts.trend * weights[1], 0, torch.empty(0)
+    lengths = queries.lengths.clamp(1, SEEN_WINDOW).log()
     for piece in pieces:
         if len(scratch) < piece.numel():
             scratch = torch.empty(piece.numel(), dtype=torch.int32, device=piece.device)
         places, values = _signals(queries[done : done + len(piece)], counts, scratch)
-        torch.add(standing, piece, alpha=weights[0].item(), out=piece)
-        piece.view(-1).index_add_(0, places, values.to(piece.dtype) @ weights[3:])
+        row, repeated = places // piece.shape[1], values[:, 0]
+        behind = piece.view(-1)[places] - piece.amax(1)[row]
+        values = torch.column_stack([values, repeated * lengths[done + row], repeated * behind])
+        torch.add(trend, piece, alpha=weights[0].item(), out=piece)
+        piece.view(-1).index_add_(0, places, values.to(piece.dtype) @ weights[2:])
         done += len(piece)
         yield piece, places, values
 
 
 def _signals(queries: Queries, counts: Counts, scratch: Tensor) -> tuple[Tensor, Tensor]:
-    items = len(counts.standing)
+    items = len(counts.trend)
     query, item, back = queries.last(SEEN_WINDOW).entries()
     recency = 1 / (1 + back)
     says = torch.stack([recency, torch.ones_like(recency)], 1) * (back < PAIR_WINDOW)[:, None]

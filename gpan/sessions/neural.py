@@ -15,7 +15,7 @@ from gpan.core.dropout import Dropout
 from gpan.core.optimizer import Table
 from gpan.core.ranking import PIECE_SCORES, piece_rows
 from gpan.sessions.batch import SessionBatch
-from gpan.sessions.blend import SEEN_WINDOW, Blend, lessons
+from gpan.sessions.blend import SEEN_WINDOW, Blend, exam, lessons
 from gpan.sessions.data import Examples
 from gpan.sessions.softmax import GPU_LOGITS, Bonus, Candidates, softmax_loss
 from gpan.sessions.task import SessionModel
@@ -85,9 +85,10 @@ class NeuralSessionModel(SessionModel):
         return lessons(train) if self.blend else len(train)
 
     def calibrate(self, train: Examples) -> None:
-        held = slice(self.lessons(train), None)
-        if self.blend and (queries := train.prefixes[held]):
-            self.blend.fit(self.network_scorer()(queries), queries, train.targets[held])
+        if self.blend:
+            queries, targets = exam(train)
+            if queries:
+                self.blend.fit(self.network_scorer()(queries), queries, targets)
 
     def forward(self, train: Examples, step: Step) -> Tensor:
         prefixes = train.prefixes[step.examples].last(self.shape.window)

@@ -1,4 +1,4 @@
-"""What plain counts say of each item: its popularity, its trend, and the items clicked around it."""
+"""What plain counts say of each item: its trend, and the items clicked around it."""
 
 from dataclasses import dataclass
 from itertools import pairwise
@@ -25,8 +25,8 @@ CLICKS_AT_ONCE = 1 << 17
 
 @dataclass(frozen=True)
 class Counts(Tensors):
-    standing: Tensor
-    """[items, 2]: the logarithm of an item's clicks, and of how much more it is clicked lately."""
+    trend: Tensor
+    """[items]: the logarithm of how much more an item is clicked lately than over the whole log."""
     first: Tensor
     """[items + 1]: item i's pairs are `first[i]:first[i + 1]`."""
     partner: Tensor
@@ -50,7 +50,7 @@ class Counts(Tensors):
             for low, high in pairwise(edges)
         ]
         return cls(
-            torch.from_numpy(np.log([1 + clicks, trend]).T).float(),
+            torch.from_numpy(np.log(trend)).float(),
             torch.from_numpy(np.concatenate([[0], *(np.diff(b.indptr) for b in blocks)]).cumsum()),
             torch.from_numpy(np.concatenate([b.indices for b in blocks])).int(),
             torch.cat([torch.view_as_real(torch.from_numpy(b.data)).half() for b in blocks]),

@@ -29,12 +29,11 @@ def slow_counts(log):
                 after[item, other] += (there > here) / abs(there - here)
     trend = (lately + 0.5) / (count * lately.sum() / len(clicks) + 0.5)
     near /= near.sum(1, keepdims=True) + pairs.NEAR_SHRINK
-    return np.log1p(count), np.log(trend), near, after / (after.sum(1, keepdims=True) + pairs.NEXT_SHRINK)
+    return np.log(trend), near, after / (after.sum(1, keepdims=True) + pairs.NEXT_SHRINK)
 
 
-def slow_signals(log, prefix):
-    """[items, 8]: all but the network's."""
-    popularity, trend, near, after = slow_counts(log)
+def slow_signals(log, prefix, network):
+    trend, near, after = slow_counts(log)
     seen = prefix[::-1][: blend.SEEN_WINDOW]
     last = seen[: blend.PAIR_WINDOW]
     late = np.array([1 / (1 + back) for back in range(len(last))])
@@ -46,7 +45,8 @@ def slow_signals(log, prefix):
             own = [1, math.log1p(3 * sum(1 / (1 + back) for back in backs)), math.log(len(backs)), 0, 0, 0]
         else:
             own = [0, 0, 0, *(math.log1p(share[item] / blend.SHARE_UNIT) for share in shares)]
-        rows.append([popularity[item], trend[item], *own])
+        repeat = [math.log(len(seen)), network[item] - max(network)] if backs else [0, 0]
+        rows.append([network[item], trend[item], *own, *repeat])
     return np.array(rows)
 
 
@@ -65,8 +65,8 @@ def test_blended_scores_equal_a_count_by_hand(log, sessions):
         mixer.weights.copy_(weights := torch.linspace(0.3, 1.1, len(blend.PRIOR)))
         network = torch.linspace(-2, 2, len(sessions) * ITEMS).view(-1, ITEMS)
         fast = mixer.scores(iter(network.clone().split(3)), numbered(sessions, ITEMS).prefixes)
-        slow = np.array([slow_signals(log, session[:-1]) for session in sessions]) @ weights[1:].numpy()
-        np.testing.assert_allclose(torch.cat(list(fast)), slow + (0.3 * network).numpy(), atol=3e-3)
+        slow = [slow_signals(log, s[:-1], row.tolist()) for s, row in zip(sessions, network, strict=True)]
+        np.testing.assert_allclose(torch.cat(list(fast)), np.array(slow) @ weights.numpy(), atol=3e-3)
 
 
 def test_an_item_keeps_only_its_strongest_partners(monkeypatch):
