@@ -13,7 +13,6 @@ from timing import medians, now, peak_gb, print_table
 from training import examples_per_second, on_workers
 
 from gpan.catalog.models import configure
-from gpan.core.dataset import Dataset
 from gpan.core.group import Group
 from gpan.core.trainer import build, fit
 from gpan.recommender import Recommender
@@ -50,8 +49,9 @@ def step_ms(items: int, clicks: int, group: Group) -> dict[str, float]:
 def whole_run(group: Group) -> float:
     """Two short epochs with validation and checkpoints, then saving, loading and testing; the peak in GB."""
     config = CONFIG.override({"train.epochs": 2, "data.validation": 0.001})
-    data = shortened(generated(LARGE, 3 * CLICKS).split(config), 20_000)
+    data = generated(LARGE, 3 * CLICKS).split(config)
     model = build(GPAN, config, data.sizes)
+    model.lessons = lambda train: 20_000  # the blend still counts every click
     with tempfile.TemporaryDirectory() as folder:
         for checkpoint in fit(model, data):
             checkpoint.save(Path(folder, "checkpoint"))
@@ -60,18 +60,14 @@ def whole_run(group: Group) -> float:
     return peak_gb()
 
 
-def shortened(data: Dataset[Any], count: int) -> Dataset[Any]:
-    columns = {name: column[:count] for name, column in vars(data.train).items()}
-    return Dataset(**vars(data) | {"train": type(data.train)(**columns)})
-
-
 def serving(items: int, group: Group) -> dict[str, float]:
     data = generated(items, 3 * CLICKS).split(CONFIG)
     saved = Recommender(build(GPAN, CONFIG, data.sizes), data.vocabularies, {})
+    saved.model.observe(data.train)
     long, query = [str(item) for item in range(10_000)], torch.randn(1, 100)
     work = {
         "short": lambda: saved.recommend([long[:5]]),
-        "window": lambda: saved.recommend([long[-30:]]),
+        "window": lambda: saved.recommend([long[-saved.model.window :]]),
         "long": lambda: saved.recommend([long]),
         "bare": lambda: query @ saved.model.items.weight.T,
     }
@@ -105,7 +101,7 @@ def rows() -> Any:
         if items == SMALL:
             measured = f"{ms['long']:.1f}, {ms['window']:.1f} ms"
             yield (
-                "`recommend` for 10,000 clicks against their last 30",
+                "`recommend` for 10,000 clicks against the last that it reads",
                 f"{ms['long'] / ms['window']:.2f}",
                 measured,
             )

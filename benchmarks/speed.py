@@ -78,6 +78,7 @@ def loss() -> Rows:
 
 def ranking() -> Rows:
     model, test = build(GPAN, config(), data().sizes).eval(), data().test
+    model.observe(data().train)
     items, rows = model.items.weight.detach(), piece_rows(data().sizes["items"])
     queries, buffer = torch.randn(len(test), 100), torch.empty(rows, len(items))
     work = {

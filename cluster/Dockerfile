@@ -1,5 +1,5 @@
 # One image for Ray's head, its workers and the MLflow server. From the repository's root:
-#   docker build -f cluster/Dockerfile -t registry.example.com/gpan:0.1.0 .
+#   docker build -f cluster/Dockerfile -t registry.example.com/gpan:0.2.0 .
 # torch's Linux wheel brings its own CUDA libraries, so a GPU node needs only the driver.
 FROM python:3.11-slim-bookworm
 

@@ -17,11 +17,11 @@ from gpan.studies.tables import sections
 PAGE = "report.html"
 
 _STYLE = """
-body { font: 15px/1.5 system-ui, sans-serif; color: #222; background: #fff; max-width: 68rem;
+body { font: 14px/1.5 system-ui, sans-serif; color: #222; background: #fff; max-width: 72rem;
        margin: 2rem auto; padding: 0 1rem }
 h2 { margin: 2rem 0 0; font-size: 1.15rem } p { margin: .3rem 0 .6rem; color: #555 } img { width: 100% }
 div { overflow-x: auto } table { border-collapse: collapse; font-variant-numeric: tabular-nums }
-th, td { padding: .2rem .7rem; text-align: right; border-bottom: 1px solid #ddd; white-space: nowrap }
+th, td { padding: .2rem .5rem; text-align: right; border-bottom: 1px solid #ddd; white-space: nowrap }
 th:first-child, td:first-child, .facts td { text-align: left } .facts td { white-space: normal }
 """
 

@@ -11,13 +11,17 @@ from tests.commands import ROOT
 from tests.toys import new_model, toy_log
 
 FORMAT_1 = ROOT / "tests/saved/format-1"
-ANSWERS = json.loads((FORMAT_1 / "answers.json").read_text())
+ANSWERS = {
+    f"{path.parent.name}/{name}": answers
+    for path in sorted(FORMAT_1.parent.glob("*/answers.json"))
+    for name, answers in json.loads(path.read_text()).items()
+}
 
 
 @pytest.mark.parametrize("name", ANSWERS)
 def test_a_stored_model_gives_the_answers_that_it_gave(name):
     then = ANSWERS[name]
-    now = gpan.load(FORMAT_1 / name).recommend(then["queries"], k=3)
+    now = gpan.load(FORMAT_1.parent / name).recommend(then["queries"], k=3)
     assert now["item"].tolist() == then["items"]
     assert now["score"].tolist() == pytest.approx(then["scores"], abs=1e-4)
 
