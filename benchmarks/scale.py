@@ -51,7 +51,7 @@ def whole_run(group: Group) -> float:
     config = CONFIG.override({"train.epochs": 2, "data.validation": 0.001})
     data = generated(LARGE, 3 * CLICKS).split(config)
     model = build(GPAN, config, data.sizes)
-    model.lessons = lambda train: 20_000  # the blend still counts every click
+    model.lessons = lambda train: torch.arange(20_000)  # the blend still counts every click
     with tempfile.TemporaryDirectory() as folder:
         for checkpoint in fit(model, data):
             checkpoint.save(Path(folder, "checkpoint"))

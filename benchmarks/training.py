@@ -35,7 +35,7 @@ def examples_per_second(
     model = build(model_kind(config.name), config, data.sizes)
     with suppress(InterruptedError):
         list(fit(model, data, group or Group(), on_step=tick))
-    examples = model.lessons(data.train)
+    examples = len(model.lessons(data.train))
     batch = examples / steps_per_epoch(examples, config.train.batch_size)
     return steps * batch / (times[1] - times[0])
 

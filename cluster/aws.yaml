@@ -16,7 +16,7 @@ auth:
   ssh_user: ubuntu
 
 docker:
-  image: registry.example.com/gpan:0.1.0
+  image: registry.example.com/gpan:0.2.0
   container_name: gpan
   run_options: ["--user root", "--ulimit nofile=65536:65536"] # the launcher writes into the container's home
   head_run_options: ["--env-file /etc/gpan.env"]

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, Protocol
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from gpan.core.config import RunConfig, Value
@@ -90,12 +91,12 @@ class Model(nn.Module, ABC, Generic[P]):
     def observe(self, train: P) -> None:
         """Take from the training part whatever needs no gradient: counts, a graph, a closed-form fit."""
 
-    def lessons(self, train: P) -> int:
-        """How many of the training examples, from the first, the gradient may see."""
-        return len(train)
+    def lessons(self, train: P) -> Tensor:
+        """The numbers of the training examples that the gradient may see, on the CPU."""
+        return torch.arange(len(train))
 
     def calibrate(self, train: P) -> None:
-        """Fit what needs examples that the gradient has not seen: those after the `lessons`."""
+        """Fit what needs examples that the gradient has not seen."""
 
     def forward(self, train: P, step: Step) -> Tensor:
         """The loss, summed over this worker's share of the batch."""

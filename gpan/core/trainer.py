@@ -95,7 +95,7 @@ def fit(
             with torch.no_grad():
                 model.eval().calibrate(train)
         metrics = {"train/loss": loss} | _validate(model, val, group, metric)
-        epoch = Epoch(number, metrics, lessons, seconds, time.perf_counter() - started - seconds)
+        epoch = Epoch(number, metrics, len(lessons), seconds, time.perf_counter() - started - seconds)
         best, weights = epoch, _weights(model)
         if history and val:
             best = max(history.best, epoch, key=lambda e: model.task.goals[metric] * e.metrics[metric])
@@ -113,16 +113,16 @@ def _train_epoch(
     loss_of: Callable[[Part, Step], Tensor],
     optimizer: Optimizer,
     train: Part,
-    lessons: int,
+    lessons: Tensor,
     number: int,
     group: Group,
     on_step: OnStep | None,
 ) -> float:
-    """One pass over the first `lessons` examples; returns the mean loss."""
+    """One pass over the `lessons`; returns the mean loss."""
     config, device = model.config.train, group.device
-    steps = steps_per_epoch(lessons, config.batch_size, group.size)
+    steps = steps_per_epoch(len(lessons), config.batch_size, group.size)
     rng = np.random.default_rng([model.config.seed, number])
-    order = torch.from_numpy(rng.permutation(lessons))
+    order = lessons[torch.from_numpy(rng.permutation(len(lessons)))]
     batches = zip(order.to(device).tensor_split(steps), order.tensor_split(steps), strict=True)
     autocast = torch.autocast(device.type, torch.bfloat16, enabled=uses_bf16(config.precision, device))
     total = torch.zeros((), dtype=torch.float64, device=device)
@@ -139,7 +139,7 @@ def _train_epoch(
                 _finite(group.sum_(total.clone()), number)
             if on_step:
                 on_step(step + 1, config.epochs * steps)
-    return _finite(group.sum_(total), number) / lessons
+    return _finite(group.sum_(total), number) / len(lessons)
 
 
 def _finite(loss: Tensor, epoch: int) -> float:

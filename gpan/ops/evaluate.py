@@ -58,9 +58,13 @@ def fit_baseline(name: str, data: Dataset[Any]) -> tuple[Model[Any], Metrics]:
     return model.eval(), last.history.best.metrics
 
 
+def baseline(name: str, data: Dataset[Any]) -> Metrics:
+    model, validated = fit_baseline(name, data)
+    return validated | measure(model, data)
+
+
 def baselines(task: Task, data: Dataset[Any]) -> dict[str, Metrics]:
-    fitted = {name: fit_baseline(name, data) for name in task.baselines}
-    return {name: validated | measure(model, data) for name, (model, validated) in fitted.items()}
+    return {name: baseline(name, data) for name in task.baselines}
 
 
 def flat_baselines(rivals: Mapping[str, Metrics]) -> Metrics:

@@ -43,7 +43,7 @@ def retrain(
             return Decision(False, None, reason, number, run.id, lag)
         report = (held if held.cut.examples else log).split(config).report
         with working_on(
-            run, config, report, {"model": config.name, "registered_name": name, **asdict(policy)}
+            run, config.flat(), report, {"model": config.name, "registered_name": name, **asdict(policy)}
         ):
             decision = Contest(run, registry, champion, newest, held, policy).decide(
                 request, config, search, progress

@@ -11,7 +11,7 @@ from urllib.request import url2pathname
 import yaml
 
 from gpan.catalog.models import model_kind
-from gpan.core.config import RunConfig
+from gpan.core.config import RunConfig, Value
 from gpan.core.dataset import Report
 from gpan.core.errors import InputError, TrainingError
 from gpan.ops.places import check_lasting, redacted
@@ -20,9 +20,11 @@ from gpan.ops.pyfunc import save_mlflow_model
 from gpan.ops.references import ARTIFACT, MODEL
 from gpan.ops.request import Request, identity, only_one
 from gpan.ops.tracking import PARENT, Run, Store
-from gpan.recommender import Recommender
+from gpan.recommender import Recommender, folder
 
 IDENTITY = "gpan.identity"
+FORMAT = "gpan.format"
+"""The saved format of the gpan that began a run. Format 1 had no such tag."""
 START_SECONDS = 60
 
 
@@ -52,8 +54,9 @@ def as_begun(store: Store, name: str, parent: Run | None, request: Request, *mor
     then = config.override(
         {k: v for k, v in model_kind(config.name).since_format_1.items() if k not in asked}
     )
-    begun = [run.found.data.tags.get(IDENTITY) for run in _earlier(store, name, parent)]
-    return then if begun[-1:] == [config_identity(then, *more)] else config
+    begun = [run.found.data.tags for run in _earlier(store, name, parent)]
+    old = begun and FORMAT not in begun[-1] and begun[-1].get(IDENTITY) == config_identity(then, *more)
+    return then if old else config
 
 
 def _earlier(store: Store, name: str, parent: Run | None) -> list[Run]:
@@ -65,7 +68,8 @@ def named_run(store: Store, name: str, role: str, fingerprint: str, settings: st
     same = {"data.fingerprint": fingerprint, IDENTITY: settings}
     earlier = _earlier(store, name, parent)
     if not earlier:
-        return store.start(name, role, same | provenance() | ({PARENT: parent.id} if parent else {}))
+        tags = same | provenance() | {FORMAT: str(folder.FORMAT)}
+        return store.start(name, role, tags | ({PARENT: parent.id} if parent else {}))
     for key, what in zip(same, ("other data", "other settings or another search space"), strict=True):
         if earlier[-1].found.data.tags.get(key) != same[key]:
             raise InputError(f"The name {name!r} belongs to a run with {what}. Choose another --name.")
@@ -73,14 +77,16 @@ def named_run(store: Store, name: str, role: str, fingerprint: str, settings: st
 
 
 @contextmanager
-def working_on(run: Run, config: RunConfig, report: Report, params: Mapping[str, object]) -> Iterator[None]:
+def working_on(
+    run: Run, config: Mapping[str, Value], report: Report, params: Mapping[str, object]
+) -> Iterator[None]:
     """`run` is RUNNING for the block. A store that takes no files is found out now, not after training."""
     with run.running():
         run.log(params=params)
         run.log_dataset(report)
-        if folder := local_artifact(run, ""):
-            check_lasting(folder, "The experiment's artifact folder")
-        run.log_text("config.yaml", yaml.safe_dump(config.flat(), sort_keys=False))
+        if place := local_artifact(run, ""):
+            check_lasting(place, "The experiment's artifact folder")
+        run.log_text("config.yaml", yaml.safe_dump(config, sort_keys=False))
         if PARENT not in run.found.data.tags:
             try:
                 run.store.flush(START_SECONDS)
@@ -105,8 +111,8 @@ def log_model(run: Run, recommender: Recommender) -> tuple[str, str]:
     """
     name = f"{ARTIFACT}-{secrets.token_hex(4)}" if run.resumed else ARTIFACT
     with tempfile.TemporaryDirectory() as scratch:
-        save_mlflow_model(recommender, folder := Path(scratch, ARTIFACT))
-        run.log_folder(folder, name)
+        save_mlflow_model(recommender, saved := Path(scratch, ARTIFACT))
+        run.log_folder(saved, name)
     address = f"runs:/{run.id}/{name}"
     run.log(tags={MODEL: address})
     return address, str(local_artifact(run, name) or address)

@@ -1,38 +1,32 @@
 """A study from start to end: a run for each variant and seed, then the tables, the figure and the report."""
 
-import shutil
-import tempfile
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from gpan.catalog.data import Data, infer_task
-from gpan.catalog.models import MAIN_MODEL, model_kind
+from gpan.catalog.models import MAIN_MODEL
 from gpan.core.checkpoint import History
 from gpan.core.config import DataConfig, RunConfig
 from gpan.core.contracts import Metrics, Source
 from gpan.core.dataset import Dataset
 from gpan.core.errors import InputError, TrainingError, unknown
-from gpan.core.files import home, replacing
 from gpan.core.trainer import steps_per_epoch
 from gpan.ops.cluster import connect
-from gpan.ops.evaluate import baselines, flat_baselines
-from gpan.ops.places import redacted
 from gpan.ops.progress import Progress
 from gpan.ops.provenance import provenance
 from gpan.ops.request import Request, identity
-from gpan.ops.runs import claimed, local_artifact, named_run, resume_hint, working_on
+from gpan.ops.runs import claimed, named_run, resume_hint, working_on
 from gpan.ops.storage import Storage
 from gpan.ops.studying.children import Child, Children
-from gpan.ops.studying.runner import run_children
-from gpan.ops.tracking import Run
+from gpan.ops.studying.publish import publish
+from gpan.ops.studying.runner import Split, run_children
 from gpan.studies.configs import variant_configs
-from gpan.studies.designs import STUDIES, Study
-from gpan.studies.report import PAGE, write_report
-from gpan.studies.summary import Finished, Row, summarise
+from gpan.studies.designs import STUDIES, Study, Variant
+from gpan.studies.report import PAGE
+from gpan.studies.summary import Finished, Row
 
 MAX_SEEDS = 100
 
@@ -51,19 +45,13 @@ class Scope:
         if self.parallel is not None and self.parallel < 1:
             raise InputError(f"--parallel must be at least 1, not {self.parallel}.")
 
-    def children(self, study: Study, configs: Mapping[str, RunConfig]) -> list[Child]:
-        """Every variant's first seed, then their second, so that a study cut short has a whole table."""
+    def variants(self, study: Study) -> list[Variant]:
         names = {variant.name.lower(): variant.name for variant in study.variants}
         wanted = [name.strip().lower() for name in self.only or names]
         for name in wanted:
             if name not in names:
                 raise unknown(f"{study.name} variant", name, names.values())
-        return [
-            Child(variant, config.override({"seed": config.seed + more}))
-            for more in range(self.seeds)
-            for variant in study.variants
-            if variant.name.lower() in wanted and (config := configs[variant.label])
-        ]
+        return [variant for variant in study.variants if variant.name.lower() in wanted]
 
 
 @dataclass(frozen=True)
@@ -95,43 +83,50 @@ def choose(name: str, task: str | None, data: Data, columns: str | None) -> Stud
 
 def study(design: Study, request: Request, scope: Scope, progress: Progress) -> StudyResult:
     started = time.monotonic()
-    configs = variant_configs(design, request.preset, request.from_file(), request.given())
-    wanted, metric = scope.children(design, configs), request.goal()
+    variants, metric = scope.variants(design), request.goal()
+    models = {variant.model for variant in variants}
+    configs = variant_configs(design, models, request.preset, request.from_file(), request.given())
+    wanted = [  # every variant's first seed, then their second: a study cut short has a whole table
+        Child(variant, configs[variant.label].override({"seed": configs[variant.label].seed + more}))
+        for more in range(scope.seeds)
+        for variant in variants
+    ]
     name, out, storage = request.run_name(design.name), request.out_folder(), Storage.open(request.storage)
-    config = configs[design.variants[-1].label]
-    data_for = _splits(request.source(config))
+    config = wanted[-1].config
+    split = _splits(request.source(config))
     for child in wanted:
-        steps_per_epoch(len(data_for(child).train), child.config.train.batch_size, request.resources.workers)
-    data = data_for(Child(design.variants[-1], config))
+        steps_per_epoch(
+            len(split(child.config).train), child.config.train.batch_size, request.resources.workers
+        )
+    data = split(config)
     if not data.test:
         raise InputError(f"{data.report.source} has no test part. Raise data.test, or give --test FILE.")
     progress.data(data.report)
-    flats = [own.flat() for own in configs.values()]
-    shared = {
-        k: v for k, v in config.flat().items() if k.startswith("data.") and all(f[k] == v for f in flats)
-    }
+    varied = design.variants[0].overrides
+    shared = {k: v for k, v in config.flat().items() if k.startswith("data.") and k not in varied}
     with claimed(name, None) as store:
-        settings = identity(design.name, shared, metric)
-        parent = named_run(store, name, "study", data.report.fingerprint, settings, None)
+        parent = named_run(
+            store, name, "study", data.report.fingerprint, identity(design.name, shared, metric), None
+        )
         children, storage = Children(parent, design, configs), storage.child(parent.id)
-        with working_on(parent, config, data.report, shared | {"model": design.model, "study": design.name}):
-            failures = _run(children, wanted, data_for, request, scope, storage, progress)
+        with working_on(parent, shared, data.report, shared | {"model": design.model, "study": design.name}):
+            failures = _run(children, wanted, split, request, scope, storage, progress)
             if children.finished:
-                rows, rivals, folder = _report(children, data, out)
+                rows, rivals, folder = publish(children, split, data.report, out)
             if failures:
                 page = f" The others are in {folder / PAGE}." if children.finished else ""
                 raise TrainingError(f"{len(failures)} of {len(wanted)} runs failed. {failures[0]}{page}")
     return StudyResult(parent.id, name, rows, rivals, str(folder / PAGE), time.monotonic() - started)
 
 
-def _splits(source: Source) -> Callable[[Child], Dataset[Any]]:
+def _splits(source: Source) -> Split:
     """Variants with the same data settings share one split."""
     made: dict[DataConfig, Dataset[Any]] = {}
 
-    def split(child: Child) -> Dataset[Any]:
-        if child.config.data not in made:
-            made[child.config.data] = source.split(child.config)
-        return made[child.config.data]
+    def split(config: RunConfig) -> Dataset[Any]:
+        if config.data not in made:
+            made[config.data] = source.split(config)
+        return made[config.data]
 
     return split
 
@@ -139,7 +134,7 @@ def _splits(source: Source) -> Callable[[Child], Dataset[Any]]:
 def _run(
     children: Children,
     wanted: Sequence[Child],
-    data_for: Callable[[Child], Dataset[Any]],
+    split: Split,
     request: Request,
     scope: Scope,
     storage: Storage,
@@ -159,16 +154,16 @@ def _run(
         )
         tags, goal = provenance() | {"gpan.resources": str(resources)}, metric.removeprefix("val/")
         parent.log(tags={"gpan.resources": resources})
-        stream = run_children(left, data_for, metric, storage, cluster, resources, at_once)
+        stream = run_children(left, split, metric, storage, cluster, resources, at_once)
         with closing(stream), closing(children):
             for child, news in stream:
                 if news is None:
-                    children.begin(child, data_for(child).report, tags)
+                    children.begin(child, split(child.config).report, tags)
                 elif isinstance(news, History):
                     children.record(child, news)
                 elif isinstance(news, Finished):
                     children.finish(child, news)
-                    parent.store.later(storage.child(child.name).forget)  # once MLflow has it
+                    parent.store.later(storage.child(child.folder).forget)  # once MLflow has it
                     progress.say(f"{child.name}: test/{goal} {news.tested.get(goal, float('nan')):.4f}")
                 else:
                     children.end(child.name, "failed", news)
@@ -177,46 +172,3 @@ def _run(
                 done = sum(child.name in children.finished for child in wanted) + len(failures)
                 progress.advance("Runs", done, len(wanted))
     return failures
-
-
-def _report(
-    children: Children, data: Dataset[Any], out: Path | None
-) -> tuple[list[Row], dict[str, Metrics], Path]:
-    """Sum up every run that has finished under this name. Returns where the files can be opened, too."""
-    parent, design, report = children.parent, children.study, data.report
-    order = {variant.label: place for place, variant in enumerate(design.variants)}
-    runs = sorted(children.finished.values(), key=lambda run: (order[run.variant.label], run.config.seed))
-    rows, task = summarise(design, runs, report.fingerprint), model_kind(design.model).task
-    rivals = {} if any(v.model in task.baselines for v in design.variants) else baselines(task, data)
-    parent.log(flat_baselines(rivals))
-    _log_means(parent, design, rows)
-    parent.store.flush()
-    tags = parent.store.client.get_run(parent.id).data.tags
-    facts = {
-        "run": f"{parent.name} ({parent.id})",
-        "data": f"{redacted(report.source)}, fingerprint {report.fingerprint}",
-        "examples": ", ".join(f"{count:,} {part}" for part, count in report.examples.items()),
-        **report.notes,
-        "each run on": tags.get("gpan.resources", ""),
-        **{
-            k: v
-            for k, v in sorted(tags.items())
-            if k.startswith(("hardware.", "version.", "mlflow.source.git"))
-        },
-    }
-    folder = out or local_artifact(parent, "") or home() / "reports" / parent.id
-    with tempfile.TemporaryDirectory() as scratch:
-        write_report(Path(scratch), design, runs, rows, rivals, facts)
-        parent.log_folder(Path(scratch))
-        for made in Path(scratch).iterdir():
-            with replacing(folder / made.name) as copy:
-                shutil.copyfile(made, copy)
-    return rows, rivals, folder
-
-
-def _log_means(parent: Run, design: Study, rows: Sequence[Row]) -> None:
-    """With the level as the step, so that MLflow draws the curve."""
-    names = model_kind(design.model).task.headline
-    for row in rows:
-        line, step = (row["model"], row[design.axis]) if design.axis else (row["variant"], 0)
-        parent.log({f"{line}/test/{n}": row[f"test/{n}"] for n in names if f"test/{n}" in row}, step=step)

@@ -84,7 +84,7 @@ def complete(run: Run, plan: Plan, data: Dataset[Any], storage: Storage, progres
         progress.say(f"{run.name} has already finished.")
         return Result(**run.read_json(RESULT))
     started = time.perf_counter()
-    with working_on(run, plan.config, data.report, plan.config.flat()), ExitStack() as stack:
+    with working_on(run, plan.config.flat(), data.report, plan.config.flat()), ExitStack() as stack:
         run.log(tags={"gpan.resources": plan.resources})
         stream = epochs(plan, storage, partial(progress.advance, "Training"))
         for checkpoint in stack.enter_context(closing(stream)):

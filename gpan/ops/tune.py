@@ -62,7 +62,7 @@ def tune(request: Request, search: Search, progress: Progress, within: Run | Non
         fixed = {key: value for key, value in config.flat().items() if key not in space}
         settings = config_identity(config, trials.metric, space)
         parent = named_run(store, name, "search", data.report.fingerprint, settings, within)
-        with working_on(parent, config, data.report, fixed | {"metric": trials.metric}):
+        with working_on(parent, config.flat(), data.report, fixed | {"metric": trials.metric}):
             parent.log(tags={"gpan.resources": resources, "gpan.space": json.dumps(space)})
             journal = Journal(parent, trials, data.report, storage.child(parent.id), progress)
             progress.say(

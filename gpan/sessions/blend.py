@@ -35,21 +35,34 @@ SEEN_WINDOW, PAIR_WINDOW = 200, 30
 """The last clicks that count as repeats, and those whose partners count."""
 SHARE_UNIT = 1 / 300
 HELD_OUT, HELD_OUT_SHARE = 5000, 0.1
+EVERY = 3
 CANDIDATES = 100
 
 
+def held_out(train: Examples) -> Tensor:
+    """For each session, whether it is kept from the gradient for `Blend.fit`.
+
+    The latest sessions are the most like those to come. But only they show the newest items, so the network
+    must have most of them.
+    """
+    sizes = train.session.unique_consecutive(return_counts=True)[1]
+    from_here = sizes.flip(0).cumsum(0).flip(0)
+    latest = from_here <= EVERY * min(HELD_OUT, HELD_OUT_SHARE * len(train))
+    return latest & (torch.arange(len(sizes), 0, -1, device=sizes.device) % EVERY == 0)
+
+
+def lessons(train: Examples) -> Tensor:
+    """For each example, whether the gradient may see it."""
+    session: Tensor = train.session.unique_consecutive(return_inverse=True)[1]
+    return ~held_out(train)[session]
+
+
 def exam(train: Examples) -> tuple[Queries, Tensor]:
-    """The held-out prefixes and targets. A target that no earlier session has would be unknown in real use."""
-    edge = lessons(train)
-    earlier = train.prefixes.values[: train.prefixes.end[edge - 1] + 1]
-    fair = edge + torch.isin(train.targets[edge:], earlier).nonzero()[:, 0]
+    """The held-out prefixes and targets. A target that no other session has would be unknown in real use."""
+    taught = train.whole()[~held_out(train)].entries()[1]
+    known = taught.bincount(minlength=int(train.targets.max()) + 1) > 0
+    fair = ~lessons(train) & known[train.targets]
     return train.prefixes[fair], train.targets[fair]
-
-
-def lessons(train: Examples) -> int:
-    """The examples before the latest sessions, which are kept for `Blend.fit`."""
-    edge = len(train) - min(HELD_OUT, int(HELD_OUT_SHARE * len(train)))
-    return int(torch.searchsorted(train.session, train.session[edge - 1], right=True))
 
 
 class Blend(nn.Module):
@@ -67,10 +80,9 @@ class Blend(nn.Module):
         return Counts(*(self.get_buffer(spec.name) for spec in fields(Counts)))
 
     def observe(self, train: Examples) -> None:
-        sessions, items, edge = train.whole(), len(self.counts.trend), lessons(train)
+        sessions, items = train.whole(), len(self.counts.trend)
         self._keep(Counts.of(sessions, items).to(self.weights.device))
-        earlier = sessions[sessions.start <= train.prefixes.start[edge - 1]]
-        self._earlier = Counts.of(earlier, items).to(self.weights.device)
+        self._others = Counts.of(sessions[~held_out(train)], items).to(self.weights.device)
 
     def scores(self, pieces: Iterator[Tensor], queries: Queries) -> Iterator[Tensor]:
         """The network's `pieces`, blended in place."""
@@ -79,16 +91,16 @@ class Blend(nn.Module):
     def fit(self, pieces: Iterator[Tensor], queries: Queries, targets: Tensor) -> None:
         """Choose the weights that best pick each target out of its best candidates.
 
-        `queries` are the held-out examples, and are scored with the counts from before them.
+        `queries` are the held-out examples, and are scored with the counts of the other sessions.
         """
         prior, signals, chosen, done = self.weights.new_tensor([*PRIOR.values()]), [], [], 0
-        for piece, places, values in _blended(pieces, queries, self._earlier, prior):
+        for piece, places, values in _blended(pieces, queries, self._others, prior):
             score, items = top_k(piece, CANDIDATES)
             wanted = items + torch.arange(len(piece), device=piece.device)[:, None] * piece.shape[1]
             places, order = places.sort()
             at = torch.searchsorted(places, wanted).clamp(max=len(places) - 1)
             rest = torch.cat(
-                [self._earlier.trend[items, None], values[order[at]] * (places[at] == wanted)[..., None]], 2
+                [self._others.trend[items, None], values[order[at]] * (places[at] == wanted)[..., None]], 2
             )
             network = (score - rest @ prior[1:]) / prior[0]
             found, place = (items == targets[done : done + len(piece), None]).max(1)

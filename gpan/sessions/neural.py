@@ -81,8 +81,8 @@ class NeuralSessionModel(SessionModel):
         if self.blend:
             self.blend.observe(train)
 
-    def lessons(self, train: Examples) -> int:
-        return lessons(train) if self.blend else len(train)
+    def lessons(self, train: Examples) -> Tensor:
+        return lessons(train).nonzero()[:, 0].cpu() if self.blend else super().lessons(train)
 
     def calibrate(self, train: Examples) -> None:
         if self.blend:

@@ -1,6 +1,6 @@
 """One set of the user's settings, shared out among a study's variants."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from gpan.catalog.models import configure, model_kind
 from gpan.core.config import RunConfig
@@ -9,10 +9,15 @@ from gpan.studies.designs import Study
 
 
 def variant_configs(
-    study: Study, preset: str | None, from_file: Mapping[str, object], given: Mapping[str, object]
+    study: Study,
+    models: Collection[str],
+    preset: str | None,
+    from_file: Mapping[str, object],
+    given: Mapping[str, object],
 ) -> dict[str, RunConfig]:
-    """By label. A preset or a key goes to the models that have it, and a variant's own keys come last.
+    """By label, for the variants of `models`.
 
+    A preset or a key goes to the models that have it, and a variant's own keys come last.
     A file that names a model is for that model alone, but for its seed and data keys: all sit one exam.
     """
     kinds = {variant.model: model_kind(variant.model) for variant in study.variants}
@@ -31,13 +36,16 @@ def variant_configs(
             raise InputError(f"{study.name} sets {key} itself. Leave it out, or choose variants with --only.")
 
     configs = {}
-    for variant in study.variants:
+    for variant in (variant for variant in study.variants if variant.model in models):
         kind, its_file = kinds[variant.model], owner in (None, variant.model)
         filed = {k: v for k, v in from_file.items() if its_file or k == "seed" or k.startswith("data.")}
         own = {k: v for k, v in {**filed, **given}.items() if k in kind.defaults.flat()}
-        configs[variant.label] = configure(
-            variant.model, {**own, **variant.overrides}, preset if preset in kind.presets else None
-        )
+        try:
+            configs[variant.label] = configure(
+                variant.model, {**own, **variant.overrides}, preset if preset in kind.presets else None
+            )
+        except InputError as error:
+            raise InputError(f"For {variant.model}: {error}") from error
     if study.by_epoch and not all(config.data.validation for config in configs.values()):
         raise InputError(f"{study.name} draws its curves on validation, so data.validation must be above 0.")
     return configs

@@ -121,8 +121,8 @@ def sections(study: Study, rows: Sequence[Row], baselines: Mapping[str, Metrics]
     found = [
         Section(
             "Test figures" + ", in percent" * (style.scale == 100),
-            "Means over the seeds, ± their standard deviation where there are several. A run is tested at its "
-            "best epoch on validation, or without validation at its last.",
+            "Means over the seeds, ± their standard deviation where there are several. A run is tested at "
+            "its best epoch on validation, or without validation at its last.",
             results,
         ),
         Section(

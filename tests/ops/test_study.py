@@ -69,6 +69,7 @@ def test_the_sparsity_level_is_a_parameter_and_a_step(cli):
     client, levels = open_client(), list(range(10, 100, 10))
     curve = {m.step: m.value for m in client.get_metric_history(result["run_id"], "bias/test/rmse")}
     assert sorted(curve) == levels
+    assert sorted(result["baselines"]) == [f"mean-{level}" for level in levels]
     assert curve[10] < curve[50] < curve[90]
     for run in children(result["run_id"], "variant"):
         (point,) = client.get_metric_history(run.info.run_id, "test/rmse")
@@ -105,12 +106,29 @@ def test_a_study_outlives_a_killed_worker_and_an_interruption(clicks):
     assert not list(Path(os.environ["GPAN_HOME"], "checkpoints", resumed.run_id).rglob("*.safetensors"))
 
 
+def test_an_interrupted_study_releases_its_ddp_workers(clicks):
+    class Impatient(Progress):
+        def advance(self, what, done, total):
+            calls.append(done)
+            if len(calls) == 2:
+                raise KeyboardInterrupt
+
+    calls, endless = [], SMALL | {"train.epochs": 1000, "train.patience": 1000}
+    request = Request("gpan", clicks, overrides=endless, workers=2, cpus=0.5, gpus=0)
+    with pytest.raises(KeyboardInterrupt):
+        study(ABLATION, request, Scope(parallel=1), Impatient())
+    until(lambda: ray.available_resources().get("CPU") == ray.cluster_resources()["CPU"], 90)
+
+
 def test_a_failed_run_fails_the_study_but_the_others_are_reported(cli, clicks, tmp_path):
-    command = ["study", "baselines", "--data", clicks, "--only=pop,stamp", "--set=train.lr=1e30"]
-    status, _, err = cli.run(*command, "--out", tmp_path)
+    command = ["study", "baselines", "--data", clicks, "--name=shaky"]
+    status, _, err = cli.run(*command, "--only=pop,stamp", "--set=train.lr=1e30", "--out", tmp_path)
     assert status == 1
     assert "1 of 2 runs failed. stamp-seed0: The" in err
     assert "| pop |" in (tmp_path / "table.md").read_text()
+    mended = cli.json(*command, "--only=stamp", "--set=train.lr=0.01", "--set=model.dim=50")
+    assert [row["variant"] for row in mended["rows"]] == ["pop", "stamp"]
+    assert list(mended["baselines"]) == ["recent"]
 
 
 @pytest.mark.parametrize(

@@ -153,6 +153,9 @@ def test_a_search_of_format_1_goes_on_with_the_model_that_it_began_with():
     assert (
         open_client().get_run(begun.run_id).data.tags["gpan.identity"] == "1551555e044dec9a"
     )  # as format 1 wrote it
+    with pytest.raises(gpan.InputError, match="other settings"):
+        gpan.tune("gpan", **options)
+    open_client().delete_tag(begun.run_id, "gpan.format")
     resumed = gpan.tune("gpan", trials=2, **options)
     assert (resumed.run_id, resumed.config["model.blend"]) == (begun.run_id, False)
     assert [run.data.params["model.blend"] for run in children(resumed.run_id, "trial")] == ["False"] * 2

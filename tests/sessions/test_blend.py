@@ -1,5 +1,4 @@
 import math
-from collections import Counter
 
 import numpy as np
 import pytest
@@ -86,24 +85,34 @@ def test_the_fit_is_a_logistic_regression():
 
 
 def test_the_sessions_that_choose_the_weights_are_in_neither_the_gradient_nor_their_own_counts():
-    """They go from item to item in a way of their own: remembering them would be rewarded."""
-    rng, config = np.random.default_rng(0), small(data__validation=0)
-    latest = [[str(item) for item in rng.integers(300, size=4)] for _ in range(60)]
-    logs = [[*walks(900), *walks(60, seed=2), *end] for end in (latest, [s[::-1] for s in latest])]
-    one, other = (trained(config, SessionLog("x", Sessions.of(log), Sessions.of([])))[0] for log in logs)
+    config, log = small(data__validation=0), walks(900)
+    held = blend.held_out(whole(log, 300)).tolist()
+    logs = log, [session[::-1] if out else session for session, out in zip(log, held, strict=True)]
+    one, other = (trained(config, SessionLog("x", Sessions.of(own), Sessions.of([])))[0] for own in logs)
     torch.testing.assert_close(dict(one.named_parameters()), dict(other.named_parameters()), rtol=0, atol=0)
-    torch.testing.assert_close(vars(one.blend._earlier), vars(other.blend._earlier), rtol=0, atol=0)
+    torch.testing.assert_close(vars(one.blend._others), vars(other.blend._others), rtol=0, atol=0)
     assert not torch.equal(one.blend.shares, other.blend.shares)
     assert not torch.equal(one.blend.weights, other.blend.weights)
 
 
 @given(LOGS)
-def test_whole_sessions_are_held_out_and_never_all(log):
+def test_whole_sessions_are_held_out_and_never_most(log):
     train = whole(log, ITEMS)
-    kept, held = (Counter(part.tolist()) for part in train.session.tensor_split([blend.lessons(train)]))
-    assert kept
-    assert not kept & held
-    assert held.total() <= len(train) / 10
+    taught = blend.lessons(train)
+    assert not set(train.session[taught].tolist()) & set(train.session[~taught].tolist())
+    assert taught.double().mean() >= 0.7
+
+
+def test_items_that_only_the_latest_sessions_have_are_learned():
+    def launched(count, seed):
+        return [[str(1000 + int(item)) for item in session] for session in walks(count, 20, seed)]
+
+    log = SessionLog("launch", Sessions.of(walks(1200) + launched(100, 1)), Sessions.of(launched(50, 2)))
+    found = {}
+    for blended in (False, True):
+        model, data, _ = trained(small(model__blend=blended, data__validation=0, train__lr=0.01), log)
+        found[blended] = model.evaluate(data.test, Group())["mrr_at_20"]
+    assert found[True] > 0.95 * found[False] > 0.3
 
 
 def test_the_blend_rescues_a_network_that_has_learned_nothing():

@@ -24,7 +24,7 @@ SPARSITY, REGULARIZATION = (NAMED[name, "ratings"] for name in ("sparsity", "reg
 
 def made_up(study, seeds=2):
     """Runs that get better from variant to variant, and with each step of the level."""
-    rng, runs, configs = np.random.default_rng(0), [], variant_configs(study, None, {}, {})
+    rng, runs, configs = np.random.default_rng(0), [], variant_configs(study, MODELS, None, {}, {})
     names = ("hit_at_20", "mrr_at_20") if study.task == "sessions" else ("rmse", "f1")
     epochs = tuple(
         Epoch(n, {"val/f1": n / 9, "val/rmse": 1 / n, "train/loss": 2 / n}, 9, 1.5) for n in (1, 2)
@@ -40,7 +40,7 @@ def made_up(study, seeds=2):
 
 @pytest.mark.parametrize("study", STUDIES, ids=lambda study: f"{study.name}-{study.task}")
 def test_every_study_has_distinct_variants_and_a_page_that_needs_no_other_file(study, tmp_path):
-    assert len(set(variant_configs(study, None, {}, {}).values())) == len(study.variants)
+    assert len(set(variant_configs(study, MODELS, None, {}, {}).values())) == len(study.variants)
     runs, source = made_up(study), "<script>alert(1)</script>.csv"
     rows = summarise(study, runs, DIGINETICA if study.task == "sessions" else AMAZON[0])
     write_report(tmp_path, study, runs, rows, {}, {"data": source})
@@ -78,12 +78,12 @@ def test_a_baseline_is_compared_with_the_gat_at_its_own_sparsity():
 
 def test_settings_go_to_the_models_that_have_them():
     from_file = {"model": "gpan", "train.lr": 0.5, "data.validation": 0.3}
-    configs = variant_configs(BASELINES, "paper", from_file, {"model.dim": 8})
+    configs = variant_configs(BASELINES, MODELS, "paper", from_file, {"model.dim": 8})
     shared = {"data.validation": 0.3}
     assert configs["gpan"] == configure("gpan", from_file | {"model.dim": 8}, "paper")
     assert configs["narm"] == configure("narm", shared | {"model.dim": 8})
     assert configs["pop"] == configure("pop", shared)
-    strength = variant_configs(REGULARIZATION, None, {}, {"train.l2": 3})
+    strength = variant_configs(REGULARIZATION, MODELS, None, {}, {"train.l2": 3})
     assert {name: c.train.l2 for name, c in strength.items()} == {"none": 0, "l2": 3, "dropout": 0, "both": 3}
 
 
@@ -92,6 +92,7 @@ def test_settings_go_to_the_models_that_have_them():
     [
         (DEPTH, None, {}, {"model.layers": 2}, "sets model.layers itself"),
         (BASELINES, None, {}, {"model.dimm": 2}, "Did you mean 'model.dim'"),
+        (BASELINES, None, {}, {"model.window": 100}, "For vsknn: model.window must"),
         (BASELINES, "papre", {}, {}, "Did you mean 'paper'"),
         (ABLATION, None, {"model": "gat"}, {}, "does not run"),
         (REGULARIZATION, None, {}, {"data.validation": 0}, "curves on validation"),
@@ -99,7 +100,7 @@ def test_settings_go_to_the_models_that_have_them():
 )
 def test_settings_that_cannot_apply_are_refused(study, preset, from_file, given, message):
     with pytest.raises(InputError, match=message):
-        variant_configs(study, preset, from_file, given)
+        variant_configs(study, MODELS, preset, from_file, given)
 
 
 def test_published_figures_follow_the_data_and_not_its_name(real_data):

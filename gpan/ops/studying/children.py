@@ -1,11 +1,13 @@
 """A study's runs as MLflow child runs. MLflow is also what a study resumes from."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
 
+from gpan.catalog.models import configure
 from gpan.core.checkpoint import History
 from gpan.core.config import RunConfig
 from gpan.core.dataset import Report
@@ -30,26 +32,40 @@ class Child:
     def name(self) -> str:
         return f"{self.variant.label}-seed{self.config.seed}"
 
+    @property
+    def folder(self) -> str:
+        """For its checkpoint, which is of no use under other settings."""
+        return f"{self.name}-{config_identity(self.config)}"
+
 
 class Children:
-    def __init__(self, parent: Run, study: Study, configs: dict[str, RunConfig]) -> None:
+    def __init__(self, parent: Run, study: Study, configs: Mapping[str, RunConfig]) -> None:
+        """`configs` are those asked for now. Finished runs of the same models must have had the same."""
         self.parent, self.study = parent, study
         self.finished: dict[str, Finished] = {}
-        self._runs = {run.found.data.tags[CHILD]: run for run in parent.store.find(parent=parent.id)}
+        self._runs: dict[str, Run] = {}
         self._open: set[str] = set()
         variants = {variant.label: variant for variant in study.variants}
-        for name, run in self._runs.items():
-            label, _, seed = name.rpartition("-seed")
-            child = Child(variants[label], configs[label].override({"seed": seed}))
-            if run.found.data.tags[IDENTITY] != config_identity(child.config):
-                raise InputError(
-                    f"The name {parent.name!r} belongs to a study that ran {label} with other settings. "
-                    "Choose another --name."
-                )
+        for run in parent.store.find(parent=parent.id):
+            tags, params = run.found.data.tags, run.found.data.params
+            label, _, seed = tags[CHILD].rpartition("-seed")
+            same = label in configs and tags[IDENTITY] == config_identity(
+                configs[label].override({"seed": seed})
+            )
             if run.outcome == "finished":
-                self.finished[name] = _restored(child, run.read_json(RESULT))
+                if label in configs and not same:
+                    raise InputError(
+                        f"The name {parent.name!r} belongs to a study that ran {label} with other settings. "
+                        "Choose another --name."
+                    )
+                ran = configure(
+                    params["model"], {k: v for k, v in params.items() if k not in ("variant", study.axis)}
+                )
+                self.finished[tags[CHILD]] = _restored(Child(variants[label], ran), run.read_json(RESULT))
             elif run.outcome is None:
                 run.end("interrupted")
+            if same:
+                self._runs[tags[CHILD]] = run
 
     def begin(self, child: Child, report: Report, tags: dict[str, str]) -> None:
         if run := self._runs.get(child.name):

@@ -11,6 +11,7 @@ import torch
 from ray.exceptions import RayError
 
 from gpan.core.checkpoint import History
+from gpan.core.config import RunConfig
 from gpan.core.dataset import Dataset
 from gpan.core.errors import explained
 from gpan.ops.cluster import KEEPS_DYING, LOOK_SECONDS, RESTARTS, Cluster, Room
@@ -20,13 +21,14 @@ from gpan.ops.storage import Storage
 from gpan.ops.studying.children import Child
 from gpan.studies.summary import Finished
 
+Split = Callable[[RunConfig], Dataset[Any]]
 News = History | Finished | str | None
 """None when a run starts, its history after an epoch, and at last its result or why it failed."""
 
 
 def run_children(
     children: Sequence[Child],
-    data_for: Callable[[Child], Dataset[Any]],
+    split: Split,
     metric: str,
     storage: Storage,
     cluster: Cluster,
@@ -36,9 +38,8 @@ def run_children(
     """Closing this stops the runs that are under way."""
     # A task that only starts workers must hold no CPU, or it could take the one that they wait for.
     needs = resources.bundle if resources.workers == 1 else {}
-    task: Any = ray.remote(_run).options(
-        num_cpus=needs.get("CPU", 0), num_gpus=needs.get("GPU", 0), max_retries=0
-    )
+    # Asked for GPUs here, and not in `options`, Ray gives every task a fresh process with its own device.
+    task: Any = ray.remote(num_cpus=needs.get("CPU", 0), num_gpus=needs.get("GPU", 0), max_retries=0)(_run)
     driver, room = ray.get_runtime_context().get_node_id(), Room(cluster, resources)
     waiting, deaths = deque(children), Counter[str]()
     live: dict[Any, Child] = {}
@@ -46,7 +47,7 @@ def run_children(
         while waiting or live:
             while waiting and len(live) < at_once:
                 child = waiting.popleft()
-                live[task.remote(child, data_for(child), metric, resources, storage, driver)] = child
+                live[task.remote(child, split(child.config), metric, resources, storage, driver)] = child
                 yield child, None
             ready: list[Any] = ray.wait(list(live), timeout=LOOK_SECONDS)[0]
             for stream in ready:
@@ -65,7 +66,7 @@ def run_children(
             room.check()
     finally:
         for stream in live:
-            ray.cancel(stream, force=True)
+            ray.cancel(stream, force=resources.workers == 1)  # killed, it could not release its workers
 
 
 def _run(
@@ -74,7 +75,7 @@ def _run(
     reachable = storage.shared or ray.get_runtime_context().get_node_id() == driver
     plan = Plan(child.config, data.without_test(), metric, resources, resources.workers > 1)
     try:
-        with closing(epochs(plan, storage.child(child.name) if reachable else None)) as stream:
+        with closing(epochs(plan, storage.child(child.folder) if reachable else None)) as stream:
             for checkpoint in stream:
                 yield checkpoint.history
         model = replace(plan, initial=checkpoint.best_weights).model().eval()

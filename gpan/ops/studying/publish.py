@@ -1,0 +1,73 @@
+"""A study's summary, put in its parent run and where the user can open it."""
+
+import shutil
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from gpan.catalog.models import model_kind
+from gpan.core.contracts import Metrics
+from gpan.core.dataset import Report
+from gpan.core.files import home, replacing
+from gpan.ops.evaluate import baseline, flat_baselines
+from gpan.ops.places import redacted
+from gpan.ops.runs import local_artifact
+from gpan.ops.studying.children import Children
+from gpan.ops.studying.runner import Split
+from gpan.ops.tracking import Run
+from gpan.studies.designs import Study, Variant
+from gpan.studies.report import write_report
+from gpan.studies.summary import Finished, Row, summarise
+
+
+def publish(
+    children: Children, split: Split, report: Report, out: Path | None
+) -> tuple[list[Row], dict[str, Metrics], Path]:
+    """Sum up every run that has finished under this name. Returns where the files can be opened, too."""
+    parent, design = children.parent, children.study
+    order = {variant.label: place for place, variant in enumerate(design.variants)}
+    runs = sorted(children.finished.values(), key=lambda run: (order[run.variant.label], run.config.seed))
+    rows, rivals = summarise(design, runs, report.fingerprint), _rivals(design, runs, split)
+    parent.log(flat_baselines(rivals))
+    _log_means(parent, design, rows)
+    parent.store.flush()
+    tags = parent.store.client.get_run(parent.id).data.tags
+    facts = {
+        "run": f"{parent.name} ({parent.id})",
+        "data": f"{redacted(report.source)}, fingerprint {report.fingerprint}",
+        "examples": ", ".join(f"{count:,} {part}" for part, count in report.examples.items()),
+        **report.notes,
+        "each run on": tags.get("gpan.resources", ""),
+        **{
+            k: v
+            for k, v in sorted(tags.items())
+            if k.startswith(("hardware.", "version.", "mlflow.source.git"))
+        },
+    }
+    folder = out or local_artifact(parent, "") or home() / "reports" / parent.id
+    with tempfile.TemporaryDirectory() as scratch:
+        write_report(Path(scratch), design, runs, rows, rivals, facts)
+        parent.log_folder(Path(scratch))
+        for made in Path(scratch).iterdir():
+            with replacing(folder / made.name) as copy:
+                shutil.copyfile(made, copy)
+    return rows, rivals, folder
+
+
+def _rivals(design: Study, runs: Sequence[Finished], split: Split) -> dict[str, Metrics]:
+    """The no-training models that are not among the runs, so that no figure stands without them."""
+    names, ran = model_kind(design.model).task.baselines, {run.variant.label for run in runs}
+    rivals = [v for v in design.variants if v.model in names] or [Variant(name, name) for name in names]
+    return {
+        rival.label: baseline(rival.model, split(runs[0].config.override(rival.overrides)))
+        for rival in rivals
+        if rival.label not in ran
+    }
+
+
+def _log_means(parent: Run, design: Study, rows: Sequence[Row]) -> None:
+    """With the level as the step, so that MLflow draws the curve."""
+    names = model_kind(design.model).task.headline
+    for row in rows:
+        line, step = (row["model"], row[design.axis]) if design.axis else (row["variant"], 0)
+        parent.log({f"{line}/test/{n}": row[f"test/{n}"] for n in names if f"test/{n}" in row}, step=step)
