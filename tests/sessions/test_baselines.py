@@ -17,7 +17,7 @@ from tests.toys import all_scores, numbered, whole
 
 
 def fpmc(model, session):
-    return model.inputs.weight[session[-1]]
+    return model.inputs.weight[session].mean(0)
 
 
 def gru4rec(model, session):

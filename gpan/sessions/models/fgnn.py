@@ -66,7 +66,9 @@ class WeightedAttention(nn.Module):
 
 
 class FGNN(NeuralSessionModel):
-    defaults = RunConfig("fgnn", FGNNConfig(), SoftmaxTrainConfig(), SessionDataConfig())
+    defaults = RunConfig(
+        "fgnn", FGNNConfig(), SoftmaxTrainConfig(lr=0.0015, table_rate=16.0), SessionDataConfig()
+    )
 
     def __init__(self, config: RunConfig, sizes: Mapping[str, int]) -> None:
         super().__init__(config, sizes)

@@ -1,23 +1,18 @@
-"""FPMC of Rendle et al. (2010). A visitor is anonymous, so only its factorised Markov chain is left."""
+"""FPMC of Rendle et al. (2010). A visitor is anonymous, so only its factorised Markov chain is left.
 
-from dataclasses import dataclass
+The clicks so far are the previous basket.
+"""
 
 from torch import Tensor
 
-from gpan.core.config import RunConfig, setting
+from gpan.core.config import RunConfig
 from gpan.sessions.batch import SessionBatch
 from gpan.sessions.data import SessionDataConfig
 from gpan.sessions.neural import NeuralSessionModel, PlainConfig, SoftmaxTrainConfig
 
 
-@dataclass(frozen=True)
-class FPMCConfig(PlainConfig):
-    window: int = setting(1, at_least=1, at_most=512)
-    """The clicks that make up the previous basket."""
-
-
 class FPMC(NeuralSessionModel):
-    defaults = RunConfig("fpmc", FPMCConfig(), SoftmaxTrainConfig(), SessionDataConfig())
+    defaults = RunConfig("fpmc", PlainConfig(), SoftmaxTrainConfig(table_rate=12.0), SessionDataConfig())
     tied = False
 
     def encode(self, clicks: Tensor, batch: SessionBatch) -> tuple[Tensor, None]:
