@@ -103,8 +103,8 @@ def workers() -> Rows:
 
 
 def target() -> Rows:
-    """The default, with settings fixed beforehand: the test part is read once, and stops nothing."""
-    model, started = build(GPAN, config(), data().sizes), now()
+    """The network alone, with settings fixed beforehand: the test part is read once, and stops nothing."""
+    model, started = build(GPAN, config(model__blend=False), data().sizes), now()
     list(fit(model, data()))
     ours, theirs = now() - started, len(data().train) / srgnn()[1]
     metrics = model.evaluate(data().test, Group())

@@ -61,15 +61,14 @@ def _bars(axes: Axes, study: Study, shown: pd.DataFrame) -> None:
 
 
 def _lines(axes: Axes, study: Study, shown: pd.DataFrame) -> None:
-    level = str(study.axis)
-    for number, (model, line) in enumerate(shown.sort_values(level).groupby("model")):
-        colour = FULL if model == study.model else LINES[number - (str(model) > study.model)]
-        axes.errorbar(
-            line[level], line["test"], line["std"].fillna(0), fmt="o-", color=colour, ms=4, label=model
-        )
-        if line["published"].notna().any():
+    level, colours = str(study.axis), iter(LINES)
+    for model, own in shown.groupby("model", sort=False):
+        line, colour = own.sort_values(level), FULL if model == study.model else next(colours)
+        spread = line["std"].fillna(0)
+        axes.errorbar(line[level], line["test"], spread, fmt="o-", color=colour, ms=4, label=model)
+        if line["published"].count() > 1:  # a lone point is no curve, and is in the table
             axes.plot(line[level], line["published"], "D--", color=PAPER, markersize=5, label="the paper")
-    axes.set(xlabel=level, xticks=shown[level].unique())
+    axes.set(xlabel=level + " (%)" * (level == "sparsity"), xticks=shown[level].unique())
 
 
 def _curves(axes: Axes, study: Study, runs: Sequence[Finished], metric: str) -> None:

@@ -18,6 +18,7 @@ from tests.toys import recommender, walks
 DAY = 86_400
 NAMES = (f"shop{number}" for number in count())
 GOOD = [*QUICK, "--set=train.lr=0.02", "--set=train.batch_size=128"]
+ALONE = "--set=model.blend=false"  # or the counts would make up for a poor network
 
 
 def day(number, sessions=400, first_item=0):
@@ -75,10 +76,10 @@ def test_a_model_that_is_no_better_than_the_baselines_or_worse_than_the_champion
     shuffled = shop.retrain([day(0), noise])
     assert (shuffled["promoted"], shuffled["version"], shuffled["champion"]) == (False, 2, 1)
     assert "does not clearly beat" in shuffled["reason"]
-    weaker = shop.retrain([day(0)], "--set=train.lr=0.004")
+    weaker = shop.retrain([day(0)], "--set=train.lr=0.004", ALONE)
     assert (weaker["promoted"], weaker["champion"]) == (False, 1)
     assert "worse than the champion" in weaker["reason"]
-    assert shop.retrain([day(0)], "--set=train.lr=0.004", "--margin=0.9")["promoted"]
+    assert shop.retrain([day(0)], "--set=train.lr=0.004", ALONE, "--margin=0.9")["promoted"]
 
 
 def test_collapsed_data_trains_nothing_unless_the_change_is_meant(shop):
@@ -101,7 +102,7 @@ def test_a_short_last_day_does_not_shrink_the_holdout(shop):
 
 
 def test_a_window_starts_from_the_champions_weights(shop):
-    days, flags = [day(0), day(1)], ["--window=20h", "--set=train.lr=1e-6"]
+    days, flags = [day(0), day(1)], ["--window=20h", "--set=train.lr=1e-6", ALONE]
     cold, warm = shop.retrain(days, *flags, "--cold"), shop.retrain(days, *flags)
     assert cold["metrics"]["holdout/mrr_at_20"] < 0.7 * warm["metrics"]["holdout/mrr_at_20"]
     assert warm["metrics"]["holdout/examples"] < 200

@@ -35,11 +35,11 @@ def test_unknown_items_are_skipped_and_none_known_falls_back_to_popularity(model
     assert answer.groupby("query")["fallback"].all().tolist() == [False, False, True, True]
 
 
-@pytest.mark.parametrize("unknown_at_the_end", [0, 30, 31, 500])
+@pytest.mark.parametrize("unknown_at_the_end", [0, 200, 201, 500])
 def test_a_long_session_is_answered_from_its_last_known_clicks(model, unknown_at_the_end):
-    known = list(model.vocabularies["items"].ids[:200])
+    known = list(model.vocabularies["items"].ids[:250]) * 2
     session = known + ["nope"] * unknown_at_the_end
-    assert model.recommend([session]).equals(model.recommend([known[-30:]]))
+    assert model.recommend([session]).equals(model.recommend([known[-200:]]))
     assert not set(model.recommend([session], exclude_seen=True)["item"]) & set(known)
 
 
