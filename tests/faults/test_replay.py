@@ -22,7 +22,7 @@ def test_good_nights_are_promoted_a_shuffled_one_is_not_and_rollback_works(cli, 
     def catalogue():
         return len(gpan.load("models:/week@champion").vocabularies["items"])
 
-    night(0, days[0])  # one day is too little to be sure of beating `recent`
+    night(0, days[0])
     sizes = []
     for number, rows in enumerate(days[1:-1], 1):
         decision = night(number, rows)
