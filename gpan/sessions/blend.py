@@ -45,7 +45,7 @@ def held_out(train: Examples) -> Tensor:
     The latest sessions are the most like those to come. But only they show the newest items, so the network
     must have most of them.
     """
-    sizes = train.session.unique_consecutive(return_counts=True)[1]
+    sizes: Tensor = train.session.unique_consecutive(return_counts=True)[1]
     from_here = sizes.flip(0).cumsum(0).flip(0)
     latest = from_here <= EVERY * min(HELD_OUT, HELD_OUT_SHARE * len(train))
     return latest & (torch.arange(len(sizes), 0, -1, device=sizes.device) % EVERY == 0)
