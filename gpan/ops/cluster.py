@@ -24,6 +24,7 @@ from gpan.ops.loopback import LOOPBACK, USER_HOME, ray_environment
 from gpan.ops.places import redacted
 from gpan.ops.progress import Progress
 from gpan.ops.resources import MAX_THREADS, Resources
+from gpan.ops.storage import Storage
 
 LAUNCH_SECONDS = 20
 """An autoscaler that has launched nothing by then is absent or at its limit."""
@@ -111,6 +112,11 @@ class Room:
                 raise TrainingError(
                     f"The cluster has lost the nodes for {self.resources}. Resume when they are back."
                 )
+
+
+def within_reach(storage: Storage, driver: str) -> Storage | None:
+    """`storage`, if this node can use it: it is shared, or this is the node `driver`."""
+    return storage if storage.shared or ray.get_runtime_context().get_node_id() == driver else None
 
 
 def _in_use(asked: Resources) -> bool:

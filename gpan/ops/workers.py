@@ -22,11 +22,11 @@ from gpan.core.checkpoint import Checkpoint
 from gpan.core.errors import TrainingError
 from gpan.core.group import Group
 from gpan.core.trainer import OnStep
+from gpan.ops.cluster import RESTARTS
 from gpan.ops.mailbox import Mailbox
 from gpan.ops.plan import Plan
 from gpan.ops.rendezvous import process_group
 
-RESTARTS = 3
 POLL_SECONDS = 0.5
 STOP_SECONDS = 30
 

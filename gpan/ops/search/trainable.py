@@ -5,11 +5,11 @@ from collections.abc import Generator
 from dataclasses import asdict, replace
 from typing import Any
 
-import ray
 from ray import tune
 
 from gpan.core.checkpoint import Checkpoint
 from gpan.core.errors import explained
+from gpan.ops.cluster import within_reach
 from gpan.ops.plan import Plan, epochs
 from gpan.ops.storage import Storage
 
@@ -18,8 +18,7 @@ class TrialActor(tune.Trainable):
     """Trains in its own process, or starts Ray Train workers. Tune reuses it from trial to trial."""
 
     def setup(self, config: dict[str, Any], plan: Plan, storage: Storage, driver: str) -> None:  # type: ignore[override]
-        reachable = storage.shared or ray.get_runtime_context().get_node_id() == driver
-        self._plan, self._checkpoints = plan, storage if reachable else None
+        self._plan, self._checkpoints = plan, within_reach(storage, driver)
         self._epochs = self._run(config)
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:

@@ -14,7 +14,7 @@ from gpan.core.checkpoint import History
 from gpan.core.config import RunConfig
 from gpan.core.dataset import Dataset
 from gpan.core.errors import explained
-from gpan.ops.cluster import KEEPS_DYING, LOOK_SECONDS, RESTARTS, Cluster, Room
+from gpan.ops.cluster import KEEPS_DYING, LOOK_SECONDS, RESTARTS, Cluster, Room, within_reach
 from gpan.ops.plan import Plan, epochs
 from gpan.ops.resources import Resources
 from gpan.ops.storage import Storage
@@ -72,10 +72,9 @@ def run_children(
 def _run(
     child: Child, data: Dataset[Any], metric: str, resources: Resources, storage: Storage, driver: str
 ) -> Iterator[News]:
-    reachable = storage.shared or ray.get_runtime_context().get_node_id() == driver
     plan = Plan(child.config, data.without_test(), metric, resources, resources.workers > 1)
     try:
-        with closing(epochs(plan, storage.child(child.folder) if reachable else None)) as stream:
+        with closing(epochs(plan, within_reach(storage.child(child.folder), driver))) as stream:
             for checkpoint in stream:
                 yield checkpoint.history
         model = replace(plan, initial=checkpoint.best_weights).model().eval()
