@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from gpan.core.segments import grouped_softmax
+
 
 @dataclass(frozen=True)
 class Edges:
@@ -41,11 +43,7 @@ class Edges:
 
     def softmax(self, scores: Tensor) -> Tensor:
         """[edges] -> [edges], adding up to 1 for each target"""
-        top = scores.new_full((self.targets,), -torch.inf).scatter_reduce_(
-            0, self.target, scores.detach(), "amax"
-        )
-        weights = (scores - top.index_select(0, self.target)).exp()
-        return weights / self.total(weights).index_select(0, self.target)
+        return grouped_softmax(scores, self.target, self.targets)
 
     def product(self, weights: Tensor, rows: Tensor) -> Tensor:
         """[edges], [sources, dim] -> [targets, dim]: each target's weighted sum of its sources' rows"""

@@ -12,6 +12,8 @@ from torch.nn import functional as F
 
 from gpan.catalog.models import configure, model_kind
 from gpan.core.trainer import build
+from gpan.sessions.batch import SessionBatch
+from gpan.sessions.models.fgnn import Edges
 from tests.sessions.test_gpan import ITEMS, SESSIONS, loss_of
 from tests.toys import all_scores, numbered, whole
 
@@ -58,13 +60,13 @@ def fgnn(model, session):
     x = {item: model.items.weight[item] for item in session}
     edges = {(item, item): 1 for item in session} | Counter(pairwise(session))
 
-    def head(i, w, a, a_edge):
-        near = [j for j in x if (j, i) in edges]
-        scores = [x[i] @ w @ a[:, 0] + x[j] @ w @ a[:, 1] + a_edge * edges[j, i] for j in near]
+    def head(i, w, a, a_count):
+        near = [j for j in x if (i, j) in edges]
+        scores = [x[i] @ w @ a[:, 0] + x[j] @ w @ a[:, 1] + a_count * edges[i, j] for j in near]
         return F.leaky_relu(torch.stack(scores), 0.2).softmax(0) @ torch.stack([x[j] @ w for j in near])
 
     for layer in model.layers:
-        heads = list(zip(layer.w, layer.a, layer.a_edge, strict=True))
+        heads = list(zip(layer.w, layer.a, layer.a_count, strict=True))
         x = {i: torch.stack([head(i, *own) for own in heads]).mean(0).relu() for i in x}
     nodes = torch.stack(list(x.values()))
     query = read = torch.zeros_like(nodes[0])
@@ -86,7 +88,7 @@ def random_model(twin, negatives=0):
     config = configure(twin.__name__, PLAIN | MORE.get(twin, {}) | {"train.negatives": negatives})
     model = build(model_kind(config.name), config, {"items": ITEMS}).double()
     for layer in getattr(model, "layers", ()):
-        layer.a_edge.data.fill_(0.7)
+        layer.a_count.data.fill_(0.7)
     return model
 
 
@@ -103,6 +105,13 @@ def test_a_network_equals_its_equations(twin, sessions):
         torch.autograd.grad(loss_of(model, sessions), parameters), torch.autograd.grad(slow_loss, parameters)
     )
     torch.testing.assert_close(loss_of(random_model(twin, negatives=ITEMS), sessions), slow_loss)
+
+
+def test_a_node_of_fgnn_reads_the_items_clicked_after_it():
+    batch = SessionBatch.of(numbered([[0, 1, 0, 1, 2, 3]], ITEMS).prefixes[-1:])
+    edges, item = Edges.of(batch), batch.item[batch.latest]
+    found = torch.stack([item[edges.node], item[edges.successor], edges.weight.long()], 1).tolist()
+    assert sorted(found) == [[0, 0, 1], [0, 1, 2], [1, 0, 1], [1, 1, 1], [1, 2, 1], [2, 2, 1]]
 
 
 LOGS = st.lists(st.lists(st.integers(0, ITEMS - 2), min_size=2, max_size=6), min_size=1, max_size=25)

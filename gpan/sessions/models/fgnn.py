@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from gpan.core.config import RunConfig, setting
+from gpan.core.segments import grouped_softmax
 from gpan.sessions.batch import SessionBatch
 from gpan.sessions.data import SessionDataConfig
 from gpan.sessions.graphs import node_columns, transitions
@@ -26,22 +27,25 @@ class FGNNConfig(PlainConfig):
 
 @dataclass(frozen=True)
 class Edges:
-    """Each node's incoming edges and its loop. Nodes are numbered across the batch."""
+    """From each node to itself and to those clicked right after it. Nodes are numbered across the batch.
 
-    source: Tensor
-    target: Tensor
+    A node reads its successors, as in the authors' code. So the last click reaches the other nodes, which is
+    all that the model knows of it.
+    """
+
+    node: Tensor
+    successor: Tensor
     weight: Tensor
 
     @classmethod
     def of(cls, batch: SessionBatch) -> "Edges":
-        counts = transitions(batch).mT
+        counts = transitions(batch)
         weights = torch.where(batch.same, counts.clamp(min=1), counts) * node_columns(batch)
         slot = batch.slot[batch.latest]
         rows = weights.flatten(0, 1)[slot]
-        target, column = rows.nonzero().T
-        node = slot.new_zeros(batch.click.numel()).index_copy_(0, slot, torch.arange(len(slot)).to(slot))
-        source = node[(slot - slot % rows.shape[1])[target] + column]
-        return cls(source, target, rows[target, column])
+        node, column = rows.nonzero().T
+        in_slot = slot.new_zeros(batch.click.numel()).index_copy_(0, slot, torch.arange(len(slot)).to(slot))
+        return cls(node, in_slot[(slot - slot % rows.shape[1])[node] + column], rows[node, column])
 
 
 class WeightedAttention(nn.Module):
@@ -51,17 +55,16 @@ class WeightedAttention(nn.Module):
         super().__init__()
         self.w = nn.Parameter(torch.eye(dim) + torch.randn(heads, dim, dim) * dim**-0.5)
         self.a = nn.Parameter(torch.randn(heads, dim, 2) * dim**-0.5)  # for node i and for node j
-        self.a_edge = nn.Parameter(torch.zeros(heads))
+        self.a_count = nn.Parameter(torch.zeros(heads))
 
     def forward(self, x: Tensor, edges: Edges) -> Tensor:
         """[nodes, dim] -> [nodes, dim]. W is linear, so it is applied after the sum."""
         own, other = (x @ half.T for half in (self.w @ self.a).unbind(2))
-        scores = own.index_select(0, edges.target) + other.index_select(0, edges.source)
-        scores = F.leaky_relu(scores + edges.weight[:, None] * self.a_edge, LEAK)
-        messages = (
-            _softmax(scores, edges.target, len(x))[:, :, None] * x.index_select(0, edges.source)[:, None]
-        )
-        sums = messages.new_zeros(len(x), *messages.shape[1:]).index_add_(0, edges.target, messages)
+        scores = own.index_select(0, edges.node) + other.index_select(0, edges.successor)
+        scores = F.leaky_relu(scores + edges.weight[:, None] * self.a_count, LEAK)
+        shares = grouped_softmax(scores, edges.node, len(x))
+        messages = shares[:, :, None] * x.index_select(0, edges.successor)[:, None]
+        sums = messages.new_zeros(len(x), *messages.shape[1:]).index_add_(0, edges.node, messages)
         return (sums.flatten(1) @ (self.w.flatten(0, 1) / len(self.w))).relu()
 
 
@@ -85,16 +88,6 @@ class FGNN(NeuralSessionModel):
         query = read = x.new_zeros(len(batch.lengths), x.shape[1])
         for _ in range(self.steps):
             query = self.cell(torch.cat([query, read], dim=1), query).to(x.dtype)
-            shares = _softmax((x * query.index_select(0, prefix)).sum(1, keepdim=True), prefix, len(query))
-            read = torch.zeros_like(query).index_add_(0, prefix, shares * x)
+            shares = grouped_softmax((x * query.index_select(0, prefix)).sum(1), prefix, len(query))
+            read = torch.zeros_like(query).index_add_(0, prefix, shares[:, None] * x)
         return self.out(torch.cat([query, read], dim=1)), None
-
-
-def _softmax(scores: Tensor, group: Tensor, groups: int) -> Tensor:
-    """[n, columns] -> [n, columns], adding up to 1 over the rows of each group."""
-    totals = scores.new_zeros(groups, scores.shape[1])
-    highest = totals.scatter_reduce(
-        0, group[:, None].expand_as(scores), scores.detach(), "amax", include_self=False
-    )
-    raised = (scores - highest.index_select(0, group)).exp()
-    return raised / totals.index_add(0, group, raised).index_select(0, group)

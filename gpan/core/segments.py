@@ -1,0 +1,12 @@
+"""Rows that belong to groups of any size, such as a node's edges."""
+
+from torch import Tensor
+
+
+def grouped_softmax(scores: Tensor, group: Tensor, groups: int) -> Tensor:
+    """[n, ...], [n] -> [n, ...], adding up to 1 over the rows of each group."""
+    places = group.view(-1, *[1] * (scores.dim() - 1)).expand_as(scores)
+    totals = scores.new_zeros(groups, *scores.shape[1:])
+    highest = totals.scatter_reduce(0, places, scores.detach(), "amax", include_self=False)
+    raised = (scores - highest.index_select(0, group)).exp()
+    return raised / totals.scatter_add(0, places, raised).index_select(0, group)
