@@ -19,7 +19,7 @@ def finish(trial, *values):
 
 @pytest.mark.parametrize("name", [path.stem for path in (ROOT / "search_spaces").glob("*.yaml")])
 def test_every_shipped_space_proposes_valid_configs(name):
-    base = MODELS[name].defaults
+    base = MODELS[name.partition("-")[0]].defaults
     trials = Trials(base, read_space(default_file(name), base), "m", 1)
     configs = [base.override(trials.propose().params) for _ in range(4)]
     assert configs[0] == base != configs[1]
