@@ -6,12 +6,9 @@ python benchmarks/gat_layer.py [--data amazon-toys] [--dim 64]
 
 import argparse
 import platform
-import resource
-import statistics
-import time
-from collections.abc import Callable
 
 import torch
+from timing import medians, peak_gb
 from torch.nn import functional as F
 
 from gpan.catalog.data import load
@@ -21,17 +18,6 @@ from gpan.ratings.layers import LEAK, Layer, Nodes
 from gpan.ratings.models.gat import GAT, Attention
 
 REPEATS = 15
-
-
-def milliseconds(work: dict[str, Callable[[], torch.Tensor]], grad: torch.Tensor) -> dict[str, float]:
-    """Medians. The sides take turns, so that a busy moment slows both."""
-    times: dict[str, list[float]] = {name: [] for name in work}
-    for _ in range(REPEATS):
-        for name, forward in work.items():
-            started = time.perf_counter()
-            forward().backward(grad)
-            times[name].append(1000 * (time.perf_counter() - started))
-    return {name: statistics.median(taken) for name, taken in times.items()}
 
 
 def main() -> None:
@@ -48,7 +34,7 @@ def main() -> None:
     assert isinstance(model, GAT)
     for _ in fit(model, data):
         pass
-    print(f"a default run's peak memory: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20:.2f} GB")
+    print(f"a default run's peak memory: {peak_gb():.2f} GB")
 
     from torch_geometric.nn import GATConv  # only now, so that its memory is not counted above
 
@@ -67,9 +53,10 @@ def main() -> None:
     work = {"gpan": lambda: ours(h, hop, nodes), "GATConv": lambda: F.leaky_relu(theirs(h, edge_list), LEAK)}
     outputs = [forward() for forward in work.values()]
     torch.testing.assert_close(*outputs, atol=1e-4, rtol=1e-4)
-    taken = milliseconds(work, torch.randn_like(h))
+    grad = torch.randn_like(h)
+    taken = medians({name: lambda run=run: run().backward(grad) for name, run in work.items()}, REPEATS)
     print(f"{model.nodes:,} nodes, {edge_list.shape[1]:,} edges, width {args.dim}; the outputs agree")
-    print(", ".join(f"{name} {value:.1f} ms" for name, value in taken.items()))
+    print(", ".join(f"{name} {1000 * value:.1f} ms" for name, value in taken.items()))
     print(f"gpan is {taken['GATConv'] / taken['gpan']:.1f} times as fast")
 
 

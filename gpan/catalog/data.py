@@ -24,8 +24,12 @@ _PINNED = {pinned.name: pinned for pinned in SESSION_BENCHMARKS}
 _TASKS = dict.fromkeys(_PINNED, "sessions") | {pinned.name: "ratings" for pinned in RATING_BENCHMARKS}
 
 
-def infer_task(data: Data, columns: str | None = None) -> str:
-    """The task that `data` is for, where no model says."""
+def infer_task(data: Data, columns: str | None = None, given: str | None = None) -> str:
+    """The task that `data` is for, where no model says: the one `given`, if any."""
+    if given:
+        if given.lower() not in MAIN_MODEL:
+            raise unknown("task", given, MAIN_MODEL)
+        return given.lower()
     if name := _name(data):
         return _TASKS.get(name, "sessions")
     return "sessions" if _benchmark_folder(data) else guess_task(data, columns)
@@ -52,7 +56,7 @@ def load(
             f"Choose other data, or a model for {holds} such as {MAIN_MODEL[holds]}."
         )
     if task == "ratings":
-        return load_ratings(name or data, config, test=test, columns=columns)
+        return load_ratings(name or data, test=test, columns=columns)
     assert isinstance(config.data, SessionDataConfig)
     if not (name or folder):
         return _own_log(data, config.data, test, columns, keep_times)

@@ -7,7 +7,6 @@ from pathlib import Path
 import pandas as pd
 
 from gpan.catalog.benchmarks import RATING_BENCHMARKS
-from gpan.core.config import RunConfig
 from gpan.core.errors import InputError
 from gpan.ingest.events import Data, read_events, source_name
 from gpan.ratings.data import RatingLog
@@ -15,9 +14,7 @@ from gpan.ratings.demo import generated
 from gpan.ratings.rows import Rows
 
 
-def load_ratings(
-    data: Data, config: RunConfig, *, test: Data | None = None, columns: str | None = None
-) -> RatingLog:
+def load_ratings(data: Data, *, test: Data | None = None, columns: str | None = None) -> RatingLog:
     """`demo`, a benchmark by name, or the user's own ratings. `test` is a ready-made test part."""
     name = source_name(data)
     named = {pinned.name: pinned for pinned in RATING_BENCHMARKS}

@@ -9,7 +9,7 @@ from typer import Argument, Context, Option, Typer
 
 import gpan
 from gpan.cli import options as o
-from gpan.core.errors import InputError, unknown
+from gpan.core.errors import InputError
 
 app = Typer(
     help="Tune, train and ship graph-attention recommenders.",
@@ -34,9 +34,7 @@ def describe(
     from gpan.catalog.models import MAIN_MODEL, configure
     from gpan.cli import pages
 
-    task = (task or infer_task(data, columns)).lower()
-    if task not in MAIN_MODEL:
-        raise unknown("task", task, MAIN_MODEL)
+    task = infer_task(data, columns, task)
     config = configure(MAIN_MODEL[task], {**o.overrides(settings), **({"seed": seed} if seed else {})})
     report = load(data, config, test=test, columns=columns).split(config).report
     pages.print_json(asdict(report)) if json else pages.print_report(report)

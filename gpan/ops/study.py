@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from gpan.catalog.data import Data, infer_task
-from gpan.catalog.models import MAIN_MODEL
 from gpan.core.checkpoint import History
 from gpan.core.config import DataConfig, RunConfig
 from gpan.core.contracts import Metrics, Source
@@ -72,9 +71,7 @@ def choose(name: str, task: str | None, data: Data, columns: str | None) -> Stud
     named = {study.task: study for study in STUDIES if study.name == name.lower()}
     if not named:
         raise unknown("study", name, dict.fromkeys(study.name for study in STUDIES))
-    task = (task or (infer_task(data, columns) if len(named) > 1 else next(iter(named)))).lower()
-    if task not in MAIN_MODEL:
-        raise unknown("task", task, MAIN_MODEL)
+    task = infer_task(data, columns, task) if task or len(named) > 1 else next(iter(named))
     if task not in named:
         others = ", ".join(study.name for study in STUDIES if study.task == task)
         raise InputError(f"{name} is no study of {task}. Those are: {others}.")

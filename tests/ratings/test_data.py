@@ -114,7 +114,7 @@ def test_bad_input_names_its_cause(rows, overrides, message):
 def test_a_file_and_a_frame_give_the_same_data(tmp_path):
     frame = table().assign(time=lambda rows: 1_600_000_000 + rows["time"] // 10**9)
     frame.rename(columns={"time": "timestamp"}).to_csv(tmp_path / "ratings.csv", index=False)
-    one, other = (load_ratings(data, BIAS).split(BIAS) for data in (frame, tmp_path / "ratings.csv"))
+    one, other = (load_ratings(data).split(BIAS) for data in (frame, tmp_path / "ratings.csv"))
     assert one.report.fingerprint == other.report.fingerprint
     assert one.report.rows == len(frame)
     assert parts(one) == parts(other)
@@ -122,7 +122,7 @@ def test_a_file_and_a_frame_give_the_same_data(tmp_path):
 
 @pytest.mark.parametrize(("name", "rows"), [("amazon-music", 64_706), ("amazon-toys", 167_597)])
 def test_a_benchmark_is_split_at_random(real_data, name, rows):
-    report = load_ratings(name, configure("gat")).split(configure("gat")).report
+    report = load_ratings(name).split(configure("gat")).report
     assert (report.rows, report.dropped) == (rows, {})
     assert report.examples["val"] == report.examples["test"] == round(rows / 10)
     assert "random" in report.notes["split"]
