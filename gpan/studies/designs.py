@@ -39,6 +39,14 @@ class Study:
     def model(self) -> str:
         return MAIN_MODEL[self.task]
 
+    @property
+    def as_listed(self) -> list[Variant]:
+        """The variants in a table's order: the main model last, and levels upwards."""
+        models = [variant.model for variant in self.variants]
+        return sorted(
+            self.variants, key=lambda v: (v.model == self.model, models.index(v.model), v.level or 0)
+        )
+
 
 def _models(*names: str) -> tuple[Variant, ...]:
     return tuple(Variant(name, name) for name in names)

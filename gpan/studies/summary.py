@@ -29,7 +29,7 @@ class Finished:
 
 
 def summarise(study: Study, runs: Sequence[Finished], fingerprint: str) -> list[Row]:
-    seeds = {v.label: own for v in study.variants if (own := [run for run in runs if run.variant == v])}
+    seeds = {v.label: own for v in study.as_listed if (own := [run for run in runs if run.variant == v])}
     rows = {label: _means(study, own) for label, own in seeds.items()}
     for name in [name for name in runs[0].outcomes if all(name in run.outcomes for run in runs)]:
         # Averaged over its seeds, a variant has one figure on each resample of the test part.

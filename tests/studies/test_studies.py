@@ -49,7 +49,10 @@ def test_every_study_has_distinct_variants_and_a_page_that_needs_no_other_file(s
     assert source in page.text
     assert "Ours / the paper's" in page.text
     assert not re.search(r"\bnan\b", page.text + (tmp_path / "table.md").read_text(), re.I)
-    assert pd.read_csv(tmp_path / "table.csv")["variant"].tolist() == [v.name for v in study.variants]
+    table = pd.read_csv(tmp_path / "table.csv")
+    assert sorted(table["variant"]) == sorted(v.name for v in study.variants)
+    assert table["model"].iloc[-1] == study.model
+    assert not study.axis or table.groupby("model")[study.axis].is_monotonic_increasing.all()
 
 
 def test_the_baselines_are_every_model():
