@@ -65,10 +65,10 @@ class NeuralSessionModel(SessionModel):
         self.window = max(shape.window, SEEN_WINDOW) if shape.blend else shape.window
         self.blend = Blend(sizes["items"]) if shape.blend else None
         self.negatives = cast(SoftmaxTrainConfig, config.train).negatives
-        self.items = Table(sizes["items"], shape.dim, shape.init_std, sparse=self.negatives > 0)
-        self.inputs = (
-            None if self.tied else Table(sizes["items"], shape.dim, shape.init_std, sparse=self.negatives > 0)
-        )
+        # Adam on the rows in use is not the papers' Adam: a rare item moves less, and hardly meets the L2.
+        sparse = self.negatives > 0 and config.train.optimizer != "adam"
+        self.items = Table(sizes["items"], shape.dim, shape.init_std, sparse=sparse)
+        self.inputs = None if self.tied else Table(sizes["items"], shape.dim, shape.init_std, sparse=sparse)
         self.dropout = Dropout(shape.dropout)
 
     @abstractmethod

@@ -16,8 +16,10 @@ from tests.toys import SMALL, new_model, toy_log
 
 def outcomes(group):
     found = {}
-    for name, negatives in (("gru4rec", 20), ("gpan", 0), ("gpan", 20)):  # the first has two tables
+    cases = ("gru4rec", 20, "adamw"), ("fpmc", 20, "adam"), ("gpan", 0, "adamw"), ("gpan", 20, "adamw")
+    for name, negatives, optimizer in cases:  # the first two have two tables
         changes = {"model.dropout": 0, "train.negatives": negatives, "train.batch_size": 101}
+        changes["train.optimizer"] = optimizer
         config = configure(name, SMALL | changes | ({"model.layers": 2} if name == "gpan" else {}))
         data = toy_log().split(config)
         model = new_model(config, data).double()  # so that a real difference cannot hide in rounding

@@ -8,7 +8,7 @@ from torch.nn import functional as F
 from gpan.catalog.models import configure
 from gpan.core.contracts import Step
 from gpan.core.group import Group
-from gpan.core.optimizer import RowAdam
+from gpan.core.optimizer import Optimizer, RowAdam
 from gpan.core.trainer import build
 from gpan.sessions.models.gpan import GPAN
 from tests.sessions import reference
@@ -98,3 +98,16 @@ def test_a_step_never_reads_a_value_from_its_device(negatives):
         rows = RowAdam(model.items, 0.1, decoupled=True)
         rows.step(0.1, Group(device=meta))
         assert model.items.taken is None
+
+
+def test_the_papers_preset_trains_with_torchs_adam_also_when_it_samples():
+    fast, slow = (random_model("paper", **{"train.negatives": 2}) for _ in range(2))
+    ours = Optimizer(fast, fast.config.train, fast.weight_decay)
+    theirs = torch.optim.Adam(slow.parameters(), lr=1e-3, weight_decay=1e-5)
+    for sessions in ([[1, 2, 1, 3]], [[4, 5]], [[6, 6, 0]]):
+        for model in (fast, slow):
+            loss_of(model, sessions).backward()
+        ours.step(1e-3, Group())
+        theirs.step()
+        theirs.zero_grad()
+    torch.testing.assert_close(fast.state_dict(), slow.state_dict())
