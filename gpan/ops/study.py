@@ -36,6 +36,7 @@ class Scope:
 
     seeds: int = 1
     only: Sequence[str] | None = None
+    """Names, or one text with commas between them."""
     parallel: int | None = None
 
     def __post_init__(self) -> None:
@@ -46,7 +47,8 @@ class Scope:
 
     def variants(self, study: Study) -> list[Variant]:
         names = {variant.name.lower(): variant.name for variant in study.variants}
-        wanted = [name.strip().lower() for name in self.only or names]
+        only = self.only.split(",") if self.only and isinstance(self.only, str) else self.only
+        wanted = [name.strip().lower() for name in only or names]
         for name in wanted:
             if name not in names:
                 raise unknown(f"{study.name} variant", name, names.values())
@@ -160,7 +162,7 @@ def _run(
                     children.record(child, news)
                 elif isinstance(news, Finished):
                     children.finish(child, news)
-                    parent.store.later(storage.child(child.folder).forget)  # once MLflow has it
+                    parent.store.if_whole(storage.child(child.folder).forget)
                     progress.say(f"{child.name}: test/{goal} {news.tested.get(goal, float('nan')):.4f}")
                 else:
                     children.end(child.name, "failed", news)

@@ -71,6 +71,10 @@ class Store:
         self._calls.put((call, future))
         return future
 
+    def if_whole(self, call: Callable[[], object], otherwise: Callable[[], object] = lambda: None) -> None:
+        """As `later`, for a call that is right only if everything before it was written."""
+        self.later(lambda: otherwise() if self._failure else call())
+
     def flush(self, seconds: float | None = None) -> None:
         """Wait until everything so far is written. Raises if anything could not be."""
         self.later(lambda: None).result(seconds)
@@ -216,12 +220,19 @@ class Run:
         self.log(tags={OUTCOME: "running"})
 
     def end(self, outcome: str, error: str = "") -> None:
-        self.log(tags={OUTCOME: outcome} | ({ERROR: redacted(error)[:4000]} if error else {}))
-        # Not set_terminated, which prints links to standard output.
-        tracking = self.store.client._tracking_client.store
-        now = int(time.time() * 1000)
-        status = entities.RunStatus.from_string(STATUS[outcome])
-        self.store.later(lambda: tracking.update_run_info(self.id, status, now, None))
+        """After a failed write, a run counts as interrupted, so that resuming stores its results."""
+        client, now = self.store.client, int(time.time() * 1000)
+
+        def write(outcome: str) -> None:
+            tags = {OUTCOME: outcome} | ({ERROR: redacted(error)[:4000]} if error else {})
+            client.log_batch(self.id, tags=[entities.RunTag(*tag) for tag in tags.items()])
+            # Not set_terminated, which prints links to standard output.
+            status = entities.RunStatus.from_string(STATUS[outcome])
+            client._tracking_client.store.update_run_info(self.id, status, now, None)
+
+        self.store.if_whole(
+            partial(write, outcome), partial(write, outcome if outcome == "failed" else "interrupted")
+        )
 
     @contextmanager
     def running(self) -> Iterator[None]:

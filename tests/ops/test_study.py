@@ -2,6 +2,7 @@
 
 import os
 import signal
+from contextlib import closing
 from pathlib import Path
 
 import psutil
@@ -9,11 +10,12 @@ import pytest
 import ray
 
 import gpan
+from gpan.core.errors import TrainingError
 from gpan.ops import cluster
 from gpan.ops.progress import Progress
 from gpan.ops.request import Request
 from gpan.ops.study import Scope, choose, study
-from gpan.ops.tracking import open_client
+from gpan.ops.tracking import Store, open_client
 from tests.commands import QUICK, until
 from tests.ops.test_tune import children
 from tests.toys import SMALL, walks
@@ -118,6 +120,36 @@ def test_an_interrupted_study_releases_its_ddp_workers(clicks):
     with pytest.raises(KeyboardInterrupt):
         study(ABLATION, request, Scope(parallel=1), Impatient())
     until(lambda: ray.available_resources().get("CPU") == ray.cluster_resources()["CPU"], 90)
+
+
+def test_a_run_whose_result_could_not_be_stored_keeps_its_checkpoint_and_resumes(clicks):
+    class Obstructive(Progress):
+        def advance(self, what, done, total):
+            if not blocked:  # a file where the run's artifact folder should be
+                (run,) = until(lambda: [r for r in open_client().search_runs([experiment]) if is_ours(r)], 20)
+                blocked.append(Path(run.info.artifact_uri.removeprefix("file://")).parent)
+                blocked[0].touch()
+
+    def is_ours(run):
+        return run.data.tags.get("gpan.child") == "GPAN-seed77"
+
+    with closing(Store()) as store:
+        experiment, blocked = store.experiment_id, []
+    request, scope = Request("gpan", clicks, name="blocked", overrides=SMALL, seed=77), Scope(only="GPAN")
+    with pytest.raises(TrainingError, match="MLflow failed"):
+        study(ABLATION, request, scope, Obstructive())
+    assert list(Path(os.environ["GPAN_HOME"], "checkpoints").glob("*/GPAN-seed77-*/*.safetensors"))
+    blocked[0].unlink()
+    resumed = study(ABLATION, request, scope, Progress())
+    assert [run.info.status for run in children(resumed.run_id, "variant")] == ["FINISHED"]
+    assert study(ABLATION, request, scope, Progress()).rows == resumed.rows
+
+
+def test_the_report_says_what_each_run_ran_on(cli, clicks, tmp_path):
+    command = ["study", "baselines", "--data", clicks, "--name=moved", "--out", tmp_path]
+    cli.json(*command, "--only=pop", "--cpus=1")
+    cli.json(*command, "--only=recent", "--cpus=0.5")
+    assert "1 worker with 1 CPU; 1 worker with 0.5 CPU" in (tmp_path / "report.html").read_text()
 
 
 def test_a_failed_run_fails_the_study_but_the_others_are_reported(cli, clicks, tmp_path):

@@ -56,7 +56,7 @@ class Journal:
             run.log({f"best/{metric}": value, "best_epoch": trial.history.best.number})
             run.log_text(HISTORY, json.dumps(asdict(trial.history)))
         run.end(outcome, error)
-        run.store.later(self.storage.child(f"trial-{trial.number}").forget)  # once MLflow has the outcome
+        run.store.if_whole(self.storage.child(f"trial-{trial.number}").forget)
         settings = " ".join(
             f"{k}={v:.3g}" if type(v) is float else f"{k}={v}" for k, v in trial.params.items()
         )

@@ -31,18 +31,12 @@ def publish(
     parent.log(flat_baselines(rivals))
     _log_means(parent, design, rows)
     parent.store.flush()
-    tags = parent.store.client.get_run(parent.id).data.tags
     facts = {
         "run": f"{parent.name} ({parent.id})",
         "data": f"{redacted(report.source)}, fingerprint {report.fingerprint}",
         "examples": ", ".join(f"{count:,} {part}" for part, count in report.examples.items()),
         **report.notes,
-        "each run on": tags.get("gpan.resources", ""),
-        **{
-            k: v
-            for k, v in sorted(tags.items())
-            if k.startswith(("hardware.", "version.", "mlflow.source.git"))
-        },
+        **_made_with(parent),
     }
     folder = out or local_artifact(parent, "") or home() / "reports" / parent.id
     with tempfile.TemporaryDirectory() as scratch:
@@ -52,6 +46,19 @@ def publish(
             with replacing(folder / made.name) as copy:
                 shutil.copyfile(made, copy)
     return rows, rivals, folder
+
+
+def _made_with(parent: Run) -> dict[str, str]:
+    """From the finished runs themselves: a study may be resumed on other hardware, or with other code."""
+    ran = [run.found.data.tags for run in parent.store.find(parent=parent.id) if run.outcome == "finished"]
+    shown = ("gpan.resources", "hardware.", "version.", "mlflow.source.git")
+    keys = sorted({key for tags in ran for key in tags if key.startswith(shown)})
+    return {
+        key.replace("gpan.resources", "each run on"): "; ".join(
+            dict.fromkeys(t[key] for t in ran if key in t)
+        )
+        for key in keys
+    }
 
 
 def _rivals(design: Study, runs: Sequence[Finished], split: Split) -> dict[str, Metrics]:
