@@ -67,7 +67,7 @@ def fgnn(model, session):
 
     for layer in model.layers:
         heads = list(zip(layer.w, layer.a, layer.a_count, strict=True))
-        x = {i: torch.stack([head(i, *own) for own in heads]).mean(0).relu() for i in x}
+        x = {i: torch.stack([head(i, *own) for own in heads]).mean(0) for i in x}
     nodes = torch.stack(list(x.values()))
     query = read = torch.zeros_like(nodes[0])
     for _ in range(model.steps):

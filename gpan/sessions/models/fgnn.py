@@ -49,7 +49,10 @@ class Edges:
 
 
 class WeightedAttention(nn.Module):
-    """Attention that also reads how often an edge was taken. The heads are averaged."""
+    """Attention that also reads how often an edge was taken. The heads are averaged.
+
+    As in the authors' layer, no ReLU follows: it would drop half of the item's row, which is also scored.
+    """
 
     def __init__(self, dim: int, heads: int) -> None:
         super().__init__()
@@ -65,7 +68,7 @@ class WeightedAttention(nn.Module):
         shares = grouped_softmax(scores, edges.node, len(x))
         messages = shares[:, :, None] * x.index_select(0, edges.successor)[:, None]
         sums = messages.new_zeros(len(x), *messages.shape[1:]).index_add_(0, edges.node, messages)
-        return (sums.flatten(1) @ (self.w.flatten(0, 1) / len(self.w))).relu()
+        return sums.flatten(1) @ (self.w.flatten(0, 1) / len(self.w))
 
 
 class FGNN(NeuralSessionModel):
