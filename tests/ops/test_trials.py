@@ -3,6 +3,7 @@ from optuna.distributions import CategoricalDistribution, FloatDistribution
 
 from gpan.catalog.models import MODELS, configure
 from gpan.core.checkpoint import Epoch, History
+from gpan.ops.request import Request
 from gpan.ops.search.space import default_file, read_space
 from gpan.ops.search.trials import Trials
 from tests.commands import ROOT
@@ -51,3 +52,15 @@ def test_a_trial_behind_the_median_is_weak_and_never_wins():
         assert trials.is_weak(late) == weak
     late.outcome = "pruned"
     assert [trial.number for trial in trials.ranked()] == [2, 1, 0, 3]
+
+
+@pytest.mark.parametrize("name", ["diginetica", "tmall", "nowplaying"])
+def test_a_shipped_config_is_a_point_of_the_space_that_it_was_searched_in(name):
+    base, config = (
+        configure("gpan"),
+        Request("gpan", "demo", config=ROOT / f"configs/{name}.yaml").run_config(),
+    )
+    space = read_space(default_file("gpan-recipe"), base)
+    changed = {key: value for key, value in config.flat().items() if value != base.flat()[key]}
+    assert changed.keys() <= space.keys()
+    assert all(values.low <= config.flat()[key] <= values.high for key, values in space.items())
