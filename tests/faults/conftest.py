@@ -13,5 +13,6 @@ def folder():
             Path(name, variable).mkdir()
             patch.setenv(variable, str(Path(name, variable)))
         patch.setenv("RAY_TMPDIR", name)
+        patch.setenv("SPT_NOENV", "1")  # else a process's title may overwrite the variable that finds it
         patch.setenv("RAY_AUTH_TOKEN", secrets.token_hex())
         yield Path(name)

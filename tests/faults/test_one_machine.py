@@ -9,7 +9,17 @@ import pytest
 import gpan
 from tests.commands import BIN, QUICK, free_port, until
 from tests.faults.services import ray_head
-from tests.faults.watch import SLOW, at_epoch, command, finished, logged_steps, processes, ray_job, runs
+from tests.faults.watch import (
+    SLOW,
+    agents,
+    at_epoch,
+    command,
+    finished,
+    logged_steps,
+    processes,
+    ray_job,
+    runs,
+)
 
 
 def statuses(name):
@@ -24,8 +34,9 @@ def test_a_search_survives_a_killed_trial_a_killed_driver_and_ctrl_c(folder):
         (trial,) = processes("Trainable.train") + processes("TrialActor")
         trial.kill()
         until(lambda: at_epoch(runs("hardy", "trial")[1:]) >= 1)
+        assert len(agents()) == 2
         driver.kill()
-        until(lambda: not processes(), 60)
+        until(lambda: set(processes()) <= set(agents()), 60)
     first = runs("hardy", "trial")[0]
     assert statuses("hardy") == ["RUNNING", "FINISHED", "RUNNING"]
 
@@ -43,6 +54,15 @@ def test_a_search_survives_a_killed_trial_a_killed_driver_and_ctrl_c(folder):
     assert "Traceback" not in log.read_text()
     undisturbed = gpan.train("gpan", overrides=first.data.params, cpus=1).metrics["val/mrr_at_20"]
     assert [row["val/mrr_at_20"] for row in result["trials"] if row["trial"] == 0] == [undisturbed]
+
+
+@pytest.mark.faults
+def test_rays_agents_follow_a_killed_driver(folder):
+    with command(folder / "agents.log", "tune", "gpan", "--name=agents", *SLOW) as driver:
+        until(lambda: at_epoch(runs("agents", "trial")) >= 1)
+        assert len(agents()) == 2
+        driver.kill()
+        until(lambda: not processes(), 120)
 
 
 @pytest.mark.faults

@@ -46,6 +46,11 @@ def processes(title=""):
     return found
 
 
+def agents():
+    """When their node is killed, these two spend a fixed minute on reporting it to a head that is gone."""
+    return processes("ray::DashboardAgent") + processes("ray::RuntimeEnvAgent")
+
+
 @contextmanager
 def command(log, *arguments, **variables):
     """gpan in the background. `result()` waits for it to succeed, and returns its JSON."""
