@@ -76,6 +76,6 @@ def study(
     from gpan.ops.request import Request
 
     chosen = ops.choose(study, task, data, options.get("columns"))
-    return ops.study(
-        chosen, Request(chosen.model, data, **options), ops.Scope(seeds, only, parallel), Progress()
-    )
+    names = list(only.split(",") if isinstance(only, str) else only) if only else None
+    scope = ops.Scope(seeds, names, parallel)
+    return ops.study(chosen, Request(chosen.model, data, **options), scope, Progress())

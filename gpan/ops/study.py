@@ -35,8 +35,7 @@ class Scope:
     """How much of a study to run now. The same name takes another scope, and keeps what has finished."""
 
     seeds: int = 1
-    only: Sequence[str] | None = None
-    """Names, or one text with commas between them."""
+    only: list[str] | None = None
     parallel: int | None = None
 
     def __post_init__(self) -> None:
@@ -47,8 +46,7 @@ class Scope:
 
     def variants(self, study: Study) -> list[Variant]:
         names = {variant.name.lower(): variant.name for variant in study.variants}
-        only = self.only.split(",") if self.only and isinstance(self.only, str) else self.only
-        wanted = [name.strip().lower() for name in only or names]
+        wanted = [name.strip().lower() for name in self.only or names]
         for name in wanted:
             if name not in names:
                 raise unknown(f"{study.name} variant", name, names.values())

@@ -24,6 +24,7 @@ from gpan.core.group import Group
 from gpan.core.trainer import OnStep
 from gpan.ops.cluster import RESTARTS
 from gpan.ops.mailbox import Mailbox
+from gpan.ops.orphans import release_orphans
 from gpan.ops.plan import Plan
 from gpan.ops.rendezvous import process_group
 
@@ -45,7 +46,9 @@ def fit_on_workers(plan: Plan, resume: Checkpoint | None, on_step: OnStep | None
         while True:
             was_over = ended.done()
             letter, steps = ray.get(mailbox.read.remote(POLL_SECONDS))
-            if on_step and steps[1]:
+            if not steps[1]:  # no worker has begun
+                release_orphans()
+            elif on_step:
                 on_step(*steps)
             if isinstance(letter, Exception):
                 raise letter

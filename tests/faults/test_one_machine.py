@@ -57,6 +57,26 @@ def test_a_search_survives_a_killed_trial_a_killed_driver_and_ctrl_c(folder):
 
 
 @pytest.mark.faults
+def test_a_killed_trial_goes_on_with_new_workers(folder):
+    search = [
+        "tune",
+        "gpan",
+        "--trials=1",
+        "--workers=2",
+        f"--cpus={os.cpu_count() / 2}",
+        "--name=wide",
+        *SLOW,
+    ]
+    with command(folder / "wide.log", *search) as driver:
+        until(lambda: at_epoch(runs("wide", "trial")) >= 1)
+        (trial,) = processes("Trainable.train") + processes("TrialActor")
+        trial.kill()
+        driver.result()
+    assert statuses("wide") == ["FINISHED"] * 3
+    assert logged_steps(runs("wide", "trial")[0]) == [1, 2, 3]
+
+
+@pytest.mark.faults
 def test_rays_agents_follow_a_killed_driver(folder):
     with command(folder / "agents.log", "tune", "gpan", "--name=agents", *SLOW) as driver:
         until(lambda: at_epoch(runs("agents", "trial")) >= 1)

@@ -1,7 +1,6 @@
 """Studies on a real Ray and MLflow. The tests share one local cluster."""
 
 import os
-import signal
 from contextlib import closing
 from pathlib import Path
 
@@ -34,6 +33,10 @@ def clicks(tmp_path_factory):
     rows = [f"{number},{item}\n" for number, session in enumerate(walks(400, 60)) for item in session]
     (path := tmp_path_factory.mktemp("data") / "clicks.csv").write_text("".join(["session,item\n", *rows]))
     return path
+
+
+def processes_named(title):
+    return [each for each in psutil.Process().children(recursive=True) if each.name().startswith(title)]
 
 
 def test_a_study_is_a_parent_with_a_child_for_each_variant_and_seed(cli, clicks, tmp_path):
@@ -88,10 +91,9 @@ def test_a_study_outlives_a_killed_worker_and_an_interruption(clicks):
         def advance(self, what, done, total):
             calls.append(done)
             if len(calls) == 2:  # the first run has done an epoch
-                for process in psutil.Process().children(recursive=True):
-                    if process.name().startswith("ray::_run"):
-                        os.kill(process.pid, signal.SIGKILL)
-                        killed.append(process)
+                for process in processes_named("ray::_run"):
+                    process.kill()
+                    killed.append(process)
             if calls.count(1) == 3:  # and so has the second
                 raise KeyboardInterrupt
 
@@ -103,7 +105,7 @@ def test_a_study_outlives_a_killed_worker_and_an_interruption(clicks):
     until(lambda: ray.available_resources().get("CPU") == ray.cluster_resources()["CPU"], 20)
     resumed = study(ABLATION, request, Scope(), Progress())
     assert [run.info.status for run in children(resumed.run_id, "variant")] == ["FINISHED"] * 3
-    calm = gpan.study("ablation", clicks, **options)
+    calm = gpan.study("ablation", clicks, only="gpan, gpan-n,GPAN-S", **options)
     assert [row["test/loss"] for row in resumed.rows] == [row["test/loss"] for row in calm.rows]
     assert not list(Path(os.environ["GPAN_HOME"], "checkpoints", resumed.run_id).rglob("*.safetensors"))
 
@@ -122,6 +124,22 @@ def test_an_interrupted_study_releases_its_ddp_workers(clicks):
     until(lambda: ray.available_resources().get("CPU") == ray.cluster_resources()["CPU"], 90)
 
 
+def test_a_run_whose_process_is_killed_goes_on_with_new_ddp_workers(clicks):
+    class Troublesome(Progress):
+        def advance(self, what, done, total):
+            calls.append(done)
+            if len(calls) == 2:
+                (process,) = processes_named("ray::_run")
+                process.kill()
+
+    calls, steady = [], SMALL | {"train.epochs": 6, "train.patience": 6}
+    cpus = ray.cluster_resources()["CPU"] / 2  # no room for new workers beside the old
+    request = Request("gpan", clicks, overrides=steady, workers=2, cpus=cpus, gpus=0)
+    (row,) = study(ABLATION, request, Scope(only=["GPAN"]), Troublesome()).rows
+    assert row["epochs"] == 6
+    until(lambda: ray.available_resources().get("CPU") == ray.cluster_resources()["CPU"], 90)
+
+
 def test_a_run_whose_result_could_not_be_stored_keeps_its_checkpoint_and_resumes(clicks):
     class Obstructive(Progress):
         def advance(self, what, done, total):
@@ -135,7 +153,7 @@ def test_a_run_whose_result_could_not_be_stored_keeps_its_checkpoint_and_resumes
 
     with closing(Store()) as store:
         experiment, blocked = store.experiment_id, []
-    request, scope = Request("gpan", clicks, name="blocked", overrides=SMALL, seed=77), Scope(only="GPAN")
+    request, scope = Request("gpan", clicks, name="blocked", overrides=SMALL, seed=77), Scope(only=["GPAN"])
     with pytest.raises(TrainingError, match="MLflow failed"):
         study(ABLATION, request, scope, Obstructive())
     assert list(Path(os.environ["GPAN_HOME"], "checkpoints").glob("*/GPAN-seed77-*/*.safetensors"))
