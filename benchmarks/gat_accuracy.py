@@ -14,7 +14,6 @@ import numpy as np
 import optuna
 import torch
 import yaml
-from numpy.typing import NDArray
 
 from gpan.catalog.data import load
 from gpan.catalog.models import configure, model_kind
@@ -22,6 +21,7 @@ from gpan.core.config import RunConfig
 from gpan.core.contracts import Model, Scorer
 from gpan.core.dataset import UNKNOWN, Dataset, Queries
 from gpan.core.group import Group
+from gpan.core.intervals import Outcomes, paired_gain
 from gpan.core.ranking import top_k
 from gpan.core.trainer import build, fit
 from gpan.ratings.metrics import ACTIVITY
@@ -30,7 +30,7 @@ from gpan.ratings.task import RATINGS
 
 SPACES = Path(__file__).parents[1] / "search_spaces"
 TUNED = ("bias", "svd", "mf")
-RESAMPLES, LIST_LENGTH = 1000, 20
+LIST_LENGTH = 20
 COLUMNS = (*RATINGS.headline, "recall_at_20", *(f"rmse_users_{name}" for name in list(ACTIVITY)[1:]))
 
 
@@ -66,15 +66,6 @@ def recall(model: Model[Any], score: Scorer, test: Ratings) -> float:
     return float((torch.cat(lists)[row] == test.item[known, None]).sum() / test.liked.sum())
 
 
-def rmse_interval(ours: NDArray[Any], theirs: NDArray[Any], user: NDArray[Any]) -> NDArray[Any]:
-    """Squared errors of each rating -> the 95% interval of the difference in RMSE, resampling users."""
-    which = np.unique(user, return_inverse=True)[1]
-    sums = np.stack([np.bincount(which, weights) for weights in (ours, theirs, np.ones(len(user)))])
-    rng = np.random.default_rng(0)
-    drawn = np.stack([rng.choice(sums, sums.shape[1], axis=1).sum(1) for _ in range(RESAMPLES)], 1)
-    return np.percentile(np.sqrt(drawn[0] / drawn[2]) - np.sqrt(drawn[1] / drawn[2]), [2.5, 97.5])
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", default="amazon-music")
@@ -93,11 +84,11 @@ def main() -> None:
             model = trained(configure(name, settings | {"seed": seed}), data)[0]
             runs.append(model.evaluate(test, Group()) | {"recall_at_20": recall(model, model.scorer(), test)})
             squares.append((model.predictor()(test.user, test.item) - test.rating).square().numpy())
-        first = np.mean(squares, 0) if first is None else first
-        low, high = rmse_interval(np.mean(squares, 0), first, test.user.numpy())
+        errors = Outcomes(np.mean(squares, 0), test.user.numpy(), unknown_items=0.0, power=0.5)
+        gap = paired_gain(errors, first := first or errors, sign=1)
         means = [f"{np.mean([run.get(column, np.nan) for run in runs]):.4f}" for column in COLUMNS]
         spread = np.ptp([run["rmse"] for run in runs])
-        rows.append([name, *means, f"{spread:.4f}", f"{low:+.4f} to {high:+.4f}"])
+        rows.append([name, *means, f"{spread:.4f}", f"{gap.low:+.4f} to {gap.high:+.4f}"])
     for row in (["model", *COLUMNS, "rmse's range over seeds", f"rmse minus {args.models[0]}'s"], *rows):
         print("| " + " | ".join(row) + " |")
     counts = data.train.item.bincount().float()

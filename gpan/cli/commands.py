@@ -267,8 +267,9 @@ def rollback(registered: o.Registered, json: o.Json = False) -> None:
 @app.command()
 def ui(port: Annotated[int, Option(min=1, max=65535)] = 5000) -> None:
     """Serve MLflow's UI on the store that gpan writes to."""
+    from gpan.core.redaction import redacted
     from gpan.ops.loopback import LOOPBACK, become_mlflow_ui
-    from gpan.ops.places import redacted, tracking_uri
+    from gpan.ops.places import tracking_uri
     from gpan.ops.tracking import Store
 
     if (store := tracking_uri()).startswith("http"):

@@ -15,10 +15,11 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from gpan.core.errors import InputError
+from gpan.core.redaction import shown
 from gpan.ingest import cache
 from gpan.ingest.cells import Cells
 from gpan.ingest.columns import has_ratings
-from gpan.ingest.files import fetch, shown, unpack
+from gpan.ingest.files import fetch, unpack
 from gpan.ingest.formats import read_frame, read_table
 from gpan.ingest.ids import parse_ids, sessions_of_users
 from gpan.ingest.names import USUAL, VISITOR, Choice, plain

@@ -18,6 +18,7 @@ from fsspec.implementations.arrow import ArrowFSWrapper
 from pyarrow import fs
 
 from gpan.core.errors import InputError
+from gpan.core.redaction import shown
 
 MAX_BYTES = psutil.virtual_memory().total // 4
 """Reading holds a file up to three times over: as bytes, as text and as columns."""
@@ -48,12 +49,6 @@ class File:
 
 def is_url(data: str | Path) -> bool:
     return "://" in str(data)
-
-
-def shown(data: str | Path) -> str:
-    """`data` as a message may show it: a URL loses its user, password and query."""
-    text = str(data)
-    return re.sub(r"[?#].*", "", re.sub(r"(?<=://)([^/]*@)?([^?]*@)?", "", text)) if is_url(text) else text
 
 
 def fetch(data: str | Path) -> Iterator[File]:

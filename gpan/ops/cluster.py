@@ -20,8 +20,8 @@ from ray.experimental.internal_kv import _internal_kv_get
 from ray.util import placement_group, remove_placement_group
 
 from gpan.core.errors import InputError, TrainingError
+from gpan.core.redaction import redacted
 from gpan.ops.loopback import LOOPBACK, USER_HOME, ray_environment
-from gpan.ops.places import redacted
 from gpan.ops.progress import Progress
 from gpan.ops.resources import MAX_THREADS, Resources
 from gpan.ops.storage import Storage

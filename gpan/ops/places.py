@@ -1,4 +1,4 @@
-"""Where results go: places that outlive a job, named without their secrets."""
+"""Where results go: places that outlive a job."""
 
 import os
 import re
@@ -40,8 +40,3 @@ def on_a_volume(path: Path, mountinfo: str) -> bool:
     mounts = {Path(line.split()[4]): line for line in mountinfo.splitlines()}
     mount = next((folder for folder in (path, *path.parents) if folder in mounts), Path("/"))
     return mount != Path("/") and not re.search(r"kubernetes\.io~empty-dir| - tmpfs ", mounts[mount])
-
-
-def redacted(text: str) -> str:
-    """`text` without the user names, passwords and query strings of the URIs in it."""
-    return re.sub(r"(\w://[^\s?]*)\?\S*", r"\1", re.sub(r"(?<=://)\S*@", "", text))

@@ -5,7 +5,8 @@ import tempfile
 from pathlib import Path
 
 from gpan.core.errors import InputError
-from gpan.ops.places import redacted, tracking_uri
+from gpan.core.redaction import redacted
+from gpan.ops.places import tracking_uri
 from gpan.recommender import Recommender
 
 ARTIFACT = "model"

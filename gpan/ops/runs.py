@@ -14,7 +14,8 @@ from gpan.catalog.models import model_kind
 from gpan.core.config import RunConfig, Value
 from gpan.core.dataset import Report
 from gpan.core.errors import InputError, TrainingError
-from gpan.ops.places import check_lasting, redacted
+from gpan.core.redaction import redacted
+from gpan.ops.places import check_lasting
 from gpan.ops.provenance import provenance
 from gpan.ops.pyfunc import save_mlflow_model
 from gpan.ops.references import ARTIFACT, MODEL

@@ -14,7 +14,8 @@ from pyarrow import fs
 from gpan.core.checkpoint import Checkpoint
 from gpan.core.errors import InputError
 from gpan.core.files import home
-from gpan.ops.places import check_lasting, redacted
+from gpan.core.redaction import redacted
+from gpan.ops.places import check_lasting
 
 FILE = "checkpoint.safetensors"
 KEEP_DAYS = 14

@@ -25,7 +25,8 @@ from gpan.core.checkpoint import Epoch
 from gpan.core.dataset import Report
 from gpan.core.errors import InputError, TrainingError
 from gpan.core.files import home
-from gpan.ops.places import check_lasting, redacted, tracking_uri
+from gpan.core.redaction import redacted
+from gpan.ops.places import check_lasting, tracking_uri
 
 T = TypeVar("T")
 
@@ -71,9 +72,14 @@ class Store:
         self._calls.put((call, future))
         return future
 
-    def if_whole(self, call: Callable[[], object], otherwise: Callable[[], object] = lambda: None) -> None:
+    @property
+    def whole(self) -> bool:
+        """Whether every write that has had its turn has succeeded."""
+        return self._failure is None
+
+    def if_whole(self, call: Callable[[], object]) -> None:
         """As `later`, for a call that is right only if everything before it was written."""
-        self.later(lambda: otherwise() if self._failure else call())
+        self.later(lambda: self.whole and call())
 
     def flush(self, seconds: float | None = None) -> None:
         """Wait until everything so far is written. Raises if anything could not be."""
@@ -223,16 +229,16 @@ class Run:
         """After a failed write, a run counts as interrupted, so that resuming stores its results."""
         client, now = self.store.client, int(time.time() * 1000)
 
-        def write(outcome: str) -> None:
-            tags = {OUTCOME: outcome} | ({ERROR: redacted(error)[:4000]} if error else {})
-            client.log_batch(self.id, tags=[entities.RunTag(*tag) for tag in tags.items()])
+        def write() -> None:
+            ended = outcome if self.store.whole or outcome == "failed" else "interrupted"
+            if error:
+                client.set_tag(self.id, ERROR, redacted(error)[:4000])
+            client.set_tag(self.id, OUTCOME, ended)
             # Not set_terminated, which prints links to standard output.
-            status = entities.RunStatus.from_string(STATUS[outcome])
+            status = entities.RunStatus.from_string(STATUS[ended])
             client._tracking_client.store.update_run_info(self.id, status, now, None)
 
-        self.store.if_whole(
-            partial(write, outcome), partial(write, outcome if outcome == "failed" else "interrupted")
-        )
+        self.store.later(write)
 
     @contextmanager
     def running(self) -> Iterator[None]:

@@ -149,8 +149,3 @@ def test_credentials_in_a_url_reach_no_message():
                 assert word not in "".join(traceback.format_exception(caught.value))
         finally:
             server.shutdown()
-
-
-@pytest.mark.parametrize("secret", ["a/b+c", "a@b", "a#b", "a?b"])
-def test_a_password_may_hold_any_mark(secret):
-    assert files.shown(f"s3://key:{secret}@bucket/log.csv?token=x") == "s3://bucket/log.csv"

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from gpan.core.errors import InputError
-from gpan.ops.places import on_a_volume, redacted
+from gpan.ops.places import on_a_volume
 from gpan.ops.storage import FILE, Storage
 from gpan.ops.tracking import open_client
 from tests.commands import free_port
@@ -36,11 +36,6 @@ def test_a_store_that_does_not_answer_is_refused_without_its_password(cli, monke
         refusal = cli.refusal("train", "pop")
         assert "MLFLOW_TRACKING_URI" in refusal
         assert "hunter2" not in refusal
-
-
-def test_secrets_in_uris_are_left_out():
-    text = "s3://key:p@ss@bucket/a.csv failed, as did https://host/b.csv?token=abc here"
-    assert redacted(text) == "s3://bucket/a.csv failed, as did https://host/b.csv here"
 
 
 def test_abandoned_checkpoints_are_removed_and_nothing_else(tmp_path):

@@ -64,8 +64,12 @@ class Children:
                 self.finished[tags[CHILD]] = _restored(Child(variants[label], ran), run.read_json(RESULT))
             elif run.outcome is None:
                 run.end("interrupted")
-            if same:
+            if same or run.outcome == "finished":
                 self._runs[tags[CHILD]] = run
+
+    def tags(self) -> list[Mapping[str, str]]:
+        """Those of each finished run, as it began."""
+        return [self._runs[name].found.data.tags for name in self.finished]
 
     def begin(self, child: Child, report: Report, tags: dict[str, str]) -> None:
         if run := self._runs.get(child.name):

@@ -2,15 +2,15 @@
 
 import shutil
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from gpan.catalog.models import model_kind
 from gpan.core.contracts import Metrics
 from gpan.core.dataset import Report
 from gpan.core.files import home, replacing
+from gpan.core.redaction import redacted
 from gpan.ops.evaluate import baseline, flat_baselines
-from gpan.ops.places import redacted
 from gpan.ops.runs import local_artifact
 from gpan.ops.studying.children import Children
 from gpan.ops.studying.runner import Split
@@ -25,18 +25,17 @@ def publish(
 ) -> tuple[list[Row], dict[str, Metrics], Path]:
     """Sum up every run that has finished under this name. Returns where the files can be opened, too."""
     parent, design = children.parent, children.study
-    order = {variant.label: place for place, variant in enumerate(design.variants)}
-    runs = sorted(children.finished.values(), key=lambda run: (order[run.variant.label], run.config.seed))
+    order = design.as_listed
+    runs = sorted(children.finished.values(), key=lambda run: (order.index(run.variant), run.config.seed))
     rows, rivals = summarise(design, runs, report.fingerprint), _rivals(design, runs, split)
     parent.log(flat_baselines(rivals))
     _log_means(parent, design, rows)
-    parent.store.flush()
     facts = {
         "run": f"{parent.name} ({parent.id})",
         "data": f"{redacted(report.source)}, fingerprint {report.fingerprint}",
         "examples": ", ".join(f"{count:,} {part}" for part, count in report.examples.items()),
         **report.notes,
-        **_made_with(parent),
+        **_made_with(children.tags()),
     }
     folder = out or local_artifact(parent, "") or home() / "reports" / parent.id
     with tempfile.TemporaryDirectory() as scratch:
@@ -48,9 +47,8 @@ def publish(
     return rows, rivals, folder
 
 
-def _made_with(parent: Run) -> dict[str, str]:
-    """From the finished runs themselves: a study may be resumed on other hardware, or with other code."""
-    ran = [run.found.data.tags for run in parent.store.find(parent=parent.id) if run.outcome == "finished"]
+def _made_with(ran: Sequence[Mapping[str, str]]) -> dict[str, str]:
+    """From the finished runs' own tags: a study may be resumed on other hardware, or with other code."""
     shown = ("gpan.resources", "hardware.", "version.", "mlflow.source.git")
     keys = sorted({key for tags in ran for key in tags if key.startswith(shown)})
     return {

@@ -1,0 +1,16 @@
+import pytest
+
+from gpan.core.redaction import redacted, shown
+
+SECRETS = {
+    **{f"s3://key:a{mark}b@bucket/log.csv?token=x": "s3://bucket/log.csv" for mark in "/+@#?"},
+    "https://host/log.csv?owner=me@example.com&token=x": "https://host/log.csv",
+    "https://host/log.csv#token=x": "https://host/log.csv",
+    "logs/what?.csv": "logs/what?.csv",
+}
+
+
+@pytest.mark.parametrize(("address", "safe"), SECRETS.items())
+def test_an_address_loses_its_secrets_alone_and_in_a_sentence(address, safe):
+    assert shown(address) == safe
+    assert redacted(f"{address} failed, as did {address} here") == f"{safe} failed, as did {safe} here"
