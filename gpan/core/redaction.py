@@ -5,11 +5,11 @@ from pathlib import Path
 
 
 def shown(address: str | Path) -> str:
-    """One path or URL. A password may hold any mark, and a query may hold an @."""
-    text = str(address)
-    if "://" not in text:
-        return text
-    return re.sub(r"[?#].*", "", re.sub(r"(?<=://)([^/]*@)?([^?]*@)?", "", text))
+    """One path or URL. Where `a:b?c@d` could be a password or a query, only the scheme is safe."""
+    scheme, mark, rest = str(address).partition("://")
+    place, query = re.split(r"[?#]|$", rest, maxsplit=1)
+    unclear = ":" in place and "@" in query
+    return scheme + mark + ("..." if unclear else place.rpartition("@")[2])
 
 
 def redacted(text: str) -> str:

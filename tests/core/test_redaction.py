@@ -3,7 +3,14 @@ import pytest
 from gpan.core.redaction import redacted, shown
 
 SECRETS = {
-    **{f"s3://key:a{mark}b@bucket/log.csv?token=x": "s3://bucket/log.csv" for mark in "/+@#?"},
+    **{f"s3://key:a{mark}b@bucket/log.csv?token=x": "s3://bucket/log.csv" for mark in "/+@"},
+    **{
+        f"postgresql://me:a{marks}b@db/mlflow": "postgresql://..."
+        for marks in ("?", "#", "?z/", "/z?", "@z?")
+    },
+    "postgresql://db?user=me@srv&password=x": "postgresql://db",
+    "postgresql://db:5432/mlflow?user=me@srv&password=x": "postgresql://...",
+    "postgresql://me:x@db:5432/mlflow?sslmode=require": "postgresql://db:5432/mlflow",
     "https://host/log.csv?owner=me@example.com&token=x": "https://host/log.csv",
     "https://host/log.csv#token=x": "https://host/log.csv",
     "logs/what?.csv": "logs/what?.csv",
