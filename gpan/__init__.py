@@ -76,6 +76,6 @@ def study(
     from gpan.ops.request import Request
 
     chosen = ops.choose(study, task, data, options.get("columns"))
-    names = list(only.split(",") if isinstance(only, str) else only) if only else None
+    names = list(only.split(",") if isinstance(only, str) else only) if only is not None else None
     scope = ops.Scope(seeds, names, parallel)
     return ops.study(chosen, Request(chosen.model, data, **options), scope, Progress())

@@ -6,6 +6,9 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryFile
+
+from gpan.core.errors import InputError
 
 
 def home() -> Path:
@@ -16,6 +19,15 @@ def home() -> Path:
 def sha256(path: Path) -> str:
     with path.open("rb") as content:
         return hashlib.file_digest(content, "sha256").hexdigest()
+
+
+def make_writable(folder: Path, what: str) -> None:
+    """Find out now, and not after the work, whether `what` can be saved in `folder`."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise InputError(f"Cannot save {what} in {folder}: {error.strerror}.") from error
 
 
 @contextmanager

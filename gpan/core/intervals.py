@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 
 RESAMPLES = 2000
 CONFIDENCE = 0.95
+FEWEST_UNITS = 20
+"""Sessions or users. With fewer, a bootstrap interval is too narrow to be believed."""
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import math
 import re
 import secrets
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -85,10 +85,10 @@ class Request:
             raise unknown("metric", metric, self.task.goals)
         return metric
 
-    def out_folder(self) -> Path | None:
+    def out_folder(self, check: Callable[[Path], None] = check_writable) -> Path | None:
         if self.out is None:
             return None
-        check_writable(folder := check_lasting(Path(self.out), "--out"))
+        check(folder := check_lasting(Path(self.out), "--out"))
         return folder
 
     def source(self, config: RunConfig) -> Source:

@@ -24,7 +24,7 @@ from gpan.ops.studying.publish import publish
 from gpan.ops.studying.runner import Split, run_children
 from gpan.studies.configs import variant_configs
 from gpan.studies.designs import STUDIES, Study, Variant
-from gpan.studies.report import PAGE
+from gpan.studies.report import PAGE, check_report_folder
 from gpan.studies.summary import Finished, Row
 
 MAX_SEEDS = 100
@@ -46,7 +46,11 @@ class Scope:
 
     def variants(self, study: Study) -> list[Variant]:
         names = {variant.name.lower(): variant.name for variant in study.variants}
-        wanted = [name.strip().lower() for name in self.only or names]
+        wanted = [
+            name.strip().lower() for name in (names if self.only is None else self.only) if name.strip()
+        ]
+        if not wanted:
+            raise InputError(f"--only names no variant. Choose from {', '.join(names.values())}.")
         for name in wanted:
             if name not in names:
                 raise unknown(f"{study.name} variant", name, names.values())
@@ -88,7 +92,8 @@ def study(design: Study, request: Request, scope: Scope, progress: Progress) -> 
         for more in range(scope.seeds)
         for variant in variants
     ]
-    name, out, storage = request.run_name(design.name), request.out_folder(), Storage.open(request.storage)
+    name, storage = request.run_name(design.name), Storage.open(request.storage)
+    out = request.out_folder(check_report_folder)
     config = wanted[-1].config
     split = _splits(request.source(config))
     for child in wanted:

@@ -8,7 +8,6 @@ import json
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from tempfile import TemporaryFile
 from typing import Any
 
 from filelock import FileLock
@@ -19,7 +18,7 @@ from gpan.core.checkpoint import save_tensors
 from gpan.core.contracts import Model
 from gpan.core.dataset import Vocabulary
 from gpan.core.errors import InputError
-from gpan.core.files import replacing, sha256
+from gpan.core.files import make_writable, replacing, sha256
 from gpan.core.trainer import build
 
 FORMAT = 2
@@ -29,11 +28,7 @@ _OWN_FILE = re.compile(r"(weights|vocabulary)-[0-9a-f]{12}\.(safetensors|json)")
 
 def check_writable(folder: Path) -> None:
     """Refuse a place where `write` would fail, or would replace somebody else's manifest."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        TemporaryFile(dir=folder).close()
-    except OSError as error:
-        raise InputError(f"Cannot save a model in {folder}: {error.strerror}.") from error
+    make_writable(folder, "a model")
     if (folder / MANIFEST).exists() and b'"gpan_format"' not in (folder / MANIFEST).read_bytes():
         raise InputError(f"{folder} has a {MANIFEST} that is not a gpan model's. Choose another folder.")
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from gpan.catalog.models import MAIN_MODEL
 from gpan.core.config import Value
@@ -38,6 +39,11 @@ class Study:
     @property
     def model(self) -> str:
         return MAIN_MODEL[self.task]
+
+    def place(self, variant: Variant) -> dict[str, Any]:
+        """The fields that begin its row."""
+        level = {self.axis: variant.level} if self.axis else {}
+        return {"variant": variant.name, "model": variant.model, **level}
 
     @property
     def as_listed(self) -> list[Variant]:

@@ -9,12 +9,15 @@ from typing import Any
 import pandas as pd
 
 from gpan.core.contracts import Metrics
+from gpan.core.errors import InputError
+from gpan.core.files import make_writable
 from gpan.studies.designs import Study
 from gpan.studies.figure import draw
 from gpan.studies.summary import Finished, Row
 from gpan.studies.tables import sections
 
-PAGE = "report.html"
+PAGE, CSV, MARKDOWN, FIGURE = FILES = "report.html", "table.csv", "table.md", "figure.png"
+TITLE = "gpan study"
 
 _STYLE = """
 body { font: 14px/1.5 system-ui, sans-serif; color: #222; background: #fff; max-width: 72rem;
@@ -24,6 +27,14 @@ div { overflow-x: auto } table { border-collapse: collapse; font-variant-numeric
 th, td { padding: .2rem .5rem; text-align: right; border-bottom: 1px solid #ddd; white-space: nowrap }
 th:first-child, td:first-child, .facts td { text-align: left } .facts td { white-space: normal }
 """
+
+
+def check_report_folder(folder: Path) -> None:
+    """A report replaces an earlier report, and nobody else's files."""
+    make_writable(folder, "a report")
+    ours = (folder / PAGE).is_file() and f"<title>{TITLE}: ".encode() in (folder / PAGE).read_bytes()
+    if not ours and (taken := [name for name in FILES if (folder / name).exists()]):
+        raise InputError(f"{folder} has a {taken[0]} that is not a study's. Choose another --out.")
 
 
 def write_report(
@@ -36,10 +47,10 @@ def write_report(
 ) -> None:
     """`facts` say what the study ran on."""
     tables, picture = sections(study, rows, baselines), draw(study, rows, runs)
-    pd.DataFrame(rows).to_csv(folder / "table.csv", index=False)
-    (folder / "table.md").write_text("\n".join(table.markdown() for table in tables), "utf-8")
-    (folder / "figure.png").write_bytes(picture)
-    title, encoded = f"gpan study: {study.name}", base64.b64encode(picture).decode()
+    pd.DataFrame(rows).to_csv(folder / CSV, index=False)
+    (folder / MARKDOWN).write_text("\n".join(table.markdown() for table in tables), "utf-8")
+    (folder / FIGURE).write_bytes(picture)
+    title, encoded = f"{TITLE}: {study.name}", base64.b64encode(picture).decode()
     about = pd.Series(facts).reset_index().to_html(index=False, header=False, border=0, classes="facts")
     page = [
         f'<!doctype html><html lang="en"><meta charset="utf-8"><title>{title}</title>',

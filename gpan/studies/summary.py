@@ -9,7 +9,7 @@ import numpy as np
 from gpan.core.checkpoint import History
 from gpan.core.config import RunConfig
 from gpan.core.contracts import Metrics
-from gpan.core.intervals import Gain, Outcomes, resampled
+from gpan.core.intervals import FEWEST_UNITS, Gain, Outcomes, resampled
 from gpan.studies.designs import Study, Variant
 from gpan.studies.published import published
 
@@ -36,15 +36,14 @@ def summarise(study: Study, runs: Sequence[Finished], fingerprint: str) -> list[
         every = resampled([run.outcomes[name] for own in seeds.values() for run in own])
         parts = np.split(every, np.cumsum([len(own) for own in seeds.values()])[:-1])
         draws = {label: part.mean(0) for label, part in zip(seeds, parts, strict=True)}
+        enough = len(np.unique(runs[0].outcomes[name].units)) >= FEWEST_UNITS
         for label, (first, *_) in seeds.items():
             if (full := _full(study, first.variant)) != label and full in rows:
                 key = f"test/{name}"
                 gap = Gain.of(rows[label][key] - rows[full][key], draws[label] - draws[full])
-                rows[label] |= {
-                    f"gap/{name}": gap.value,
-                    f"gap_low/{name}": gap.low,
-                    f"gap_high/{name}": gap.high,
-                }
+                rows[label][f"gap/{name}"] = gap.value
+                if enough:
+                    rows[label] |= {f"gap_low/{name}": gap.low, f"gap_high/{name}": gap.high}
     for label, figures in published(study, fingerprint).items():
         if label in rows:
             rows[label] |= {f"published/{name}": value for name, value in figures.items()}
@@ -52,9 +51,7 @@ def summarise(study: Study, runs: Sequence[Finished], fingerprint: str) -> list[
 
 
 def _means(study: Study, runs: Sequence[Finished]) -> Row:
-    variant = runs[0].variant
-    row: Row = {"variant": variant.name, "model": variant.model}
-    row |= {study.axis: variant.level} if study.axis else {}
+    row: Row = study.place(runs[0].variant)
     row["seeds"] = len(runs)
     row["epochs"] = float(np.mean([len(run.history.epochs) for run in runs]))
     row["train_seconds"] = float(np.mean([sum(e.seconds for e in run.history.epochs) for run in runs]))

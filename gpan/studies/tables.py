@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import pandas as pd
 
 from gpan.core.contracts import Metrics
+from gpan.core.intervals import FEWEST_UNITS
 from gpan.studies.designs import Study
 from gpan.studies.summary import Row
 
@@ -89,13 +90,21 @@ class Section:
 def sections(study: Study, rows: Sequence[Row], baselines: Mapping[str, Metrics]) -> list[Section]:
     """`baselines` are the no-training models that the study itself does not run."""
     style = STYLES[study.task]
-    every = [*rows, *({"variant": name, **metrics} for name, metrics in baselines.items())]
+    places = {v.label: study.place(v) for v in study.variants}
+    every = [
+        *rows,
+        *(places.get(label, {"variant": label}) | metrics for label, metrics in baselines.items()),
+    ]
 
     def mean(row: Row, name: str) -> str:
         spread = f" ± {style.number(row[f'std/{name}'])}" if f"std/{name}" in row else ""
         return style.number(row[f"test/{name}"]) + spread
 
     def gap(row: Row, name: str) -> str:
+        if f"gap_low/{name}" not in row:
+            return (
+                f"{style.number(row[f'gap/{name}'], '+')} (under {FEWEST_UNITS} {style.units}: no interval)"
+            )
         value, low, high = (
             style.number(row[f"{part}/{name}"], "+") for part in ("gap", "gap_low", "gap_high")
         )

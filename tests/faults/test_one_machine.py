@@ -63,11 +63,12 @@ def test_a_killed_trial_goes_on_with_new_workers(folder):
         "gpan",
         "--trials=1",
         "--workers=2",
-        f"--cpus={os.cpu_count() / 2}",
+        "--cpus=1",
         "--name=wide",
         *SLOW,
     ]
-    with command(folder / "wide.log", *search) as driver:
+    two_cpus = '{"CPU": 2}'  # no room for new workers beside the old
+    with command(folder / "wide.log", *search, RAY_OVERRIDE_RESOURCES=two_cpus) as driver:
         until(lambda: at_epoch(runs("wide", "trial")) >= 1)
         (trial,) = processes("Trainable.train") + processes("TrialActor")
         trial.kill()

@@ -1,6 +1,7 @@
 """Studies on a real Ray and MLflow. The tests share one local cluster."""
 
 import os
+import re
 from contextlib import closing
 from pathlib import Path
 
@@ -69,12 +70,14 @@ def test_a_study_is_a_parent_with_a_child_for_each_variant_and_seed(cli, clicks,
     assert "other settings" in cli.refusal(*command, "--set=train.lr=0.1")
 
 
-def test_the_sparsity_level_is_a_parameter_and_a_step(cli):
-    result = cli.json("study", "sparsity", "--only=bias")
+def test_the_sparsity_level_is_a_parameter_and_a_step(cli, tmp_path):
+    result = cli.json("study", "sparsity", "--only=bias,", "--out", tmp_path)
     client, levels = open_client(), list(range(10, 100, 10))
     curve = {m.step: m.value for m in client.get_metric_history(result["run_id"], "bias/test/rmse")}
     assert sorted(curve) == levels
     assert sorted(result["baselines"]) == [f"mean-{level}" for level in levels]
+    listed = re.findall(r"^\| mean \| (\d+) ", (tmp_path / "table.md").read_text(), re.M)
+    assert listed[:9] == list(map(str, levels))
     assert curve[10] < curve[50] < curve[90]
     for run in children(result["run_id"], "variant"):
         (point,) = client.get_metric_history(run.info.run_id, "test/rmse")
@@ -170,6 +173,13 @@ def test_the_report_says_what_each_run_ran_on(cli, clicks, tmp_path):
     assert "1 worker with 1 CPU; 1 worker with 0.5 CPU" in (tmp_path / "report.html").read_text()
 
 
+@pytest.mark.parametrize("name", ["table.csv", "table.md", "figure.png", "report.html"])
+def test_a_report_never_replaces_the_users_file(cli, tmp_path, name):
+    (tmp_path / name).write_text("mine")
+    assert f"has a {name} that is not" in cli.refusal("study", "baselines", "--only=pop", "--out", tmp_path)
+    assert (tmp_path / name).read_text() == "mine"
+
+
 def test_a_failed_run_fails_the_study_but_the_others_are_reported(cli, clicks, tmp_path):
     command = ["study", "baselines", "--data", clicks, "--name=shaky"]
     status, _, err = cli.run(*command, "--only=pop,stamp", "--set=train.lr=1e30", "--out", tmp_path)
@@ -188,7 +198,9 @@ def test_a_failed_run_fails_the_study_but_the_others_are_reported(cli, clicks, t
         (["depth", "--task=ratings"], "no study of ratings"),
         (["depth", "--data=amazon-toys"], "holds ratings"),
         (["baselines", "--only=srgn"], "Did you mean 'srgnn'"),
+        (["baselines", "--only=,"], "--only names no variant"),
         (["baselines", "--seeds=0"], "--seeds must be"),
+        (["baselines", "--out=/dev/null/report"], "Cannot save a report"),
     ],
 )
 def test_bad_input_is_refused(cli, arguments, message):

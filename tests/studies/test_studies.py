@@ -16,6 +16,7 @@ from gpan.studies.designs import STUDIES
 from gpan.studies.published import AMAZON, DIGINETICA, TMALL, published
 from gpan.studies.report import write_report
 from gpan.studies.summary import Finished, summarise
+from gpan.studies.tables import sections
 
 NAMED = {(study.name, study.task): study for study in STUDIES}
 BASELINES, ABLATION, DEPTH = (NAMED[name, "sessions"] for name in ("baselines", "ablation", "depth"))
@@ -71,6 +72,17 @@ def test_a_row_has_the_mean_the_spread_and_the_interval_of_its_seeds():
     )
     assert (first["seeds"], first["train_seconds"]) == (2, 3)
     assert not [key for key in full if key.startswith(("gap", "published"))]
+
+
+@pytest.mark.parametrize("sessions", [1, 19, 20])
+def test_an_interval_needs_twenty_sessions(sessions):
+    runs, units = made_up(ABLATION), np.arange(60) % sessions
+    runs = [
+        replace(run, outcomes={k: replace(v, units=units) for k, v in run.outcomes.items()}) for run in runs
+    ]
+    first, *_ = rows = summarise(ABLATION, runs, "other data")
+    assert ("gap/hit_at_20" in first, "gap_low/hit_at_20" in first) == (True, sessions == 20)
+    assert ("no interval" in sections(ABLATION, rows, {})[1].markdown()) == (sessions < 20)
 
 
 def test_a_baseline_is_compared_with_the_gat_at_its_own_sparsity():

@@ -4,10 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from gpan.core.contracts import Metrics, Task
-from gpan.core.intervals import Gain, Outcomes, paired_gain
+from gpan.core.intervals import FEWEST_UNITS, Gain, Outcomes, paired_gain
 
-FEWEST_UNITS = 20
-"""Sessions or users. With fewer, a bootstrap interval is too narrow to be believed."""
 LEAST_ROWS = 0.5
 MOST_UNKNOWN = 0.5
 

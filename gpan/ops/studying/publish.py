@@ -16,7 +16,7 @@ from gpan.ops.studying.children import Children
 from gpan.ops.studying.runner import Split
 from gpan.ops.tracking import Run
 from gpan.studies.designs import Study, Variant
-from gpan.studies.report import write_report
+from gpan.studies.report import FILES, write_report
 from gpan.studies.summary import Finished, Row, summarise
 
 
@@ -41,9 +41,9 @@ def publish(
     with tempfile.TemporaryDirectory() as scratch:
         write_report(Path(scratch), design, runs, rows, rivals, facts)
         parent.log_folder(Path(scratch))
-        for made in Path(scratch).iterdir():
-            with replacing(folder / made.name) as copy:
-                shutil.copyfile(made, copy)
+        for name in FILES:  # the page first: it marks the folder as a report's
+            with replacing(folder / name) as copy:
+                shutil.copyfile(Path(scratch, name), copy)
     return rows, rivals, folder
 
 
@@ -62,7 +62,7 @@ def _made_with(ran: Sequence[Mapping[str, str]]) -> dict[str, str]:
 def _rivals(design: Study, runs: Sequence[Finished], split: Split) -> dict[str, Metrics]:
     """The no-training models that are not among the runs, so that no figure stands without them."""
     names, ran = model_kind(design.model).task.baselines, {run.variant.label for run in runs}
-    rivals = [v for v in design.variants if v.model in names] or [Variant(name, name) for name in names]
+    rivals = [v for v in design.as_listed if v.model in names] or [Variant(name, name) for name in names]
     return {
         rival.label: baseline(rival.model, split(runs[0].config.override(rival.overrides)))
         for rival in rivals
