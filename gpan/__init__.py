@@ -76,6 +76,5 @@ def study(
     from gpan.ops.request import Request
 
     chosen = ops.choose(study, task, data, options.get("columns"))
-    names = list(only.split(",") if isinstance(only, str) else only) if only is not None else None
-    scope = ops.Scope(seeds, names, parallel)
+    scope = ops.Scope(seeds, only.split(",") if isinstance(only, str) else only, parallel)
     return ops.study(chosen, Request(chosen.model, data, **options), scope, Progress())

@@ -26,6 +26,10 @@ class Outcomes:
     """What each example adds to the mean's denominator, if not 1."""
 
     @property
+    def unit_count(self) -> int:
+        return len(np.unique(self.units))
+
+    @property
     def metric(self) -> float:
         total = len(self.values) if self.counts is None else self.counts.sum()
         return float((self.values.sum() / total) ** self.power)

@@ -35,7 +35,7 @@ class Scope:
     """How much of a study to run now. The same name takes another scope, and keeps what has finished."""
 
     seeds: int = 1
-    only: list[str] | None = None
+    only: Sequence[str] | None = None
     parallel: int | None = None
 
     def __post_init__(self) -> None:
@@ -46,9 +46,8 @@ class Scope:
 
     def variants(self, study: Study) -> list[Variant]:
         names = {variant.name.lower(): variant.name for variant in study.variants}
-        wanted = [
-            name.strip().lower() for name in (names if self.only is None else self.only) if name.strip()
-        ]
+        asked = names if self.only is None else self.only
+        wanted = [name.strip().lower() for name in asked if name.strip()]
         if not wanted:
             raise InputError(f"--only names no variant. Choose from {', '.join(names.values())}.")
         for name in wanted:

@@ -41,7 +41,7 @@ class Study:
         return MAIN_MODEL[self.task]
 
     def place(self, variant: Variant) -> dict[str, Any]:
-        """The fields that begin its row."""
+        """What tells it apart, in its row of a table and among its runs' parameters."""
         level = {self.axis: variant.level} if self.axis else {}
         return {"variant": variant.name, "model": variant.model, **level}
 

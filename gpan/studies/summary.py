@@ -36,7 +36,7 @@ def summarise(study: Study, runs: Sequence[Finished], fingerprint: str) -> list[
         every = resampled([run.outcomes[name] for own in seeds.values() for run in own])
         parts = np.split(every, np.cumsum([len(own) for own in seeds.values()])[:-1])
         draws = {label: part.mean(0) for label, part in zip(seeds, parts, strict=True)}
-        enough = len(np.unique(runs[0].outcomes[name].units)) >= FEWEST_UNITS
+        enough = runs[0].outcomes[name].unit_count >= FEWEST_UNITS
         for label, (first, *_) in seeds.items():
             if (full := _full(study, first.variant)) != label and full in rows:
                 key = f"test/{name}"

@@ -26,13 +26,17 @@ def statuses(name):
     return [run.info.status for run in (*runs(name), *runs(name, "trial"), *runs(name, "refit"))]
 
 
+def kill_the_trial():
+    (trial,) = processes("Trainable.train") + processes("TrialActor")
+    trial.kill()
+
+
 def test_a_search_survives_a_killed_trial_a_killed_driver_and_ctrl_c(folder):
     search, log = ["tune", "gpan", "--trials=2", "--parallel=1", "--name=hardy", *SLOW], folder / "hardy.log"
     assert not runs("hardy")
     with command(log, *search) as driver:
         until(lambda: at_epoch(runs("hardy", "trial")) >= 1)
-        (trial,) = processes("Trainable.train") + processes("TrialActor")
-        trial.kill()
+        kill_the_trial()
         until(lambda: at_epoch(runs("hardy", "trial")[1:]) >= 1)
         assert len(agents()) == 2
         driver.kill()
@@ -58,20 +62,11 @@ def test_a_search_survives_a_killed_trial_a_killed_driver_and_ctrl_c(folder):
 
 @pytest.mark.faults
 def test_a_killed_trial_goes_on_with_new_workers(folder):
-    search = [
-        "tune",
-        "gpan",
-        "--trials=1",
-        "--workers=2",
-        "--cpus=1",
-        "--name=wide",
-        *SLOW,
-    ]
+    search = ["tune", "gpan", "--trials=1", "--workers=2", "--cpus=1", "--name=wide", *SLOW]
     two_cpus = '{"CPU": 2}'  # no room for new workers beside the old
     with command(folder / "wide.log", *search, RAY_OVERRIDE_RESOURCES=two_cpus) as driver:
         until(lambda: at_epoch(runs("wide", "trial")) >= 1)
-        (trial,) = processes("Trainable.train") + processes("TrialActor")
-        trial.kill()
+        kill_the_trial()
         driver.result()
     assert statuses("wide") == ["FINISHED"] * 3
     assert logged_steps(runs("wide", "trial")[0]) == [1, 2, 3]

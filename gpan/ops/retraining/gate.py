@@ -45,7 +45,7 @@ def judge(
     def against(name: str) -> str:
         return f"{metric} {challenger.metric:.4f} against {rivals[name].metric:.4f}, {_spelt(gains[name])}"
 
-    if (units := len(set(challenger.units))) < FEWEST_UNITS:
+    if (units := challenger.unit_count) < FEWEST_UNITS:
         reason = f"The holdout has {units} sessions or users, and it takes {FEWEST_UNITS} to judge a model."
         return Verdict(False, reason, evidence)
     for name in baselines:

@@ -79,8 +79,7 @@ class Children:
             own |= {IDENTITY: config_identity(child.config), CHILD: child.name}
             run = self._runs[child.name] = self.parent.store.start(child.name, "variant", tags | own)
         self._open.add(child.name)
-        level = {self.study.axis: child.variant.level} if self.study.axis else {}
-        run.log(params={**child.config.flat(), "variant": child.variant.name, **level})
+        run.log(params=child.config.flat() | self.study.place(child.variant))
         run.log_dataset(report)
 
     def record(self, child: Child, history: History) -> None:
