@@ -16,7 +16,8 @@ from training import examples_per_second
 from gpan.catalog.models import configure
 from gpan.core.group import Group
 from gpan.ingest.pickles import read_benchmark
-from gpan.sessions.data import SessionLog, Sessions
+from gpan.sessions.data import Sessions
+from gpan.sessions.log import SessionLog
 
 VARIANTS = {
     "default, fp32": {"train.precision": "fp32"},

@@ -16,7 +16,8 @@ from gpan.catalog.models import configure
 from gpan.core.group import Group
 from gpan.core.trainer import build, fit
 from gpan.recommender import Recommender
-from gpan.sessions.data import SessionLog, Sessions
+from gpan.sessions.data import Sessions
+from gpan.sessions.log import SessionLog
 from gpan.sessions.models.gpan import GPAN
 
 CONFIG = configure("gpan", {"train.precision": "fp32"})

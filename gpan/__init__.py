@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from gpan.ops.study import StudyResult
     from gpan.recommender import Recommender
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = ["InputError", "TrainingError", "load", "study", "train", "tune"]
 
 

@@ -102,8 +102,7 @@ def test_a_step_in_bf16_follows_fp32_and_uses_every_parameter(name, negatives):
 
 
 def test_every_model_with_settings_has_a_search_space():
-    tunable = [
-        n for n, kind in MODELS.items() if any(key.startswith("model.") for key in kind.defaults.flat())
-    ]
+    settings = {name: kind.defaults.flat().keys() - {"model.repeat_unknown"} for name, kind in MODELS.items()}
+    tunable = [name for name, keys in settings.items() if any(key.startswith("model.") for key in keys)]
     assert set(MODELS) - set(tunable) == {"pop", "recent", "mean"}
     assert all(default_file(name).is_file() for name in tunable)

@@ -7,7 +7,8 @@ from gpan.catalog.models import configure, model_kind
 from gpan.core.dataset import Vocabulary
 from gpan.core.trainer import build, fit
 from gpan.recommender import Recommender
-from gpan.sessions.data import SessionLog, Sessions
+from gpan.sessions.data import Sessions
+from gpan.sessions.log import SessionLog
 
 SMALL = {
     "model.dim": 16,
@@ -58,7 +59,8 @@ def recommender(config, source=None):
 
 
 def all_scores(model, queries):
-    return torch.cat([piece.clone() for piece in model.eval().scorer()(queries)])
+    """[queries, catalogue], for a catalogue that is all on the shortlist."""
+    return torch.cat([piece.dense.clone() for piece in model.eval().scorer()(queries)])
 
 
 def whole(sessions, items):

@@ -1,6 +1,5 @@
 """DATA as users give it (a name, a path or a table) -> the events of one task."""
 
-from collections import Counter
 from pathlib import Path
 
 import pandas as pd
@@ -8,14 +7,18 @@ import pandas as pd
 from gpan.catalog.benchmarks import RATING_BENCHMARKS, SESSION_BENCHMARKS
 from gpan.catalog.models import MAIN_MODEL, model_kind
 from gpan.catalog.ratings import load_ratings
+from gpan.catalog.tables import read_tables
 from gpan.core.config import RunConfig
+from gpan.core.contracts import Log
 from gpan.core.errors import InputError, unknown
-from gpan.core.holdout import Log
-from gpan.ingest.events import guess_task, read_events, source_name
+from gpan.ingest.events import guess_task, source_name
 from gpan.ingest.files import is_url
 from gpan.ingest.pickles import is_benchmark, read_benchmark
-from gpan.sessions.data import SessionDataConfig, SessionLog, Sessions
+from gpan.ratings.config import RatingDataConfig
+from gpan.sessions.config import SessionDataConfig
+from gpan.sessions.data import Sessions
 from gpan.sessions.demo import demo_log
+from gpan.sessions.log import SessionLog
 from gpan.sessions.prepare import prepare
 
 Data = str | Path | pd.DataFrame
@@ -35,18 +38,8 @@ def infer_task(data: Data, columns: str | None = None, given: str | None = None)
     return "sessions" if _benchmark_folder(data) else guess_task(data, columns)
 
 
-def load(
-    data: Data,
-    config: RunConfig,
-    *,
-    test: Data | None = None,
-    columns: str | None = None,
-    keep_times: bool = False,
-) -> Log:
-    """Read `data` as `config`'s model needs it. `test` is a ready-made test part.
-
-    `Log.holdout` needs `keep_times`, which costs a large log time and memory.
-    """
+def load(data: Data, config: RunConfig, *, test: Data | None = None, columns: str | None = None) -> Log:
+    """Read `data` as `config`'s model needs it. `test` is a ready-made test part."""
     task, name = model_kind(config.name).task.name, _name(data)
     folder = None if name else _benchmark_folder(data)
     holds = "sessions" if folder else _TASKS.get(name or "", task)
@@ -56,10 +49,11 @@ def load(
             f"Choose other data, or a model for {holds} such as {MAIN_MODEL[holds]}."
         )
     if task == "ratings":
-        return load_ratings(name or data, test=test, columns=columns)
+        assert isinstance(config.data, RatingDataConfig)
+        return load_ratings(name or data, config.data, test=test, columns=columns)
     assert isinstance(config.data, SessionDataConfig)
     if not (name or folder):
-        return _own_log(data, config.data, test, columns, keep_times)
+        return _own_log(data, config.data, test, columns)
     if test is not None or columns:
         raise InputError(f"{data} comes prepared and split, so it takes neither --test nor --columns.")
     if name == "demo":
@@ -71,19 +65,9 @@ def load(
     )
 
 
-def _own_log(
-    data: Data, config: SessionDataConfig, test: Data | None, columns: str | None, keep_times: bool
-) -> SessionLog:
-    events = read_events(data, "sessions", columns, types=config.types)
-    dropped, notes, later = Counter(events.dropped), dict(events.notes), None
-    if test is not None:
-        given = read_events(test, "sessions", columns, types=config.types)
-        dropped.update(given.dropped)
-        notes |= {f"test {key}": note for key, note in given.notes.items() if note != notes.get(key)}
-        later = given.numbered()[0]
-    return prepare(
-        source_name(data), events.numbered()[0], config, later, dropped, notes, keep_times=keep_times
-    )
+def _own_log(data: Data, config: SessionDataConfig, test: Data | None, columns: str | None) -> SessionLog:
+    read = read_tables(data, test, "sessions", columns, config.types)
+    return prepare(read.table, config, read.test, read.dropped, read.notes)
 
 
 def _name(data: Data) -> str | None:

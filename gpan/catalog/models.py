@@ -6,6 +6,7 @@ from typing import Any
 from gpan.core.config import RunConfig
 from gpan.core.contracts import Model
 from gpan.core.errors import unknown
+from gpan.core.migrations import FORMAT, defaults_of_format
 from gpan.ratings.models.bias import Bias
 from gpan.ratings.models.gat import GAT
 from gpan.ratings.models.gcn import GCN
@@ -30,6 +31,9 @@ _KINDS: tuple[type[Model[Any]], ...] = (
 )
 MODELS = {kind.defaults.name: kind for kind in _KINDS}
 
+DEFAULT_PRESET = "default"
+"""Changes nothing. In a retraining it takes the place of the champion's preset."""
+
 MAIN_MODEL = {"sessions": "gpan", "ratings": "gat"}
 """By task: the model whose data settings apply where no model is named."""
 
@@ -41,10 +45,12 @@ def model_kind(name: str) -> type[Model[Any]]:
 
 
 def configure(
-    name: str, overrides: Mapping[str, object] | None = None, preset: str | None = None
+    name: str, overrides: Mapping[str, object] | None = None, preset: str | None = None, format: int = FORMAT
 ) -> RunConfig:
-    """The model's defaults, then the preset, then `overrides`."""
+    """The model's defaults as of `format`, then the preset, then `overrides`."""
     kind = model_kind(name)
-    if preset and preset not in kind.presets:
-        raise unknown(f"{name} preset", preset, kind.presets)
-    return kind.defaults.override({**(kind.presets[preset] if preset else {}), **(overrides or {})})
+    presets = {DEFAULT_PRESET: {}, **kind.presets}
+    if preset and preset not in presets:
+        raise unknown(f"{name} preset", preset, presets)
+    defaults = defaults_of_format(kind.defaults, format)
+    return defaults.override({**presets[preset or DEFAULT_PRESET], **(overrides or {})})

@@ -1,20 +1,23 @@
 """DATA as users give it -> ratings."""
 
-from collections import Counter
-from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
 
 from gpan.catalog.benchmarks import RATING_BENCHMARKS
+from gpan.catalog.tables import read_tables
 from gpan.core.errors import InputError
-from gpan.ingest.events import Data, read_events, source_name
+from gpan.ingest.events import Data, source_name
+from gpan.ratings.config import RatingDataConfig
 from gpan.ratings.data import RatingLog
 from gpan.ratings.demo import generated
+from gpan.ratings.prepare import prepare
 from gpan.ratings.rows import Rows
 
 
-def load_ratings(data: Data, *, test: Data | None = None, columns: str | None = None) -> RatingLog:
+def load_ratings(
+    data: Data, config: RatingDataConfig, *, test: Data | None = None, columns: str | None = None
+) -> RatingLog:
     """`demo`, a benchmark by name, or the user's own ratings. `test` is a ready-made test part."""
     name = source_name(data)
     named = {pinned.name: pinned for pinned in RATING_BENCHMARKS}
@@ -23,11 +26,9 @@ def load_ratings(data: Data, *, test: Data | None = None, columns: str | None = 
             raise InputError(f"{name} has its own columns and test part. Leave out --test and --columns.")
         if name.lower() == "demo":
             return RatingLog.of("demo", generated())
-        return RatingLog.of(name.lower(), _benchmark(named[name.lower()].fetch()), by_time=False)
-    read = [read_events(given, "ratings", columns) for given in (data, test) if given is not None]
-    log = RatingLog.of(name, *(Rows.of(events.table) for events in read))
-    dropped = sum((Counter(events.dropped) for events in read), Counter(log.dropped))
-    return replace(log, dropped=dropped, notes={**read[0].notes, **log.notes})
+        return RatingLog.of(name.lower(), _benchmark(named[name.lower()].fetch()), order="random")
+    read = read_tables(data, test, "ratings", columns)
+    return prepare(read.table, config, read.test, read.dropped, read.notes)
 
 
 def _benchmark(folder: Path) -> Rows:

@@ -9,7 +9,7 @@ from typer import Argument, Context, Option, Typer
 
 import gpan
 from gpan.cli import options as o
-from gpan.core.errors import InputError
+from gpan.core.errors import InputError, TrainingError
 
 app = Typer(
     help="Tune, train and ship graph-attention recommenders.",
@@ -59,7 +59,7 @@ def train(
     storage: o.Storage = None,
     json: o.Json = False,
 ) -> None:
-    """Train one model, test it and save it."""
+    """Train one model, test it, bring it up to the end of the log and save it."""
     given = o.request_fields(locals())
     from gpan.cli import pages, terminal
     from gpan.ops import train as ops
@@ -144,7 +144,7 @@ def study(
 def evaluate(
     ref: o.Ref, data: o.Data = "demo", test: o.Test = None, columns: o.Columns = None, json: o.Json = False
 ) -> None:
-    """Test a saved model, beside the baselines."""
+    """Test a saved model on the events that it has not learned, beside the baselines."""
     from gpan.cli import pages, terminal
     from gpan.ops import evaluate as ops
 
@@ -219,6 +219,7 @@ def retrain(
     margin: o.Margin = None,
     warm: o.Warm = None,
     accept_change: o.AcceptChange = False,
+    max_age: o.MaxAge = None,
     trials: Annotated[
         int | None, Option(help="Search afresh, with so many trials.", rich_help_panel="Search")
     ] = None,
@@ -240,20 +241,22 @@ def retrain(
     from gpan.cli import pages, terminal
     from gpan.ops import retrain as ops
     from gpan.ops.request import Request, Search
-    from gpan.ops.retraining.policy import Policy
+    from gpan.ops.retraining.policy import Code, Policy
 
     search = Search(trials, time_budget, space, parallel)
-    policy = Policy(window, holdout, margin, warm, accept_change)
+    policy = Policy(window, holdout, margin, warm, accept_change, max_age)
     with terminal.progress() as progress:
-        given["model"] = model or ops.usual_model(registered, data, columns)
+        given["model"] = model or ""
         request = Request(**given)
         decision = ops.retrain(registered, request, search if search != Search() else None, policy, progress)
     pages.print_json(asdict(decision)) if json else pages.print_decision(registered, decision)
+    if decision.decision == Code.STALE_DATA:
+        raise TrainingError(decision.reason)
 
 
 @app.command()
 def rollback(registered: o.Registered, json: o.Json = False) -> None:
-    """Give the champion alias back to the version that had it before."""
+    """Give the champion alias back to the version that had it before, and hold it there."""
     from gpan.cli import pages
     from gpan.ops import retrain as ops
 
@@ -262,6 +265,25 @@ def rollback(registered: o.Registered, json: o.Json = False) -> None:
         pages.print_json({"version": now, "was": was})
     else:
         print(f"Version {now} of {registered} is the champion again, in place of version {was}.")
+        print(f"No retraining replaces it until you run: gpan promote {registered} [VERSION]")
+
+
+@app.command()
+def promote(
+    registered: o.Registered,
+    version: Annotated[int | None, Argument(help="Default: the newest that passed the gate.")] = None,
+    json: o.Json = False,
+) -> None:
+    """Make a version the champion by hand, and lift the hold that a rollback sets."""
+    from gpan.cli import pages
+    from gpan.ops import retrain as ops
+
+    was, now = ops.promote(registered, version)
+    if json:
+        pages.print_json({"version": now, "was": was})
+    else:
+        replaced = f", in place of version {was}" * (was not in (None, now))
+        print(f"Version {now} of {registered} is the champion{replaced}. Retrainings may replace it.")
 
 
 @app.command()

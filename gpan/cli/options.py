@@ -36,7 +36,9 @@ Set = Annotated[
     Option("--set", help="Change one setting. Repeatable.", metavar="KEY=VALUE", rich_help_panel="Settings"),
 ]
 Config = Annotated[Path | None, Option(help="A YAML file of settings.", rich_help_panel="Settings")]
-Preset = Annotated[str | None, Option(help="paper: the model as printed.", rich_help_panel="Settings")]
+Preset = Annotated[
+    str | None, Option(help="paper: the model as printed; or default.", rich_help_panel="Settings")
+]
 Seed = Annotated[int | None, Option(help="Seeds everything random. Default 0.", rich_help_panel="Settings")]
 Metric = Annotated[
     str | None,
@@ -117,9 +119,13 @@ AcceptChange = Annotated[
     bool,
     Option(
         "--accept-change",
-        help="The data has shrunk or changed items on purpose.",
+        help="The data has shrunk, or changed its items or its period, on purpose.",
         rich_help_panel="Promotion",
     ),
+]
+MaxAge = Annotated[
+    str | None,
+    Option(help="Fail if the data's last event is older than this, as in 36h.", rich_help_panel="Promotion"),
 ]
 
 

@@ -66,6 +66,8 @@ def print_scores(result: "Result") -> None:
             )
     if share := result.metrics.get("test/unknown_targets"):
         print(f"{share:.1%} of the test targets are unknown to the model, and count as misses.")
+    if result.figures:
+        print(result.figures)
 
 
 def print_study(study: "Study", result: "StudyResult") -> None:
@@ -84,14 +86,21 @@ def print_study(study: "Study", result: "StudyResult") -> None:
 
 
 def print_decision(name: str, decision: "Decision") -> None:
+    age = decision.data_age_seconds
     pairs = [
-        ("Decision", f"promoted version {decision.version}" if decision.promoted else "promoted nothing"),
+        (
+            "Decision",
+            f"promoted version {decision.version}"
+            if decision.promoted
+            else f"promoted nothing ({decision.decision})",
+        ),
         ("Reason", decision.reason),
         (
             "Champion",
             f"version {decision.champion}: models:/{name}@champion" if decision.champion else "none",
         ),
-        ("Lag", decision.lag and f"its training data ends {decision.lag} before the log does"),
+        ("Lag", decision.lag and f"the champion is {decision.lag} behind the log"),
+        ("Data age", age is not None and f"its last event was {age / 3600:,.1f} hours ago"),
         ("Run", decision.run_id),
     ]
     _print_pairs([(label, value) for label, value in pairs if value])

@@ -28,6 +28,9 @@ class _Terminal(Progress):
         dropped = sum(report.dropped.values())
         lost = f" {dropped:,} of {report.rows:,} rows were dropped: `gpan data` says why." if dropped else ""
         self.say(f"Data {report.source}: {report.items:,} items; examples: {parts}.{lost}")
+        for rule, rows in report.cleaned.items():
+            for note in filter(None, (report.notes.get(rule), report.notes.get(f"test {rule}"))):
+                self.say(f"Dropped as {rule}, {rows:,} rows: {note}.")
 
     def advance(self, what: str, done: int, total: int) -> None:
         if not self._task or self._task[0] != what:

@@ -47,6 +47,7 @@ class TrainConfig(Section):
     table_rate: float = setting(3.0, above=0)
     patience: int = setting(2, at_least=1)
     precision: str = setting("auto", choices=("auto", "fp32", "bf16"))
+    update: bool = True
 
 
 @dataclass(frozen=True)

@@ -3,33 +3,99 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, Generic, Protocol
+from typing import Any, ClassVar, Generic, Protocol, Self
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from gpan.core.config import RunConfig, Value
-from gpan.core.dataset import Dataset, P, Queries, Vocabulary
+from gpan.core.dataset import Dataset, P, Part, Queries, Vocabulary
 from gpan.core.group import Group
 from gpan.core.intervals import Outcomes
+from gpan.core.learned import Events, Learned
+from gpan.core.scores import Scores
 
 Metrics = dict[str, float]
 
-Scorer = Callable[[Queries], Iterator[Tensor]]
-"""Scores for the whole catalogue: fp32 [some queries, items] pieces, in the queries' order.
+Scorer = Callable[[Queries], Iterator[Scores]]
+"""Scores for the whole catalogue, a few queries at a time and in their order.
 
 The caller may overwrite a piece, and the next piece may reuse its memory. An empty query gets the
 task's fallback.
 """
 
 
-class Source(Protocol):
+CHECK_EXAMPLES = 2000
+
+
+@dataclass(frozen=True)
+class Update:
+    """What brings a model from its training part up to the end of its log."""
+
+    train: Part
+    """The whole log."""
+    vocabularies: Mapping[str, Vocabulary]
+    sizes: Mapping[str, int]
+    new: Tensor
+    """The numbers of the examples that were not in the training part."""
+    latest: Callable[[Mapping[str, Vocabulary]], Part]
+    """About CHECK_EXAMPLES of those, to measure a model with these vocabularies on."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How a log's events belong together. Each has an entry for every event."""
+
+    group: NDArray[np.int64]
+    """What is held out whole, such as a session; ascending, and the latest last."""
+    unit: NDArray[np.integer]
+    """The session or user."""
+    is_example: NDArray[np.bool_]
+
+
+class Log(Protocol):
     """Events as read, with their test part set aside."""
 
-    def split(self, config: RunConfig, vocabularies: Mapping[str, Vocabulary] | None = None) -> Dataset[Any]:
-        """Cut validation from training. The ids known are training's, or a saved model's `vocabularies`."""
-        ...
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def fingerprint(self) -> str: ...
+
+    @property
+    def raw(self) -> bool:
+        """Whether it is the user's own, and no benchmark."""
+
+    @property
+    def test_is_given(self) -> bool:
+        """Whether the test part came ready-made. Then no model ever learns it."""
+
+    @property
+    def max_share(self) -> float:
+        """Of a figure's examples, the most that one session or user may have."""
+
+    @property
+    def events(self) -> Events: ...
+
+    @property
+    def layout(self) -> Layout: ...
+
+    def split(self, config: RunConfig) -> Dataset[Any]:
+        """Cut validation from training. The ids known are training's."""
+
+    def test_examples(self, config: RunConfig, vocabularies: Mapping[str, Vocabulary]) -> Part:
+        """The test part, for a saved model."""
+
+    def update(self, config: RunConfig) -> Update | None:
+        """None where the training part of `split` is already all there is."""
+
+    def with_test(self, train: NDArray[np.bool_], test: NDArray[np.bool_], asked: NDArray[np.int64]) -> Self:
+        """The log cut anew, from flags on its events. Only the events at `asked` are test examples."""
+
+    def without_learned_test(self, learned: Learned) -> Self:
+        """Without the examples of a ready-made test part that a model has learned."""
 
 
 @dataclass(frozen=True)
@@ -72,10 +138,12 @@ class Model(nn.Module, ABC, Generic[P]):
     task: ClassVar[Task]
     defaults: ClassVar[RunConfig]
     presets: ClassVar[Mapping[str, Mapping[str, Value]]] = {}
-    since_format_1: ClassVar[Mapping[str, Value]] = {}
-    """The keys that format 1 did not have, with the values that give its behaviour."""
     window: int | None = None
     """How many of a query's last known ids its scores depend on, if not all."""
+    repeats_unknown: bool = False
+    """Whether it can recommend an item that it knows only from the query."""
+    calibrated: ClassVar[tuple[str, ...]] = ()
+    """The buffers that are fitted on held-out examples. An update has none, and keeps these as they are."""
 
     def __init__(self, config: RunConfig, sizes: Mapping[str, int]) -> None:
         super().__init__()
@@ -94,6 +162,9 @@ class Model(nn.Module, ABC, Generic[P]):
     def lessons(self, train: P) -> Tensor:
         """The numbers of the training examples that the gradient may see, on the CPU."""
         return torch.arange(len(train))
+
+    def initialize_items(self, train: P, new: Tensor) -> None:
+        """In an update, give the items that `new` flags a better start than random weights."""
 
     def calibrate(self, train: P) -> None:
         """Fit what needs examples that the gradient has not seen."""

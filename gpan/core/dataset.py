@@ -3,7 +3,6 @@
 import hashlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
-from itertools import chain
 from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
@@ -11,6 +10,7 @@ import pandas as pd
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn import functional as F
 
 UNKNOWN = -1
 
@@ -35,6 +35,16 @@ class Vocabulary:
         """Each id's number, or UNKNOWN."""
         return self._index.get_indexer(pd.Index(ids, dtype=object)).astype(np.int64)
 
+    def extend(self, ids: Sequence[str] | NDArray[Any]) -> tuple[NDArray[np.int64], NDArray[np.object_]]:
+        """Each id's number, where unknown ids are numbered on from the last known one; and those ids."""
+        numbers = self.encode(ids)
+        unknown = np.flatnonzero(numbers == UNKNOWN)
+        if not len(unknown):
+            return numbers, self.ids[:0]
+        codes, more = pd.factorize(np.array(ids, dtype=object)[unknown])
+        numbers[unknown] = len(self) + codes
+        return numbers, more
+
 
 @dataclass(frozen=True)
 class Tensors:
@@ -49,25 +59,25 @@ class Tensors:
 
 @dataclass(frozen=True)
 class Queries(Tensors):
-    """Lists of known ids, held as offsets: query i is `values[start[i]:end[i]]`, and may be empty."""
+    """Lists of ids' numbers, held as offsets: query i is `values[start[i]:end[i]]`, and may be empty."""
 
     values: Tensor
     start: Tensor
     end: Tensor
 
     @classmethod
-    def of(cls, lists: Sequence[Sequence[str]], vocabulary: Vocabulary) -> Self:
-        """`lists` without the ids that `vocabulary` lacks."""
-        numbers = vocabulary.encode(list(chain.from_iterable(lists)))
-        edges = np.cumsum([0, *map(len, lists)])
-        return cls.known(numbers, edges[:-1], edges[1:])
+    def of(cls, numbers: NDArray[np.int64], lengths: Iterable[int]) -> Self:
+        """From queries that stand end to end."""
+        edges = torch.from_numpy(np.cumsum([0, *lengths]))
+        return cls(torch.from_numpy(numbers), edges[:-1], edges[1:])
 
-    @classmethod
-    def known(cls, numbers: NDArray[np.int64], start: NDArray[np.int64], end: NDArray[np.int64]) -> Self:
-        """The slices `numbers[start[i]:end[i]]` without their UNKNOWN entries."""
-        keep = numbers != UNKNOWN
-        before = np.concatenate([[0], np.cumsum(keep)])
-        return cls(*map(torch.from_numpy, (numbers[keep], before[start], before[end])))
+    def known(self, vocabulary_size: int) -> Self:
+        """Without the numbers past the vocabulary, which `Vocabulary.extend` gives to unknown ids."""
+        keep = self.values < vocabulary_size
+        if keep.all():
+            return self
+        before = F.pad(keep.cumsum(0), (1, 0))
+        return type(self)(self.values[keep], before[self.start], before[self.end])
 
     def __len__(self) -> int:
         return len(self.start)
@@ -117,6 +127,10 @@ class Report:
     items: int
     examples: Mapping[str, int]
     notes: Mapping[str, str] = field(default_factory=dict)
+    cleaned: Mapping[str, int] = field(default_factory=dict)
+    """For a user's own log: the rows that each cleaning rule dropped, also where that is none."""
+    repeats: float = 0.0
+    """The share of the latest examples that return to an item of their session, or of ratings given anew."""
 
 
 @dataclass(frozen=True)
@@ -129,8 +143,6 @@ class Dataset(Generic[P]):
     vocabularies: Mapping[str, Vocabulary]
     sizes: Mapping[str, int]
     report: Report
-    cut: Mapping[str, Any] | None = None
-    """For a retraining, its `Cut`."""
 
     def without_test(self) -> Self:
         return replace(self, test=None)
@@ -147,3 +159,10 @@ def fingerprint(*arrays: NDArray[Any]) -> str:
 
 def hash_ids(ids: NDArray[np.object_]) -> NDArray[np.uint64]:
     return pd.util.hash_array(ids, categorize=False)
+
+
+def scrambled(numbers: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """SplitMix64's output function, written out so that no library's upgrade can move a split."""
+    numbers = (numbers ^ (numbers >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
+    numbers = (numbers ^ (numbers >> 27)) * np.uint64(0x94D049BB133111EB)
+    return numbers ^ (numbers >> np.uint64(31))

@@ -1,75 +1,83 @@
-"""Data cut for retraining: the latest examples are the test part, and all before them is trained on."""
+"""A log cut so that its test part is events that some model has not learned."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
 
+import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
-from gpan.core.config import RunConfig
-from gpan.core.contracts import Source
-from gpan.core.dataset import Dataset, Vocabulary
+from gpan.core.caps import cap, last_of_each
+from gpan.core.contracts import Log
 from gpan.core.errors import InputError
+from gpan.core.intervals import FEWEST_UNITS
+from gpan.core.learned import Events
 
-
-@dataclass(frozen=True)
-class Cut:
-    """Where the data was cut. A retrained model keeps this, so that it is never tested on what it knows.
-
-    Moments are nanoseconds if the data is `timed`, and else positions in it.
-    """
-
-    count: int | None
-    window: int | None
-    rows: int
-    examples: int
-    trained_until: int
-    """The last moment that is not held out, and at least the one that the holdout had to follow."""
-    latest: int
-    timed: bool
+DEFAULT_SIZE, DEFAULT_SHARE = 2000, 0.1
+"""Enough to tell models apart, and few enough to leave the challenger the rest."""
 
 
 @dataclass(frozen=True)
 class Holdout:
-    source: Source
-    fingerprint: str
-    cut: Cut
-
-    def split(self, config: RunConfig, vocabularies: Mapping[str, Vocabulary] | None = None) -> Dataset[Any]:
-        return replace(self.source.split(config, vocabularies), cut=vars(self.cut))
-
-
-class Log(Source, Protocol):
-    def holdout(self, count: int | None, window: int | None, after: int | None) -> Holdout:
-        """Hold out the latest `count` examples later than `after`, of the last `window` nanoseconds."""
-        ...
-
-
-def unseen(log: Log, count: int | None, window: int | None, trained_on: Mapping[str, Any]) -> Holdout:
-    """A holdout that a retrained model has not trained on. It may be empty."""
-    whole = log.holdout(count, window, None)
-    if trained_on.get("cut", {}).get("timed") != whole.cut.timed:
-        raise InputError(
-            f"It cannot be told which of these events the model of run {trained_on['run_id']} has trained "
-            "on: `gpan retrain` did not make it, or only one of its data and this data has times."
-        )
-    own = Cut(**trained_on["cut"])
-    if (trained_on["fingerprint"], own.examples) == (whole.fingerprint, whole.cut.examples):
-        return whole
-    return log.holdout(count, window, own.trained_until)
+    log: Log
+    """With the holdout as its test part."""
+    events: Events
+    """Of the whole log, with those before the window."""
+    positions: NDArray[np.int64]
+    """Each example's event, ascending. There may be none."""
+    units: int
+    """The sessions or users that they come from."""
+    rows: int
+    """The events within the window."""
+    window: int | None
 
 
-def holdout_size(count: int | None, examples: int) -> int:
-    """Unless the user says, enough to tell models apart and few enough to keep the model fresh."""
+def hold_out(log: Log, unlearned: NDArray[np.bool_] | None, count: int | None, window: int | None) -> Holdout:
+    """The latest `count` examples among the `unlearned` events of the last `window` nanoseconds."""
+    events, layout = log.events, log.layout
+    if window and not events.timed:
+        raise InputError(f"--window needs times, and {log.name} has none.")
+    ends = np.full(layout.group.max() + 1, np.iinfo(np.int64).min)
+    np.maximum.at(ends, layout.group, events.moments)
+    recent = ends >= events.latest - window if window else np.ones(len(ends), bool)
+    if recent.sum() < 2:
+        raise _too_little(log.name, window, events.latest)
+    inside = recent[layout.group]
+    asked = np.flatnonzero(layout.is_example & inside & (True if unlearned is None else unlearned))
+    examples = int((layout.is_example & inside).sum())
     if count and count > examples / 2:
         raise InputError(f"--holdout {count} is over half of the {examples:,} examples. Lower it.")
-    return count or max(1, min(2000, examples // 10))
+    size = count or max(1, min(DEFAULT_SIZE, int(DEFAULT_SHARE * examples)))
+    asked = asked[last_of_each(layout.unit[asked], cap(np.bincount(layout.unit[asked]), log.max_share, size))]
+    if not count:  # long histories fill the usual size with too few units to judge on
+        firsts = np.sort(np.unique(layout.unit[asked][::-1], return_index=True)[1])
+        enough = firsts[: 2 * FEWEST_UNITS][-1:].sum() + 1
+        size = max(size, min(enough, int(2 * DEFAULT_SHARE * examples)))
+    if len(asked):  # whole groups, latest first
+        asked = asked[layout.group[asked] >= layout.group[asked[-size:][0]]]
+    if len(np.unique(layout.group[asked])) == recent.sum():
+        raise _too_little(log.name, window, events.latest)
+    return _holding(log, asked, inside, window)
 
 
-def too_little(name: str, what: str, window: int | None, latest: int) -> InputError:
+def hold_out_exactly(log: Log, positions: NDArray[np.int64]) -> Holdout:
+    """All these events, as far as they are examples and one unit may count."""
+    layout = log.layout
+    asked = positions[layout.is_example[positions]]
+    asked = asked[last_of_each(layout.unit[asked], cap(np.bincount(layout.unit[asked]), log.max_share))]
+    return _holding(log, asked, np.ones(len(layout.unit), bool), None)
+
+
+def _holding(log: Log, asked: NDArray[np.int64], inside: NDArray[np.bool_], window: int | None) -> Holdout:
+    held_out = np.isin(log.layout.group, log.layout.group[asked])
+    cut = log.with_test(inside & ~held_out, held_out, asked)
+    units = len(np.unique(log.layout.unit[asked]))
+    return Holdout(cut, replace(log.events, held_out=held_out), asked, units, int(inside.sum()), window)
+
+
+def _too_little(name: str, window: int | None, latest: int) -> InputError:
     if not window:
-        return InputError(f"{name} has {what}: too little to train on and to hold out. Give more data.")
+        return InputError(f"{name} has too little to train on and to hold out. Give more data.")
     return InputError(
-        f"{name} has {what} in the window, which ends at its latest event, {pd.Timestamp(latest)}. "
+        f"{name} has too little in the window, which ends at its latest event, {pd.Timestamp(latest)}. "
         "Widen --window or, if that time is wrong, mend its row."
     )

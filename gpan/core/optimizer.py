@@ -10,6 +10,8 @@ from gpan.core.config import TrainConfig
 from gpan.core.group import Group
 
 BETAS, EPS = (0.9, 0.999), 1e-8
+UPDATE_EPS = 1e-4
+"""For a trained model. Adam starts without moments, and would take full steps on the faintest gradient."""
 MOMENTS = ("exp_avg", "exp_avg_sq", "step")
 WARM_UP = 0.03
 STEP_EPOCHS = 3
@@ -38,9 +40,9 @@ class Table(nn.Module):
 class RowAdam:
     """Adam on the rows that a step took. Each row counts its own steps, as if it were its own tensor."""
 
-    def __init__(self, table: Table, weight_decay: float, *, decoupled: bool) -> None:
+    def __init__(self, table: Table, weight_decay: float, *, decoupled: bool, eps: float = EPS) -> None:
         self.table, self.weight_decay, self.decoupled = table, weight_decay, decoupled
-        self.state = _moments(table.weight, (len(table.weight), 1))
+        self.eps, self.state = eps, _moments(table.weight, (len(table.weight), 1))
 
     @torch.no_grad()
     def step(self, lr: float, group: Group) -> None:
@@ -59,7 +61,7 @@ class RowAdam:
         step.add_(1)
         for state, new in zip(self.state.values(), updated, strict=True):
             state.index_copy_(0, rows, new)
-        spread = square.div_(1 - BETAS[1] ** step).sqrt_().add_(EPS)
+        spread = square.div_(1 - BETAS[1] ** step).sqrt_().add_(self.eps)
         values.addcdiv_(mean.mul_(-lr / (1 - BETAS[0] ** step)), spread)
         self.table.weight.index_copy_(0, rows, values)
 
@@ -67,12 +69,12 @@ class RowAdam:
 class Optimizer:
     """All of a model's parameters. Tables learn at `train.table_rate` times the network's rate."""
 
-    def __init__(self, model: nn.Module, config: TrainConfig, weight_decay: float) -> None:
+    def __init__(self, model: nn.Module, config: TrainConfig, weight_decay: float, eps: float = EPS) -> None:
         self._table_rate, self._weight_decay = config.table_rate, weight_decay
-        self._decoupled = config.optimizer == "adamw"
+        self._decoupled, self._eps = config.optimizer == "adamw", eps
         self._tables = {f"{name}.weight": m for name, m in model.named_modules() if isinstance(m, Table)}
         self._rows = {
-            name: RowAdam(table, weight_decay, decoupled=self._decoupled)
+            name: RowAdam(table, weight_decay, decoupled=self._decoupled, eps=eps)
             for name, table in self._tables.items()
             if table.sparse
         }
@@ -99,7 +101,7 @@ class Optimizer:
                     maximize=False,
                     beta1=BETAS[0],
                     beta2=BETAS[1],
-                    eps=EPS,
+                    eps=self._eps,
                     lr=rate,
                     weight_decay=self._weight_decay,
                     decoupled_weight_decay=self._decoupled,

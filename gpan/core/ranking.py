@@ -31,7 +31,12 @@ def top_k(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
         tail = torch.arange(blocks * BLOCK, count, device=scores.device).expand(queries, -1)
         items = torch.cat([inside.flatten(1), tail], dim=1)
         scores = scores.gather(1, items)
-    chosen = _keys(_without_nan(scores), items).topk(min(k, count)).indices
+    return best_of(scores, items, k)
+
+
+def best_of(scores: Tensor, items: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """As `top_k`, where each row has its own [queries, candidates] `items`."""
+    chosen = _keys(_without_nan(scores), items).topk(min(k, scores.shape[1])).indices
     return scores.gather(1, chosen), items.gather(1, chosen)
 
 

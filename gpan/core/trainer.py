@@ -16,7 +16,7 @@ from gpan.core.contracts import Metrics, Model, Step
 from gpan.core.dataset import Dataset, Part
 from gpan.core.errors import InputError, TrainingError
 from gpan.core.group import Group
-from gpan.core.optimizer import Optimizer, learning_rate
+from gpan.core.optimizer import EPS, UPDATE_EPS, Optimizer, learning_rate
 
 OnStep = Callable[[int, int], None]
 """Called with the steps done and the steps planned, over all epochs."""
@@ -60,11 +60,13 @@ def fit(
     metric: str | None = None,
     resume: Checkpoint | None = None,
     on_step: OnStep | None = None,
+    only: Tensor | None = None,
 ) -> Generator[Checkpoint]:
     """Train, yielding a checkpoint after each epoch; at the end `model` holds the best epoch's weights.
 
     A checkpoint shares memory with the run: save or copy it before asking for the next.
     The best epoch is the best on validation by `metric`, or the last where there is no validation.
+    With `only`, the gradient sees just those training examples. None are held out, so nothing is calibrated.
     """
     config, metric = model.config.train, metric or model.task.metric
     started = time.perf_counter()
@@ -77,8 +79,8 @@ def fit(
         yield Checkpoint(History((epoch,), epoch, finished=True), _weights(model), {}, {})
         return
 
-    optimizer = Optimizer(model, config, model.weight_decay)
-    history, best_weights, lessons = None, {}, model.lessons(train)
+    optimizer = Optimizer(model, config, model.weight_decay, EPS if only is None else UPDATE_EPS)
+    history, best_weights, lessons = None, {}, model.lessons(train) if only is None else only
     if resume:
         model.load_state_dict(resume.weights)
         optimizer.restore(resume.optimizer)
@@ -91,7 +93,7 @@ def fit(
         number, started = len(past) + 1, time.perf_counter()
         loss = _train_epoch(model, loss_of, optimizer, train, lessons, number, group, on_step)
         seconds = time.perf_counter() - started
-        if val or number >= config.epochs:
+        if only is None and (val or number >= config.epochs):
             with torch.no_grad():
                 model.eval().calibrate(train)
         metrics = {"train/loss": loss} | _validate(model, val, group, metric)

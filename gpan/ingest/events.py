@@ -29,6 +29,7 @@ from gpan.ingest.times import COUNTED, parse_times, period
 
 Data = str | Path | pd.DataFrame
 NO_ITEM = "\0"
+"""In the `queries` task, what stands for an event that has no item or does not count."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,8 @@ class Events:
     def table(self) -> pd.DataFrame:
         """In file order: categorical text `session` or `user`, and `item`; float64 `rating` for ratings.
 
-        Where the file has them: int64 nanosecond `time`, and float64 `order`, which decides equal times.
+        Where the file has them: int64 nanosecond `time`, and float64 `order`, which decides equal times,
+        and int32 `type`, a number for each kind of event.
         """
         frame: pd.DataFrame = self.arrow.to_pandas(split_blocks=True)
         return frame
@@ -141,10 +143,12 @@ def _parsed(cells: Cells, choice: Choice, notes: dict[str, str]) -> pa.Table:
         with cells.reading(role) as column:
             if role == "time":
                 return parse_times(column, choice.dates)
+            if role == "type":
+                return encode(tidy(column))[0]
             return parse_numbers(column) if role in ("rating", "order") else parse_ids(column)
 
     owned = "session" in cells.columns and "user" in cells.columns
-    roles = [role for role in cells.columns if role != "type" and not (owned and role == "user")]
+    roles = [role for role in cells.columns if not (owned and role == "user")]
     with ThreadPoolExecutor() as pool:  # Arrow works without the interpreter's lock
         values = dict(zip(roles, pool.map(parse, roles), strict=True))
     visitors = owned and USUAL.get(plain(cells.labels()["user"])) == VISITOR

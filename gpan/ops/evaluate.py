@@ -5,20 +5,26 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from gpan.catalog.data import Data, load
 from gpan.catalog.models import model_kind
-from gpan.core.config import Value
-from gpan.core.contracts import Metrics, Model, Source, Task
-from gpan.core.dataset import Dataset
+from gpan.core.config import RunConfig, Value
+from gpan.core.contracts import Log, Metrics, Model, Task
+from gpan.core.dataset import Dataset, Part
 from gpan.core.errors import InputError
 from gpan.core.group import Group
-from gpan.core.holdout import unseen
+from gpan.core.holdout import hold_out_exactly
 from gpan.core.trainer import build, fit
 from gpan.ops.progress import Progress
 from gpan.ops.references import load_recommender
 from gpan.ops.resources import free_cores
+from gpan.recommender import Recommender
+from gpan.recommender.record import Record
+
+SAVED_IS_MEASURED = "These are the saved model's own figures."
 
 
 @dataclass(frozen=True)
@@ -40,6 +46,10 @@ class Result:
     """A search's leaderboard, best first."""
     winner: str | None = None
     """Where a search's best config is, as a file that --config takes."""
+    figures: str | None = None
+    """Which model the figures belong to, in words."""
+    update: dict[str, Any] | None = None
+    """How the saved model was brought up to the end of the log, if it was."""
 
 
 @torch.no_grad()
@@ -72,29 +82,88 @@ def flat_baselines(rivals: Mapping[str, Metrics]) -> Metrics:
 
 
 def evaluate(ref: str, data: Data, test: Data | None, columns: str | None, progress: Progress) -> Result:
-    """Test a saved model on `data`, prepared with the model's own settings."""
-    started = time.perf_counter()
-    saved = load_recommender(ref)
-    config = saved.model.config
-    cut = saved.trained_on.get("cut") if test is None else None
-    source: Source = (log := load(data, config, test=test, columns=columns, keep_times=bool(cut)))
-    if cut:  # a retrained model has learned from most of the usual test part
-        source = held = unseen(log, cut["count"], None, saved.trained_on)
-        if not held.cut.examples:
-            raise InputError("The data has no event later than those the model trained on. Give newer data.")
-    own, known = source.split(config), source.split(config, saved.vocabularies)
-    if not known.test:
-        raise InputError(f"{own.report.source} has no test part. Give one with --test FILE.")
-    progress.data(own.report)
-    same = own.report.fingerprint == saved.trained_on["fingerprint"]
-    if not (same or cut):
-        progress.say(
-            f"The model was trained on other data ({saved.trained_on['source']}). "
-            "Its figures hold only if it has not seen these test events."
-        )
+    """Test a saved model on all of `data` that it has not learned, prepared with the model's own settings."""
+    started, saved = time.perf_counter(), load_recommender(ref)
+    config, trained_on = saved.model.config, saved.trained_on
+    log = load(data, without_test_part(config) if saved.record else config, test=test, columns=columns)
+    same = log.fingerprint == trained_on["fingerprint"]
     torch.set_num_threads(free_cores())
-    metrics = measure(saved.model, known, ("val", "test") if same else ("test",))
-    rivals = baselines(saved.model.task, own)
-    return Result(
-        saved.trained_on["run_id"], config.flat(), metrics, rivals, time.perf_counter() - started, ref
+    if "figures" in trained_on and (same or (test is None and log.events.digest == trained_on["events"])):
+        metrics, rivals = trained_on["metrics"], trained_on["baselines"]
+        if not any(name.startswith("test/") for name in metrics):
+            raise InputError("The model has learned all of this data, and had no test part. Give newer data.")
+        figures = (
+            "The model was trained on this data, so these are the test figures that its training recorded."
+        )
+        figures += f" {trained_on['figures']}"
+    elif saved.record:
+        metrics, rivals, figures = _on_unlearned(saved, saved.record, log)
+    else:
+        metrics, rivals, figures = _on_the_usual_split(saved, log, same, progress)
+    seconds = time.perf_counter() - started
+    return Result(trained_on["run_id"], config.flat(), metrics, rivals, seconds, ref, figures=figures)
+
+
+def without_test_part(config: RunConfig) -> RunConfig:
+    """For reading a log whose test part is chosen later."""
+    return config.override({key: 0 for key in ("data.test", "data.test_days") if key in config.flat()})
+
+
+def _on_unlearned(saved: Recommender, record: Record, log: Log) -> tuple[Metrics, dict[str, Metrics], str]:
+    model, learned = saved.model, record.learned
+    if log.test_is_given:
+        log = log.without_learned_test(learned)
+    elif log.events.timed != learned.timed:
+        raise InputError(
+            f"Only one of {log.name} and the model's own data has times, so it cannot be told which events "
+            "the model has learned. If it has learned none of them, give them with --test."
+        )
+    else:
+        log = hold_out_exactly(log, np.flatnonzero(~learned.holds(log.events))).log
+    if not (part := log.test_examples(model.config, saved.vocabularies)):
+        raise InputError(f"The model has learned every event of {log.name}. Give newer data.")
+    if "figures" in saved.trained_on:
+        rivals = {
+            name: _tested(_stored_baseline(name, model, record.baselines.get(name, {})), part)
+            for name in model.task.baselines
+        }
+    else:  # format 2 stored no baselines
+        rivals = baselines(model.task, log.split(model.config))
+    return (
+        _tested(model, part),
+        rivals,
+        f"These figures are for the {len(part):,} examples that the model has not learned.",
     )
+
+
+def _on_the_usual_split(
+    saved: Recommender, log: Log, same: bool, progress: Progress
+) -> tuple[Metrics, dict[str, Metrics], str]:
+    """For a model that has no record: one of a benchmark, or of format 2 or earlier."""
+    model, data = saved.model, log.split(saved.model.config)
+    if not data.test:
+        raise InputError(f"{log.name} has no test part. Give one with --test FILE.")
+    progress.data(data.report)
+    if same:
+        return measure(model, data, ("val", "test")), baselines(model.task, data), SAVED_IS_MEASURED
+    figures = (
+        f"The model was trained on other data ({saved.trained_on['source']}), and did not record which "
+        "events. These figures are for the test part, and hold only if it has not seen it."
+    )
+    return (
+        _tested(model, log.test_examples(model.config, saved.vocabularies)),
+        baselines(model.task, data),
+        figures,
+    )
+
+
+def _stored_baseline(name: str, model: Model[Any], own: Mapping[str, Tensor]) -> Model[Any]:
+    rival = build(kind := model_kind(name), kind.defaults, model.sizes)
+    weights = model.state_dict() | dict(own)
+    rival.load_state_dict({key: weights[key] for key in rival.state_dict()})
+    return rival.eval()
+
+
+@torch.no_grad()
+def _tested(model: Model[Any], part: Part) -> Metrics:
+    return {f"test/{name}": value for name, value in model.evaluate(part, Group()).items()}

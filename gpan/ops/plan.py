@@ -29,6 +29,8 @@ class Plan:
     """Whether Ray Train runs it, and not the calling process."""
     initial: dict[str, Tensor] | None = None
     """Weights to start from, in place of random ones."""
+    only: Tensor | None = None
+    """The training examples that an update learns from."""
 
     def __post_init__(self) -> None:
         assert self.data.test is None, "training never sees the test part"
@@ -41,7 +43,10 @@ class Plan:
 
     def fit(self, group: Group, resume: Checkpoint | None, on_step: OnStep | None) -> Generator[Checkpoint]:
         torch.set_num_threads(self.resources.threads)
-        return fit(self.model(), self.data, group, metric=self.metric, resume=resume, on_step=on_step)
+        model = self.model()
+        return fit(
+            model, self.data, group, metric=self.metric, resume=resume, on_step=on_step, only=self.only
+        )
 
 
 def epochs(plan: Plan, storage: Storage | None, on_step: OnStep | None = None) -> Generator[Checkpoint]:

@@ -19,9 +19,11 @@ from filelock import FileLock, Timeout
 from gpan.catalog.data import Data, load
 from gpan.catalog.models import configure, model_kind
 from gpan.core.config import RunConfig
-from gpan.core.contracts import Source, Task
+from gpan.core.contracts import Log, Task
 from gpan.core.errors import InputError, unknown
 from gpan.core.files import home
+from gpan.core.holdout import Holdout
+from gpan.core.migrations import FORMAT
 from gpan.ops.places import check_lasting
 from gpan.ops.resources import Resources
 from gpan.recommender.folder import check_writable
@@ -51,7 +53,9 @@ class Request:
     storage: str | Path | None = None
     base: RunConfig | None = None
     """With `prepared`: the config and the data as a retraining has already settled them."""
-    prepared: Source | None = None
+    prepared: Holdout | None = None
+    format: int = FORMAT
+    """The format whose defaults apply: an older one, for a run that was begun in it."""
 
     @property
     def task(self) -> Task:
@@ -72,7 +76,7 @@ class Request:
         return self.from_file() | self.given()
 
     def run_config(self) -> RunConfig:
-        return self.base or configure(self.model, self.settings(), self.preset)
+        return self.base or configure(self.model, self.settings(), self.preset, self.format)
 
     def goal(self) -> str:
         metric = (self.metric or self.task.metric).lower().replace("@", "_at_")
@@ -91,8 +95,12 @@ class Request:
         check(folder := check_lasting(Path(self.out), "--out"))
         return folder
 
-    def source(self, config: RunConfig) -> Source:
-        return self.prepared or load(self.data, config, test=self.test, columns=self.columns)
+    def source(self, config: RunConfig) -> Log:
+        return (
+            self.prepared.log
+            if self.prepared
+            else load(self.data, config, test=self.test, columns=self.columns)
+        )
 
     def run_name(self, stem: str | None = None) -> str:
         if self.name is None:

@@ -4,16 +4,18 @@ import secrets
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from urllib.parse import urlparse
 from urllib.request import url2pathname
 
 import yaml
 
-from gpan.catalog.models import model_kind
+from gpan.catalog.models import MODELS, configure
 from gpan.core.config import RunConfig, Value
 from gpan.core.dataset import Report
 from gpan.core.errors import InputError, TrainingError
+from gpan.core.migrations import FORMAT, without_implied
 from gpan.core.redaction import redacted
 from gpan.ops.places import check_lasting
 from gpan.ops.provenance import provenance
@@ -21,10 +23,10 @@ from gpan.ops.pyfunc import save_mlflow_model
 from gpan.ops.references import ARTIFACT, MODEL
 from gpan.ops.request import Request, identity, only_one
 from gpan.ops.tracking import PARENT, Run, Store
-from gpan.recommender import Recommender, folder
+from gpan.recommender import Recommender
 
 IDENTITY = "gpan.identity"
-FORMAT = "gpan.format"
+FORMAT_TAG = "gpan.format"
 """The saved format of the gpan that began a run. Format 1 had no such tag."""
 START_SECONDS = 60
 
@@ -44,37 +46,64 @@ def resume_hint(name: str, within: Run | None) -> str:
 
 
 def config_identity(config: RunConfig, *more: object) -> str:
-    """A key that only says what format 1 did anyway is left out, so the runs of that time keep theirs."""
-    implied = model_kind(config.name).since_format_1.items()
-    return identity(dict(entry for entry in config.flat().items() if entry not in implied), *more)
+    return identity(without_implied(config.flat()), *more)
 
 
-def as_begun(store: Store, name: str, parent: Run | None, request: Request, *more: object) -> RunConfig:
-    """The request's config. A run that was begun without some new default goes on without it."""
-    config, asked = request.run_config(), request.settings()
-    then = config.override(
-        {k: v for k, v in model_kind(config.name).since_format_1.items() if k not in asked}
-    )
-    begun = [run.found.data.tags for run in _earlier(store, name, parent)]
-    old = begun and FORMAT not in begun[-1] and begun[-1].get(IDENTITY) == config_identity(then, *more)
-    return then if old else config
+def format_of(run: Run) -> int:
+    return int(run.found.data.tags.get(FORMAT_TAG, 1))
+
+
+def as_begun(request: Request) -> Request:
+    """`request` with the defaults of the release that began the run of its name, if there is such a run."""
+    if request.name is None or request.base:
+        return request
+    name = request.run_name()
+    with closing(Store()) as store:
+        begun = _earlier(store, name, None)
+    return replace(request, format=min(FORMAT, format_of(begun[-1]))) if begun else request
 
 
 def _earlier(store: Store, name: str, parent: Run | None) -> list[Run]:
     return store.find(name=name, **({"parent": parent.id} if parent else {}))
 
 
-def named_run(store: Store, name: str, role: str, fingerprint: str, settings: str, parent: Run | None) -> Run:
-    """The run of this name, if it has the same data and `settings`; else a new one."""
-    same = {"data.fingerprint": fingerprint, IDENTITY: settings}
+def new_run(store: Store, name: str, role: str, tags: Mapping[str, str]) -> Run:
+    return store.start(name, role, {**tags, **provenance(), FORMAT_TAG: str(FORMAT)})
+
+
+def named_run(
+    store: Store,
+    name: str,
+    role: str,
+    fingerprint: str,
+    digest: str,
+    settings: Mapping[str, Value],
+    parent: Run | None,
+) -> Run:
+    """The run of this name, if it has the same data and the same `digest` of its settings; else a new one."""
+    same = {"data.fingerprint": fingerprint, IDENTITY: digest}
     earlier = _earlier(store, name, parent)
     if not earlier:
-        tags = same | provenance() | {FORMAT: str(folder.FORMAT)}
-        return store.start(name, role, tags | ({PARENT: parent.id} if parent else {}))
-    for key, what in zip(same, ("other data", "other settings or another search space"), strict=True):
-        if earlier[-1].found.data.tags.get(key) != same[key]:
-            raise InputError(f"The name {name!r} belongs to a run with {what}. Choose another --name.")
-    return earlier[-1]
+        return new_run(store, name, role, same | ({PARENT: parent.id} if parent else {}))
+    run, tags = earlier[-1], earlier[-1].found.data.tags
+    if tags.get(IDENTITY) != digest:
+        which = differences(run, settings, format_of(run))
+        what = f"other settings: {which}" if which else "other settings, or another search space or metric"
+    elif tags.get("data.fingerprint") != fingerprint:
+        what = "other data"
+    else:
+        return run
+    raise InputError(f"The name {name!r} belongs to a run with {what}. Choose another --name.")
+
+
+def differences(run: Run, settings: Mapping[str, Value], format: int) -> str:
+    """The `settings` that `run`, begun in `format`, had other values for; in words."""
+    stored = run.found.data.params
+    if stored.get("model") in MODELS:
+        added = configure(stored["model"], format=format).flat()
+        stored = {key: str(added[key]) for key in added.keys() - without_implied(added)} | stored
+    changed = [key for key, value in settings.items() if stored.get(key, str(value)) != str(value)]
+    return "; ".join(f"{key} was {stored[key] or 'empty'}, not {settings[key]}" for key in changed[:5])
 
 
 @contextmanager

@@ -9,15 +9,16 @@ from typing import Any
 from gpan.catalog.data import Data, infer_task
 from gpan.core.checkpoint import History
 from gpan.core.config import DataConfig, RunConfig
-from gpan.core.contracts import Metrics, Source
+from gpan.core.contracts import Log, Metrics
 from gpan.core.dataset import Dataset
 from gpan.core.errors import InputError, TrainingError, unknown
+from gpan.core.migrations import without_implied
 from gpan.core.trainer import steps_per_epoch
 from gpan.ops.cluster import connect
 from gpan.ops.progress import Progress
 from gpan.ops.provenance import provenance
 from gpan.ops.request import Request, identity
-from gpan.ops.runs import claimed, named_run, resume_hint, working_on
+from gpan.ops.runs import as_begun, claimed, named_run, resume_hint, working_on
 from gpan.ops.storage import Storage
 from gpan.ops.studying.children import Child, Children
 from gpan.ops.studying.publish import publish
@@ -82,10 +83,12 @@ def choose(name: str, task: str | None, data: Data, columns: str | None) -> Stud
 
 
 def study(design: Study, request: Request, scope: Scope, progress: Progress) -> StudyResult:
-    started = time.monotonic()
+    started, request = time.monotonic(), as_begun(request)
     variants, metric = scope.variants(design), request.goal()
     models = {variant.model for variant in variants}
-    configs = variant_configs(design, models, request.preset, request.from_file(), request.given())
+    configs = variant_configs(
+        design, models, request.preset, request.from_file(), request.given(), request.format
+    )
     wanted = [  # every variant's first seed, then their second: a study cut short has a whole table
         Child(variant, configs[variant.label].override({"seed": configs[variant.label].seed + more}))
         for more in range(scope.seeds)
@@ -106,9 +109,8 @@ def study(design: Study, request: Request, scope: Scope, progress: Progress) -> 
     varied = design.variants[0].overrides
     shared = {k: v for k, v in config.flat().items() if k.startswith("data.") and k not in varied}
     with claimed(name, None) as store:
-        parent = named_run(
-            store, name, "study", data.report.fingerprint, identity(design.name, shared, metric), None
-        )
+        digest = identity(design.name, without_implied(shared), metric)
+        parent = named_run(store, name, "study", data.report.fingerprint, digest, shared, None)
         children, storage = Children(parent, design, configs), storage.child(parent.id)
         with working_on(parent, shared, data.report, shared | {"model": design.model, "study": design.name}):
             failures = _run(children, wanted, split, request, scope, storage, progress)
@@ -120,7 +122,7 @@ def study(design: Study, request: Request, scope: Scope, progress: Progress) -> 
     return StudyResult(parent.id, name, rows, rivals, str(folder / PAGE), time.monotonic() - started)
 
 
-def _splits(source: Source) -> Split:
+def _splits(source: Log) -> Split:
     """Variants with the same data settings share one split."""
     made: dict[DataConfig, Dataset[Any]] = {}
 

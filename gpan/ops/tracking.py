@@ -19,7 +19,6 @@ import sqlalchemy
 from filelock import FileLock
 from mlflow import MlflowClient, entities
 from mlflow.artifacts import download_artifacts
-from mlflow.exceptions import MlflowException
 
 from gpan.core.checkpoint import Epoch
 from gpan.core.dataset import Report
@@ -27,14 +26,19 @@ from gpan.core.errors import InputError, TrainingError
 from gpan.core.files import home
 from gpan.core.redaction import redacted
 from gpan.ops.places import check_lasting, tracking_uri
+from gpan.ops.retries import BRIEF_SECONDS, OUTAGE_SECONDS, PASSING_STATUS, http_status, retrying
 
 T = TypeVar("T")
 
 ROLE, OUTCOME, ERROR, PARENT = "gpan.role", "gpan.outcome", "gpan.error", "mlflow.parentRunId"
 TOKEN = "gpan.token"
 STATUS = {"finished": "FINISHED", "pruned": "KILLED", "interrupted": "KILLED", "failed": "FAILED"}
-OUTAGE_SECONDS = 600
 CLOSE_SECONDS = 20
+
+
+def new_client() -> MlflowClient:
+    """A client of a store that is known to exist."""
+    return MlflowClient(tracking_uri(), tracking_uri())
 
 
 def open_client() -> MlflowClient:
@@ -46,8 +50,9 @@ def open_client() -> MlflowClient:
         if uri.startswith(("postgresql", "mysql", "mssql")):  # MLflow itself would keep trying for minutes
             sqlalchemy.create_engine(uri, poolclass=sqlalchemy.NullPool).connect().close()
         with FileLock(home() / "mlflow.lock"):  # two processes that create a SQLite store both fail
-            client = MlflowClient(uri, uri)
-            client.search_experiments(max_results=1)
+            client = new_client()
+            probe = partial(client.search_experiments, max_results=1)
+            retrying(probe, BRIEF_SECONDS, lambda error: http_status(error) in PASSING_STATUS)
     except Exception as error:  # MLflow passes on the errors of whichever driver it uses
         raise InputError(
             redacted(
@@ -62,7 +67,8 @@ class Store:
 
     def __init__(self) -> None:
         self.client = open_client()
-        self.experiment_id = self._experiment(os.environ.get("MLFLOW_EXPERIMENT_NAME") or "gpan")
+        name = os.environ.get("MLFLOW_EXPERIMENT_NAME") or "gpan"
+        self.experiment_id = retrying(partial(self._experiment, name), BRIEF_SECONDS)
         self._calls: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
         self._failure: Exception | None = None
         threading.Thread(target=self._serve, daemon=True).start()
@@ -107,10 +113,11 @@ class Store:
         return Run(self, self.later(create), name)
 
     def find(self, **equal: str) -> list["Run"]:
-        """The runs with these tags (`name`, `parent`), oldest first."""
-        keys = {"name": "mlflow.runName", "parent": PARENT}
+        """The runs with this `name`, `parent`, `role` or `status`, oldest first."""
+        tags = {"name": "mlflow.runName", "parent": PARENT, "role": ROLE}
+        keys = {key: f"tags.`{tag}`" for key, tag in tags.items()} | {"status": "attributes.status"}
         assert not any(re.search("['\"\\\\]", value) for value in equal.values())
-        query = " and ".join(f"tags.`{keys[key]}` = '{value}'" for key, value in equal.items())
+        query = " and ".join(f"{keys[key]} = '{value}'" for key, value in equal.items())
         search = partial(self.client.search_runs, [self.experiment_id], query, max_results=50_000)
         found = sorted(self.later(search).result(), key=lambda run: run.info.start_time)
         return [Run(self, _done(run), run.info.run_name, resumed=True) for run in found]
@@ -135,18 +142,13 @@ class Store:
         patience = OUTAGE_SECONDS
         while entry := self._calls.get():
             call, future = entry
-            started = time.monotonic()
-            while not future.done():
-                try:
-                    future.set_result(call())
-                except Exception as error:
-                    if _passing(error) and time.monotonic() - started < patience:
-                        time.sleep(2)
-                        continue
-                    patience = 0
-                    cause = redacted(str(error).partition("\n[SQL")[0])
-                    self._failure = self._failure or TrainingError(f"MLflow failed: {cause}")
-                    future.set_exception(self._failure)
+            try:
+                future.set_result(retrying(call, patience))
+            except Exception as error:
+                patience = 0
+                cause = redacted(str(error).partition("\n[SQL")[0])
+                self._failure = self._failure or TrainingError(f"MLflow failed: {cause}")
+                future.set_exception(self._failure)
 
 
 class Run:
@@ -213,10 +215,8 @@ class Run:
     def read_json(self, name: str) -> Any:
         def read() -> bytes:
             with TemporaryDirectory() as scratch:
-                uri = tracking_uri()
-                path = download_artifacts(
-                    run_id=self.id, artifact_path=name, dst_path=scratch, tracking_uri=uri
-                )
+                uri = f"{self.found.info.artifact_uri}/{name}"
+                path = download_artifacts(uri, dst_path=scratch, tracking_uri=tracking_uri())
                 return Path(path).read_bytes()
 
         return json.loads(self.store.later(read).result())
@@ -260,12 +260,3 @@ def _done(value: T) -> Future[T]:
     future: Future[T] = Future()
     future.set_result(value)
     return future
-
-
-def _passing(error: Exception) -> bool:
-    """Whether the store may simply be down for now."""
-    if tracking_uri().startswith("sqlite"):  # a file is never down, and a full disk is not worth waiting for
-        return "database is locked" in str(error)
-    if isinstance(error, MlflowException):
-        return int(error.get_http_status_code()) in (429, 500, 502, 503, 504)
-    return isinstance(error, OSError) and error.errno is None  # the network's errors, not a full disk's

@@ -1,4 +1,4 @@
-"""One tracked run: train or resume, save, and test once."""
+"""One tracked run: train or resume, test once, bring up to date and save."""
 
 import json
 import os
@@ -12,11 +12,14 @@ from typing import Any
 
 import torch
 
+from gpan.core.contracts import Log
 from gpan.core.dataset import Dataset
 from gpan.core.errors import InputError
+from gpan.core.holdout import Holdout
 from gpan.core.trainer import steps_per_epoch
 from gpan.core.warm import inherit
-from gpan.ops.evaluate import Result, baselines, flat_baselines, measure
+from gpan.ops.evaluate import Result, flat_baselines
+from gpan.ops.finish import finish
 from gpan.ops.plan import Plan, epochs
 from gpan.ops.progress import Progress
 from gpan.ops.references import load_recommender
@@ -34,23 +37,22 @@ def train(
     request: Request, progress: Progress, within: Run | None = None, earlier: Recommender | None = None
 ) -> Result:
     """`within` makes it a child run, and `earlier` is a model to start from."""
+    request = as_begun(request)
     config, metric, asked = request.run_config(), request.goal(), request.resources
     name, out, storage = request.run_name(), request.out_folder(), Storage.open(request.storage)
-    data = request.source(config).split(config)
+    data = (log := request.source(config)).split(config)
     steps_per_epoch(len(data.train), config.train.batch_size, asked.workers)
     progress.data(data.report)
     with claimed(name, within) as store, placed(asked, progress) as (resources, on_workers):
         progress.say(f"Training {config.name} on {resources}.{resume_hint(name, within)}")
-        config = as_begun(store, name, within, request, metric)
-        run = named_run(
-            store, name, "train", data.report.fingerprint, config_identity(config, metric), within
-        )
+        digest = config_identity(config, metric)
+        run = named_run(store, name, "train", data.report.fingerprint, digest, config.flat(), within)
         plan = Plan(config, data.without_test(), metric, resources, on_workers)
         if earlier:
             run.log(tags={"gpan.warm_start": earlier.trained_on["run_id"]})
             inherit(model := plan.model(), data.vocabularies, earlier.model, earlier.vocabularies)
             plan = replace(plan, initial=model.state_dict())
-        result = complete(run, plan, data, storage.child(run.id), progress)
+        result = complete(run, plan, data, request.prepared or log, storage.child(run.id), progress)
     if out:
         load_recommender(result.model).save(out)
     return replace(result, model=str(out or result.model))
@@ -78,7 +80,9 @@ def placed(asked: Resources, progress: Progress) -> Iterator[tuple[Resources, bo
         yield resources if on_workers else here, on_workers
 
 
-def complete(run: Run, plan: Plan, data: Dataset[Any], storage: Storage, progress: Progress) -> Result:
+def complete(
+    run: Run, plan: Plan, data: Dataset[Any], source: Log | Holdout, storage: Storage, progress: Progress
+) -> Result:
     """Take `run` from wherever it stands to a saved and tested model."""
     if run.outcome == "finished":
         progress.say(f"{run.name} has already finished.")
@@ -93,26 +97,28 @@ def complete(run: Run, plan: Plan, data: Dataset[Any], storage: Storage, progres
         history, model = checkpoint.history, plan.model()
         model.load_state_dict(checkpoint.best_weights)
         del checkpoint  # the optimiser's state is twice the model's size
-        trained_on = {"run_id": run.id, "source": data.report.source, "fingerprint": data.report.fingerprint}
-        recommender = Recommender(
-            model, data.vocabularies, trained_on | ({"cut": data.cut} if data.cut else {})
-        )
-        address, location = log_model(run, recommender)
-
         torch.set_num_threads(free_cores() if plan.on_workers else plan.resources.threads)
-        tested, rivals = measure(recommender.model, data), baselines(model.task, data)
+        done = finish(model.eval(), history.best.metrics, plan, data, source, run.id, progress)
+        address, location = log_model(run, done.recommender)
         result = Result(
             run.id,
             plan.config.flat(),
-            history.best.metrics | tested,
-            rivals,
+            history.best.metrics | done.tested,
+            done.baselines,
             time.perf_counter() - started,
             location,
             address,
             run.name,
             history.examples_per_second,
+            figures=done.figures,
+            update=done.update,
         )
-        run.log(tested | {"best_epoch": history.best.number} | flat_baselines(rivals))
+        run.log(done.tested | {"best_epoch": history.best.number} | flat_baselines(done.baselines))
+        if done.update:
+            numbers = {
+                f"update/{key}": done.update[key] for key in ("examples", "before", "after", "seconds")
+            }
+            run.log(numbers, tags={"gpan.update": done.update["shipped"]})
         run.log_text(RESULT, json.dumps(asdict(result), indent=2))
     storage.clear()
     return result

@@ -13,9 +13,10 @@ from optuna.distributions import distribution_to_json
 
 from gpan.catalog.models import model_kind
 from gpan.core.config import RunConfig
-from gpan.core.contracts import Source
+from gpan.core.contracts import Log
 from gpan.core.errors import InputError, TrainingError
 from gpan.core.files import home, replacing
+from gpan.core.holdout import Holdout
 from gpan.core.trainer import steps_per_epoch
 from gpan.ops.cluster import connect
 from gpan.ops.evaluate import Result, baselines, flat_baselines
@@ -46,7 +47,7 @@ WINNER = "winner.yaml"
 
 
 def tune(request: Request, search: Search, progress: Progress, within: Run | None = None) -> Result:
-    started = time.monotonic()
+    started, request = time.monotonic(), as_begun(request)
     config, asked, deadline = request.run_config(), request.resources, started + search.seconds()
     trials = _no_trials_yet(request, search, config, progress)
     name, out, storage = request.run_name(), request.out_folder(), Storage.open(request.storage)
@@ -58,11 +59,10 @@ def tune(request: Request, search: Search, progress: Progress, within: Run | Non
         resources = cluster.provide(asked, progress, side_by_side=True)
         at_once = search.parallel or cluster.workers_that_fit(resources) // resources.workers
         space = {key: json.loads(distribution_to_json(values)) for key, values in trials.space.items()}
-        config = trials.base = as_begun(store, name, within, request, trials.metric, space)
         fixed = {key: value for key, value in config.flat().items() if key not in space}
-        settings = config_identity(config, trials.metric, space)
-        parent = named_run(store, name, "search", data.report.fingerprint, settings, within)
-        with working_on(parent, config.flat(), data.report, fixed | {"metric": trials.metric}):
+        digest, params = config_identity(config, trials.metric, space), fixed | {"metric": trials.metric}
+        parent = named_run(store, name, "search", data.report.fingerprint, digest, params, within)
+        with working_on(parent, config.flat(), data.report, params):
             parent.log(tags={"gpan.resources": resources, "gpan.space": json.dumps(space)})
             journal = Journal(parent, trials, data.report, storage.child(parent.id), progress)
             progress.say(
@@ -76,7 +76,9 @@ def tune(request: Request, search: Search, progress: Progress, within: Run | Non
                 raise TrainingError(
                     f"All {len(trials.all)} trials failed. Trial {winner.number}: {winner.error}"
                 )
-            refit = _refit(journal, winner, source, replace(asked, gpus=resources.gpus), progress)
+            refit = _refit(
+                journal, winner, request.prepared or source, replace(asked, gpus=resources.gpus), progress
+            )
             validated = baselines(request.task, data.without_test())
             result = replace(
                 refit,
@@ -112,7 +114,9 @@ def _no_trials_yet(request: Request, search: Search, config: RunConfig, progress
     )
 
 
-def _refit(journal: Journal, winner: Trial, source: Source, asked: Resources, progress: Progress) -> Result:
+def _refit(
+    journal: Journal, winner: Trial, source: Log | Holdout, asked: Resources, progress: Progress
+) -> Result:
     """Train the winner on training and validation together, for as many epochs as did best."""
     assert winner.history
     best, trials, parent = winner.history.best, journal.trials, journal.parent
@@ -120,13 +124,13 @@ def _refit(journal: Journal, winner: Trial, source: Source, asked: Resources, pr
     config = trials.base.override(
         {**winner.params, **settled, "train.epochs": best.number, "data.validation": 0}
     )
-    data = source.split(config)
+    data = (source.log if isinstance(source, Holdout) else source).split(config)
     with placed(asked, progress) as (resources, on_workers):
         progress.say(f"Refitting trial {winner.number} on training and validation, on {resources}.")
-        name = f"refit-{winner.number}"
-        run = named_run(parent.store, name, "refit", data.report.fingerprint, config_identity(config), parent)
+        name, digest = f"refit-{winner.number}", config_identity(config)
+        run = named_run(parent.store, name, "refit", data.report.fingerprint, digest, config.flat(), parent)
         plan = Plan(config, data.without_test(), trials.metric, resources, on_workers)
-        return complete(run, plan, data, journal.storage.child(name), progress)
+        return complete(run, plan, data, source, journal.storage.child(name), progress)
 
 
 def _summarise(journal: Journal, winner: Trial, result: Result) -> None:

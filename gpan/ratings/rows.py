@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gpan.core.dataset import UNKNOWN, Part, Vocabulary, hash_ids
+from gpan.core.dataset import UNKNOWN, Part, Vocabulary, hash_ids, scrambled
 
 DAY = 86_400 * 10**9
 
@@ -77,7 +77,7 @@ class Rows:
 
     def pairs(self) -> NDArray[np.uint64]:
         """A pseudo-random number for each rating, from its two ids alone: the split's only dice."""
-        return _scrambled(_scrambled(hash_ids(self.user_ids))[self.user] ^ hash_ids(self.item_ids)[self.item])
+        return scrambled(scrambled(hash_ids(self.user_ids))[self.user] ^ hash_ids(self.item_ids)[self.item])
 
     def latest(self) -> Self:
         """Each pair's latest rating (of equal times, the later row), in the order of `pairs`."""
@@ -86,9 +86,26 @@ class Rows:
         rows = rows[~pd.Index(pair).duplicated(keep="last")]
         return rows[np.argsort(rows.pairs())]
 
+    @property
+    def moments(self) -> NDArray[np.int64]:
+        """Each rating's time, or else its row."""
+        if self.time is not None:
+            return self.time
+        return np.arange(len(self)) if self.row is None else self.row
+
+    def by_place_in_history(self) -> Self:
+        """From rows in order of time: every user's first rating first, and each user's latest last.
+
+        A user's n ratings stand at even steps of 1 / n from a random start, so any share taken from the end
+        is about that share of every user's ratings.
+        """
+        place, count = pd.Series(self.user).groupby(self.user).cumcount().to_numpy(), np.bincount(self.user)
+        start = scrambled(hash_ids(self.user_ids)) / 2.0**64
+        return self[np.argsort((place + start[self.user]) / count[self.user] * (place > 0), kind="stable")]
+
     def thinned(self, share: float) -> Self:
         """Without `share` of the ratings. What a smaller share removes, a larger one removes too."""
-        return self[np.argsort(_scrambled(self.pairs()))[round(share * len(self)) :]] if share else self
+        return self[np.argsort(scrambled(self.pairs()))[round(share * len(self)) :]] if share else self
 
     def vocabularies(self) -> dict[str, Vocabulary]:
         sides = {"users": (self.user_ids, self.user), "items": (self.item_ids, self.item)}
@@ -108,10 +125,3 @@ class Rows:
         origin = None if only_known else torch.from_numpy(np.stack([order, self.user[order]], axis=1))
         user_of, item_of, rating, likes, days = (torch.from_numpy(column[order]) for column in columns)
         return Ratings(user_of, item_of, rating, likes, days, origin)
-
-
-def _scrambled(numbers: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """SplitMix64's output function, written out so that no library's upgrade can move a split."""
-    numbers = (numbers ^ (numbers >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
-    numbers = (numbers ^ (numbers >> 27)) * np.uint64(0x94D049BB133111EB)
-    return numbers ^ (numbers >> np.uint64(31))

@@ -16,7 +16,8 @@ from gpan.core.errors import TrainingError
 from gpan.core.group import Group
 from gpan.core.intervals import Outcomes
 from gpan.core.ranking import piece_rows
-from gpan.ratings.data import RatingDataConfig
+from gpan.core.scores import Scores, Shortlist
+from gpan.ratings.config import RatingDataConfig
 from gpan.ratings.metrics import Flags, Floats, best_cut, by_activity, rating_metrics
 from gpan.ratings.rows import Ratings
 
@@ -62,6 +63,7 @@ class Factors:
 
 class RatingModel(Model[Ratings]):
     task = RATINGS
+    calibrated = ("cut",)
     scale: Tensor
     """[2]: the lowest and the highest training rating."""
     mean: Tensor
@@ -131,13 +133,15 @@ class RatingModel(Model[Ratings]):
         factors = self.factors()
         fallback, rows = factors.alone[self.users :], piece_rows(self.sizes["items"])
 
-        def score(queries: Queries) -> Iterator[Tensor]:
+        everything = Shortlist.of(fallback, len(fallback))
+
+        def score(queries: Queries) -> Iterator[Scores]:
             users = self._users_of(queries)
             buffer = fallback.new_empty(min(rows, len(users)), len(fallback))
             for user in users.split(rows):
                 piece = factors.of_users(user.clamp(min=0), buffer[: len(user)])
                 piece[(user == UNKNOWN).nonzero()[:, 0]] = fallback
-                yield piece.mul_(self.spread).add_(self.mean)
+                yield Scores(piece.mul_(self.spread).add_(self.mean), everything)
 
         return score
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
+from itertools import chain
 from numbers import Real
 from pathlib import Path
 from typing import Any, Self
@@ -15,8 +16,8 @@ from torch import Tensor
 from gpan.core.contracts import Model, Scorer
 from gpan.core.dataset import UNKNOWN, Queries, Vocabulary
 from gpan.core.errors import InputError
-from gpan.core.ranking import top_k
 from gpan.recommender import folder
+from gpan.recommender.record import Record
 
 LONG = 2
 """A session of more windows than this is worth cutting short before its ids are looked up."""
@@ -26,18 +27,23 @@ class Recommender:
     """A trained model with its vocabularies. Get one from `gpan.load`."""
 
     def __init__(
-        self, model: Model[Any], vocabularies: Mapping[str, Vocabulary], trained_on: Mapping[str, Any]
+        self,
+        model: Model[Any],
+        vocabularies: Mapping[str, Vocabulary],
+        trained_on: Mapping[str, Any],
+        record: Record | None = None,
     ) -> None:
         self.model = model.cpu().eval()
         self.vocabularies = vocabularies
         self.trained_on = trained_on
+        self.record = record
 
     @classmethod
     def load(cls, path: str | Path) -> Self:
         return cls(*folder.read(Path(path)))
 
     def save(self, path: str | Path) -> None:
-        folder.write(Path(path), self.model, self.vocabularies, self.trained_on)
+        folder.write(Path(path), self.model, self.vocabularies, self.trained_on, self.record)
 
     @torch.inference_mode()
     def recommend(
@@ -52,33 +58,32 @@ class Recommender:
         """The best `k` items for each session (a list of item ids, oldest first) or each user.
 
         Returns the columns query (its position), rank (from 1), item, score and fallback (true where
-        nothing in the query is known). The filters apply before the top k, so a list is short only when
+        nothing in the query is known). An item of the query can come back as a repeat even if training never
+        saw it. The filters apply before the top k, so a list is short only when
         they leave fewer than `k` items. `exclude_seen` defaults to false for sessions and true for users.
         """
         if not isinstance(k, int | np.integer) or k < 1:
             raise InputError(f"k must be a whole number of at least 1, not {k!r}.")
         exclude_seen = self.model.task.exclude_seen if exclude_seen is None else exclude_seen
-        asked, items = (
-            self._encode(queries, None if exclude_seen else self.model.window),
-            self.vocabularies["items"],
-        )
-        barred = self._barred(allow, exclude)
-        k, rows = min(int(k), len(items)), slice(0, 0)
-        scores, best = torch.empty(len(asked), k), torch.empty(len(asked), k, dtype=torch.long)
+        asked, unknown = self._encode(queries, None if exclude_seen else self.model.window)
+        items, barred = self.vocabularies["items"], self._barred(allow, exclude, unknown)
+        k, rows = min(int(k), len(items) + min(len(unknown), self.model.window or 0)), slice(0, 0)
+        scores, best = torch.full((len(asked), k), -torch.inf), torch.empty(len(asked), k, dtype=torch.long)
         for piece in self._scorer(asked) if len(asked) else ():
             rows = slice(rows.stop, rows.stop + len(piece))
-            if barred is not None:
-                piece.masked_fill_(barred, -torch.inf)
-            if exclude_seen:
-                piece[self.model.seen(asked[rows])] = -torch.inf
-            scores[rows], best[rows] = top_k(piece, k)
+            found = piece.best(k, barred, self.model.seen(asked[rows]) if exclude_seen else None)
+            scores[rows, : found[0].shape[1]], best[rows, : found[0].shape[1]] = found
         query, place = np.nonzero(scores.numpy() > -np.inf)
+        numbers = best.numpy()[query, place]
+        ids = items.ids.take(numbers, mode="clip")
+        ids[numbers >= len(items)] = unknown[numbers[numbers >= len(items)] - len(items)]
+        known = asked.known(len(self.vocabularies[self.model.task.queries]))
         columns = {
             "query": query,
             "rank": place + 1,
-            "item": pd.array(items.ids[best.numpy()[query, place]], dtype="str"),
+            "item": pd.array(ids, dtype="str"),
             "score": scores.numpy()[query, place].astype(float),
-            "fallback": (asked.lengths == 0).numpy()[query],
+            "fallback": (known.lengths == 0).numpy()[query],
         }
         return pd.DataFrame(columns, copy=False)
 
@@ -117,28 +122,39 @@ class Recommender:
     def _numbers(self, vocabulary: str, ids: Iterable[Any], what: str) -> Tensor:
         return torch.from_numpy(self.vocabularies[vocabulary].encode(_texts(ids, what)))
 
-    def _encode(self, queries: Iterable[Any], window: int | None) -> Queries:
-        if self.model.task.queries == "users":
-            return Queries.of([[user] for user in _texts(queries, "queries")], self.vocabularies["users"])
-        what = "Each query, as in [['a', 'b'], ['c']],"
-        sessions, items = (
-            [_listed(session, what) for session in _listed(queries, "queries")],
-            self.vocabularies["items"],
+    def _encode(self, queries: Iterable[Any], window: int | None) -> tuple[Queries, NDArray[np.object_]]:
+        """The queries, and the unknown ids in them that the model can recommend as repeats."""
+        vocabulary, what = (
+            self.vocabularies[self.model.task.queries],
+            "Each query, as in [['a', 'b'], ['c']],",
         )
-        for at, session in enumerate(sessions):
-            if window and len(session) > LONG * window:  # read only its end, if that fills the window
-                end = _texts(session[-LONG * window :], what)
-                sessions[at] = end if np.count_nonzero(items.encode(end) != UNKNOWN) >= window else session
-        return Queries.of([_texts(session, what) for session in sessions], items)
+        if self.model.task.queries == "users":
+            lists = [[user] for user in _texts(queries, "queries")]
+        else:
+            lists = [_listed(session, what) for session in _listed(queries, "queries")]
+        for at, ids in enumerate(lists):
+            if window and len(ids) > LONG * window:  # read only its end, if that fills the window
+                end = _texts(ids[-LONG * window :], what)
+                ids = end if np.count_nonzero(vocabulary.encode(end) != UNKNOWN) >= window else ids
+            lists[at] = [text for text in _texts(ids, what) if text]
+        numbers, unknown = vocabulary.extend(list(chain.from_iterable(lists)))
+        asked = Queries.of(numbers, map(len, lists))
+        return (asked, unknown) if self.model.repeats_unknown else (asked.known(len(vocabulary)), unknown[:0])
 
-    def _barred(self, allow: Iterable[Any] | None, exclude: Iterable[Any] | None) -> Tensor | None:
+    def _barred(
+        self, allow: Iterable[Any] | None, exclude: Iterable[Any] | None, unknown: NDArray[np.object_]
+    ) -> Tensor | None:
+        """A flag for each item of the catalogue, and then for each of the queries' `unknown` ones."""
         if allow is None and exclude is None:
             return None
-        barred = torch.full((len(self.vocabularies["items"]) + 1,), allow is not None)
+        items = self.vocabularies["items"]
+        barred = np.full(len(items) + len(unknown), allow is not None)
         for name, ids in (("allow", allow), ("exclude", exclude)):
             if ids is not None:
-                barred[self._numbers("items", ids, name)] = name == "exclude"
-        return barred[:-1]  # the spare last place took the UNKNOWN ids
+                numbers, others = items.extend(_texts(ids, name))
+                barred[numbers[numbers < len(items)]] = name == "exclude"
+                barred[len(items) :][Vocabulary(others).encode(unknown) != UNKNOWN] = name == "exclude"
+        return torch.from_numpy(barred)
 
 
 def _listed(values: Iterable[Any], what: str) -> list[Any]:

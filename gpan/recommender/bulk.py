@@ -11,9 +11,9 @@ from pyarrow import parquet
 
 from gpan.core.errors import InputError
 from gpan.core.files import replacing
-from gpan.ingest.events import read_events
+from gpan.ingest.events import NO_ITEM, read_events
 from gpan.recommender.answers import Recommender
-from gpan.sessions.data import SessionDataConfig
+from gpan.sessions.config import SessionDataConfig
 from gpan.sessions.prepare import visits
 
 BATCH_QUERIES, BATCH_ROWS = 4096, 200_000
@@ -89,12 +89,13 @@ def _sessions(recommender: Recommender, input: str, columns: str | None) -> tupl
     np.maximum.at(latest, owners.to_numpy()[found.last_row], np.arange(len(found.sessions)))
     latest = latest[named]
     sessions = found.sessions
+    items = np.array(["" if item == NO_ITEM else item for item in sessions.ids], object)  # "" is skipped
     ends = np.cumsum(sessions.lengths)[latest]
     starts = ends - sessions.lengths[latest]
 
     def lookup(rows: slice) -> list[Any]:
         edges = zip(starts[rows], ends[rows], strict=True)
-        return [sessions.ids[sessions.clicks[start:end]].tolist() for start, end in edges]
+        return [items[sessions.clicks[start:end]].tolist() for start, end in edges]
 
     return pd.Index(pd.array(ids.take(named), dtype="str"), name=owners.name), lookup
 

@@ -1,6 +1,6 @@
 """The one saved format: a JSON manifest that names a vocabulary and safetensors weights. No pickle.
 
-The two files are named after their checksums and the manifest is replaced last, so a folder holds the
+The files are named after their checksums and the manifest is replaced last, so a folder holds the
 old model or the new one, whenever the writer dies.
 """
 
@@ -13,17 +13,19 @@ from typing import Any
 from filelock import FileLock
 from safetensors.torch import load_file
 
-from gpan.catalog.models import model_kind
+from gpan.catalog.models import configure, model_kind
 from gpan.core.checkpoint import save_tensors
 from gpan.core.contracts import Model
 from gpan.core.dataset import Vocabulary
 from gpan.core.errors import InputError
 from gpan.core.files import make_writable, replacing, sha256
+from gpan.core.learned import Learned
+from gpan.core.migrations import FORMAT
 from gpan.core.trainer import build
+from gpan.recommender.record import Record
 
-FORMAT = 2
 MANIFEST = "manifest.json"
-_OWN_FILE = re.compile(r"(weights|vocabulary)-[0-9a-f]{12}\.(safetensors|json)")
+_OWN_FILE = re.compile(r"(weights|vocabulary|record)-[0-9a-f]{12}\.(safetensors|json)")
 
 
 def check_writable(folder: Path) -> None:
@@ -34,7 +36,11 @@ def check_writable(folder: Path) -> None:
 
 
 def write(
-    folder: Path, model: Model[Any], vocabularies: Mapping[str, Vocabulary], trained_on: Mapping[str, Any]
+    folder: Path,
+    model: Model[Any],
+    vocabularies: Mapping[str, Vocabulary],
+    trained_on: Mapping[str, Any],
+    record: Record | None,
 ) -> None:
     check_writable(folder)
     with FileLock(folder / ".lock"):
@@ -42,6 +48,9 @@ def write(
         with replacing(vocabulary := folder / ".vocabulary.json") as scratch:
             scratch.write_text(json.dumps({name: known.ids.tolist() for name, known in vocabularies.items()}))
         files = {"weights": _name_by_content(weights), "vocabulary": _name_by_content(vocabulary)}
+        if record:
+            save_tensors(record.tensors(), hidden := folder / ".record.safetensors")
+            files["record"] = _name_by_content(hidden)
         manifest = {
             "gpan_format": FORMAT,
             "config": model.config.flat(),
@@ -57,8 +66,8 @@ def write(
                 path.unlink()
 
 
-def read(folder: Path) -> tuple[Model[Any], dict[str, Vocabulary], dict[str, Any]]:
-    """The model, on the CPU and ready to score; its vocabularies; and what it was trained on."""
+def read(folder: Path) -> tuple[Model[Any], dict[str, Vocabulary], dict[str, Any], Record | None]:
+    """The model, on the CPU and ready to score; its vocabularies; what it was trained on; and its record."""
     if not (folder / MANIFEST).is_file():
         raise InputError(f"{folder} is not a saved model: it has no {MANIFEST}.")
     try:
@@ -69,12 +78,16 @@ def read(folder: Path) -> tuple[Model[Any], dict[str, Vocabulary], dict[str, Any
                 "reads. Upgrade gpan."
             )
         paths = {role: _verified(folder, entry) for role, entry in manifest["files"].items()}
-        kind = model_kind(manifest["config"]["model"])
-        lacking = kind.since_format_1 if manifest["gpan_format"] == 1 else {}
-        model = build(kind, kind.defaults.override({**lacking, **manifest["config"]}), manifest["sizes"])
+        config = configure(manifest["config"]["model"], manifest["config"], format=manifest["gpan_format"])
+        model = build(model_kind(config.name), config, manifest["sizes"])
         model.load_state_dict(load_file(paths["weights"]))
         ids = json.loads(paths["vocabulary"].read_bytes())
-        return model.eval(), {name: Vocabulary(known) for name, known in ids.items()}, manifest["trained_on"]
+        trained_on = {"format": manifest["gpan_format"], **manifest["trained_on"]}
+        record = Record.of(load_file(paths["record"])) if "record" in paths else None
+        if cut := trained_on.pop("cut", None):  # up to format 2, all that a retrained model kept of its data
+            trained_on |= {"rows": cut["rows"], "window": cut["window"]}
+            record = Record(Learned(cut["trained_until"], cut["timed"]))
+        return model.eval(), {name: Vocabulary(known) for name, known in ids.items()}, trained_on, record
     except InputError:
         raise
     except (ValueError, KeyError, TypeError, AttributeError, RuntimeError) as error:

@@ -4,16 +4,17 @@ A network is too sure of what it has memorised, and knows nothing of what is in 
 it differs from log to log, so the weights are no setting.
 """
 
-from collections.abc import Iterator, Mapping
-from dataclasses import fields
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from gpan.core.contracts import Scorer
 from gpan.core.dataset import Queries
-from gpan.core.ranking import top_k
+from gpan.core.scores import NO_COLUMN, Entries, Scores, pair_keys, pairs_of
 from gpan.sessions.data import Examples
 from gpan.sessions.pairs import Counts
 
@@ -28,6 +29,7 @@ PRIOR = {
     "near_the_session": 0.1,
     "repeated_in_a_long_session": 0.0,
     "network_on_repeats": -0.2,
+    "unknown": 0.0,
 }
 """The signals, and their weights before any evidence."""
 PRIOR_STRENGTH = 10.0
@@ -57,22 +59,62 @@ def lessons(train: Examples) -> Tensor:
     return ~held_out(train)[session]
 
 
-def exam(train: Examples) -> tuple[Queries, Tensor]:
-    """The held-out prefixes and targets. A target that no other session has would be unknown in real use."""
+def exam(train: Examples, items: int, repeats_unknown: bool) -> tuple[Queries, Tensor]:
+    """The held-out prefixes and targets.
+
+    An item that no other session has would be unknown in real use. As a target it is left out, unless the
+    model `repeats_unknown`: then it is numbered as an unknown item is, and counts where it is a repeat.
+    """
     taught = train.whole()[~held_out(train)].entries()[1]
-    known = taught.bincount(minlength=int(train.targets.max()) + 1) > 0
-    fair = ~lessons(train) & known[train.targets]
-    return train.prefixes[fair], train.targets[fair]
+    known = taught.bincount(minlength=items) > 0
+    fair = ~lessons(train) & (known[train.targets] | (train.repeated & repeats_unknown))
+    prefixes, targets = train.prefixes[fair], train.targets[fair]
+    if not repeats_unknown:
+        return prefixes, targets
+    number = torch.arange(items, device=known.device) + items * ~known
+    return replace(prefixes, values=number[prefixes.values]), number[targets]
+
+
+@dataclass(frozen=True)
+class NetworkScores:
+    """A network's scores for the shortlist, and what it takes to score any other pair."""
+
+    scores: Scores
+    vectors: Tensor
+    """[queries, dim]"""
+    catalogue: Tensor
+    """[items, dim]"""
+    bonus: Entries | None
+    """To be added to the products of some pairs outside the shortlist."""
+
+    def of_pairs(self, keys: Tensor, best: Tensor) -> Tensor:
+        """The scores at ascending `pair_keys`. An unknown item gets its row's `best`."""
+        (row, item), dense = pairs_of(keys), self.scores.dense
+        column = self.scores.shortlist.column(item)
+        found = dense.view(-1).index_select(0, row * dense.shape[1] + column.clamp(min=0))
+        if len(outside := (column == NO_COLUMN).nonzero()[:, 0]):
+            row, item, last = row[outside], item[outside], len(self.catalogue) - 1
+            products = self.vectors.index_select(0, row) * self.catalogue.index_select(
+                0, item.clamp(max=last)
+            )
+            found[outside] = torch.where(item > last, best[row], products.sum(1))
+        if self.bonus:
+            wanted = pair_keys(self.bonus.row, self.bonus.item)
+            at = torch.searchsorted(keys, wanted).clamp(max=len(keys) - 1)
+            found.index_add_(0, at, self.bonus.value * (keys[at] == wanted))
+        return found
 
 
 class Blend(nn.Module):
     weights: Tensor
 
-    def __init__(self, items: int) -> None:
+    def __init__(self, items: int, repeats_unknown: bool) -> None:
         super().__init__()
-        self.register_buffer("weights", torch.tensor([*PRIOR.values()]))
+        self.prior = [weight for name, weight in PRIOR.items() if repeats_unknown or name != "unknown"]
+        self.register_buffer("weights", torch.tensor(self.prior))
         nothing = torch.zeros(items + 1).long(), torch.zeros(0).int(), torch.zeros(0, 2).half()
         self._keep(Counts(torch.zeros(items), *nothing))
+        self._others: Counts | None = None
         self.register_load_state_dict_pre_hook(_make_room)  # type: ignore[no-untyped-call]
 
     @property
@@ -80,28 +122,34 @@ class Blend(nn.Module):
         return Counts(*(self.get_buffer(spec.name) for spec in fields(Counts)))
 
     def observe(self, train: Examples) -> None:
-        sessions, items = train.whole(), len(self.counts.trend)
-        self._keep(Counts.of(sessions, items).to(self.weights.device))
-        self._others = Counts.of(sessions[~held_out(train)], items).to(self.weights.device)
+        self._keep(Counts.of(train.whole(), len(self.counts.trend)).to(self.weights.device))
+        self._others = None
 
-    def scores(self, pieces: Iterator[Tensor], queries: Queries) -> Iterator[Tensor]:
-        """The network's `pieces`, blended in place."""
-        return (piece for piece, *_ in _blended(pieces, queries, self.counts, self.weights))
+    def scorer(self, network: Callable[[Queries], Iterator[NetworkScores]]) -> Scorer:
+        """The network's scores, blended in place."""
+        counts = self.counts
+        return lambda queries: (
+            found[0] for found in _blended(network(queries), queries, counts, self.weights)
+        )
 
-    def fit(self, pieces: Iterator[Tensor], queries: Queries, targets: Tensor) -> None:
+    def fit(
+        self, pieces: Iterator[NetworkScores], queries: Queries, targets: Tensor, train: Examples
+    ) -> None:
         """Choose the weights that best pick each target out of its best candidates.
 
-        `queries` are the held-out examples, and are scored with the counts of the other sessions.
+        `queries` are the examples held out of `train`, and are scored with the counts of its other sessions.
         """
-        prior, signals, chosen, done = self.weights.new_tensor([*PRIOR.values()]), [], [], 0
-        for piece, places, values in _blended(pieces, queries, self._others, prior):
-            score, items = top_k(piece, CANDIDATES)
-            wanted = items + torch.arange(len(piece), device=piece.device)[:, None] * piece.shape[1]
-            places, order = places.sort()
-            at = torch.searchsorted(places, wanted).clamp(max=len(places) - 1)
-            rest = torch.cat(
-                [self._others.trend[items, None], values[order[at]] * (places[at] == wanted)[..., None]], 2
-            )
+        if self._others is None:
+            others = train.whole()[~held_out(train)]
+            self._others = Counts.of(others, len(self.counts.trend)).to(self.weights.device)
+        prior, trend = self.weights.new_tensor(self.prior), F.pad(self._others.trend, (0, 1))
+        signals, chosen, done = [], [], 0
+        for piece, keys, values in _blended(pieces, queries, self._others, prior):
+            score, items = piece.best(min(CANDIDATES, len(trend) - 1))
+            wanted = pair_keys(torch.arange(len(piece), device=items.device)[:, None], items)
+            at = torch.searchsorted(keys, wanted).clamp(max=len(keys) - 1)
+            own = values[at] * (keys[at] == wanted)[..., None]
+            rest = torch.cat([trend[items.clamp(max=len(trend) - 1), None], own], 2)
             network = (score - rest @ prior[1:]) / prior[0]
             found, place = (items == targets[done : done + len(piece), None]).max(1)
             signals.append(torch.cat([network[..., None], rest], 2)[found])
@@ -138,55 +186,52 @@ def likeliest(signals: Tensor, chosen: Tensor, prior: Tensor) -> Tensor:
 
 
 def _blended(
-    pieces: Iterator[Tensor], queries: Queries, counts: Counts, weights: Tensor
-) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-    """Each blended piece, the flat places in it that the session says something of, and its signals there."""
-    trend, done, scratch = counts.trend * weights[1], 0, torch.empty(0)
-    lengths = queries.lengths.clamp(1, SEEN_WINDOW).log()
-    for piece in pieces:
-        if len(scratch) < piece.numel():
-            scratch = torch.empty(piece.numel(), dtype=torch.int32, device=piece.device)
-        places, values = _signals(queries[done : done + len(piece)], counts, scratch)
-        row, repeated = places // piece.shape[1], values[:, 0]
-        behind = piece.view(-1)[places] - piece.amax(1)[row]
-        values = torch.column_stack([values, repeated * lengths[done + row], repeated * behind])
-        torch.add(trend, piece, alpha=weights[0].item(), out=piece)
-        piece.view(-1).index_add_(0, places, values.to(piece.dtype) @ weights[2:])
+    pieces: Iterator[NetworkScores], queries: Queries, counts: Counts, weights: Tensor
+) -> Iterator[tuple[Scores, Tensor, Tensor]]:
+    """Each blended piece, the ascending `pair_keys` that its sessions say something of, and their signals."""
+    items, done, lengths = len(counts.trend), 0, queries.lengths.clamp(1, SEEN_WINDOW).log()
+    trend, listed_trend = F.pad(counts.trend, (0, 1)) * weights[1], None
+    for network in pieces:
+        piece = network.scores
+        if listed_trend is None:
+            listed_trend = trend.index_select(0, piece.shortlist.items)
+        keys, values = _signals(queries[done : done + len(piece)], counts)
+        (row, item), repeated, best = pairs_of(keys), values[:, 0], piece.dense.amax(1)
+        own = network.of_pairs(keys, best)
+        more = [repeated * lengths[done + row], repeated * (own - best[row]), item >= items]
+        values = torch.column_stack([values, *more])[:, : len(weights) - 2].to(own.dtype)
+        blended = weights[0] * own + trend.index_select(0, item.clamp(max=items)) + values @ weights[2:]
+        torch.add(listed_trend, piece.dense, alpha=weights[0].item(), out=piece.dense)
         done += len(piece)
-        yield piece, places, values
+        yield piece.with_entries(Entries(row, item, blended)), keys, values
 
 
-def _signals(queries: Queries, counts: Counts, scratch: Tensor) -> tuple[Tensor, Tensor]:
+def _signals(queries: Queries, counts: Counts) -> tuple[Tensor, Tensor]:
     items = len(counts.trend)
     query, item, back = queries.last(SEEN_WINDOW).entries()
-    recency = 1 / (1 + back)
-    says = torch.stack([recency, torch.ones_like(recency)], 1) * (back < PAIR_WINDOW)[:, None]
-    says /= says.new_zeros(len(queries), 2).index_add_(0, query, says)[query]
+    recency, paired = 1 / (1 + back), (back < PAIR_WINDOW) & (item < items)
+    says = torch.stack([recency, torch.ones_like(recency)], 1) * paired[:, None]
+    says /= says.new_zeros(len(queries), 2).index_add_(0, query, says)[query].clamp(min=1e-9)
 
-    start = counts.first[item]
-    lengths = (counts.first[item + 1] - start) * (back < PAIR_WINDOW)
+    source = item.clamp(max=items - 1)
+    start = counts.first[source]
+    lengths = (counts.first[source + 1] - start) * paired
     click = torch.repeat_interleave(lengths)
-    pair = torch.arange(len(click), device=click.device) + (start + lengths - lengths.cumsum(0)).index_select(
-        0, click
-    )
-    partners = (query * items).index_select(0, click) + counts.partner.index_select(0, pair)
-    places = torch.cat([query * items + item, partners])
-
-    # Of the entries that write their number to one place, one stays: they all add up under that one.
-    numbers = torch.arange(len(places), dtype=scratch.dtype, device=places.device)
-    owner = scratch.scatter_(0, places, numbers).index_select(0, places).long()
-    stays = (owner == numbers).nonzero()[:, 0]
+    first_pair = (start + lengths - lengths.cumsum(0)).index_select(0, click)
+    pair = torch.arange(len(click), device=click.device) + first_pair
+    partners = pair_keys(query.index_select(0, click), counts.partner.index_select(0, pair))
+    keys, place = torch.cat([pair_keys(query, item), partners]).unique(return_inverse=True)
 
     def total(values: Tensor, entries: slice) -> Tensor:
-        return values.new_zeros(len(places)).index_add_(0, owner[entries], values).index_select(0, stays)
+        return values.new_zeros(len(keys)).index_add_(0, place[entries], values)
 
     own, others = slice(len(item)), slice(len(item), None)
     near, after = counts.shares.index_select(0, pair).to(says.dtype).T / SHARE_UNIT
     late, even = says.index_select(0, click).T
     times, lately = total(torch.ones_like(recency), own), total(recency, own)
-    paired = [total(share, others) * (times == 0) for share in (near * late, after * late, near * even)]
-    signals = [(times > 0).to(times.dtype), *torch.stack([3 * lately, F.relu(times - 1), *paired]).log1p()]
-    return places.index_select(0, stays), torch.stack(signals, 1)
+    shares = [total(share, others) * (times == 0) for share in (near * late, after * late, near * even)]
+    signals = [(times > 0).to(times.dtype), *torch.stack([3 * lately, F.relu(times - 1), *shares]).log1p()]
+    return keys, torch.stack(signals, 1)
 
 
 def _make_room(blend: Blend, state: Mapping[str, Tensor], prefix: str, *_: Any) -> None:

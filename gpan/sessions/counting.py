@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from scipy.sparse import csr_array
-from torch import Tensor
 
 from gpan.core.dataset import Queries
+from gpan.core.scores import Entries, Scores
 
 Matrix = csr_array
 
@@ -47,13 +47,12 @@ def only(matrix: Matrix, keep: NDArray[np.bool_]) -> Matrix:
 
 
 def above_popularity(
-    pieces: Iterator[Tensor], queries: Queries, scores: Callable[[Queries], Matrix]
-) -> Iterator[Tensor]:
+    pieces: Iterator[Scores], queries: Queries, scores: Callable[[Queries], Matrix]
+) -> Iterator[Scores]:
     """Put the items that have a score first: it is added to 1, which no share of the clicks exceeds."""
     done = 0
     for piece in pieces:
         found = scores(queries[done : done + len(piece)])
-        places = torch.from_numpy(rows_of(found) * piece.shape[1] + found.indices)
-        piece.view(-1)[places.to(piece.device)] = torch.from_numpy(1 + found.data).to(piece)
+        columns = rows_of(found), found.indices.astype(np.int64), (1 + found.data).astype(np.float32)
         done += len(piece)
-        yield piece
+        yield piece.with_entries(Entries(*(torch.from_numpy(c).to(piece.dense.device) for c in columns)))

@@ -1,9 +1,8 @@
-"""Click sessions, and their split into training, validation and test examples."""
+"""Click sessions, and the examples that are cut from them."""
 
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from itertools import chain, pairwise
 from typing import Self
 
@@ -13,45 +12,30 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gpan.core.config import DataConfig, RunConfig, setting
-from gpan.core.dataset import UNKNOWN, Dataset, Part, Queries, Report, Vocabulary, fingerprint, hash_ids
-from gpan.core.errors import InputError
-from gpan.core.holdout import Cut, Holdout, too_little
+from gpan.core.caps import cap, last_of_each
+from gpan.core.dataset import Part, Queries, Vocabulary, fingerprint, hash_ids, scrambled
+from gpan.core.learned import Events
 from gpan.sessions.sorting import stable_order
-from gpan.sessions.timeline import cut_latest
 
-SINGLE, RARE = "one-click sessions", "clicks on rare items"
-
-
-@dataclass(frozen=True)
-class SessionDataConfig(DataConfig):
-    """All but `validation` shape a raw log only: a benchmark comes prepared."""
-
-    test: float = setting(0.1, at_least=0, below=1)
-    test_days: float = setting(0.0, at_least=0)
-    idle_minutes: float = setting(30.0, above=0)
-    min_item_count: int = setting(5, at_least=1)
-    event_types: str = setting("")
-
-    @property
-    def types(self) -> list[str]:
-        """`view,cart`, or a config file's list, which arrives as its text."""
-        return [kind for part in self.event_types.split(",") if (kind := part.strip(" []'\""))]
+_PER_SESSION, _PER_CLICK = ("lengths", "origin", "owners"), ("clicks", "asked", "moments")
 
 
 @dataclass(frozen=True)
 class Examples(Part):
-    """Prefixes of sessions, without the items that the model does not know, and the click after each."""
+    """Prefixes of sessions, and the click after each. Unknown items are numbered past the catalogue."""
 
     prefixes: Queries
     targets: Tensor
-    """The next item, or UNKNOWN."""
     repeated: Tensor
     """Whether the target is in its prefix."""
     session: Tensor
 
     def __len__(self) -> int:
         return len(self.targets)
+
+    def unnamable(self, catalogue: int, repeats_unknown: bool) -> Tensor:
+        """For each example, whether a model has no way to recommend its target."""
+        return (self.targets >= catalogue) & ~(self.repeated & repeats_unknown)
 
     def whole(self) -> Queries:
         """A training part's sessions, oldest first, each with its last click."""
@@ -70,6 +54,10 @@ class Sessions:
     """For each click, whether it is an example's target. By default all are, but each session's first."""
     origin: NDArray[np.int64] | None = None
     """For ready-made examples, the visit that each was cut from."""
+    moments: NDArray[np.int64] | None = None
+    """In a raw log, each click's time in nanoseconds or, where it has `owners`, its row."""
+    owners: NDArray[np.uint64] | None = None
+    """In a raw log without times, a hash of each session's id."""
 
     @classmethod
     def of(cls, sessions: Sequence[Sequence[str]], *, last_only: bool = False) -> Self:
@@ -89,28 +77,66 @@ class Sessions:
     def cut(self, count: int) -> tuple[Self, Self]:
         """The first `count` sessions, and the rest."""
         edge = self.lengths[:count].sum()
-        return (
-            replace(self, clicks=self.clicks[:edge], lengths=self.lengths[:count]),
-            replace(self, clicks=self.clicks[edge:], lengths=self.lengths[count:]),
-        )
+        return self._take(slice(count), slice(edge)), self._take(slice(count, None), slice(edge, None))
+
+    def only(self, keep: NDArray[np.bool_]) -> Self:
+        return self if keep.all() else self._take(keep, np.repeat(keep, self.lengths))
+
+    def joined(self, later: Self) -> Self:
+        """With more sessions of the same file. All their clicks are asked."""
+        pairs = {name: (getattr(self, name), getattr(later, name)) for name in _PER_SESSION + _PER_CLICK}
+        both = {
+            name: np.concatenate(pair)
+            for name, pair in pairs.items()
+            if pair[0] is not None and name != "asked"
+        }
+        return replace(self, **both, asked=None)
 
     def without_singles(self) -> Self:
         """One click is no example: it has no prefix."""
-        longer = self.lengths > 1
-        if longer.all():
+        return self.only(self.lengths > 1)
+
+    def session_of_clicks(self) -> NDArray[np.int64]:
+        return np.repeat(np.arange(len(self)), self.lengths)
+
+    def targets(self) -> NDArray[np.bool_]:
+        """`asked`, or its default."""
+        return np.diff(self.session_of_clicks(), prepend=-1) == 0 if self.asked is None else self.asked
+
+    def capped(self, share: float) -> Self:
+        """With only the last clicks asked of any session that would have over `share` of the examples."""
+        limit = cap(self.lengths - 1, share)
+        if limit >= self.lengths.max(initial=1) - 1:
             return self
-        return replace(
-            self, clicks=self.clicks[np.repeat(longer, self.lengths)], lengths=self.lengths[longer]
-        )
+        return replace(self, asked=self.targets() & last_of_each(self.session_of_clicks(), limit))
+
+    def events(self, held_out_from: int) -> Events:
+        """A click is known by its item, the one before and its second; without times, by item and session."""
+        item, timed = hash_ids(self.ids)[self.clicks], self.moments is not None and self.owners is None
+        moments = np.arange(len(item)) if self.moments is None else self.moments
+        if timed:
+            before = np.roll(item, 1)
+            before[np.cumsum(self.lengths) - self.lengths] = 0
+            context = scrambled(before) + (moments // 10**9).view(np.uint64)
+        else:
+            owners = np.arange(len(self), dtype=np.uint64) if self.owners is None else self.owners
+            context = np.repeat(owners, self.lengths)
+        keys = scrambled(scrambled(context) ^ item)
+        held_out = np.arange(len(keys)) >= held_out_from
+        return Events(keys, moments, timed, held_out, fingerprint(keys, self.lengths))
+
+    def _take(self, sessions: slice | NDArray[np.bool_], clicks: slice | NDArray[np.bool_]) -> Self:
+        index = dict.fromkeys(_PER_SESSION, sessions) | dict.fromkeys(_PER_CLICK, clicks)
+        columns = {name: getattr(self, name) for name in index}
+        return replace(self, **{name: c[index[name]] for name, c in columns.items() if c is not None})
 
     def without_rare(self, at_least: int) -> Self:
         """Without the clicks on items that these sessions click fewer than `at_least` times."""
-        counts = np.bincount(self.clicks, minlength=len(self.ids))
-        if (counts[counts > 0] >= at_least).all():
+        if at_least == 1 or not len(self):
             return self
-        keep = (counts >= at_least)[self.clicks]
+        keep = (np.bincount(self.clicks, minlength=len(self.ids)) >= at_least)[self.clicks]
         lengths = np.add.reduceat(keep, np.cumsum(self.lengths) - self.lengths, dtype=np.int64)
-        return replace(self, clicks=self.clicks[keep], lengths=lengths)
+        return replace(self._take(slice(None), keep), lengths=lengths)
 
     def items(self) -> NDArray[np.object_]:
         """The ids that are clicked at least once."""
@@ -127,11 +153,11 @@ class Sessions:
                 session = np.repeat(np.arange(len(self)), self.lengths - 1)
                 asked = np.arange(1, len(session) + 1)
                 asked += session  # each session's first click is passed over
-            numbers = vocabulary.encode(self.ids)[self.clicks]
+            numbers = vocabulary.extend(self.ids)[0][self.clicks]
             prefixes, targets = (numbers, (ends - self.lengths)[session], asked), numbers[asked]
         visit = session if self.origin is None else self.origin[session]
         return Examples(
-            Queries.known(*prefixes) if UNKNOWN in numbers else Queries(*map(torch.from_numpy, prefixes)),
+            Queries(*map(torch.from_numpy, prefixes)),
             *map(torch.from_numpy, (targets, repeated.result()[asked], visit)),
         )
 
@@ -144,127 +170,3 @@ class Sessions:
         repeated = np.zeros(len(pairs), bool)
         repeated[order[1:][pairs[1:] == pairs[:-1]]] = True
         return repeated
-
-
-@dataclass(frozen=True)
-class SessionLog:
-    """Sessions to learn from, and later ones to test on."""
-
-    name: str
-    past: Sessions
-    test: Sessions
-    notes: Mapping[str, str] = field(default_factory=dict)
-    dropped: Mapping[str, int] = field(default_factory=dict)
-    """The rows that are in neither part, by reason."""
-    digest: str = ""
-    """The fingerprint of the events as read, where that is more than the two parts hold."""
-    raw: bool = False
-    """Rare items are still to be dropped, which only the training part may decide."""
-    moments: NDArray[np.int64] | None = None
-    """When each click of both parts came, which only retraining keeps: its time if `timed`, else its row."""
-    timed: bool = False
-
-    def holdout(self, count: int | None, window: int | None, after: int | None) -> Holdout:
-        parts = [self.past, self.test] if self.test.ids is self.past.ids else [self.past]
-        clicks, lengths = (
-            np.concatenate([s.clicks for s in parts]),
-            np.concatenate([s.lengths for s in parts]),
-        )
-        if window and not self.timed:
-            raise InputError(f"--window needs times, and {self.name} has none.")
-        moments = np.arange(len(clicks)) if self.moments is None else self.moments
-        edges, latest = cut_latest(lengths, moments, count, window, after), int(moments.max())
-        old, kept = Sessions(self.past.ids, clicks, lengths).cut(edges.first)
-        if len(kept) < 2:
-            raise too_little(self.name, "one session", window, latest)
-        past, test = kept.cut(edges.edge - edges.first)
-        log = replace(
-            self,
-            past=past,
-            test=replace(test, asked=edges.asked),
-            notes={**self.notes, "test": f"the latest {len(test):,} sessions"},
-            dropped={**self.dropped, "before the window": len(old.clicks)},
-            digest=self._fingerprint(),
-        )
-        cut = Cut(
-            count, window, len(kept.clicks), int(edges.asked.sum()), edges.trained_until, latest, self.timed
-        )
-        return Holdout(log, log.digest, cut)
-
-    def split(
-        self, config: RunConfig, vocabularies: Mapping[str, Vocabulary] | None = None
-    ) -> Dataset[Examples]:
-        share = config.data.validation
-        held_out = max(1, round(share * len(self.past))) if share else 0
-        train, val = self.past.cut(len(self.past) - held_out)
-        dropped = Counter(self.dropped)
-        if self.raw:
-            assert isinstance(config.data, SessionDataConfig)
-            least, frequent = config.data.min_item_count, train.without_rare(config.data.min_item_count)
-            kept = frequent.without_singles()
-            if train and not kept and not vocabularies:
-                raise InputError(
-                    f"{self.name}: dropping the items that are clicked fewer than {least} times leaves "
-                    f"none of the {len(train):,} training sessions. Lower data.min_item_count."
-                )
-            dropped[RARE] += len(train.clicks) - len(frequent.clicks)
-            dropped[SINGLE] += len(frequent.clicks) - len(kept.clicks)
-            train = kept
-        trained = train.items()
-        items = vocabularies["items"] if vocabularies else Vocabulary.shuffled(trained)
-        parts = {
-            "train": train.examples(items),
-            "val": val.examples(items),
-            "test": self.test.examples(items),
-        }
-        for name in ("train", "val") if share else ("train",):
-            if not parts[name] and not vocabularies:
-                raise InputError(
-                    f"{self.name}: with data.validation={share}, the {name} part has no session of two "
-                    "clicks or more. Change data.validation, or give more sessions."
-                )
-        return Dataset(
-            parts["train"],
-            parts["val"] or None,
-            parts["test"] or None,
-            {"items": items},
-            {"items": len(items), "clicks": len(train.clicks)},
-            self._report(parts, held_out, dropped, len(trained if self.raw else self.past.items())),
-        )
-
-    def _fingerprint(self) -> str:
-        return self.digest or digest_of(self.past, self.test)
-
-    def _report(
-        self, parts: Mapping[str, Examples], held_out: int, dropped: Counter[str], items: int
-    ) -> Report:
-        both = (self.past, self.test)
-        filled = {name: part for name, part in parts.items() if part}
-        notes = {
-            "validation": f"the latest {held_out:,} of {len(self.past):,} sessions" if held_out else "none",
-            "repeated targets": _shares({name: part.repeated for name, part in filled.items()}),
-            "unknown targets": _shares({name: part.targets == UNKNOWN for name, part in filled.items()}),
-        }
-        rows = sum(len(s.clicks) for s in both) + sum(self.dropped.values())
-        if self.raw:
-            notes = {"kept": f"{rows - dropped.total():,} clicks", **notes}
-        return Report(
-            task="sessions",
-            source=self.name,
-            fingerprint=self._fingerprint(),
-            rows=rows,
-            dropped=dict(+dropped),
-            items=items,
-            examples={name: len(part) for name, part in parts.items()},
-            notes={**self.notes, **notes},
-        )
-
-
-def digest_of(*parts: Sessions) -> str:
-    return fingerprint(*(hash_ids(s.ids)[s.clicks] for s in parts), *(s.lengths for s in parts))
-
-
-def _shares(flags: Mapping[str, Tensor]) -> str:
-    return ", ".join(
-        f"{name} {np.count_nonzero(flag.numpy()) / len(flag):.1%}" for name, flag in flags.items()
-    )

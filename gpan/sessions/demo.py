@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from gpan.sessions.data import SessionLog, Sessions
+from gpan.sessions.data import Sessions
+from gpan.sessions.log import SessionLog
 
 AISLES, SHELF = 40, 25
 SESSIONS, TEST_SESSIONS = 5000, 500

@@ -1,8 +1,8 @@
 """Models that turn a prefix into a vector and score each item by its product with that item's row."""
 
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import ClassVar, cast
 
 import torch
@@ -14,13 +14,16 @@ from gpan.core.dataset import Queries
 from gpan.core.dropout import Dropout
 from gpan.core.optimizer import Table
 from gpan.core.ranking import PIECE_SCORES, piece_rows
+from gpan.core.scores import Entries, Scores, Shortlist
 from gpan.sessions.batch import SessionBatch
-from gpan.sessions.blend import SEEN_WINDOW, Blend, exam, lessons
+from gpan.sessions.blend import SEEN_WINDOW, Blend, NetworkScores, exam, lessons
 from gpan.sessions.data import Examples
 from gpan.sessions.softmax import GPU_LOGITS, Bonus, Candidates, softmax_loss
 from gpan.sessions.task import SessionModel
 
 ENCODE_AT_ONCE = 1024
+AROUND = (-3, -2, -1, 1, 2, 3)
+FREQUENT_CLICKS, SMALLEST_SHORTLIST = 5, 8192
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,8 @@ class NeuralConfig(Section):
     dropout: float = setting(0.2, at_least=0, below=1)
     cosine: float = setting(12.0, at_least=0)
     blend: bool = True
+    repeat_unknown: bool = True
+    shortlist: bool = True
 
 
 @dataclass(frozen=True)
@@ -56,6 +61,7 @@ class NeuralSessionModel(SessionModel):
             "model.blend": True,
         }
     }
+    calibrated = ("blend.weights",)
     tied: ClassVar[bool] = True
     """Whether an item has one row as a click and as a candidate, or one for each."""
 
@@ -63,7 +69,8 @@ class NeuralSessionModel(SessionModel):
         super().__init__(config, sizes)
         self.shape = shape = cast(NeuralConfig, config.model)
         self.window = max(shape.window, SEEN_WINDOW) if shape.blend else shape.window
-        self.blend = Blend(sizes["items"]) if shape.blend else None
+        self.repeats_unknown = shape.blend and shape.repeat_unknown
+        self.blend = Blend(sizes["items"], self.repeats_unknown) if shape.blend else None
         self.negatives = cast(SoftmaxTrainConfig, config.train).negatives
         # Adam on the rows in use is not the papers' Adam: a rare item moves less, and hardly meets the L2.
         sparse = self.negatives > 0 and config.train.optimizer != "adam"
@@ -84,11 +91,25 @@ class NeuralSessionModel(SessionModel):
     def lessons(self, train: Examples) -> Tensor:
         return lessons(train).nonzero()[:, 0].cpu() if self.blend else super().lessons(train)
 
+    @torch.no_grad()
+    def initialize_items(self, train: Examples, new: Tensor) -> None:
+        """Each moves towards the known items that were clicked around it."""
+        session, item, _ = train.whole().entries()
+        at = new[item].nonzero()
+        around = (at + torch.tensor(AROUND)).clamp(0, len(item) - 1)
+        linked = (session[around] == session[at]) & ~new[item[around]]
+        own, other = item[at].expand_as(around)[linked], item[around][linked]
+        closeness = 1 / (around - at)[linked].abs()
+        for table in filter(None, (self.items, self.inputs)):
+            rows = table.weight
+            pulls = torch.zeros_like(rows).index_add_(0, own, _unit(rows[other]) * closeness[:, None])
+            rows[new] = 0.7 * rows[new] + _unit(pulls[new]) * rows[new].norm(dim=1, keepdim=True)
+
     def calibrate(self, train: Examples) -> None:
         if self.blend:
-            queries, targets = exam(train)
+            queries, targets = exam(train, self.sizes["items"], self.repeats_unknown)
             if queries:
-                self.blend.fit(self.network_scorer()(queries), queries, targets)
+                self.blend.fit(self.network_scorer()(queries), queries, targets, train)
 
     def forward(self, train: Examples, step: Step) -> Tensor:
         prefixes = train.prefixes[step.examples].last(self.shape.window)
@@ -113,29 +134,43 @@ class NeuralSessionModel(SessionModel):
 
     def session_scorer(self) -> Scorer:
         network, blend = self.network_scorer(), self.blend
-        return (lambda queries: blend.scores(network(queries), queries)) if blend else network
+        if blend:
+            return blend.scorer(network)
+        return lambda queries: (piece.scores for piece in network(queries))
 
-    def network_scorer(self) -> Scorer:
-        items = self._scaled(self.items.weight.detach())
+    def network_scorer(self) -> Callable[[Queries], Iterator[NetworkScores]]:
+        catalogue = self._scaled(self.items.weight.detach())
+        shortlist = Shortlist.of(self.popularity, self._shortlist_size())
+        items = catalogue.index_select(0, shortlist.items) if len(shortlist.rest) else catalogue
         rows = piece_rows(len(items), PIECE_SCORES if items.is_cpu else GPU_LOGITS)
 
         @torch.no_grad()
-        def score(queries: Queries) -> Iterator[Tensor]:
+        def score(queries: Queries) -> Iterator[NetworkScores]:
             buffer = items.new_empty(min(rows, ENCODE_AT_ONCE, len(queries)), len(items))
+            known = queries.known(len(catalogue))
             for first in range(0, len(queries), ENCODE_AT_ONCE):
-                prefixes = queries[first : first + ENCODE_AT_ONCE].last(self.shape.window)
+                prefixes = known[first : first + ENCODE_AT_ONCE].last(self.shape.window)
                 vectors, bonus = items.new_zeros(len(prefixes), self.shape.dim), None
                 if prefixes.lengths.any():
                     batch = SessionBatch.of(prefixes)
-                    vectors, bonus = self._queries(batch, self._clicks(batch, items), batch.item)
+                    vectors, bonus = self._queries(batch, self._clicks(batch, catalogue), batch.item)
                 for start in range(0, len(vectors), rows):
                     some = vectors[start : start + rows]
-                    piece = torch.mm(some, items.T, out=buffer[: len(some)])
+                    scores = Scores(torch.mm(some, items.T, out=buffer[: len(some)]), shortlist)
                     if bonus:
-                        bonus.add_to(piece, start)
-                    yield piece
+                        mine = (bonus.row >= start) & (bonus.row < start + rows) & batch.latest
+                        added = Entries(bonus.row - start, bonus.column, bonus.value)[mine]
+                        scores = scores.with_entries(added, add=True)
+                    yield NetworkScores(replace(scores, extra=None), some, catalogue, scores.extra)
 
         return score
+
+    def _shortlist_size(self) -> int:
+        """How many items the network scores for every session. The blend brings in others as they matter."""
+        if not (self.blend and self.shape.shortlist):
+            return self.sizes["items"]
+        frequent = int((self.popularity * self.sizes["clicks"] > FREQUENT_CLICKS - 0.5).sum())
+        return max(SMALLEST_SHORTLIST, 2 * frequent)
 
     def _scaled(self, rows: Tensor) -> Tensor:
         return _unit(rows) if self.shape.cosine else rows

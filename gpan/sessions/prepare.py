@@ -1,20 +1,25 @@
 """A raw table of clicks -> sessions in order of time, with the latest set aside as the test part."""
 
+from collections import Counter
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from gpan.cleaning.events import MINUTE, EventTable
+from gpan.cleaning.rules import clean
+from gpan.core.dataset import hash_ids
 from gpan.core.errors import InputError
-from gpan.sessions.data import SINGLE, SessionDataConfig, SessionLog, Sessions, digest_of
+from gpan.sessions.config import SessionDataConfig
+from gpan.sessions.data import Sessions
+from gpan.sessions.log import SINGLE, SessionLog, digest_of
 from gpan.sessions.sorting import is_sorted, stable_order
 
 Integers = NDArray[np.int64]
-MINUTE = 60 * 10**9
 
 
 @dataclass(frozen=True)
@@ -25,11 +30,9 @@ class Visits:
     last_row: NDArray[np.int32]
     """For each session, the table's row of its last click."""
     note: str
-    moments: Integers | None
-    """If they were asked for: each click's time or, without times, its row."""
 
 
-def visits(table: pd.DataFrame, idle_minutes: float, *, keep_times: bool = False) -> Visits:
+def visits(table: pd.DataFrame, idle_minutes: float) -> Visits:
     """Group the rows by `session`, or else by `user` with a cut at every longer pause.
 
     Those are numbers from 0, `item` is a categorical, and there may be a `time` and an `order`.
@@ -57,11 +60,11 @@ def visits(table: pd.DataFrame, idle_minutes: float, *, keep_times: bool = False
     with ThreadPoolExecutor(1) as pool:
         lengths = pool.submit(lambda: np.bincount(session)[session[closing]])
         grouped = stable_order(end) if steps is None else steps[stable_order(end[steps])]
-    moments = (np.arange(len(table)) if times is None else times)[rows][grouped] if keep_times else None
+    moments = (np.arange(len(table)) if times is None else times)[rows][grouped]
     # Into the order's own memory: on a large log, fresh memory costs more than the work does.
     grouped[:] = items.codes.to_numpy()[rows][grouped]
-    sessions = Sessions(items.categories.to_numpy(object), grouped, lengths.result())
-    return Visits(sessions, moment[rows][closing], note, moments)
+    sessions = Sessions(items.categories.to_numpy(object), grouped, lengths.result(), moments=moments)
+    return Visits(sessions, moment[rows][closing], note)
 
 
 def _cut_at_pauses(user: NDArray[Any], times: Integers, pause: float) -> NDArray[np.int32]:
@@ -74,48 +77,54 @@ def _cut_at_pauses(user: NDArray[Any], times: Integers, pause: float) -> NDArray
 
 
 def prepare(
-    name: str,
-    table: pd.DataFrame,
+    table: EventTable,
     config: SessionDataConfig,
-    test: pd.DataFrame | None = None,
+    test: EventTable | None = None,
     dropped: Mapping[str, int] | None = None,
     notes: Mapping[str, str] | None = None,
-    *,
-    keep_times: bool = False,
 ) -> SessionLog:
-    """Drop one-click sessions and set the test part aside. Rare items go later, once training is known."""
-    found = visits(table, config.idle_minutes, keep_times=keep_times)
-    parts = [found.sessions] + ([] if test is None else [visits(test, config.idle_minutes).sessions])
-    digest = digest_of(*parts)
-    longer = [part.without_singles() for part in parts]
-    for part, what in zip(longer, (name, "the test data"), strict=False):
-        if not part:
-            remedy = (
-                "Check the session column (--columns)" if "session" in table else "Raise data.idle_minutes"
-            )
-            raise InputError(f"Dropping one-click sessions leaves nothing of {what}. {remedy}.")
-    times = table["time"].to_numpy() if "time" in table else None
+    """Clean the rows, drop one-click sessions and set the test part aside."""
+    dropped, notes, whole, parts = Counter(dropped), dict(notes or {}), [], []
+    for given in [table] if test is None else [table, test]:
+        cleaned = clean(given, config)
+        dropped.update(cleaned.dropped)
+        notes |= {"test " * (given is test) + rule: note for rule, note in cleaned.notes.items()}
+        whole.append(found := visits(cleaned.table.rows, config.idle_minutes))
+        parts.append(_identified(found, cleaned.table).without_singles())
+        dropped[SINGLE] += len(found.sessions) - len(parts[-1])
+        if not parts[-1]:
+            by_id = given.owner_role == "session"
+            remedy = "Check the session column (--columns)" if by_id else "Raise data.idle_minutes"
+            raise InputError(f"Dropping one-click sessions leaves nothing of {given.name}. {remedy}.")
+    times = [None if part.owners is not None else part.moments for part in parts]
     if test is None:
-        ends = None if times is None else times[found.last_row[found.sessions.lengths > 1]]
-        held_out, how = _latest(name, len(longer[0]), ends, config)
-        past, later = longer[0].cut(len(longer[0]) - held_out)
+        ends = None if times[0] is None else times[0][np.cumsum(parts[0].lengths) - 1]
+        held_out, how = _latest(table.name, len(parts[0]), ends, config)
+        past, later = parts[0].cut(len(parts[0]) - held_out)
     else:
-        (past, later), how = longer, f"{len(longer[1]):,} sessions, given ready-made"
-        if times is not None and "time" in test and test["time"].max() <= times.max():
+        (past, later), how = parts, f"{len(parts[1]):,} sessions, given ready-made"
+        if times[0] is not None and times[1] is not None and times[1].max() <= times[0].max():
             how += "; they end no later than the training data, so the result may be too good"
-    lengths = found.sessions.lengths
-    singles = sum(map(len, parts)) - len(past) - len(later)
+    count = len(past) + len(later) + dropped[SINGLE]
     return SessionLog(
-        name,
+        table.name,
         past,
-        later,
-        {**(notes or {}), "sessions": f"{sum(map(len, parts)):,}, {found.note}", "test": how},
-        dropped={**(dropped or {}), SINGLE: singles},
-        digest=digest,
+        later.capped(config.max_share),
+        {**notes, "sessions": f"{count:,}, {whole[0].note}", "test": how},
+        dropped,
+        digest_of(*(found.sessions for found in whole)),
         raw=True,
-        moments=None if found.moments is None else found.moments[np.repeat(lengths > 1, lengths)],
-        timed=times is not None,
+        max_share=config.max_share,
+        cleaned=tuple(cleaned.dropped),
     )
+
+
+def _identified(found: Visits, table: EventTable) -> Sessions:
+    """Without times, only its id tells a session that a model has learned from a new one."""
+    if table.times is not None:
+        return found.sessions
+    owners = table.owner_ids.take(table.owners[found.last_row])
+    return replace(found.sessions, owners=hash_ids(owners.to_numpy(object)))
 
 
 def _latest(name: str, count: int, ends: Integers | None, config: SessionDataConfig) -> tuple[int, str]:

@@ -7,13 +7,14 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from gpan.core.config import RunConfig
 from gpan.core.contracts import Metrics, Model, Scorer, Task
-from gpan.core.dataset import UNKNOWN, Queries
+from gpan.core.dataset import Queries
 from gpan.core.group import Group
 from gpan.core.intervals import Outcomes
-from gpan.core.ranking import top_k
+from gpan.core.scores import NO_COLUMN, Scores
 from gpan.sessions.data import Examples
 
 CUTOFF = 20
@@ -55,15 +56,21 @@ class SessionModel(Model[Examples]):
 
     @abstractmethod
     def session_scorer(self) -> Scorer:
-        """As `scorer`, but whatever it gives an empty session is replaced."""
+        """As `scorer`, but the catalogue's scores for a session with no known item are replaced.
+
+        Its queries hold unknown items only if the model `repeats_unknown`.
+        """
 
     def scorer(self) -> Scorer:
         score = self.session_scorer()
 
-        def with_fallback(queries: Queries) -> Iterator[Tensor]:
-            empty, done = queries.lengths == 0, 0
-            for piece in score(queries):
-                piece[empty[done : done + len(piece)].nonzero()[:, 0]] = self.popularity
+        def with_fallback(queries: Queries) -> Iterator[Scores]:
+            known, done = queries.known(self.sizes["items"]), 0
+            for piece in score(queries if self.repeats_unknown else known):
+                if (empty := known[done : done + len(piece)].lengths == 0).any():
+                    piece.dense[empty.nonzero()[:, 0]] = self.popularity[piece.shortlist.items]
+                    if own := piece.extra:  # such a session's own items come first, in the model's order
+                        own.value.copy_(torch.where(empty[own.row], 2 + F.softsign(own.value), own.value))
                 done += len(piece)
                 yield piece
 
@@ -74,31 +81,33 @@ class SessionModel(Model[Examples]):
 
     @torch.no_grad()
     def rank(self, part: Examples, group: Group) -> Ranked:
-        mine = group.share(len(part))
+        mine, catalogue = group.share(len(part)), self.sizes["items"]
         prefixes, targets = part.prefixes[mine], part.targets[mine]
-        has_loss = (targets != UNKNOWN) & (prefixes.lengths > 0)
-        gives_logits = bool(list(self.parameters()))
+        gives_logits, has_input = bool(list(self.parameters())), prefixes.known(catalogue).lengths > 0
         ranks = self.popularity.new_zeros(len(targets))
-        shown = torch.zeros_like(self.popularity, dtype=torch.long)
+        shown = ranks.new_zeros(catalogue + 1, dtype=torch.long)  # the last place takes the unknown items
         loss = self.popularity.new_zeros(2, dtype=torch.float64)
         rows = slice(0, 0)
         for scores in self.scorer()(prefixes):
             rows = slice(rows.stop, rows.stop + len(scores))
-            best, items = top_k(scores, CUTOFF)
-            hit, place = (items == targets[rows, None]).max(1)
+            best, items = scores.best(CUTOFF)
+            listed = best > -torch.inf
+            hit, place = ((items == targets[rows, None]) & listed).max(1)
             ranks[rows] = torch.where(hit, place + 1, torch.inf)
-            shown.index_add_(0, items.flatten(), torch.ones_like(items).flatten())
+            shown.index_add_(0, items.flatten().clamp(max=catalogue), listed.flatten().long())
             if gives_logits:
-                own = scores.sub_(best[:, :1]).gather(1, targets[rows, None].clamp(min=0))[:, 0]
-                losses = (scores.exp_().sum(1).log() - own)[has_loss[rows]]
-                loss += torch.stack([losses.double().sum(), has_loss[rows].sum()])
-        return Ranked(group.gather(ranks, len(part)), group.sum_(shown), group.sum_(loss))
+                column = scores.shortlist.column(targets[rows])
+                own = scores.dense.sub_(best[:, :1]).gather(1, column[:, None].clamp(min=0))[:, 0]
+                losses = (scores.dense.exp_().sum(1).log() - own)[has_input[rows] & (column != NO_COLUMN)]
+                loss += torch.stack([losses.double().sum(), loss.new_tensor(len(losses))])
+        return Ranked(group.gather(ranks, len(part)), group.sum_(shown)[:-1], group.sum_(loss))
 
     def examine(self, part: Examples) -> tuple[Metrics, dict[str, Outcomes]]:
         ranked = self.rank(part, Group())
         metrics, reciprocal = self._metrics(part, ranked), 1 / ranked.ranks.double().numpy()
+        unknown = (part.targets >= self.sizes["items"]).double().mean().item()
         return metrics, {
-            name: Outcomes(values, part.session.numpy(), metrics["unknown_targets"])
+            name: Outcomes(values, part.session.numpy(), unknown)
             for name, values in (("hit_at_20", np.ceil(reciprocal)), ("mrr_at_20", reciprocal))
         }
 
@@ -108,7 +117,9 @@ class SessionModel(Model[Examples]):
     def _metrics(self, part: Examples, ranked: Ranked) -> Metrics:
         metrics = rank_metrics(ranked.ranks)
         metrics["coverage_at_20"] = (ranked.shown > 0).double().mean().item()
-        metrics["unknown_targets"] = (part.targets == UNKNOWN).double().mean().item()
+        metrics["unknown_targets"] = (
+            part.unnamable(self.sizes["items"], self.repeats_unknown).double().mean().item()
+        )
         if ranked.loss[1]:
             metrics["loss"] = (ranked.loss[0] / ranked.loss[1]).item()
         for kind, chosen in (("repeated", part.repeated), ("new", ~part.repeated)):

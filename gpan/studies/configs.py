@@ -2,9 +2,10 @@
 
 from collections.abc import Collection, Mapping
 
-from gpan.catalog.models import configure, model_kind
+from gpan.catalog.models import DEFAULT_PRESET, configure, model_kind
 from gpan.core.config import RunConfig
 from gpan.core.errors import InputError, unknown
+from gpan.core.migrations import FORMAT
 from gpan.studies.designs import Study
 
 
@@ -14,6 +15,7 @@ def variant_configs(
     preset: str | None,
     from_file: Mapping[str, object],
     given: Mapping[str, object],
+    format: int = FORMAT,
 ) -> dict[str, RunConfig]:
     """By label, for the variants of `models`.
 
@@ -21,7 +23,7 @@ def variant_configs(
     A file that names a model is for that model alone, but for its seed and data keys: all sit one exam.
     """
     kinds = {variant.model: model_kind(variant.model) for variant in study.variants}
-    presets = dict.fromkeys(name for kind in kinds.values() for name in kind.presets)
+    presets = {DEFAULT_PRESET, *(name for kind in kinds.values() for name in kind.presets)}
     if preset and preset not in presets:
         raise unknown("preset", preset, presets)
     owner = from_file.get("model")
@@ -42,7 +44,10 @@ def variant_configs(
         own = {k: v for k, v in {**filed, **given}.items() if k in kind.defaults.flat()}
         try:
             configs[variant.label] = configure(
-                variant.model, {**own, **variant.overrides}, preset if preset in kind.presets else None
+                variant.model,
+                {**own, **variant.overrides},
+                preset if preset in kind.presets else None,
+                format,
             )
         except InputError as error:
             raise InputError(f"For {variant.model}: {error}") from error

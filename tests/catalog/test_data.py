@@ -93,6 +93,6 @@ def test_wrong_data(data, config, options, message):
 @pytest.mark.parametrize("config", [POP, MEAN], ids=["sessions", "ratings"])
 def test_credentials_in_a_url_reach_no_report(clicks, config):
     url = "memory://ann:hunter2@bucket/log.csv"
-    fsspec.filesystem("memory").pipe(url, clicks.assign(rating=3).to_csv().encode())
+    fsspec.filesystem("memory").pipe(url, clicks.assign(rating=1 + clicks.index % 5).to_csv().encode())
     found = report(url, config)
     assert found.source == "memory://bucket/log.csv" and "hunter2" not in str(found)

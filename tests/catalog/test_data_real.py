@@ -58,7 +58,7 @@ def test_every_session_of_a_raw_log(real_data, file, reader, session, item, orde
     rows = reader(path).sort_values(order, kind="stable")
     for key, click in zip(rows[session], rows[item], strict=True):
         expected[key] = [*expected.pop(key, []), str(click)]
-    past = load(path, configure("pop", {"data.test": 0})).past
+    past = load(path, configure("pop", {"data.test": 0, "data.duplicates": "keep"})).past
     found = [part.tolist() for part in np.split(past.ids[past.clicks], np.cumsum(past.lengths)[:-1])]
     assert infer_task(path) == "sessions"
     assert found == [clicks for clicks in expected.values() if len(clicks) > 1]

@@ -1,3 +1,6 @@
+import json
+import subprocess
+import time
 from contextlib import closing
 from itertools import count
 
@@ -7,27 +10,25 @@ import pytest
 
 import gpan
 from gpan.catalog.models import configure
+from gpan.core.intervals import Outcomes
+from gpan.ops.places import tracking_uri
 from gpan.ops.request import only_one
+from gpan.ops.retraining import gate
 from gpan.ops.retraining.registry import PASSED, Registry
 from gpan.ops.runs import log_model
-from gpan.ops.tracking import Store, open_client
-from gpan.ratings.demo import generated
-from tests.commands import QUICK
-from tests.toys import recommender, walks
+from gpan.ops.tracking import PARENT, Store, open_client
+from gpan.sessions.task import SESSIONS
+from tests.commands import BIN, QUICK
+from tests.logs import DAY, day, stars, visitor
+from tests.toys import recommender
 
-DAY = 86_400
 NAMES = (f"shop{number}" for number in count())
 GOOD = [*QUICK, "--set=train.lr=0.02", "--set=train.batch_size=128"]
 ALONE = "--set=model.blend=false"  # or the counts would make up for a poor network
 
 
-def day(number, sessions=400, first_item=0):
-    rows = [
-        (f"{number}-{s}", int(item) + first_item, 1_700_000_000 + number * DAY + s * 100 + click)
-        for s, items in enumerate(walks(sessions, 60 + 5 * number, seed=number))
-        for click, item in enumerate(items)
-    ]
-    return pd.DataFrame(rows, columns=["session", "item", "time"])
+def outcome(decision):
+    return decision["decision"], decision["version"], decision["champion"]
 
 
 @pytest.fixture
@@ -59,46 +60,169 @@ def test_a_good_model_is_promoted_with_its_evidence_and_can_be_rolled_back(shop,
     run = open_client().get_run(second["run_id"])
     assert (run.data.tags["gpan.role"], run.data.tags["gpan.promoted"]) == ("retrain", "True")
     assert run.data.metrics["gain/recent/low"] > 0
-    assert 1 < float(second["lag"].removesuffix(" hours")) < 3
+    assert (second["lag_seconds"], run.data.metrics["lag_seconds"]) == (0, 0)
+    assert second["data_age_seconds"] == pytest.approx(time.time() - day(1)["time"].max(), abs=120)
+    health = {
+        name: run.data.metrics[f"log/{name}"] for name in ("rows", "duplicates", "repeats", "unknown_items")
+    }
+    assert health == pytest.approx(
+        {"rows": len(day(0)) + len(day(1)), "duplicates": 0, "repeats": 0.2, "unknown_items": 5 / 65},
+        abs=0.06,
+    )
     measured = open_client().get_run(shop.champion().trained_on["run_id"]).data.metrics["test/mrr_at_20"]
     assert measured == pytest.approx(second["metrics"]["holdout/mrr_at_20"])
 
     assert cli.json("rollback", shop.name) == {"version": 1, "was": 2}
     assert shop.champion().trained_on == first.trained_on
     assert "replaced no champion" in cli.refusal("rollback", shop.name)
-    again = shop.retrain([day(0), day(1)])
-    assert (again["promoted"], again["version"], again["champion"]) == (False, None, 1)
-    assert "unchanged" in again["reason"]
+    assert outcome(shop.retrain([day(0), day(1)])) == ("unchanged", None, 1)
+
+
+def test_a_rollback_holds_until_a_version_is_promoted_by_hand(shop, cli):
+    shop.retrain([day(0), day(1)])
+    cli.text("rollback", shop.name)
+    held = shop.retrain([day(0), day(1), day(2, 1)])
+    assert (outcome(held), held["lag_seconds"] > DAY) == (("held", 3, 1), True)
+    assert (
+        gpan.load(f"models:/{shop.name}/latest").trained_on == gpan.load(f"models:/{shop.name}/3").trained_on
+    )
+    assert "no version 9" in cli.refusal("promote", shop.name, 9)
+    assert "is registered" in cli.refusal("promote", "nobody")
+    assert cli.json("promote", shop.name) == {"version": 3, "was": 1}
+    assert outcome(shop.retrain([day(0), day(1), day(2)])) == ("promoted", 4, 4)
+    assert cli.json("promote", shop.name, 3) == {"version": 3, "was": 4}
+    assert [cli.json("rollback", shop.name)["version"] for _ in range(3)] == [4, 3, 1]
 
 
 def test_a_model_that_is_no_better_than_the_baselines_or_worse_than_the_champion_is_kept_out(shop):
     noise = day(1).assign(item=np.random.default_rng(0).permutation(day(1)["item"]))
-    shuffled = shop.retrain([day(0), noise])
-    assert (shuffled["promoted"], shuffled["version"], shuffled["champion"]) == (False, 2, 1)
-    assert "does not clearly beat" in shuffled["reason"]
-    weaker = shop.retrain([day(0)], "--set=train.lr=0.004", ALONE)
-    assert (weaker["promoted"], weaker["champion"]) == (False, 1)
-    assert "worse than the champion" in weaker["reason"]
-    assert shop.retrain([day(0)], "--set=train.lr=0.004", ALONE, "--margin=0.9")["promoted"]
+    assert outcome(shop.retrain([day(0), noise])) == ("below_baseline", 2, 1)
+    weaker = shop.retrain([day(0)], "--set=train.lr=0.004", ALONE, "--margin=0.9")
+    assert outcome(weaker) == ("worse_than_champion", 3, 1)
+    assert weaker["metrics"]["holdout/champion/mrr_at_20"] == shop.first["metrics"]["holdout/mrr_at_20"]
+
+
+@pytest.mark.parametrize(
+    ("loss", "noise", "code"),
+    [(0.005, 0.001, "worse_than_champion"), (0.005, 0.2, "promoted"), (0.03, 1, "worse_than_champion")],
+)
+def test_a_challenger_may_trail_neither_clearly_nor_by_over_the_margin(loss, noise, code):
+    def outcomes(values):
+        return Outcomes(np.resize(values, 400), np.arange(400), 0.0)
+
+    challenger = outcomes([0.8 - loss - noise, 0.8 - loss + noise])
+    assert gate.judge(SESSIONS, challenger, {"pop": outcomes(0.0)}, outcomes(0.8), 0.02).code == code
+
+
+def test_dirt_changes_neither_the_evidence_nor_the_decision(shop):
+    worse = ["--set=train.lr=0.002", ALONE]
+    clean = shop.retrain([day(0), day(1)], *worse)
+    dirt = [
+        visitor("f5", 5000, DAY + 40_000, 2, items=1),
+        day(1, 80).assign(session="null"),
+        day(2, 100).assign(time=lambda rows: rows["time"] + 900 * DAY),
+    ]
+    dirty = shop.retrain([day(0), day(1), day(1), *dirt], *worse, "--margin=0.021")
+    assert clean["decision"] == dirty["decision"] == "worse_than_champion"
+    assert {k: v for k, v in dirty["metrics"].items() if "log/" not in k} == pytest.approx(
+        {k: v for k, v in clean["metrics"].items() if "log/" not in k}
+    )
+    assert (dirty["metrics"]["log/bots"], dirty["metrics"]["log/duplicates"]) == (5000, len(day(1)))
 
 
 def test_collapsed_data_trains_nothing_unless_the_change_is_meant(shop):
-    for days, cause in (([day(1, sessions=150)], "rows"), ([day(1, first_item=1000)], "never saw")):
-        kept = shop.retrain(days)
-        assert (kept["promoted"], kept["version"], kept["champion"]) == (False, None, 1)
-        assert cause in kept["reason"]
+    for days, code in (([day(1, sessions=150)], "data_shrank"), ([day(1, first_item=1000)], "items_changed")):
+        assert outcome(shop.retrain(days)) == (code, None, 1)
     assert shop.retrain(days, "--accept-change")["promoted"]
 
 
-def test_the_champion_is_never_judged_on_what_it_trained_on(shop):
-    assert "no event later" in shop.retrain([day(0, sessions=300)])["reason"]
-    wider = shop.retrain([day(0)], "--holdout=600", "--margin=0.9")
-    assert wider["metrics"]["holdout/examples"] == shop.first["metrics"]["holdout/examples"] < 600
+def test_a_champion_of_wrong_times_is_named_and_can_be_replaced(shop):
+    ahead = day(1).assign(time=lambda rows: rows["time"] + 20_000 * DAY)
+    assert outcome(shop.retrain([ahead])) == ("data_in_future", None, 1)
+    assert shop.retrain([ahead], "--accept-change")["promoted"]
+    mended = shop.retrain([day(0), day(1)])
+    assert (outcome(mended), mended["lag_seconds"]) == (("data_ends_early", None, 2), -20_000 * DAY)
+    assert outcome(shop.retrain([day(0), day(1)], "--accept-change")) == ("promoted", 3, 3)
+    assert outcome(shop.retrain([day(0), day(1), day(2)])) == ("promoted", 4, 4)
 
 
-def test_a_short_last_day_does_not_shrink_the_holdout(shop):
-    decision = shop.retrain([day(0), day(1, sessions=3)])
-    assert decision["metrics"]["holdout/examples"] >= shop.first["metrics"]["holdout/examples"]
+def test_the_champion_is_never_judged_on_what_it_has_learned(shop):
+    assert outcome(shop.retrain([day(0)[10:]])) == ("no_new_events", None, 1)
+    assert outcome(shop.retrain([day(0), day(1, sessions=3)])) == ("too_few_events", None, 1)
+    new, first = day(1, sessions=30), shop.champion()
+    evidence = shop.retrain([day(0), new], "--holdout=600")["metrics"]
+    assert evidence["holdout/examples"] == len(new) - 30
+    assert first.trained_on["until"] == pd.Timestamp(day(0)["time"].max(), unit="s", tz="UTC").isoformat()
+
+
+def test_without_times_the_newest_rows_may_come_first(cli, tmp_path):
+    name, new = next(NAMES), day(1, 60)
+    for table in (day(0), pd.concat([day(0), new])):
+        table[::-1].drop(columns="time").to_csv(tmp_path / "log.csv", index=False)
+        decision = cli.json(
+            "retrain", name, "--data", tmp_path / "log.csv", "--model=itemknn", "--holdout=500"
+        )
+    assert (decision["metrics"]["holdout/examples"], decision["lag_seconds"]) == (len(new) - 60, None)
+
+
+def test_an_export_that_stops_gets_a_run_a_code_and_with_a_limit_a_failure(shop, cli, tmp_path):
+    again = shop.retrain([day(0)])
+    assert outcome(again) == ("unchanged", None, 1)
+    assert again["run_id"] != shop.first["run_id"]
+    assert open_client().get_run(again["run_id"]).data.metrics["data_age_seconds"] > 365 * DAY
+    command = ["retrain", shop.name, "--data", tmp_path / "log.csv", "--json"]
+    status, out, err = cli.run(*command, "--max-age=36h")
+    assert (status, json.loads(out)["decision"], "--max-age allows 36h" in err) == (1, "stale_data", True)
+    assert cli.run(*command, "--max-age=36500d")[0] == 0
+
+
+def test_what_the_user_chose_is_kept_and_nothing_else(shop, cli, tmp_path):
+    def promoted(*flags):
+        cli.text("promote", shop.name, shop.retrain([day(0)], *flags)["version"])
+        return shop.champion().model.config
+
+    (tuned := tmp_path / "winner.yaml").write_text(
+        "model: gpan\nmodel.dropout: 0.1\nmodel.cosine: 12\nseed: 3"
+    )
+    promoted("--set=data.idle_minutes=45", "--config", tuned)
+    data = {"data.idle_minutes": 45, "seed": 3, "data.validation": 0}
+    mine = data | dict(flag.removeprefix("--set=").split("=") for flag in GOOD if "=" in flag)
+    mine["train.epochs"] = 1
+    assert promoted("--set=train.epochs=1") == configure("gpan", mine | {"model.dropout": 0.1})
+    assert promoted("--model=narm") == configure("narm", mine)
+    assert promoted("--preset=recipe") == promoted("--margin=0.3") == configure("narm", mine, "recipe")
+    assert promoted("--preset=default", "--margin=0.4") == configure("narm", mine)
+    assert promoted("--model=itemknn").data.idle_minutes == 45
+
+
+def test_a_deleted_name_or_a_purged_champion_starts_again(shop, cli):
+    client = open_client()
+    client.delete_registered_model(shop.name)
+    first = shop.retrain([day(0)], "--model=gpan", *GOOD)
+    assert outcome(first) == ("promoted", 1, 1)
+    trained = shop.champion().trained_on["run_id"]
+    for run_id in (trained, first["run_id"]):
+        client.delete_run(run_id)
+    store = ["--backend-store-uri", tracking_uri(), "--tracking-uri", tracking_uri()]
+    subprocess.run([BIN / "mlflow", "gc", *store, "--run-ids", f"{trained},{first['run_id']}"], check=True)
+    assert "Cannot get" in cli.refusal("recommend", f"models:/{shop.name}@champion", "3")
+    assert outcome(shop.retrain([day(0)])) == ("promoted", 2, 2)
+    assert shop.champion().model.config.model.dim == 16
+    assert "Cannot get" in cli.refusal("rollback", shop.name)
+
+
+def test_the_runs_of_a_killed_retraining_are_closed_the_next_night(shop):
+    with closing(Store()) as store:
+        killed = store.start(f"{shop.name}-0123456789", "retrain", {})
+        search = store.start("challenger", "search", {PARENT: killed.id})
+        runs = killed, search, store.start("trial-0", "trial", {PARENT: search.id})
+        other = store.start(f"{shop.name}-x-0123456789", "retrain", {})
+        store.flush()
+    shop.retrain([day(0)])
+    assert [open_client().get_run(run.id).info.status for run in (*runs, other)] == ["KILLED"] * 3 + [
+        "RUNNING"
+    ]
+    open_client().set_terminated(other.id)
 
 
 def test_a_window_starts_from_the_champions_weights(shop):
@@ -108,11 +232,11 @@ def test_a_window_starts_from_the_champions_weights(shop):
     assert warm["metrics"]["holdout/examples"] < 200
 
 
-def test_a_stray_time_that_empties_the_window_is_named(shop, cli, tmp_path):
-    pd.concat([day(0), day(1, sessions=1).assign(time=4_000_000_000)]).to_csv(
-        tmp_path / "log.csv", index=False
-    )
-    assert "2096-10-02" in cli.refusal("retrain", shop.name, "--data", tmp_path / "log.csv", "--window=30d")
+def test_a_stray_time_that_is_kept_and_empties_the_window_is_named(shop, cli, tmp_path):
+    stray = day(1, sessions=1).assign(time=4_000_000_000)
+    pd.concat([day(0), stray]).to_csv(tmp_path / "log.csv", index=False)
+    flags = ["--data", tmp_path / "log.csv", "--window=30d", "--set=data.stray_times=keep"]
+    assert "2096-10-02" in cli.refusal("retrain", shop.name, *flags)
 
 
 def test_a_searchs_config_trains_on_all_but_the_holdout(shop, tmp_path):
@@ -121,7 +245,7 @@ def test_a_searchs_config_trains_on_all_but_the_holdout(shop, tmp_path):
     assert shop.champion().model.config.data.validation == 0
 
 
-def test_evaluate_tests_a_retrained_model_only_on_what_it_has_not_learned(shop, cli, tmp_path):
+def test_evaluate_gives_a_retrained_models_holdout_figures_on_its_own_data(shop, cli, tmp_path):
     decision = shop.retrain([day(0), day(1)], "--holdout=100", "--margin=0.5")
     result = cli.json("evaluate", f"models:/{shop.name}@champion", "--data", tmp_path / "log.csv")
     assert result["metrics"]["test/mrr_at_20"] == pytest.approx(decision["metrics"]["holdout/mrr_at_20"])
@@ -144,32 +268,24 @@ def test_another_machine_on_the_same_run_cannot_touch_the_champions_files(shop):
 
 @pytest.mark.parametrize("timed", [True, False])
 def test_ratings_are_retrained_on_their_latest_rows(cli, tmp_path, timed):
-    rows = generated(6000, 200, 80)
-    table = pd.DataFrame({"user": rows.user, "item": rows.item, "rating": rows.rating}).sample(
-        frac=1, random_state=0
-    )
-    table = table.drop_duplicates(["user", "item"]).assign(
-        time=lambda t: 1_700_000_000 + 60 * np.arange(len(t))
-    )
+    table = stars()
     name, decisions = next(NAMES), []
     for size, flags in (
         (3000, ["--model=mf"]),
-        (3100, ["--warm", "--holdout=600", "--margin=0.1"]),
+        (3400, ["--warm", "--holdout=600", "--margin=0.1"]),
         (2000, []),
     ):
         table[:size].iloc[:, : 3 + timed].to_csv(tmp_path / "ratings.csv", index=False)
         decisions.append(cli.json("retrain", name, "--data", tmp_path / "ratings.csv", "--cpus=1", *flags))
-        if size == 3100:
-            held = table[2700:3100]  # the first champion trained on all before
-            for version, key in ((1, "holdout/champion/rmse"), (2, "holdout/rmse")):
-                errors = (
-                    gpan.load(f"models:/{name}/{version}").predict(held["user"], held["item"])
-                    - held["rating"]
-                )
-                assert decisions[-1]["metrics"][key] == pytest.approx((errors**2).mean() ** 0.5)
+        if size == 3400:
+            held = table[3000:3400]  # the first champion has learned all before
+            errors = gpan.load(f"models:/{name}/1").predict(held["user"], held["item"]) - held["rating"]
+            assert decisions[-1]["metrics"]["holdout/champion/rmse"] == pytest.approx(
+                (errors**2).mean() ** 0.5
+            )
     assert [decision["promoted"] for decision in decisions] == [True, True, False]
-    assert decisions[1]["lag"] == ("6.7 hours" if timed else "400 events")
-    assert "no event later" in decisions[2]["reason"]
+    assert decisions[1]["lag"] == ("0.0 hours" if timed else "0 events")
+    assert decisions[2]["decision"] == ("data_ends_early" if timed else "no_new_events")
 
 
 def test_of_overlapping_runs_only_one_promotes(shop, cli):
@@ -196,6 +312,7 @@ def test_of_overlapping_runs_only_one_promotes(shop, cli):
         (["--window=7"], "needs a unit"),
         (["--window=7d"], "needs times"),
         (["--holdout=99999"], "over half"),
+        (["--max-age=1d"], "needs dates"),
         (["--margin=2"], "a share"),
         (["--window=3M"], "must be a time"),
         (["--set=data.validation=0.2"], "is for a search"),

@@ -5,9 +5,10 @@ import json
 import pytest
 
 import gpan
+from gpan.catalog.models import configure
 from gpan.ops import cluster
 from gpan.ops.tracking import open_client
-from tests.stored import CLICKS, FORMAT_2, SETTINGS, restore
+from tests.stored import CLICKS, FORMAT_2, RATINGS, SETTINGS, restore
 
 ANSWERS = json.loads((FORMAT_2 / "answers.json").read_text())
 
@@ -51,3 +52,21 @@ def test_a_stored_model_has_the_figures_that_it_had(cli, name):
     assert cli.json("evaluate", FORMAT_2 / name, "--data", data)["metrics"][metric] == pytest.approx(
         figure, abs=1e-5
     )
+
+
+def test_a_champion_keeps_its_choices_and_takes_up_the_new_defaults(cli):
+    decision = cli.json("retrain", "shop", "--data", CLICKS, "--cpus=1")
+    assert decision["metrics"]["holdout/champion/mrr_at_20"] == pytest.approx(0.683198, abs=1e-5)
+    chosen = {"model.dropout": 0, "train.lr": 0.02, "data.idle_minutes": 45, "data.validation": 0}
+    assert gpan.load("models:/shop/2").model.config == configure("gpan", SETTINGS | chosen)
+
+
+def test_the_cut_that_a_search_left_in_a_champion_is_not_kept(cli):
+    champion = gpan.load("models:/stars@champion").model.config
+    cli.json("retrain", "stars", "--data", RATINGS, "--holdout=150")
+    challenger = gpan.load("models:/stars/2").model.config
+    assert (champion.data.cut != "auto", challenger.data.cut, challenger.data.liked) == (True, "auto", "5")
+    assert challenger.model == champion.model
+    assert cli.json("evaluate", "models:/stars/1", "--data", RATINGS)["metrics"][
+        "test/rmse"
+    ] == pytest.approx(0.818045, abs=1e-5)

@@ -77,7 +77,7 @@ def test_an_interrupted_run_resumes_under_its_name(result):
 
     assert train(request, Watchful()) == resumed
     assert trained == [2]
-    with pytest.raises(gpan.InputError, match="other settings"):
+    with pytest.raises(gpan.InputError, match="other settings: seed was 0, not 1"):
         gpan.train("gpan", name="cut-short", seed=1, **OPTIONS)
 
 

@@ -147,17 +147,14 @@ def test_two_ray_train_workers_give_one_workers_model_and_listen_on_loopback_onl
 
 def test_a_search_of_format_1_goes_on_with_the_model_that_it_began_with():
     options = {"overrides": QUICK | {"train.epochs": 1}, "name": "old"}
-    begun = gpan.tune(
-        "gpan", trials=1, **options | {"overrides": options["overrides"] | {"model.blend": False}}
-    )
-    assert (
-        open_client().get_run(begun.run_id).data.tags["gpan.identity"] == "1551555e044dec9a"
-    )  # as format 1 wrote it
-    with pytest.raises(gpan.InputError, match="other settings"):
+    begun = tune(Request("gpan", format=1, **options), Search(1), Progress())
+    as_format_1_wrote_it = "1551555e044dec9a"
+    assert open_client().get_run(begun.run_id).data.tags["gpan.identity"] == as_format_1_wrote_it
+    with pytest.raises(gpan.InputError, match=r"other settings: model\.blend was False, not True"):
         gpan.tune("gpan", **options)
     open_client().delete_tag(begun.run_id, "gpan.format")
     resumed = gpan.tune("gpan", trials=2, **options)
     assert (resumed.run_id, resumed.config["model.blend"]) == (begun.run_id, False)
     assert [run.data.params["model.blend"] for run in children(resumed.run_id, "trial")] == ["False"] * 2
-    with pytest.raises(gpan.InputError, match="other settings"):
+    with pytest.raises(gpan.InputError, match=r"model\.blend was False, not True"):
         gpan.tune("gpan", **options | {"overrides": options["overrides"] | {"model.blend": True}})

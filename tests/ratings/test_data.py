@@ -6,8 +6,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from gpan.catalog.data import load
 from gpan.catalog.models import configure
-from gpan.catalog.ratings import load_ratings
 from gpan.core.errors import InputError
 from tests.ratings.toys import log_of, settings, table, triples
 
@@ -59,12 +59,12 @@ def test_the_split_is_by_time_and_80_10_10():
 
 
 def test_a_refit_has_the_same_test_part_and_trains_on_validation_too():
-    log = log_of(table(), by_time=False)
+    log = log_of(table(), order="random")
     tuned, refit = log.split(BIAS), log.split(settings("bias", data__validation=0, seed=5))
     assert refit.val is None
     assert len(refit.train) == len(tuned.train) + len(tuned.val)
-    again = log.split(settings("bias", data__validation=0), tuned.vocabularies)
-    assert triples(again, again.test) == triples(tuned, tuned.test)
+    again = log.test_examples(settings("bias", data__validation=0), tuned.vocabularies)
+    assert triples(tuned, again) == triples(tuned, tuned.test)
 
 
 def test_sparsity_levels_are_nested_and_leave_the_other_parts_whole():
@@ -114,7 +114,7 @@ def test_bad_input_names_its_cause(rows, overrides, message):
 def test_a_file_and_a_frame_give_the_same_data(tmp_path):
     frame = table().assign(time=lambda rows: 1_600_000_000 + rows["time"] // 10**9)
     frame.rename(columns={"time": "timestamp"}).to_csv(tmp_path / "ratings.csv", index=False)
-    one, other = (load_ratings(data).split(BIAS) for data in (frame, tmp_path / "ratings.csv"))
+    one, other = (load(data, BIAS).split(BIAS) for data in (frame, tmp_path / "ratings.csv"))
     assert one.report.fingerprint == other.report.fingerprint
     assert one.report.rows == len(frame)
     assert parts(one) == parts(other)
@@ -122,7 +122,7 @@ def test_a_file_and_a_frame_give_the_same_data(tmp_path):
 
 @pytest.mark.parametrize(("name", "rows"), [("amazon-music", 64_706), ("amazon-toys", 167_597)])
 def test_a_benchmark_is_split_at_random(real_data, name, rows):
-    report = load_ratings(name).split(configure("gat")).report
+    report = load(name, BIAS).split(configure("gat")).report
     assert (report.rows, report.dropped) == (rows, {})
     assert report.examples["val"] == report.examples["test"] == round(rows / 10)
     assert "random" in report.notes["split"]

@@ -163,7 +163,9 @@ def test_svd_is_the_best_low_rank_fit_of_the_residuals(rank):
 def fixed_gat():
     rows = [(f"u{n % 17}", f"i{n * n % 23}", 1.0 + n * 7 % 5, n // 9 * DAY) for n in range(150)]
     config = settings("gat")
-    data = log_of(pd.DataFrame(rows, columns=["user", "item", "rating", "time"]), by_time=False).split(config)
+    data = log_of(pd.DataFrame(rows, columns=["user", "item", "rating", "time"]), order="random").split(
+        config
+    )
     model = build(CATALOG["gat"], config, data.sizes).eval()
     model.observe(data.train)
     for _, parameter in model.named_parameters():

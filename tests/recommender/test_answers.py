@@ -5,7 +5,9 @@ from hypothesis import strategies as st
 
 from gpan.catalog.models import configure
 from gpan.core.errors import InputError
-from gpan.sessions.data import SessionLog, Sessions
+from gpan.recommender import Recommender
+from gpan.sessions.data import Sessions
+from gpan.sessions.log import SessionLog
 from tests.toys import recommender, small
 
 IDS = st.integers(0, 320).map(str)
@@ -26,21 +28,47 @@ def test_filters_apply_before_the_top_k(model, session, k, exclude_seen, allow, 
     assert answer["rank"].tolist() == list(range(1, len(expected) + 1))
 
 
-def test_unknown_items_are_skipped_and_none_known_falls_back_to_popularity(model):
-    answer = model.recommend([["5", "nope", "6"], ["5", "6"], ["nope"], []], k=3)
+@pytest.mark.parametrize("name", ["gpan", "recent"])
+def test_an_unknown_item_of_the_query_comes_back_as_a_repeat_unless_it_is_filtered(model, name):
+    model = model if name == "gpan" else recommender(configure(name))
+    queries, popular = [["5", "nope"], ["other", "nope", " "], ["5"], []], recommender(configure("pop"))
+    answer = model.recommend(queries, k=10)
     assert list(answer.columns) == ["query", "rank", "item", "score", "fallback"]
     lists = answer.groupby("query")["item"].agg(list)
-    assert lists[0] == lists[1] != lists[2]
-    assert lists[2] == lists[3] == recommender(configure("pop")).recommend([["5"]], k=3)["item"].tolist()
-    assert answer.groupby("query")["fallback"].all().tolist() == [False, False, True, True]
+    assert "nope" in lists[0]
+    assert not {"nope", "other"} & {*lists[2], *lists[3]}
+    assert lists[1] == ["nope", "other", *lists[3][:8]]
+    assert lists[3] == popular.recommend([["5"]], k=10)["item"].tolist()
+    assert answer.groupby("query")["fallback"].all().tolist() == [False, True, False, True]
+    for filters in ({"exclude": ["nope"]}, {"allow": ["5", "other"]}, {"exclude_seen": True}):
+        assert "nope" not in set(model.recommend(queries, **filters)["item"])
+    assert model.recommend(queries, allow=["nope"])["query"].tolist() == [0, 1]
 
 
 @pytest.mark.parametrize("unknown_at_the_end", [0, 200, 201, 500])
-def test_a_long_session_is_answered_from_its_last_known_clicks(model, unknown_at_the_end):
+def test_a_long_session_is_answered_from_its_last_known_clicks(unknown_at_the_end):
+    model = recommender(small(model__repeat_unknown=False))
     known = list(model.vocabularies["items"].ids[:250]) * 2
     session = known + ["nope"] * unknown_at_the_end
     assert model.recommend([session]).equals(model.recommend([known[-200:]]))
     assert not set(model.recommend([session], exclude_seen=True)["item"]) & set(known)
+
+
+def test_a_shortlist_changes_no_score_and_keeps_every_item_that_the_session_is_linked_to(model, monkeypatch):
+    queries = [["5", "6"], ["100", "nope", "101", "100"]]
+    whole = model.recommend(queries, k=1000).set_index(["query", "item"])["score"]
+    monkeypatch.setattr(model.model, "_shortlist_size", lambda: 30)
+    short = Recommender(model.model, model.vocabularies, {}).recommend(queries, k=1000)
+    assert len(short) == len(whole)
+    for query, rows in short.groupby("query"):
+        best, linked = (
+            rows[:30].set_index("item")["score"],
+            {str(int(queries[query][0]) + n) for n in range(3)},
+        )
+        assert linked <= set(best.index)
+        # A repeat is also scored by how far it is behind the shortlist's best.
+        new = best.index.difference(queries[query])
+        assert best[new].tolist() == pytest.approx(whole[query][new].tolist(), abs=1e-4)
 
 
 def test_ids_are_text_and_numbers_are_taken_as_their_text():

@@ -8,7 +8,8 @@ from gpan.catalog.models import configure
 from gpan.core.errors import InputError
 from gpan.recommender import bulk
 from gpan.recommender.bulk import recommend_file
-from gpan.sessions.data import SessionLog, Sessions
+from gpan.sessions.data import Sessions
+from gpan.sessions.log import SessionLog
 from tests.toys import recommender
 
 ITEMS = ["007", "7", "NA", "=1+1", "-5", "@SUM(A1)", 'a,"b"', "é"]

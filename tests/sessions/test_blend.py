@@ -7,8 +7,10 @@ from hypothesis import given
 from sklearn.linear_model import LogisticRegression
 
 from gpan.core.group import Group
+from gpan.core.scores import Scores, Shortlist
 from gpan.sessions import blend, pairs
-from gpan.sessions.data import SessionLog, Sessions
+from gpan.sessions.data import Sessions
+from gpan.sessions.log import SessionLog
 from tests.sessions.test_baselines import LOGS
 from tests.sessions.test_gpan import ITEMS, SESSIONS
 from tests.toys import numbered, small, toy_log, trained, walks, whole
@@ -32,12 +34,16 @@ def slow_counts(log):
 
 
 def slow_signals(log, prefix, network):
+    """The last of the ITEMS is unknown: no session of the log has it."""
     trend, near, after = slow_counts(log)
-    seen = prefix[::-1][: blend.SEEN_WINDOW]
-    last = seen[: blend.PAIR_WINDOW]
-    late = np.array([1 / (1 + back) for back in range(len(last))])
-    shares = late @ near[last] / late.sum(), late @ after[last] / late.sum(), near[last].mean(0)
-    rows = []
+    seen, unknown = prefix[::-1][: blend.SEEN_WINDOW], ITEMS - 1
+    last = [(back, item) for back, item in enumerate(seen[: blend.PAIR_WINDOW]) if item != unknown]
+    late, known = np.array([1 / (1 + back) for back, _ in last]), [item for _, item in last]
+    shares = late @ near[known], late @ after[known], near[known].sum(0)
+    shares = [
+        share / (total or 1) for share, total in zip(shares, (sum(late), sum(late), len(last)), strict=True)
+    ]
+    rows, network = [], [*network, max(network)]
     for item in range(ITEMS):
         backs = [back for back, clicked in enumerate(seen) if clicked == item]
         if backs:
@@ -45,12 +51,14 @@ def slow_signals(log, prefix, network):
         else:
             own = [0, 0, 0, *(math.log1p(share[item] / blend.SHARE_UNIT) for share in shares)]
         repeat = [math.log(len(seen)), network[item] - max(network)] if backs else [0, 0]
-        rows.append([network[item], trend[item], *own, *repeat])
+        if backs or item != unknown:
+            rows.append([network[item], trend[item], *own, *repeat, item == unknown])
     return np.array(rows)
 
 
 @given(LOGS, SESSIONS)
 def test_blended_scores_equal_a_count_by_hand(log, sessions):
+    items, log = ITEMS - 1, [[item % (ITEMS - 1) for item in session] for session in log]
     with pytest.MonkeyPatch.context() as patch:
         for module, name, value in (
             (pairs, "REACH", 3),
@@ -59,13 +67,21 @@ def test_blended_scores_equal_a_count_by_hand(log, sessions):
             (blend, "PAIR_WINDOW", 4),
         ):
             patch.setattr(module, name, value)
-        mixer = blend.Blend(ITEMS)
-        mixer.observe(whole(log, ITEMS))
+        mixer = blend.Blend(items, repeats_unknown=True)
+        mixer.observe(whole(log, items))
         mixer.weights.copy_(weights := torch.linspace(0.3, 1.1, len(blend.PRIOR)))
-        network = torch.linspace(-2, 2, len(sessions) * ITEMS).view(-1, ITEMS)
-        fast = mixer.scores(iter(network.clone().split(3)), numbered(sessions, ITEMS).prefixes)
-        slow = [slow_signals(log, s[:-1], row.tolist()) for s, row in zip(sessions, network, strict=True)]
-        np.testing.assert_allclose(torch.cat(list(fast)), np.array(slow) @ weights.numpy(), atol=3e-3)
+        network = torch.linspace(-2, 2, len(sessions) * items).view(-1, items)
+        pieces = (
+            blend.NetworkScores(Scores(own.clone(), Shortlist.of(own[0], items)), own, torch.eye(items), None)
+            for own in network.split(3)
+        )
+        fast = []
+        for piece in mixer.scorer(lambda _: pieces)(numbered(sessions, items).prefixes):
+            extra = dict(zip(piece.extra.row.tolist(), piece.extra.value, strict=True)) if piece.extra else {}
+            fast += [[*row, *([extra[n]] if n in extra else [])] for n, row in enumerate(piece.dense)]
+        for session, row, found in zip(sessions, network, fast, strict=True):
+            slow = slow_signals(log, session[:-1], row.tolist()) @ weights.numpy()
+            np.testing.assert_allclose(found, slow, atol=3e-3)
 
 
 def test_an_item_keeps_only_its_strongest_partners(monkeypatch):

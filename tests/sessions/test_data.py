@@ -4,9 +4,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpan.catalog.models import configure
-from gpan.core.dataset import UNKNOWN, Vocabulary
+from gpan.core.dataset import Vocabulary
 from gpan.core.errors import InputError
-from gpan.sessions.data import SessionLog, Sessions
+from gpan.sessions.data import Sessions
+from gpan.sessions.log import SessionLog
 from gpan.sessions.sorting import stable_order
 
 LISTS = st.lists(st.lists(st.sampled_from("abcde"), min_size=1, max_size=6), min_size=1, max_size=8)
@@ -14,15 +15,17 @@ LISTS = st.lists(st.lists(st.sampled_from("abcde"), min_size=1, max_size=6), min
 
 def spelled(part, vocabulary):
     """Each example as its prefix and its target, with ? for an unknown target."""
-    names, prefixes = np.append(vocabulary.ids, "?"), part.prefixes
+    names, prefixes = np.append(vocabulary.ids, "?"), part.prefixes.known(len(vocabulary))
     spans = zip(prefixes.start.tolist(), prefixes.end.tolist(), part.targets.tolist(), strict=True)
-    return [("".join(names[prefixes.values[a:b].numpy()]), names[target]) for a, b, target in spans]
+    return [
+        ("".join(names[prefixes.values[a:b].numpy()]), names[min(n, len(vocabulary))]) for a, b, n in spans
+    ]
 
 
-def split(past, test, validation, vocabularies=None, **fields):
+def split(past, test, validation, **fields):
     log = SessionLog("log", Sessions.of(past), Sessions.of(test), **fields)
     config = configure("pop", {"data.validation": validation, "data.min_item_count": 2})
-    return log.split(config, vocabularies)
+    return log.split(config)
 
 
 @given(LISTS, st.sets(st.sampled_from("abcde"), min_size=1), st.booleans())
@@ -65,7 +68,7 @@ def test_only_training_decides_which_items_are_rare():
     past, test = ["abr", "ab", "ar", "ax", "xxx"], ["xxxx"]
     data = split(past, test, 0.2, raw=True)
     assert sorted(data.vocabularies["items"].ids) == ["a", "b", "r"]
-    assert data.val.targets.tolist() == [UNKNOWN] * 2 and data.test.targets.tolist() == [UNKNOWN] * 3
+    assert min(*data.val.targets, *data.test.targets) >= data.sizes["items"]
     assert data.report.dropped == {"clicks on rare items": 1, "one-click sessions": 1}
     assert "x" in split(past, test, 0, raw=True).vocabularies["items"].ids
 
@@ -77,8 +80,8 @@ def test_a_benchmark_is_never_filtered():
 
 def test_a_saved_vocabulary_numbers_the_test_part_even_if_training_is_empty():
     saved = Vocabulary("zyb")
-    data = split(["ab", "cd"], ["ybq"], 0.5, {"items": saved}, raw=True)
-    assert spelled(data.test, saved) == [("y", "b"), ("yb", "?")]
+    log = SessionLog("log", Sessions.of([]), Sessions.of(["ybq"]))
+    assert spelled(log.test_examples(configure("pop"), {"items": saved}), saved) == [("y", "b"), ("yb", "?")]
 
 
 def test_an_empty_part_names_the_setting():

@@ -7,8 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpan.catalog.models import configure
+from gpan.cleaning.events import EventTable
 from gpan.core.errors import InputError
-from gpan.sessions.data import SessionDataConfig
+from gpan.sessions.config import SessionDataConfig
 from gpan.sessions.prepare import MINUTE, prepare, visits
 
 EVENT = st.fixed_dictionaries(
@@ -23,6 +24,13 @@ EVENT = st.fixed_dictionaries(
 
 def table(rows, owner="session"):
     return pd.DataFrame(rows).rename(columns={"who": owner}).astype({"item": "category"})
+
+
+def prepared(rows, config, test=None, dropped=None):
+    def named(rows):
+        return EventTable("shop", rows, pd.Index(np.arange(1000).astype(str)))
+
+    return prepare(named(rows), config, None if test is None else named(test), dropped)
 
 
 def spelled(sessions):
@@ -79,7 +87,7 @@ def test_the_latest_tenth_of_whole_sessions_is_the_test_part(days):
     rows = shop(500, days)
     by_end = rows.sort_values("time").groupby("session").agg(end=("time", "max"), items=("item", "".join))
     longer = [items for items in by_end.sort_values("end")["items"] if len(items) > 1]
-    log = prepare("shop", rows, SessionDataConfig())
+    log = prepared(rows, SessionDataConfig())
     assert spelled(log.past) + spelled(log.test) == longer
     assert len(log.test) == round(len(longer) / 10)
 
@@ -87,18 +95,18 @@ def test_the_latest_tenth_of_whole_sessions_is_the_test_part(days):
 def test_a_test_period_in_days():
     rows = table({"who": np.repeat(range(4), 2), "item": list("abcdefgh")})
     rows["time"] = np.array([0, 0, 0, 2, 2, 3, 3, 3]) * 1440 * MINUTE
-    assert spelled(prepare("shop", rows, SessionDataConfig(test_days=1)).test) == ["ef", "gh"]
+    assert spelled(prepared(rows, SessionDataConfig(test_days=1)).test) == ["ef", "gh"]
     with pytest.raises(InputError, match=r"Lower data\.test_days"):
-        prepare("shop", rows, SessionDataConfig(test_days=4))
+        prepared(rows, SessionDataConfig(test_days=4))
     with pytest.raises(InputError, match="needs times"):
-        prepare("shop", rows.drop(columns="time"), SessionDataConfig(test_days=1))
+        prepared(rows.drop(columns="time"), SessionDataConfig(test_days=1))
 
 
 @pytest.mark.parametrize("validation", [0, 0.1, 0.4])
 @pytest.mark.parametrize("given_test", [None, shop(40, 1, seed=1)], ids=["split", "ready-made"])
 def test_every_row_is_kept_or_counted(validation, given_test):
-    rows, config = shop(300, 9), configure("pop", {"data.validation": validation})
-    log = prepare("shop", rows, config.data, given_test, {"other event types": 7})
+    rows, config = shop(300, 9), configure("pop", {"data.validation": validation, "data.min_item_count": 5})
+    log = prepared(rows, config.data, given_test, {"other event types": 7})
     data = log.split(config)
     parts = [part for part in (data.train, data.val, data.test) if part]
     kept = sum(len(part) + len(part.session.unique()) for part in parts)
@@ -118,7 +126,7 @@ def test_the_fingerprint_follows_the_events_alone():
 
     def digest(rows, **settings):
         config = configure("pop", {f"data.{key}": value for key, value in settings.items()})
-        return prepare("shop", rows, config.data).split(config).report.fingerprint
+        return prepared(rows, config.data).split(config).report.fingerprint
 
     renumbered = rows.assign(session=999 - rows["session"]).sample(frac=1, random_state=0)
     assert digest(rows) == digest(renumbered) == digest(rows, validation=0, test=0.3, min_item_count=2)
@@ -128,8 +136,8 @@ def test_the_fingerprint_follows_the_events_alone():
 @pytest.mark.parametrize(("owner", "remedy"), [("session", "--columns"), ("user", "data.idle_minutes")])
 def test_only_one_click_sessions(owner, remedy):
     with pytest.raises(InputError, match=f"one-click sessions leaves nothing.*{remedy}"):
-        prepare("shop", table({"who": [0, 1], "item": ["a", "b"]}, owner), SessionDataConfig())
+        prepared(table({"who": [0, 1], "item": ["a", "b"]}, owner), SessionDataConfig())
 
 
 def test_a_test_part_from_before_training_is_pointed_out():
-    assert "too good" in prepare("shop", shop(50, 9), SessionDataConfig(), shop(9, 1)).notes["test"]
+    assert "too good" in prepared(shop(50, 9), SessionDataConfig(), shop(9, 1)).notes["test"]

@@ -8,8 +8,9 @@ import torch
 from gpan.catalog.models import configure
 from gpan.core.errors import TrainingError
 from gpan.core.group import Group
-from gpan.sessions.data import SessionLog, Sessions
+from gpan.sessions.data import Sessions
 from gpan.sessions.demo import demo_log
+from gpan.sessions.log import SessionLog
 from gpan.sessions.task import SESSIONS, rank_metrics
 from tests.toys import all_scores, small, toy_log, trained, walks
 
@@ -36,8 +37,8 @@ def test_the_test_part_changes_nothing_in_training():
 
 
 def test_a_sampled_model_is_ranked_against_the_whole_catalogue():
-    model, data, _ = trained(small(train__negatives=5))
-    known = (data.test.targets >= 0) & (data.test.prefixes.lengths > 0)
+    model, data, _ = trained(small(train__negatives=5), toy_log(1500))
+    known = (data.test.targets < 300) & (data.test.prefixes.lengths > 0)
     scores, targets = all_scores(model, data.test.prefixes)[known], data.test.targets[known]
     assert scores.shape[1] == len(data.vocabularies["items"])
     ranks = 1.0 + (scores > scores.gather(1, targets[:, None])).sum(1)
@@ -63,14 +64,14 @@ def test_one_nan_score_fails_the_evaluation():
         model.evaluate(data.test, Group())
 
 
-def test_unknown_targets_are_misses_and_repeats_stand_apart():
+def test_targets_that_only_the_future_has_are_misses_and_repeats_stand_apart():
     past = Sessions.of([["a", "b"], ["a", "c"], ["a", "b"]])
     test = Sessions.of([["b", "c", "b"], ["x", "x"], ["x", "a"], ["c", "y"]], last_only=True)
     model, data, _ = trained(configure("recent", {"data.validation": 0}), SessionLog("few", past, test))
-    assert model.rank(data.test, Group()).ranks.tolist() == [2, math.inf, 1, math.inf]
+    assert model.rank(data.test, Group()).ranks.tolist() == [2, 1, 2, math.inf]
     metrics = model.evaluate(data.test, Group())
-    assert (metrics["hit_at_20"], metrics["unknown_targets"]) == (0.5, 0.5)
-    assert (metrics["repeated_mrr_at_20"], metrics["new_mrr_at_20"]) == (0.25, 0.5)
+    assert (metrics["hit_at_20"], metrics["unknown_targets"]) == (0.75, 0.25)
+    assert (metrics["repeated_mrr_at_20"], metrics["new_mrr_at_20"]) == (0.75, 0.25)
 
 
 def test_the_demo_can_be_learned_but_not_by_popularity():

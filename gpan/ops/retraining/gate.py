@@ -1,28 +1,60 @@
-"""Whether a challenger may replace the champion."""
+"""The gate's rules: whether tonight's data is fit to train on, and whether a challenger may be promoted."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from typing import Any
 
-from gpan.core.contracts import Metrics, Task
+from gpan.cleaning.events import moment
+from gpan.cleaning.times import latest_possible
+from gpan.core.contracts import Task
+from gpan.core.holdout import Holdout
 from gpan.core.intervals import FEWEST_UNITS, Gain, Outcomes, paired_gain
+from gpan.core.learned import Events, Learned
+from gpan.ops.retraining.policy import Code, Verdict
 
 LEAST_ROWS = 0.5
 MOST_UNKNOWN = 0.5
+_IF_MEANT = "If that is meant, run once with --accept-change."
 
 
-@dataclass(frozen=True)
-class Verdict:
-    passed: bool
-    reason: str
-    evidence: Metrics
+def ends_early(events: Events, learned: Learned) -> bool:
+    """Keys tell what is new in data without times. Format 2 had none, and went by the number of rows."""
+    return events.latest < learned.until and (events.timed or not learned.complete)
 
 
-def collapse(rows: int, usual_rows: int, champion: Outcomes) -> str | None:
+def wrong_period(events: Events, learned: Learned) -> Verdict | None:
+    def spelt(at: int) -> str:
+        return moment(at) if events.timed else f"row {at + 1:,}"
+
+    ends = f"The data ends at {spelt(events.latest)}"
+    if ends_early(events, learned):
+        why = "This export is an old one, or the champion's had wrong times."
+        return Verdict(
+            Code.DATA_ENDS_EARLY,
+            f"{ends}, before the champion's, at {spelt(learned.until)}. {why} {_IF_MEANT}",
+        )
+    if events.timed and learned.until <= latest_possible() < events.latest:
+        return Verdict(Code.DATA_IN_FUTURE, f"{ends}, in the future. {_IF_MEANT}")
+    return None
+
+
+def collapse(held: Holdout, trained_on: Mapping[str, Any], champion: Outcomes) -> Verdict | None:
     """Why the data looks broken, if it does."""
-    if rows < LEAST_ROWS * usual_rows:
-        return f"the data has {rows:,} rows, where the champion's had {usual_rows:,}"
-    if champion.unknown_items > MOST_UNKNOWN:
-        return f"{champion.unknown_items:.0%} of the latest events are on items that the champion never saw"
+    if held.window == trained_on["window"] and held.rows < LEAST_ROWS * trained_on["rows"]:
+        why = f"The data has {held.rows:,} rows, where the champion's had {trained_on['rows']:,}."
+        return Verdict(Code.DATA_SHRANK, f"{why} {_IF_MEANT}")
+    if champion.unknown_items > MOST_UNKNOWN and held.units >= FEWEST_UNITS:
+        why = f"{champion.unknown_items:.0%} of the latest events are on items that the champion never saw."
+        return Verdict(Code.ITEMS_CHANGED, f"{why} {_IF_MEANT}")
+    return None
+
+
+def too_few(units: int) -> Verdict | None:
+    if not units:
+        why = "The data has no event later than those the champion has learned, so nothing can be compared."
+        return Verdict(Code.NO_NEW_EVENTS, why)
+    if units < FEWEST_UNITS:
+        why = f"The holdout has {units} sessions or users, and it takes {FEWEST_UNITS} to judge a model."
+        return Verdict(Code.TOO_FEW_EVENTS, why)
     return None
 
 
@@ -33,7 +65,7 @@ def judge(
     champion: Outcomes | None,
     margin: float,
 ) -> Verdict:
-    """Clearly better than every baseline, and at most `margin` (a share) worse than the champion."""
+    """Clearly better than every baseline; worse than the champion neither clearly nor by over `margin`."""
     metric, sign = task.metric.removeprefix("val/"), task.goals[task.metric]
     rivals = {**baselines, **({"champion": champion} if champion else {})}
     gains = {name: paired_gain(challenger, rival, sign) for name, rival in rivals.items()}
@@ -42,22 +74,27 @@ def judge(
         evidence[f"holdout/{name}/{metric}"] = rivals[name].metric
         evidence |= {f"gain/{name}": gain.value, f"gain/{name}/low": gain.low, f"gain/{name}/high": gain.high}
 
-    def against(name: str) -> str:
-        return f"{metric} {challenger.metric:.4f} against {rivals[name].metric:.4f}, {_spelt(gains[name])}"
+    def verdict(code: Code, claim: str, rival: str) -> Verdict:
+        figures = (
+            f"{metric} {challenger.metric:.4f} against {rivals[rival].metric:.4f}, {_spelt(gains[rival])}"
+        )
+        return Verdict(code, f"The challenger {claim}: {figures}.", evidence)
 
-    if (units := challenger.unit_count) < FEWEST_UNITS:
-        reason = f"The holdout has {units} sessions or users, and it takes {FEWEST_UNITS} to judge a model."
-        return Verdict(False, reason, evidence)
+    if few := too_few(challenger.unit_count):
+        return Verdict(few.code, few.reason, evidence)
     for name in baselines:
         if gains[name].low <= 0:
-            return Verdict(False, f"The challenger does not clearly beat {name}: {against(name)}.", evidence)
-    beaten = f"The challenger clearly beats {' and '.join(baselines)}"
+            return verdict(Code.BELOW_BASELINE, f"does not clearly beat {name}", name)
+    beaten = f"clearly beats {' and '.join(baselines)}"
     if not champion:
-        return Verdict(True, f"{beaten}, and there was no champion.", evidence)
+        return Verdict(
+            Code.PROMOTED, f"The challenger {beaten}, and there was no champion to compare it with.", evidence
+        )
+    if gains["champion"].high < 0:
+        return verdict(Code.WORSE_THAN_CHAMPION, "is clearly worse than the champion", "champion")
     if gains["champion"].value < -margin * champion.metric:
-        reason = f"The challenger is over {margin:.1%} worse than the champion: {against('champion')}."
-        return Verdict(False, reason, evidence)
-    return Verdict(True, f"{beaten}, and keeps up with the champion: {against('champion')}.", evidence)
+        return verdict(Code.WORSE_THAN_CHAMPION, f"is over {margin:.1%} worse than the champion", "champion")
+    return verdict(Code.PROMOTED, f"{beaten}, and keeps up with the champion", "champion")
 
 
 def _spelt(gain: Gain) -> str:

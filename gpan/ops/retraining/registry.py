@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import TypeVar
 
+from mlflow.entities import Run
 from mlflow.entities.model_registry import ModelVersion
 from mlflow.exceptions import MlflowException
 
@@ -14,7 +15,12 @@ from gpan.ops.tracking import Store
 T = TypeVar("T")
 
 CHAMPION = "champion"
-PASSED, REPLACES = "gpan.passed", "gpan.replaces"
+HOLD = "gpan.hold"
+"""The registered model's tag while a rollback holds."""
+PASSED, REASON, DECIDED_BY = "gpan.passed", "gpan.reason", "gpan.decision_run"
+INPUT, CHOICES = "gpan.input", "gpan.choices"
+REPLACES = "gpan.replaces"
+"""The champion that a version replaced; with commas, one for each time that it was promoted, latest first."""
 
 
 class Registry:
@@ -56,25 +62,53 @@ class Registry:
         if any(int(v.version) in between and v.tags.get(PASSED) == "True" for v in self.versions()):
             return False
         now = self.champion()
-        if (now and now.version) != (champion and champion.version):
+        if (now and now.version) != (champion and champion.version) or self.hold():
             return False
         self._crown(str(version.version))
         return True
 
-    def rollback(self) -> tuple[int, int]:
-        """Give the alias back to the version that the champion replaced. Returns both numbers."""
+    def promote_by_hand(self, version: ModelVersion) -> int | None:
+        """Move the alias and lift any hold. Returns the number of the champion before."""
+        champion = self.champion()
+        if champion and champion.version != version.version:
+            self._set_predecessors(version, [str(champion.version), *_predecessors(version)])
+        self._crown(str(version.version))
+        if self.hold():
+            self._ask(partial(self._client.delete_registered_model_tag, self.name, HOLD))
+        return int(champion.version) if champion else None
+
+    def hold(self) -> str | None:
+        """Why no challenger may be promoted for now, if none may."""
+        model = self._ask(partial(self._client.get_registered_model, self.name))
+        return model.tags.get(HOLD) if model else None
+
+    def champion_and_predecessor(self) -> tuple[ModelVersion, int]:
         champion = self.champion()
         if not champion:
             raise InputError(f"No model named {self.name!r} has a champion. Check the name and the store.")
-        earlier = champion.tags.get(REPLACES)
-        if not earlier:
+        if not (earlier := _predecessors(champion)):
             raise InputError(
                 f"Version {champion.version} of {self.name} replaced no champion, so none returns."
             )
-        if not self._ask(partial(self._client.get_model_version, self.name, earlier)):
-            raise InputError(f"Version {earlier} of {self.name}, the champion before, has been deleted.")
-        self._crown(earlier)
-        return int(champion.version), int(earlier)
+        if not self._ask(partial(self._client.get_model_version, self.name, earlier[0])):
+            raise InputError(f"Version {earlier[0]} of {self.name}, the champion before, has been deleted.")
+        return champion, int(earlier[0])
+
+    def roll_back(self, champion: ModelVersion, earlier: int) -> None:
+        """The hold comes first, so that a retraining that is under way cannot undo this."""
+        why = f"version {champion.version} was rolled back, and promotions are on hold"
+        self._ask(partial(self._client.set_registered_model_tag, self.name, HOLD, why))
+        self._crown(str(earlier))
+        if older := _predecessors(champion)[1:]:
+            self._set_predecessors(champion, older)
+
+    def run_of(self, version: ModelVersion) -> Run | None:
+        """None if it has been purged."""
+        return self._ask(partial(self._client.get_run, str(version.run_id)))
+
+    def _set_predecessors(self, version: ModelVersion, numbers: list[str]) -> None:
+        tag = REPLACES, ",".join(numbers[:100])
+        self._ask(partial(self._client.set_model_version_tag, self.name, str(version.version), *tag))
 
     def _crown(self, number: str) -> None:
         self.store.later(
@@ -91,3 +125,7 @@ class Registry:
                 return None
 
         return self.store.later(tolerant).result()
+
+
+def _predecessors(version: ModelVersion) -> list[str]:
+    return [number for number in version.tags.get(REPLACES, "").split(",") if number]

@@ -13,7 +13,7 @@ from gpan.core.config import RunConfig
 from gpan.core.dataset import Report
 from gpan.core.errors import InputError
 from gpan.core.intervals import Outcomes
-from gpan.ops.runs import IDENTITY, config_identity
+from gpan.ops.runs import IDENTITY, config_identity, differences, format_of
 from gpan.ops.tracking import PARENT, Run
 from gpan.studies.designs import Study, Variant
 from gpan.studies.summary import Finished
@@ -54,13 +54,13 @@ class Children:
             )
             if run.outcome == "finished":
                 if label in configs and not same:
+                    which = differences(run, configs[label].flat() | {"seed": seed}, format_of(parent))
                     raise InputError(
-                        f"The name {parent.name!r} belongs to a study that ran {label} with other settings. "
-                        "Choose another --name."
+                        f"The name {parent.name!r} belongs to a study that ran {label} with other settings: "
+                        f"{which}. Choose another --name."
                     )
-                ran = configure(
-                    params["model"], {k: v for k, v in params.items() if k not in ("variant", study.axis)}
-                )
+                own = {k: v for k, v in params.items() if k not in ("variant", study.axis)}
+                ran = configure(params["model"], own, format=format_of(parent))
                 self.finished[tags[CHILD]] = _restored(Child(variants[label], ran), run.read_json(RESULT))
             elif run.outcome is None:
                 run.end("interrupted")

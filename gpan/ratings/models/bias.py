@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gpan.core.config import RunConfig, Section, TrainConfig, setting
-from gpan.ratings.data import RatingDataConfig
+from gpan.ratings.config import RatingDataConfig
 from gpan.ratings.rows import Ratings
 from gpan.ratings.task import Factors, RatingModel
 

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from gpan.core.config import RunConfig
-from gpan.ratings.data import RatingDataConfig
+from gpan.ratings.config import RatingDataConfig
 from gpan.ratings.graph import Hop
 from gpan.ratings.layers import LEAK, Weighting
 from gpan.ratings.network import TRAINING, GraphModel, NetworkConfig

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from gpan.core.config import RunConfig
-from gpan.ratings.data import RatingDataConfig
+from gpan.ratings.config import RatingDataConfig
 from gpan.ratings.graph import Hop
 from gpan.ratings.layers import Weighting
 from gpan.ratings.network import TRAINING, GraphModel, NetworkConfig

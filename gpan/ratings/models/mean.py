@@ -1,7 +1,7 @@
 """The mean training rating, whoever asks about whatever."""
 
 from gpan.core.config import RunConfig, Section, TrainConfig
-from gpan.ratings.data import RatingDataConfig
+from gpan.ratings.config import RatingDataConfig
 from gpan.ratings.task import Factors, RatingModel
 
 

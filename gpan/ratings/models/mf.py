@@ -10,7 +10,7 @@ from torch import Tensor
 from gpan.core.config import RunConfig, TrainConfig, setting
 from gpan.core.contracts import Step
 from gpan.core.optimizer import Table
-from gpan.ratings.data import RatingDataConfig
+from gpan.ratings.config import RatingDataConfig
 from gpan.ratings.models.bias import Bias, BiasConfig
 from gpan.ratings.rows import Ratings
 from gpan.ratings.task import Factors

@@ -12,7 +12,7 @@ from scipy.sparse.linalg import svds
 from torch import Tensor
 
 from gpan.core.config import RunConfig, TrainConfig, setting
-from gpan.ratings.data import RatingDataConfig
+from gpan.ratings.config import RatingDataConfig
 from gpan.ratings.models.bias import Bias, BiasConfig
 from gpan.ratings.rows import Ratings
 from gpan.ratings.task import Factors

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from gpan.core.config import RunConfig, setting
 from gpan.core.segments import grouped_softmax
 from gpan.sessions.batch import SessionBatch
-from gpan.sessions.data import SessionDataConfig
+from gpan.sessions.config import SessionDataConfig
 from gpan.sessions.graphs import node_columns, transitions
 from gpan.sessions.neural import NeuralSessionModel, PlainConfig, SoftmaxTrainConfig
 

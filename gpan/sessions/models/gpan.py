@@ -13,7 +13,7 @@ from gpan.core.dataset import Queries
 from gpan.core.dropout import Dropout
 from gpan.core.errors import InputError
 from gpan.sessions.batch import SessionBatch
-from gpan.sessions.data import SessionDataConfig
+from gpan.sessions.config import SessionDataConfig
 from gpan.sessions.graphs import RELATIONS, SessionGraphs
 from gpan.sessions.neural import NeuralConfig, NeuralSessionModel, SoftmaxTrainConfig
 
@@ -107,7 +107,6 @@ class SelfAttentionBlock(nn.Module):
 
 class GPAN(NeuralSessionModel):
     defaults = RunConfig("gpan", GPANConfig(), SoftmaxTrainConfig(), SessionDataConfig())
-    since_format_1: ClassVar[Mapping[str, Value]] = {"model.blend": False, "model.read_out": "sum"}
     presets: ClassVar[Mapping[str, Mapping[str, Value]]] = {
         "paper": {
             "model.layers": 4,

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from gpan.core.config import RunConfig, setting
 from gpan.core.dropout import Dropout
 from gpan.sessions.batch import SessionBatch
-from gpan.sessions.data import SessionDataConfig
+from gpan.sessions.config import SessionDataConfig
 from gpan.sessions.neural import NeuralSessionModel, PlainConfig, SoftmaxTrainConfig
 from gpan.sessions.recurrent import states
 

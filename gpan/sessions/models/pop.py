@@ -2,24 +2,27 @@
 
 from collections.abc import Iterator
 
-from torch import Tensor
-
 from gpan.core.config import RunConfig, Section, TrainConfig
 from gpan.core.contracts import Scorer
 from gpan.core.dataset import Queries
 from gpan.core.ranking import piece_rows
-from gpan.sessions.data import SessionDataConfig
+from gpan.core.scores import Scores, Shortlist
+from gpan.sessions.config import SessionDataConfig
 from gpan.sessions.task import SessionModel
+
+SHORTLIST = 256
+"""It changes no list, since the rest of the catalogue follows in order of popularity too."""
 
 
 class Pop(SessionModel):
     defaults = RunConfig("pop", Section(), TrainConfig(), SessionDataConfig())
 
     def session_scorer(self) -> Scorer:
-        def score(queries: Queries) -> Iterator[Tensor]:
-            rows = piece_rows(len(self.popularity))
-            buffer = self.popularity.new_empty(min(rows, len(queries)), len(self.popularity))
+        shortlist = Shortlist.of(self.popularity, SHORTLIST)
+        popularity, rows = self.popularity[shortlist.items], piece_rows(8 * SHORTLIST)
+
+        def score(queries: Queries) -> Iterator[Scores]:
             for start in range(0, len(queries), rows):
-                yield buffer[: len(queries) - start].copy_(self.popularity)
+                yield Scores(popularity.repeat(min(rows, len(queries) - start), 1), shortlist)
 
         return score

@@ -1,32 +1,43 @@
-"""The session's own items, newest first; then the most clicked ones."""
+"""A "recently viewed" list: the session's own items, newest first; then the most clicked ones."""
 
-from collections.abc import Iterator
-
-from torch import Tensor
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import cast
 
 from gpan.core.config import RunConfig, Section, TrainConfig
 from gpan.core.contracts import Scorer
 from gpan.core.dataset import Queries
-from gpan.sessions.data import SessionDataConfig
+from gpan.core.scores import Entries, Scores, pair_keys, pairs_of
+from gpan.sessions.config import SessionDataConfig
 from gpan.sessions.models.pop import Pop
 
 WINDOW = 200
 
 
+@dataclass(frozen=True)
+class RecentConfig(Section):
+    repeat_unknown: bool = True
+
+
 class Recent(Pop):
-    defaults = RunConfig("recent", Section(), TrainConfig(), SessionDataConfig())
+    defaults = RunConfig("recent", RecentConfig(), TrainConfig(), SessionDataConfig())
     window = WINDOW
+
+    def __init__(self, config: RunConfig, sizes: Mapping[str, int]) -> None:
+        super().__init__(config, sizes)
+        self.repeats_unknown = cast(RecentConfig, config.model).repeat_unknown
 
     def session_scorer(self) -> Scorer:
         popular = super().session_scorer()
 
-        def score(queries: Queries) -> Iterator[Tensor]:
+        def score(queries: Queries) -> Iterator[Scores]:
             done = 0
             for piece in popular(queries):
                 query, item, back = queries[done : done + len(piece)].last(WINDOW).entries()
-                above_any_share = 1 + 1 / (1 + back)
-                piece.view(-1).scatter_reduce_(0, query * piece.shape[1] + item, above_any_share, "amax")
+                pairs, pair = pair_keys(query, item).unique(return_inverse=True)
+                latest = back.new_full(pairs.shape, WINDOW).scatter_reduce_(0, pair, back, "amin")
+                above_any_share = 1 + 1 / (1 + latest)
                 done += len(piece)
-                yield piece
+                yield piece.with_entries(Entries(*pairs_of(pairs), above_any_share))
 
         return score

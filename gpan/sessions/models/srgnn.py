@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from gpan.core.config import RunConfig, setting
 from gpan.sessions.batch import SessionBatch
-from gpan.sessions.data import SessionDataConfig
+from gpan.sessions.config import SessionDataConfig
 from gpan.sessions.graphs import node_columns, transitions
 from gpan.sessions.neural import NeuralSessionModel, PlainConfig, SoftmaxTrainConfig
 

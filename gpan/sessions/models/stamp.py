@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from gpan.core.config import RunConfig
 from gpan.sessions.batch import SessionBatch
-from gpan.sessions.data import SessionDataConfig
+from gpan.sessions.config import SessionDataConfig
 from gpan.sessions.neural import NeuralSessionModel, PlainConfig, SoftmaxTrainConfig
 
 

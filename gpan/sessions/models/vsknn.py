@@ -12,8 +12,9 @@ from torch import Tensor
 from gpan.core.config import RunConfig, Section, TrainConfig, setting
 from gpan.core.contracts import Scorer
 from gpan.core.dataset import Queries
+from gpan.sessions.config import SessionDataConfig
 from gpan.sessions.counting import Matrix, above_popularity, holds, only, rows_of, strongest
-from gpan.sessions.data import Examples, SessionDataConfig
+from gpan.sessions.data import Examples
 from gpan.sessions.models.pop import Pop
 
 

@@ -1,0 +1,16 @@
+"""The settings that every task has for a user's own log."""
+
+from dataclasses import dataclass
+
+from gpan.core.config import DataConfig, setting
+
+DROP, KEEP, AUTO = "drop", "keep", "auto"
+
+
+@dataclass(frozen=True)
+class CleaningConfig(DataConfig):
+    missing_ids: str = setting(DROP, choices=(DROP, KEEP))
+    stray_times: str = setting(AUTO, choices=(AUTO, DROP, KEEP))
+    duplicates: str = setting(DROP, choices=(DROP, KEEP))
+    bots: str = setting(DROP, choices=(DROP, KEEP))
+    max_share: float = setting(0.02, above=0, at_most=1)

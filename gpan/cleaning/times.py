@@ -1,0 +1,68 @@
+"""Times that a wrong clock wrote: in the future, or far from the rest of the log."""
+
+import time
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpan.cleaning.config import AUTO, KEEP, CleaningConfig
+from gpan.cleaning.events import DAY, EventTable, Finding, moment
+from gpan.core.errors import InputError
+
+FEW, MANY = 0.01, 0.25
+"""Shares of the rows. Under `auto`, more than MANY are dropped only on the user's word."""
+GAP_DAYS_FOR_FEW, GAP_DAYS = 30, 300
+"""The shortest pause that sets rows apart. It must also be twice as long as the rest of the log."""
+MOST_EARLY = 0.05
+"""More early rows than this are taken for an earlier season. They are only trained on, so they do no harm."""
+
+
+def latest_possible() -> int:
+    """A day from now, since a local time without its offset is read as UTC."""
+    return time.time_ns() + DAY
+
+
+def stray_times(table: EventTable, config: CleaningConfig) -> Finding | None:
+    times = table.times
+    if times is None or config.stray_times == KEEP:
+        return None
+    first, last, horizon = int(times.min()), int(times.max()), latest_possible()
+    if last // DAY - first // DAY <= GAP_DAYS_FOR_FEW and last <= horizon:
+        return None
+    rows = times > horizon
+    if rows.mean() > 0.5:  # the log's dates have been shifted, or this machine's clock is wrong
+        rows[:] = False
+    days = times // DAY
+    low, high = _usual_days(days[~rows])
+    rows |= (days < low) | (days > high)
+    if not rows.any():
+        return None
+    usual, stray = times[~rows], times[rows]
+    which = (
+        f"dated {moment(stray.min())} to {moment(stray.max())}, where the others run from "
+        f"{moment(usual.min())} to {moment(usual.max())}; the first is {table.first_of(rows)}"
+    )
+    if config.stray_times == AUTO and ((days > high) & (times <= horizon)).mean() > MANY:
+        raise InputError(
+            f"{table.name}: {rows.sum():,} of {len(rows):,} rows are {which}. If a clock was wrong, add "
+            "--set data.stray_times=drop; if the log paused for that long, --set data.stray_times=keep."
+        )
+    return Finding(rows, f"{which} (data.stray_times=keep keeps them)")
+
+
+def _usual_days(days: NDArray[np.int64]) -> tuple[int, int]:
+    """The first and the last day of the log proper."""
+    counts = np.bincount(days - days.min())
+    day = np.flatnonzero(counts)
+    share_up_to, gap = (counts[day].cumsum() / len(days))[:-1], np.diff(day)
+
+    def apart(share_beyond: NDArray[np.float64], span: NDArray[np.int64]) -> NDArray[np.bool_]:
+        return gap > np.maximum(2 * span, np.where(share_beyond <= FEW, GAP_DAYS_FOR_FEW, GAP_DAYS))
+
+    # The span on the near side of a gap is measured to the median, and doubled: strays cannot stretch that.
+    median = day[np.searchsorted(share_up_to, 0.5)]
+    late = apart(1 - share_up_to, 2 * (day[:-1] - median)) & (day[:-1] >= median)
+    early = apart(share_up_to, 2 * (median - day[1:])) & (share_up_to <= MOST_EARLY)
+    low = day[1:][early][-1] if early.any() else day[0]
+    high = day[:-1][late][0] if late.any() else day[-1]
+    return int(low + days.min()), int(high + days.min())

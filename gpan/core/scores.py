@@ -1,0 +1,137 @@
+"""Scores for a catalogue, held so that a long tail of items costs nothing until a query touches it.
+
+A shortlist of items is scored for every query, and each query may have a few more of its own. All other
+items rank below those, in one order for everybody.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from gpan.core.ranking import best_of, top_k
+
+NO_COLUMN = -1
+
+
+@dataclass(frozen=True)
+class Shortlist:
+    items: Tensor
+    """[columns], ascending"""
+    rest: Tensor
+    """The other items of the catalogue, most popular first."""
+    rest_popularity: Tensor
+    columns: Tensor
+    """[catalogue + 1]: each item's column, or NO_COLUMN. The last entry stands for all unknown items."""
+
+    @classmethod
+    def of(cls, popularity: Tensor, size: int) -> Self:
+        """The `size` most popular items."""
+        order = torch.arange(len(popularity), device=popularity.device)
+        items, rest = order, order[:0]
+        if size < len(popularity):
+            by_popularity = popularity.argsort(descending=True, stable=True)
+            items, rest = by_popularity[:size].sort().values, by_popularity[size:]
+        columns = order.new_full((len(order) + 1,), NO_COLUMN).index_copy_(0, items, order[: len(items)])
+        return cls(items, rest, popularity[rest], columns)
+
+    def column(self, items: Tensor) -> Tensor:
+        return self.columns.index_select(0, items.clamp(max=len(self.columns) - 1))
+
+
+@dataclass(frozen=True)
+class Entries:
+    """Scores of single (query, item) pairs. An item past the catalogue is one that only its query knows."""
+
+    row: Tensor
+    item: Tensor
+    value: Tensor
+
+    def __getitem__(self, index: Tensor) -> Self:
+        return type(self)(self.row[index], self.item[index], self.value[index])
+
+
+@dataclass(frozen=True)
+class Scores:
+    dense: Tensor
+    """fp32 [queries, shortlist]"""
+    shortlist: Shortlist
+    extra: Entries | None = None
+    """Distinct pairs whose items are not on the shortlist."""
+
+    def __len__(self) -> int:
+        return len(self.dense)
+
+    def with_entries(self, entries: Entries, *, add: bool = False) -> Self:
+        """Write distinct `entries`, once and in place. With `add`, they add to the shortlist's scores."""
+        column = self.shortlist.column(entries.item)
+        outside = column == NO_COLUMN
+        extra = entries[outside] if outside.any() else None
+        if extra is not None:
+            entries, column = entries[~outside], column[~outside]
+        flat, places = self.dense.view(-1), entries.row * self.dense.shape[1] + column
+        (flat.index_add_ if add else flat.index_copy_)(0, places, entries.value.to(flat.dtype))
+        return replace(self, extra=extra)
+
+    def best(
+        self, k: int, barred: Tensor | None = None, seen: tuple[Tensor, Tensor] | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Up to `k` scores and items for each query, best first. A list that ends early is padded with -inf.
+
+        It leaves out the items that `barred` flags and the (row, item) pairs in `seen`, by overwriting them.
+        """
+        extra, shortlist = self.extra, self.shortlist
+        if barred is not None:
+            self.dense.masked_fill_(barred.index_select(0, shortlist.items), -torch.inf)
+            extra = extra and extra[~barred[extra.item]]
+        if seen is not None:
+            column = shortlist.column(seen[1])
+            self.dense[seen[0][column != NO_COLUMN], column[column != NO_COLUMN]] = -torch.inf
+            extra = extra and extra[~torch.isin(pair_keys(extra.row, extra.item), pair_keys(*seen))]
+        scores, columns = top_k(self.dense, k)
+        best = scores, shortlist.items[columns]
+        if extra is not None:
+            beaten = (extra.value < scores[extra.row, -1]) & (scores.shape[1] == k)
+            best = _merged(*best, extra[~beaten], k)
+        if len(shortlist.rest) and (best[0].shape[1] < k or best[0][:, -1].isinf().any()):
+            return self._filled(*best, k, barred, seen)
+        return best
+
+    def _filled(
+        self, scores: Tensor, items: Tensor, k: int, barred: Tensor | None, seen: tuple[Tensor, Tensor] | None
+    ) -> tuple[Tensor, Tensor]:
+        """Lists that are short of `k` items, continued with the rest of the catalogue."""
+        rest, popularity = self.shortlist.rest, self.shortlist.rest_popularity
+        if barred is not None:
+            rest, popularity = rest[~barred[rest]], popularity[~barred[rest]]
+        rows, listed = torch.arange(len(self), device=items.device)[:, None], scores > -torch.inf
+        taken = torch.cat([pair_keys(rows, items)[listed], *([pair_keys(*seen)] if seen else [])])
+        enough = k + int(pairs_of(taken)[0].bincount(minlength=1).max())
+        rest, popularity = rest[:enough].expand(len(self), -1), popularity[:enough]
+        lowest = scores.where(listed, torch.inf).amin(1, keepdim=True)
+        below = torch.where(lowest >= popularity[:1].sum(), popularity, popularity + lowest - 1)
+        below = below.masked_fill(torch.isin(pair_keys(rows, rest), taken), -torch.inf)
+        scores, order = torch.cat([scores, below], 1).sort(dim=1, descending=True, stable=True)
+        return scores[:, :k], torch.cat([items, rest], 1).gather(1, order[:, :k])
+
+
+def pair_keys(row: Tensor, item: Tensor) -> Tensor:
+    """One integer for each (row, item), which sorts as the pair does."""
+    return (row << 32) + item
+
+
+def pairs_of(keys: Tensor) -> tuple[Tensor, Tensor]:
+    """The reverse of `pair_keys`."""
+    return keys >> 32, keys & 0xFFFFFFFF
+
+
+def _merged(scores: Tensor, items: Tensor, extra: Entries, k: int) -> tuple[Tensor, Tensor]:
+    """The best `k` of each row's `items` and its `extra` ones."""
+    extra = extra[extra.row.argsort(stable=True)]
+    counts = extra.row.bincount(minlength=len(scores))
+    place = torch.arange(len(extra.row), device=counts.device) - (counts.cumsum(0) - counts)[extra.row]
+    more_scores = scores.new_full((len(scores), int(counts.max())), -torch.inf)
+    more_items = torch.zeros_like(more_scores, dtype=items.dtype)
+    more_scores[extra.row, place], more_items[extra.row, place] = extra.value.to(scores.dtype), extra.item
+    return best_of(torch.cat([scores, more_scores], 1), torch.cat([items, more_items], 1), k)

@@ -1,0 +1,114 @@
+"""From a trained model to the one that is saved: its test, its update, and the record of both."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+import torch
+
+from gpan.catalog.models import model_kind
+from gpan.core.contracts import Log, Metrics, Model
+from gpan.core.dataset import Dataset
+from gpan.core.group import Group
+from gpan.core.holdout import Holdout
+from gpan.core.learned import Learned
+from gpan.core.migrations import FORMAT
+from gpan.core.trainer import build
+from gpan.ops.evaluate import SAVED_IS_MEASURED, baselines
+from gpan.ops.plan import Plan
+from gpan.ops.progress import Progress
+from gpan.ops.update import NOTHING, bring_up_to_date
+from gpan.recommender import Recommender
+from gpan.recommender.record import Record
+
+
+@dataclass(frozen=True)
+class Finished:
+    recommender: Recommender
+    tested: Metrics
+    baselines: dict[str, Metrics]
+    figures: str
+    update: dict[str, Any] | None
+
+
+def finish(
+    trained: Model[Any],
+    validated: Metrics,
+    plan: Plan,
+    data: Dataset[Any],
+    source: Log | Holdout,
+    run_id: str,
+    progress: Progress,
+) -> Finished:
+    """The test figures come from a model that knows nothing of the test part.
+
+    A test part that was cut from the log is learned afterwards. One that was given never is, so there the
+    update comes first, and the saved model is the measured one. A benchmark's model is left as it is.
+    """
+    log, holdout = (source.log, source) if isinstance(source, Holdout) else (source, None)
+    own = log.raw or holdout is not None
+    update = log.update(plan.config) if own and plan.config.train.update else None
+    measured, known, train, summary = trained, data.vocabularies, data.train, None
+    saved, test, rivals = trained, data.test, baselines(trained.task, data)
+    if update:
+        progress.say(f"Bringing the model up to the end of the log: {len(update.new):,} more examples.")
+        updated = bring_up_to_date(trained, plan, update, progress)
+        saved, known, summary = updated.model, updated.vocabularies, updated.summary
+    if changed := update is not None and saved is not trained:
+        train = update.train
+    with torch.no_grad():
+        beside = {name: _observed(name, saved, train) for name in trained.task.baselines} if own else {}
+        if changed and log.test_is_given:
+            measured, test = saved, log.test_examples(plan.config, known)
+            for name, rival in beside.items():
+                rivals[name] |= _as_test(rival.evaluate(test, Group()))
+        metrics, outcomes = measured.examine(test) if test else ({}, {})
+    tested, figures = _as_test(metrics), _figures(summary, log.test_is_given)
+    trained_on = {"run_id": run_id, "source": log.name, "fingerprint": log.fingerprint, "format": FORMAT}
+    if not own:
+        return Finished(Recommender(saved, known, trained_on), tested, rivals, figures, summary)
+
+    events = holdout.events if holdout else log.events
+    learned = Learned.of(events, with_test=changed)
+    if plan.initial and events.timed:  # its first weights came from a model that may know any earlier event
+        learned = Learned(learned.until, timed=True)
+    trained_on |= {
+        "events": events.digest,
+        "until": pd.Timestamp(learned.until, tz="UTC").isoformat() if events.timed else None,
+        "rows": holdout.rows if holdout else len(events.keys),
+        "window": holdout and holdout.window,
+        "update": summary,
+        "figures": figures,
+        "metrics": validated | tested,
+        "baselines": rivals,
+    }
+    goal, weights = trained.task.metric.removeprefix("val/"), saved.state_dict()
+    apart = {
+        name: {k: t for k, t in rival.state_dict().items() if k not in weights or not t.equal(weights[k])}
+        for name, rival in beside.items()
+    }
+    record = Record(learned, apart, (holdout.positions, outcomes[goal]) if holdout else None)
+    return Finished(Recommender(saved, known, trained_on, record), tested, rivals, figures, summary)
+
+
+def _observed(name: str, beside: Model[Any], train: Any) -> Model[Any]:
+    """A baseline that knows what the saved model knows."""
+    rival = build(kind := model_kind(name), kind.defaults, beside.sizes)
+    rival.observe(train)
+    return rival.eval()
+
+
+def _as_test(metrics: Metrics) -> Metrics:
+    return {f"test/{name}": value for name, value in metrics.items()}
+
+
+def _figures(update: dict[str, Any] | None, test_is_given: bool) -> str:
+    if not update:
+        return SAVED_IS_MEASURED
+    rest = f"the rest of the log ({update['examples']:,} examples)"
+    if update["shipped"] == NOTHING:
+        return f"{SAVED_IS_MEASURED} It has not learned {rest}, since that left it worse on them."
+    how = ", in its items and counts only: new weights were no better there" * update["weights_refused"]
+    if test_is_given:
+        return f"The test figures are the saved model's own. It learned {rest} after validation{how}."
+    return f"These figures are from before the update. The saved model has since learned {rest}{how}."

@@ -1,0 +1,48 @@
+"""The `data.*` settings of rating models."""
+
+import math
+import re
+from dataclasses import dataclass
+
+from gpan.cleaning.config import AUTO, CleaningConfig
+from gpan.core.config import setting
+from gpan.core.errors import InputError
+
+ANY = "any"
+_NUMBER = r"(-?\d+(?:\.\d+)?)"
+
+
+@dataclass(frozen=True)
+class RatingDataConfig(CleaningConfig):
+    sparsity: float = setting(0.0, at_least=0, below=1)
+    liked: str = AUTO
+    cut: str = AUTO
+    scale: str = AUTO
+    split: str = setting(AUTO, choices=(AUTO, "time", "user"))
+
+    def __post_init__(self) -> None:
+        self.rating("liked")
+        self.rating("cut")
+        self.stated_scale()
+
+    def rating(self, key: str) -> float | None:
+        """The value of `liked` or `cut` as a number, or None where it is left to the model."""
+        text = getattr(self, key)
+        if text.lower() == AUTO:
+            return None
+        try:
+            number = float(text)
+        except ValueError:
+            number = math.nan
+        if not math.isfinite(number):
+            raise InputError(f"data.{key} must be a rating or {AUTO}, not {text!r}.")
+        return number
+
+    def stated_scale(self) -> tuple[float, float] | None:
+        """From `1..5`, `1-5`, `1,5` or a config file's list, which arrives as its text."""
+        if self.scale.lower() in (AUTO, ANY):
+            return None
+        ends = re.fullmatch(rf"\[?{_NUMBER}\s*(?:\.\.|-|,|:|to)\s*{_NUMBER}\]?", self.scale)
+        if not ends or float(ends[1]) >= float(ends[2]):
+            raise InputError(f"data.scale must be LOW..HIGH as in 1..5, {AUTO} or {ANY}, not {self.scale!r}.")
+        return float(ends[1]), float(ends[2])

@@ -1,0 +1,45 @@
+"""What a saved model keeps so that it can be measured later. Serving never reads it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from gpan.core.intervals import Outcomes
+from gpan.core.learned import Learned
+
+
+@dataclass(frozen=True)
+class Record:
+    learned: Learned
+    baselines: Mapping[str, Mapping[str, Tensor]] = field(default_factory=dict)
+    """By name, the weights of baselines that know what the model knows; less those that it has itself."""
+    holdout: tuple[NDArray[np.int64], Outcomes] | None = None
+    """For a retrained model: its holdout's events, and how it did on them before it learned them."""
+
+    def tensors(self) -> dict[str, Tensor]:
+        own = self.learned
+        arrays = {"keys": own.keys.view(np.int64), "extent": np.array([own.until, own.timed, own.complete])}
+        if self.holdout:
+            events, scored = self.holdout
+            arrays |= {"events": events, "values": scored.values, "units": scored.units}
+            arrays["scalars"] = np.array([scored.unknown_items, scored.power])
+        rivals = {f"{name}:{key}": t for name, state in self.baselines.items() for key, t in state.items()}
+        return {name: torch.tensor(array) for name, array in arrays.items()} | rivals
+
+    @classmethod
+    def of(cls, tensors: Mapping[str, Tensor]) -> Self:
+        """The reverse of `tensors`."""
+        until, timed, complete = tensors["extent"].tolist()
+        learned = Learned(until, bool(timed), tensors["keys"].numpy().view(np.uint64), bool(complete))
+        baselines: dict[str, dict[str, Tensor]] = {}
+        for name, _, key in (entry.partition(":") for entry in tensors if ":" in entry):
+            baselines.setdefault(name, {})[key] = tensors[f"{name}:{key}"]
+        if "events" not in tensors:
+            return cls(learned, baselines)
+        scored = Outcomes(tensors["values"].numpy(), tensors["units"].numpy(), *tensors["scalars"].tolist())
+        return cls(learned, baselines, (tensors["events"].numpy(), scored))

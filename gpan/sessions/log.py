@@ -1,0 +1,192 @@
+"""A log of sessions, and its split into training, validation and test examples."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from gpan.core.config import RunConfig
+from gpan.core.contracts import CHECK_EXAMPLES, Layout, Update
+from gpan.core.dataset import Dataset, Report, Vocabulary, fingerprint, hash_ids
+from gpan.core.errors import InputError
+from gpan.core.learned import Events, Learned
+from gpan.sessions.config import SessionDataConfig
+from gpan.sessions.data import Examples, Sessions
+
+SINGLE, RARE = "one-click sessions", "clicks on rare items"
+
+
+@dataclass(frozen=True)
+class SessionLog:
+    """Sessions to learn from, and later ones to test on."""
+
+    name: str
+    past: Sessions
+    test: Sessions
+    notes: Mapping[str, str] = field(default_factory=dict)
+    dropped: Mapping[str, int] = field(default_factory=dict)
+    """The rows that are in neither part, by reason."""
+    digest: str = ""
+    """The fingerprint of the events as read, where that is more than the two parts hold."""
+    raw: bool = False
+    max_share: float = 1.0
+    cleaned: tuple[str, ...] = ()
+    """The reasons in `dropped` that are cleaning rules."""
+
+    @property
+    def test_is_given(self) -> bool:
+        return self.test.ids is not self.past.ids
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return self.digest or digest_of(self.past, self.test)
+
+    @cached_property
+    def _sessions(self) -> Sessions:
+        """All but a ready-made test part."""
+        return self.past if self.test_is_given else self.past.joined(self.test)
+
+    @cached_property
+    def events(self) -> Events:
+        return self._sessions.events(held_out_from=len(self.past.clicks))
+
+    @cached_property
+    def layout(self) -> Layout:
+        session = self._sessions.session_of_clicks()
+        return Layout(session, session, np.diff(session, prepend=-1) == 0)
+
+    def with_test(self, train: NDArray[np.bool_], test: NDArray[np.bool_], asked: NDArray[np.int64]) -> Self:
+        sessions, flags = self._sessions, np.zeros(len(train), bool)
+        flags[asked] = True
+        starts = np.cumsum(sessions.lengths) - sessions.lengths
+        later = replace(sessions, asked=flags).only(test[starts])
+        return replace(
+            self,
+            past=sessions.only(train[starts]),
+            test=later,
+            notes={**self.notes, "test": f"{len(later):,} sessions that are held out"},
+            dropped={**self.dropped, "before the window": int((~train & ~test).sum())},
+            digest=self.fingerprint,
+        )
+
+    def without_learned_test(self, learned: Learned) -> Self:
+        if not self.raw or (events := self.test.events(0)).timed != learned.timed:
+            return self
+        return replace(self, test=replace(self.test, asked=self.test.targets() & ~learned.holds(events)))
+
+    def test_examples(self, config: RunConfig, vocabularies: Mapping[str, Vocabulary]) -> Examples:
+        return self.test.examples(vocabularies["items"])
+
+    def split(self, config: RunConfig) -> Dataset[Examples]:
+        held_out = self._validation_sessions(config)
+        earlier, val = self.past.cut(len(self.past) - held_out)
+        frequent = self._without_rare(earlier, config)
+        train = frequent.without_singles() if self.raw else frequent
+        if earlier and not train:
+            raise InputError(
+                f"{self.name}: dropping the items that are clicked fewer than {_data(config).min_item_count} "
+                f"times leaves none of the {len(earlier):,} training sessions. Lower data.min_item_count."
+            )
+        dropped = Counter(self.dropped)
+        dropped[RARE] += len(earlier.clicks) - len(frequent.clicks)
+        dropped[SINGLE] += len(frequent.clicks) - len(train.clicks)
+        items = Vocabulary.shuffled(train.items())
+        parts = {
+            "train": train.examples(items),
+            "val": val.capped(self.max_share).examples(items),
+            "test": self.test.examples(items),
+        }
+        for name in ("train", "val") if held_out else ("train",):
+            if not parts[name]:
+                raise InputError(
+                    f"{self.name}: with data.validation={config.data.validation}, the {name} part has no "
+                    "session of two clicks or more. Change data.validation, or give more sessions."
+                )
+        unscored = sum(len(s.clicks) - len(s) - len(parts[n]) for n, s in (("val", val), ("test", self.test)))
+        return Dataset(
+            parts["train"],
+            parts["val"] or None,
+            parts["test"] or None,
+            {"items": items},
+            {"items": len(items), "clicks": len(train.clicks)},
+            self._report(parts, held_out, dropped, len(items), unscored),
+        )
+
+    def update(self, config: RunConfig) -> Update | None:
+        edge = len(self.past) - self._validation_sessions(config)
+        sessions = replace(self._sessions, asked=None)
+        if edge == len(sessions):
+            return None
+        frequent = self._without_rare(sessions, config)
+        train, first_new = frequent.without_singles(), int((frequent.lengths[:edge] - 1).clip(min=0).sum())
+        items = Vocabulary.shuffled(train.items())
+        examples = train.examples(items)
+        from_the_end = np.cumsum(sessions.lengths[edge:][::-1] - 1)
+        latest = sessions.cut(
+            max(edge, len(sessions) - 1 - int(np.searchsorted(from_the_end, CHECK_EXAMPLES)))
+        )[1]
+        return Update(
+            examples,
+            {"items": items},
+            {"items": len(items), "clicks": len(train.clicks)},
+            torch.arange(first_new, len(examples)),
+            lambda known: latest.capped(self.max_share).examples(known["items"]),
+        )
+
+    def _validation_sessions(self, config: RunConfig) -> int:
+        share = config.data.validation
+        return max(1, round(share * len(self.past))) if share else 0
+
+    def _without_rare(self, sessions: Sessions, config: RunConfig) -> Sessions:
+        """Only the sessions that are trained on may decide what is rare."""
+        return sessions.without_rare(_data(config).min_item_count) if self.raw else sessions
+
+    def _report(
+        self, parts: Mapping[str, Examples], held_out: int, dropped: Counter[str], items: int, unscored: int
+    ) -> Report:
+        filled = {name: part for name, part in parts.items() if part}
+        repeated = {name: _share(part.repeated) for name, part in filled.items()}
+        unknown = {name: _share(part.unnamable(items, True)) for name, part in filled.items()}
+        notes = {
+            "validation": f"the latest {held_out:,} of {len(self.past):,} sessions" if held_out else "none",
+            "repeated targets": ", ".join(f"{name} {share:.1%}" for name, share in repeated.items()),
+            "unknown targets": ", ".join(f"{name} {share:.1%}" for name, share in unknown.items()),
+        }
+        rows = len(self.past.clicks) + len(self.test.clicks) + sum(self.dropped.values())
+        if self.raw:
+            notes = {"kept": f"{rows - dropped.total():,} clicks", **notes}
+        if self.raw and unscored:
+            notes["not scored"] = (
+                f"{unscored:,} clicks, so that no one session decides a figure (data.max_share)"
+            )
+        return Report(
+            task="sessions",
+            source=self.name,
+            fingerprint=self.fingerprint,
+            rows=rows,
+            dropped=dict(+dropped),
+            items=items if self.raw else len(self.past.items()),
+            examples={name: len(part) for name, part in parts.items()},
+            notes={**self.notes, **notes},
+            cleaned={rule: self.dropped[rule] for rule in self.cleaned},
+            repeats=[*repeated.values()][-1],
+        )
+
+
+def digest_of(*parts: Sessions) -> str:
+    return fingerprint(*(hash_ids(s.ids)[s.clicks] for s in parts), *(s.lengths for s in parts))
+
+
+def _data(config: RunConfig) -> SessionDataConfig:
+    assert isinstance(config.data, SessionDataConfig)
+    return config.data
+
+
+def _share(flags: Tensor) -> float:
+    return np.count_nonzero(flags.numpy()) / len(flags)

@@ -1,0 +1,143 @@
+"""A dirty log gives the clean one's data, and the report says what was dropped."""
+
+import time
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gpan.catalog.data import load
+from gpan.catalog.models import configure
+from gpan.cleaning.duplicates import _repeats
+from gpan.core.errors import InputError
+from tests.logs import DAY, START, day, days, visitor
+
+CLEAN = days(3)
+YEAR = 365 * DAY
+
+
+def report(table, **settings):
+    config = configure("pop", {f"data.{key}": value for key, value in settings.items()})
+    return load(table, config).split(config).report
+
+
+def plus(*rows):
+    return pd.concat([CLEAN, *rows], ignore_index=True)
+
+
+def shifted(seconds, sessions=200):
+    rows = day(5, sessions)
+    return rows.assign(time=rows["time"] + seconds)
+
+
+DIRT = {
+    "a crawler": ("bots", [visitor("crawler", 50_000, 2 * DAY, 1)], "'crawler' (50,000 events"),
+    "a slow crawler": ("bots", [visitor("slow", 900, 2 * DAY, 40)], "'slow'"),
+    "a reloader": ("bots", [visitor("f5", 150, 2 * DAY, 30, items=1)], "reloading"),
+    "many small bots": ("bots", [visitor(f"b{n}", 120 + n, DAY, 1) for n in range(30)], "and 27 more"),
+    "a shared id": ("bots", [day(1, 200).assign(session="0", time=lambda t: t["time"] + 1)], "session '0'"),
+    "null sessions": ("missing ids", [day(1, 200).assign(session="null")], "the session is 'null'"),
+    "null items": ("missing ids", [CLEAN[:9].assign(item="NULL")], "the item is 'NULL'"),
+    "every row twice": ("duplicates", [CLEAN], "session '0-0'"),
+    "one day three times": ("duplicates", [day(1), day(1)], "session '1-0'"),
+    "one row of 2099": ("stray times", [CLEAN[-1:].assign(time=4_070_000_000)], "2098-12-21"),
+    "a clock years ahead": ("stray times", [shifted(2 * YEAR)], "session '5-0'"),
+    "a clock years behind": ("stray times", [shifted(-20 * YEAR, 30)], "2003-"),
+    "a few rows months ahead": ("stray times", [shifted(60 * DAY, 4)], "2024-01"),
+}
+
+
+@pytest.mark.parametrize("kind", DIRT)
+def test_dirt_is_dropped_counted_and_named_and_a_setting_keeps_it(kind):
+    rule, rows, named = DIRT[kind]
+    clean, dirty = report(CLEAN), report(table := plus(*rows))
+    assert (dirty.fingerprint, dirty.examples) == (clean.fingerprint, clean.examples)
+    assert dirty.dropped == {rule: len(table) - len(CLEAN)}
+    assert dirty.rows == len(table)
+    assert named in dirty.notes[rule]
+    assert rule not in report(table, **{rule.replace(" ", "_"): "keep"}).dropped
+
+
+def test_a_visitor_id_that_many_share_is_dropped_though_pauses_cut_it_into_sessions():
+    guests = pd.concat([day(n, 150) for n in range(3)]).assign(session="guest", time=lambda t: t["time"] + 1)
+    assert report(plus(guests).rename(columns={"session": "visitor"})).dropped == {"bots": len(guests)}
+
+
+def test_rows_of_the_future_are_dropped_from_a_log_that_ends_today():
+    today = CLEAN.assign(time=CLEAN["time"] - CLEAN["time"].max() + int(time.time()))
+    ahead = today[-50:].assign(time=lambda rows: rows["time"] + 3 * DAY)
+    assert report(pd.concat([today, ahead])).dropped == {"stray times": 50}
+
+
+def test_a_large_late_share_is_asked_about():
+    table = plus(shifted(2 * YEAR, 700))
+    with pytest.raises(InputError, match=r"rows are dated 2025-11.*session '5-0'.*stray_times=drop"):
+        report(table)
+    assert report(table, stray_times="drop").fingerprint == report(CLEAN).fingerprint
+
+
+def histories(lengths, gap):
+    return pd.concat(visitor(f"u{n}", int(length), n, gap, 500) for n, length in enumerate(lengths))
+
+
+LEGITIMATE = {
+    "long histories": histories(np.random.default_rng(0).lognormal(4.5, 1, 150) + 20, 3600),
+    "histories entered in one sitting": histories(np.random.default_rng(0).lognormal(4, 1, 150) + 20, 1),
+    "one keen visitor": plus(visitor("keen", 200, DAY, 25)),
+    "a pause of two months": plus(shifted(60 * DAY)),
+    "an earlier season": plus(shifted(-YEAR)),
+    "dates that were all shifted ahead": CLEAN.assign(time=CLEAN["time"] + 60 * YEAR),
+    "repeats where times are days": CLEAN.assign(time=CLEAN["time"] // DAY * DAY),
+    "repeats where times are minutes": CLEAN.assign(time=CLEAN["time"] // 60 * 60),
+    "repeats that have the session's time": CLEAN.assign(
+        time=CLEAN.groupby("session")["time"].transform("min")
+    ),
+    "repeats without times": CLEAN.drop(columns="time"),
+    "a view and a cart in one second": plus(CLEAN[:50].assign(event="cart")).fillna({"event": "view"}),
+    "the ids NA and 0": CLEAN.replace({"session": {"0-0": "NA", "0-1": "0"}}),
+}
+
+
+@pytest.mark.parametrize("kind", LEGITIMATE)
+def test_what_people_do_is_left_alone(kind):
+    assert report(LEGITIMATE[kind]).dropped == {}
+
+
+@pytest.mark.parametrize("side_by_side", [False, True])
+@pytest.mark.parametrize("kind", ["repeats where times are days", "repeats without times"])
+def test_a_doubled_export_with_coarse_times_keeps_its_real_repeats(kind, side_by_side):
+    table = LEGITIMATE[kind]
+    doubled = table.loc[table.index.repeat(2)] if side_by_side else pd.concat([table, table])
+    assert report(doubled).fingerprint == report(table).fingerprint
+
+
+def test_a_session_that_is_kept_does_not_decide_a_figure():
+    table = plus(visitor("giant", 5000, 3 * DAY, 1))
+    found = report(table, bots="keep")
+    assert found.examples["test"] < report(CLEAN).examples["test"] + 51
+    assert found.notes["not scored"].startswith("4,949 clicks")
+    assert report(table, bots="keep", max_share=1).examples["test"] > 4999
+
+
+def test_a_log_of_nothing_but_dirt_is_refused():
+    with pytest.raises(InputError, match="no usable row: the session is 'null'"):
+        report(CLEAN.assign(session="null"))
+
+
+@given(
+    st.lists(st.tuples(st.integers(0, 2), st.sampled_from([0, START, -1]), st.sampled_from([0.0, -0.0, 1.5])))
+)
+def test_the_fast_search_for_repeats_is_pandas(rows):
+    table = pd.DataFrame(rows, columns=["a", "b", "c"]).astype({"a": "category", "b": "int64", "c": float})
+    assert _repeats(table, list(table)).tolist() == table.duplicated().tolist()
+
+
+@pytest.mark.parametrize("file", ["amazon-music/rating.zip", "amazon-toys/rating.zip"])
+@pytest.mark.parametrize("model", ["pop", "mean"])
+def test_real_histories_are_left_alone(real_data, file, model):
+    table = pd.read_csv(real_data / file, names=["user", "item", "rating", "time"], dtype={"item": str})
+    config = configure(model)
+    log = load(table.rename(columns={"user": "session"}) if model == "pop" else table, config)
+    assert not any(log.split(config).report.cleaned.values())
