@@ -22,7 +22,7 @@ from gpan.core.contracts import Model, Scorer
 from gpan.core.dataset import UNKNOWN, Dataset, Queries
 from gpan.core.group import Group
 from gpan.core.intervals import Outcomes, paired_gain
-from gpan.core.ranking import top_k
+from gpan.core.scores import Scores, Shortlist
 from gpan.core.trainer import build, fit
 from gpan.ratings.metrics import ACTIVITY
 from gpan.ratings.rows import Ratings
@@ -61,8 +61,7 @@ def recall(model: Model[Any], score: Scorer, test: Ratings) -> float:
     users, row = test.user[known].unique(return_inverse=True)
     queries, lists, done = Queries(users, torch.arange(len(users)), torch.arange(len(users)) + 1), [], 0
     for piece in score(queries):
-        piece[model.seen(queries[done : (done := done + len(piece))])] = -torch.inf
-        lists.append(top_k(piece, LIST_LENGTH)[1])
+        lists.append(piece.best(LIST_LENGTH, seen=model.seen(queries[done : (done := done + len(piece))]))[1])
     return float((torch.cat(lists)[row] == test.item[known, None]).sum() / test.liked.sum())
 
 
@@ -92,7 +91,12 @@ def main() -> None:
     for row in (["model", *COLUMNS, "rmse's range over seeds", f"rmse minus {args.models[0]}'s"], *rows):
         print("| " + " | ".join(row) + " |")
     counts = data.train.item.bincount().float()
-    by_count = recall(model, lambda asked: (counts.repeat(len(s), 1) for s in asked.start.split(512)), test)
+    everything = Shortlist.of(counts, len(counts))
+    by_count = recall(
+        model,
+        lambda asked: (Scores(counts.repeat(len(s), 1), everything) for s in asked.start.split(512)),
+        test,
+    )
     print(f"recall_at_20 of the most rated items: {by_count:.4f}")
 
 

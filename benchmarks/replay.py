@@ -1,8 +1,8 @@
 """A week of nightly retraining, replayed from a real log: python benchmarks/replay.py FILE...
 
 The files together are one click log with the columns SessionId, ItemId and Time (seconds), such as
-session-rec's sample of the RecSys Challenge 2015. Each night's champion is scored on the next day, beside
-the first night's. Runs go to a temporary store.
+session-rec's sample of the RecSys Challenge 2015. Each night's champion is scored on the next day, as
+`gpan evaluate` scores it. Runs go to a temporary store.
 """
 
 import os
@@ -12,22 +12,27 @@ import tempfile
 import pandas as pd
 from timing import print_table
 
-import gpan
-from gpan.catalog.data import load
+from gpan.ops.evaluate import evaluate
 from gpan.ops.progress import Progress
 from gpan.ops.request import Request
 from gpan.ops.retrain import retrain
 from gpan.ops.retraining.policy import Policy
-from gpan.recommender import Recommender
 
-POLICIES = {"all days": Policy(), "2 days, cold": Policy("2d", warm=False), "2 days, warm": Policy("2d")}
+WAYS = {
+    "default": ({}, Policy()),
+    "not updated": ({"train.update": False}, Policy()),
+    "2 days, warm": ({}, Policy("2d")),
+    "2 days, cold": ({}, Policy("2d", warm=False)),
+}
 
 
-def mrr(saved: Recommender, past: pd.DataFrame, tomorrow: pd.DataFrame) -> float:
-    config = saved.model.config
-    return saved.model.outcomes(
-        load(past, config, test=tomorrow).split(config, saved.vocabularies).test
-    ).metric
+def figures(ref: str, tomorrow: pd.DataFrame) -> dict[str, str]:
+    """P@20 / MRR@20 of the model and of `recent`."""
+    result = evaluate(ref, tomorrow, None, None, Progress())
+    return {
+        name: f"{100 * found['test/hit_at_20']:.1f} / {100 * found['test/mrr_at_20']:.1f}"
+        for name, found in (("model", result.metrics), ("recent", result.baselines["recent"]))
+    }
 
 
 if __name__ == "__main__":
@@ -36,15 +41,16 @@ if __name__ == "__main__":
     days = sorted(day.value_counts().loc[lambda clicks: clicks > 1000].index)  # not a last day of 26 clicks
     with tempfile.TemporaryDirectory() as home:
         os.environ.update(GPAN_HOME=home, MLFLOW_TRACKING_URI=f"sqlite:///{home}/mlflow.db")
-        rows, first = [], None
+        rows = []
         for night, today in enumerate(days[:-1], 1):
             past, tomorrow, cells = log[day <= today], log[day == days[night]], []
-            for number, policy in enumerate(POLICIES.values()):
-                decision = retrain(f"replay{number}", Request("gpan", past, cpus=1), None, policy, Progress())
-                print(night, number, decision.reason, decision.lag, file=sys.stderr)
-                first = first or gpan.load(f"models:/replay{number}/1")
+            for number, (settings, policy) in enumerate(WAYS.values()):
+                request = Request("gpan", past, overrides=settings, cpus=1)
+                decision = retrain(f"replay{number}", request, None, policy, Progress())
+                print(night, number, decision.reason, file=sys.stderr)
                 ref = f"models:/replay{number}@champion"
-                score = f"{mrr(gpan.load(ref), past, tomorrow):.3f}" if decision.champion else "none"
-                cells.append(score + " (refused)" * (not decision.promoted))
-            rows.append([night, f"{len(tomorrow):,}", f"{mrr(first, past, tomorrow):.3f}", *cells])
-    print_table(["night", "clicks the next day", "first night's model", *POLICIES], rows)
+                score = figures(ref, tomorrow)["model"] if decision.champion else "none"
+                cells.append(score + f" ({decision.decision})" * (not decision.promoted))
+            recent = figures("models:/replay0@champion", tomorrow)["recent"]
+            rows.append([night, recent, figures("models:/replay0/1", tomorrow)["model"], *cells])
+    print_table(["night", "recent", "first night's model", *WAYS], rows)

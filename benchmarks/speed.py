@@ -19,7 +19,7 @@ from gpan.catalog.models import configure
 from gpan.core.config import RunConfig
 from gpan.core.dataset import Dataset
 from gpan.core.group import Group
-from gpan.core.ranking import piece_rows, top_k
+from gpan.core.ranking import piece_rows
 from gpan.core.trainer import build, fit, uses_bf16
 from gpan.sessions.models.gpan import GPAN
 from gpan.sessions.softmax import softmax_loss
@@ -82,7 +82,7 @@ def ranking() -> Rows:
     items, rows = model.items.weight.detach(), piece_rows(data().sizes["items"])
     queries, buffer = torch.randn(len(test), 100), torch.empty(rows, len(items))
     work = {
-        "ours": lambda: [top_k(piece, 20)[1].sum() for piece in model.scorer()(test.prefixes)],
+        "ours": lambda: [piece.best(20)[1].sum() for piece in model.scorer()(test.prefixes)],
         "all": lambda: model.evaluate(test, Group()),
         "bare": lambda: [torch.mm(some, items.T, out=buffer[: len(some)]) for some in queries.split(rows)],
     }
