@@ -8,10 +8,15 @@ session-rec's sample of the RecSys Challenge 2015. Each night's champion is scor
 import os
 import sys
 import tempfile
+from dataclasses import replace
 
+import numpy as np
 import pandas as pd
 from timing import print_table
 
+import gpan
+from gpan.catalog.data import load
+from gpan.core.intervals import Outcomes, paired_gain
 from gpan.ops.evaluate import evaluate
 from gpan.ops.progress import Progress
 from gpan.ops.request import Request
@@ -24,6 +29,23 @@ WAYS = {
     "2 days, warm": ({}, Policy("2d")),
     "2 days, cold": ({}, Policy("2d", warm=False)),
 }
+
+
+def outcomes(ref: str, past: pd.DataFrame, tomorrow: pd.DataFrame, night: int) -> dict[str, Outcomes]:
+    """Example by example, with sessions numbered apart from other nights'."""
+    saved = gpan.load(ref)
+    config = saved.model.config
+    part = load(past, config, test=tomorrow).test_examples(config, saved.vocabularies)
+    return {
+        k: replace(own, units=own.units + (night << 32)) for k, own in saved.model.examine(part)[1].items()
+    }
+
+
+def pooled(nights: list[dict[str, Outcomes]], metric: str) -> Outcomes:
+    values, units = (
+        np.concatenate([getattr(n[metric], name) for n in nights]) for name in ("values", "units")
+    )
+    return Outcomes(values, units, 0.0)
 
 
 def figures(ref: str, tomorrow: pd.DataFrame) -> dict[str, str]:
@@ -41,7 +63,7 @@ if __name__ == "__main__":
     days = sorted(day.value_counts().loc[lambda clicks: clicks > 1000].index)  # not a last day of 26 clicks
     with tempfile.TemporaryDirectory() as home:
         os.environ.update(GPAN_HOME=home, MLFLOW_TRACKING_URI=f"sqlite:///{home}/mlflow.db")
-        rows = []
+        rows, updated, stale = [], [], []
         for night, today in enumerate(days[:-1], 1):
             past, tomorrow, cells = log[day <= today], log[day == days[night]], []
             for number, (settings, policy) in enumerate(WAYS.values()):
@@ -51,6 +73,11 @@ if __name__ == "__main__":
                 ref = f"models:/replay{number}@champion"
                 score = figures(ref, tomorrow)["model"] if decision.champion else "none"
                 cells.append(score + f" ({decision.decision})" * (not decision.promoted))
+            updated.append(outcomes("models:/replay0@champion", past, tomorrow, night))
+            stale.append(outcomes("models:/replay1@champion", past, tomorrow, night))
             recent = figures("models:/replay0@champion", tomorrow)["recent"]
             rows.append([night, recent, figures("models:/replay0/1", tomorrow)["model"], *cells])
     print_table(["night", "recent", "first night's model", *WAYS], rows)
+    for metric in updated[0]:
+        gain = paired_gain(pooled(updated, metric), pooled(stale, metric), 1)
+        print(f"The update's gain in {metric}: {gain.value:+.4f} ({gain.low:+.4f} to {gain.high:+.4f})")

@@ -14,47 +14,45 @@ from numpy.typing import NDArray
 from gpan.cleaning.config import KEEP, CleaningConfig
 from gpan.cleaning.events import DAY, NAMED, SECOND, EventTable, Finding, is_coarse, listed
 
-NEVER_SUSPECT = 100
+FEWEST_FOR_PACE, FEWEST_FOR_RELOADS, FEWEST_FOR_SIZE = 30, 50, 100
 SAMPLE_ROWS = 200_000
 FASTEST_GAP = 3 * SECOND
-RELOADED = 0.9
 MOST_SHARE = 0.05
 
 
 @dataclass(frozen=True)
 class Limits:
-    """In events of one owner. "Usual" is what nine owners in ten stay under."""
+    """For one owner. "Usual" is what nine owners in ten stay under."""
 
-    suspect: float
-    """Up to this many, nothing is held against an owner."""
     total: float
     daily: float
     gap: float
     """The median pause, in nanoseconds, under which an owner is too fast to be a person."""
+    reloads: float
 
     @classmethod
     def of(cls, table: EventTable, counts: NDArray[np.int64]) -> Self:
-        usual = _usual(counts[counts > 0])
-        total, daily, gap = max(20 * usual, MOST_SHARE * len(table)), np.inf, 0.0
+        usual, step = _usual(counts[counts > 0]), math.ceil(len(table) / SAMPLE_ROWS)
+        sample = _activity(table, table.owners % step == table.owners[0] % step)
+        total, daily, gap = max(FEWEST_FOR_SIZE, 20 * usual, MOST_SHARE * len(table)), np.inf, 0.0
         if table.owner_role == "session" or table.times is None:  # a user's history may span years
             total = min(total, max(1000, 100 * usual))
         if table.times is not None:
-            step = math.ceil(len(table) / SAMPLE_ROWS)
-            activity = _activity(table, table.owners % step == table.owners[0] % step)
-            daily = max(500, 30 * _usual(activity["daily"].to_numpy()))
+            daily = max(300, 30 * _usual(sample["daily"].to_numpy()))
             if "rating" not in table.rows and not is_coarse(table.times):
-                gap = min(FASTEST_GAP, np.nan_to_num(activity["gap"].median()) / 10)
-        return cls(max(NEVER_SUSPECT, 5 * usual), total, daily, gap)
+                gap = min(FASTEST_GAP, np.nan_to_num(sample["gap"].median()) / 10)
+        return cls(total, daily, gap, 0.9 if sample["reloads"].median() < 0.7 else 1)
 
 
 def bots(table: EventTable, config: CleaningConfig) -> Finding | None:
     counts = np.bincount(table.owners)
-    if config.bots == KEEP or counts.max() <= NEVER_SUSPECT:
+    if config.bots == KEEP or counts.max() < FEWEST_FOR_PACE:
         return None
     limits = Limits.of(table, counts)
-    found = _activity(table, (counts > limits.suspect)[table.owners]).sort_values("total", ascending=False)
+    found = _activity(table, (counts >= FEWEST_FOR_PACE)[table.owners]).sort_values("total", ascending=False)
     evidence = {
-        "reloading the same pages": found["reloads"] > RELOADED,
+        "reloading the same pages": (found["reloads"] > limits.reloads)
+        & (found["total"] >= FEWEST_FOR_RELOADS),
         "faster than a person": found["gap"] < limits.gap,
         f"over {limits.daily:,.0f} in one day": found["daily"] > limits.daily,
         "far more than any other": found["total"] > limits.total,
@@ -65,7 +63,7 @@ def bots(table: EventTable, config: CleaningConfig) -> Finding | None:
     names = [f"{table.owner_name(n)} ({counts[n]:,} events, {why[n]})" for n in why.index[:NAMED]]
     is_bot = np.zeros(len(counts), bool)
     is_bot[why.index] = True
-    return Finding(is_bot[table.owners], f"{listed(names, len(why))} (data.bots=keep keeps them)")
+    return Finding(is_bot[table.owners], f"{listed(names, len(why))}; data.bots=keep keeps them")
 
 
 def _usual(counts: NDArray[np.int64]) -> float:

@@ -11,8 +11,8 @@ from gpan.cleaning.events import DAY, EventTable, Finding, is_coarse
 
 MOST_TIES = 0.1
 """Where more of a session's different clicks share their time, times cannot tell a repeat from a copy."""
-FEWEST_TO_JUDGE = 20
-"""Distinct rows of a day. Among so many, it is no accident if every one comes twice."""
+FEWEST_COPIED, LEAST_COPIED = 10, 0.15
+"""The number and the share of a day's sessions that are too many to repeat every row by chance."""
 
 
 def duplicates(table: EventTable, config: CleaningConfig) -> Finding | None:
@@ -25,7 +25,7 @@ def duplicates(table: EventTable, config: CleaningConfig) -> Finding | None:
     if "rating" in columns or _times_tell_clicks_apart(table.without(rows)):
         why = "they repeat an earlier row"
     else:
-        rows, why = _copies_of_whole_days(table), "every row of their day is there more than once"
+        rows, why = _copies_of_sessions(table), "every row of their sessions is there more than once"
     if not rows.any():
         return None
     return Finding(rows, f"{why}; the first is {table.first_of(rows)} (data.duplicates=keep keeps them)")
@@ -38,20 +38,28 @@ def _times_tell_clicks_apart(distinct: EventTable) -> bool:
     return bool(_repeats(distinct.rows, [distinct.owner_role, *when]).mean() <= MOST_TIES)
 
 
-def _copies_of_whole_days(table: EventTable) -> NDArray[np.bool_]:
-    """Where each row of a day comes n times or a multiple of n, all but one in n. Real repeats stay."""
+def _copies_of_sessions(table: EventTable) -> NDArray[np.bool_]:
+    """Where every row of a session comes n times or a multiple of n, all but one in n. Real repeats stay.
+
+    A visitor may do that by chance, so it counts only on days when many sessions do.
+    """
     same = table.rows.groupby(list(table.rows.columns), observed=True, sort=False)
     row, nth = same.ngroup().to_numpy(), same.cumcount().to_numpy()
-    count, day = np.bincount(row)[row], np.zeros(len(row), np.int64)
-    if table.times is not None:
-        day = pd.factorize(table.times // DAY)[0]
-    copies = np.zeros(day.max() + 1, np.int64)
-    np.gcd.at(copies, day[nth == 0], count[nth == 0])
-    copies[np.bincount(day[nth == 0]) < FEWEST_TO_JUDGE] = 1
+    count, first = np.bincount(row)[row], np.flatnonzero(nth == 0)
+    day = np.zeros(len(row), np.int64) if table.times is None else pd.factorize(table.times // DAY)[0]
+    session = pd.factorize((day << 32) + table.owners)[0]
+    copies, session_day = np.zeros((2, session.max() + 1), np.int64)
+    np.gcd.at(copies, session[first], count[first])
+    session_day[session] = day
+    usual = np.ones(day.max() + 1, np.int64)
+    telling = np.bincount(session[first]) > 1
+    for number, found in pd.Series(copies[telling]).groupby(session_day[telling]):
+        if (found > 1).sum() >= max(FEWEST_COPIED, LEAST_COPIED * len(found)):
+            usual[number] = found[found > 1].mode()[0]
+    n = np.where(copies % usual[session_day], 1, usual[session_day])[session]
     # Copies stand in blocks (a file given twice) or side by side (a join). Either way, the order stays.
-    first = np.flatnonzero(nth == 0)[row]
-    beside = (np.arange(len(row)) - first == 1)[nth == 1].mean() > 0.5
-    return np.asarray(nth % copies[day] > 0 if beside else nth >= count // copies[day])
+    beside = (np.arange(len(row)) - first[row] == 1)[nth == 1].mean() > 0.8
+    return np.asarray(nth % n > 0 if beside else nth >= count // n)
 
 
 def _repeats(rows: pd.DataFrame, columns: Sequence[str]) -> NDArray[np.bool_]:

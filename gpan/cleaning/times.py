@@ -11,7 +11,7 @@ from gpan.core.errors import InputError
 
 FEW, MANY = 0.01, 0.25
 """Shares of the rows. Under `auto`, more than MANY are dropped only on the user's word."""
-GAP_DAYS_FOR_FEW, GAP_DAYS = 30, 300
+GAP_DAYS_FOR_FEW, GAP_DAYS = 7, 120
 """The shortest pause that sets rows apart. It must also be twice as long as the rest of the log."""
 MOST_EARLY = 0.05
 """More early rows than this are taken for an earlier season. They are only trained on, so they do no harm."""

@@ -65,6 +65,10 @@ class Log(Protocol):
     def fingerprint(self) -> str: ...
 
     @property
+    def dropped(self) -> Mapping[str, int]:
+        """The rows that are in no part, by reason."""
+
+    @property
     def raw(self) -> bool:
         """Whether it is the user's own, and no benchmark."""
 
@@ -162,6 +166,13 @@ class Model(nn.Module, ABC, Generic[P]):
     def lessons(self, train: P) -> Tensor:
         """The numbers of the training examples that the gradient may see, on the CPU."""
         return torch.arange(len(train))
+
+    def calibration(self) -> dict[str, Tensor]:
+        return {name: buffer for name, buffer in self.named_buffers() if name in self.calibrated}
+
+    def reading(self) -> dict[str, Value]:
+        """Overrides that make later data mean what the training data did."""
+        return {}
 
     def initialize_items(self, train: P, new: Tensor) -> None:
         """In an update, give the items that `new` flags a better start than random weights."""

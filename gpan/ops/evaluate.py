@@ -85,7 +85,8 @@ def evaluate(ref: str, data: Data, test: Data | None, columns: str | None, progr
     """Test a saved model on all of `data` that it has not learned, prepared with the model's own settings."""
     started, saved = time.perf_counter(), load_recommender(ref)
     config, trained_on = saved.model.config, saved.trained_on
-    log = load(data, without_test_part(config) if saved.record else config, test=test, columns=columns)
+    reading = without_test_part(config).override(saved.model.reading()) if saved.record else config
+    log = load(data, reading, test=test, columns=columns)
     same = log.fingerprint == trained_on["fingerprint"]
     torch.set_num_threads(free_cores())
     if "figures" in trained_on and (same or (test is None and log.events.digest == trained_on["events"])):
@@ -97,7 +98,9 @@ def evaluate(ref: str, data: Data, test: Data | None, columns: str | None, progr
         )
         figures += f" {trained_on['figures']}"
     elif saved.record:
-        metrics, rivals, figures = _on_unlearned(saved, saved.record, log)
+        metrics, rivals, figures = _on_unlearned(saved, saved.record, log, reading)
+        if dropped := [f"{rows:,} ({reason})" for reason, rows in log.dropped.items() if rows]:
+            figures += f" Rows dropped first: {', '.join(dropped)}."
     else:
         metrics, rivals, figures = _on_the_usual_split(saved, log, same, progress)
     seconds = time.perf_counter() - started
@@ -109,8 +112,10 @@ def without_test_part(config: RunConfig) -> RunConfig:
     return config.override({key: 0 for key in ("data.test", "data.test_days") if key in config.flat()})
 
 
-def _on_unlearned(saved: Recommender, record: Record, log: Log) -> tuple[Metrics, dict[str, Metrics], str]:
-    model, learned = saved.model, record.learned
+def _on_unlearned(
+    saved: Recommender, record: Record, log: Log, config: RunConfig
+) -> tuple[Metrics, dict[str, Metrics], str]:
+    model, learned, has_past = saved.model, record.learned, True
     if log.test_is_given:
         log = log.without_learned_test(learned)
     elif log.events.timed != learned.timed:
@@ -119,21 +124,20 @@ def _on_unlearned(saved: Recommender, record: Record, log: Log) -> tuple[Metrics
             "the model has learned. If it has learned none of them, give them with --test."
         )
     else:
-        log = hold_out_exactly(log, np.flatnonzero(~learned.holds(log.events))).log
-    if not (part := log.test_examples(model.config, saved.vocabularies)):
-        raise InputError(f"The model has learned every event of {log.name}. Give newer data.")
-    if "figures" in saved.trained_on:
-        rivals = {
-            name: _tested(_stored_baseline(name, model, record.baselines.get(name, {})), part)
-            for name in model.task.baselines
-        }
-    else:  # format 2 stored no baselines
-        rivals = baselines(model.task, log.split(model.config))
-    return (
-        _tested(model, part),
-        rivals,
-        f"These figures are for the {len(part):,} examples that the model has not learned.",
-    )
+        held = hold_out_exactly(log, np.flatnonzero(~learned.holds(log.events)))
+        log, has_past = held.log, held.events.held_out.mean() < 0.5
+    if not (part := log.test_examples(config, saved.vocabularies)):
+        other = "" if log.test_is_given else ", or other visitors' events of the same period with --test"
+        raise InputError(f"The model has learned every event of {log.name}. Give newer data{other}.")
+    stored = {
+        name: _stored_baseline(name, model, record.baselines.get(name, {})) for name in model.task.baselines
+    }
+    if "figures" not in saved.trained_on and has_past:  # format 2 stored no baselines
+        rivals = baselines(model.task, log.split(config))
+    else:
+        rivals = {name: _tested(rival, part) for name, rival in stored.items() if rival}
+    figures = f"These figures are for the {len(part):,} examples that the model has not learned."
+    return _tested(model, part), rivals, figures
 
 
 def _on_the_usual_split(
@@ -157,9 +161,11 @@ def _on_the_usual_split(
     )
 
 
-def _stored_baseline(name: str, model: Model[Any], own: Mapping[str, Tensor]) -> Model[Any]:
+def _stored_baseline(name: str, model: Model[Any], own: Mapping[str, Tensor]) -> Model[Any] | None:
     rival = build(kind := model_kind(name), kind.defaults, model.sizes)
     weights = model.state_dict() | dict(own)
+    if not rival.state_dict().keys() <= weights.keys():
+        return None
     rival.load_state_dict({key: weights[key] for key in rival.state_dict()})
     return rival.eval()
 

@@ -1,12 +1,12 @@
 """From a trained model to the one that is saved: its test, its update, and the record of both."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import pandas as pd
 import torch
 
-from gpan.catalog.models import model_kind
 from gpan.core.contracts import Log, Metrics, Model
 from gpan.core.dataset import Dataset
 from gpan.core.group import Group
@@ -14,7 +14,7 @@ from gpan.core.holdout import Holdout
 from gpan.core.learned import Learned
 from gpan.core.migrations import FORMAT
 from gpan.core.trainer import build
-from gpan.ops.evaluate import SAVED_IS_MEASURED, baselines
+from gpan.ops.evaluate import SAVED_IS_MEASURED, fit_baseline, measure
 from gpan.ops.plan import Plan
 from gpan.ops.progress import Progress
 from gpan.ops.update import NOTHING, bring_up_to_date
@@ -49,7 +49,9 @@ def finish(
     own = log.raw or holdout is not None
     update = log.update(plan.config) if own and plan.config.train.update else None
     measured, known, train, summary = trained, data.vocabularies, data.train, None
-    saved, test, rivals = trained, data.test, baselines(trained.task, data)
+    saved, test = trained, data.test
+    fitted = {name: fit_baseline(name, data) for name in trained.task.baselines}
+    rivals = {name: found | measure(rival, data) for name, (rival, found) in fitted.items()}
     if update:
         progress.say(f"Bringing the model up to the end of the log: {len(update.new):,} more examples.")
         updated = bring_up_to_date(trained, plan, update, progress)
@@ -57,7 +59,9 @@ def finish(
     if changed := update is not None and saved is not trained:
         train = update.train
     with torch.no_grad():
-        beside = {name: _observed(name, saved, train) for name in trained.task.baselines} if own else {}
+        beside = (
+            {name: _observed(rival, saved.sizes, train) for name, (rival, _) in fitted.items()} if own else {}
+        )
         if changed and log.test_is_given:
             measured, test = saved, log.test_examples(plan.config, known)
             for name, rival in beside.items():
@@ -69,9 +73,7 @@ def finish(
         return Finished(Recommender(saved, known, trained_on), tested, rivals, figures, summary)
 
     events = holdout.events if holdout else log.events
-    learned = Learned.of(events, with_test=changed)
-    if plan.initial and events.timed:  # its first weights came from a model that may know any earlier event
-        learned = Learned(learned.until, timed=True)
+    learned = Learned.of(events, with_test=changed, and_all_earlier=bool(plan.initial))
     trained_on |= {
         "events": events.digest,
         "until": pd.Timestamp(learned.until, tz="UTC").isoformat() if events.timed else None,
@@ -91,10 +93,11 @@ def finish(
     return Finished(Recommender(saved, known, trained_on, record), tested, rivals, figures, summary)
 
 
-def _observed(name: str, beside: Model[Any], train: Any) -> Model[Any]:
+def _observed(fitted: Model[Any], sizes: Mapping[str, int], train: Any) -> Model[Any]:
     """A baseline that knows what the saved model knows."""
-    rival = build(kind := model_kind(name), kind.defaults, beside.sizes)
+    rival = build(type(fitted), fitted.config, sizes)
     rival.observe(train)
+    rival.load_state_dict(fitted.calibration(), strict=False)
     return rival.eval()
 
 

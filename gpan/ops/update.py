@@ -50,12 +50,11 @@ def bring_up_to_date(trained: Model[Any], plan: Plan, update: Update, progress: 
     learned = {name: weight.detach().clone() for name, weight in model.named_parameters()}
     if WEIGHTS not in stages:
         model.observe(update.train)
-    calibrated = {name: kept for name, kept in trained.named_buffers() if name in trained.calibrated}
     weights, latest = {WEIGHTS: learned, STATISTICS: inherited}, update.latest(known)
 
     outcomes = {NOTHING: trained.outcomes(update.latest(plan.data.vocabularies))}
     for stage in stages:
-        model.eval().load_state_dict(weights[stage] | calibrated, strict=False)
+        model.eval().load_state_dict(weights[stage] | trained.calibration(), strict=False)
         outcomes[stage] = model.outcomes(latest)
     # New counts alone flatter a model on these events, so new weights must also beat the old ones with them.
     shipped = max((*stages, NOTHING), key=lambda stage: sign * outcomes[stage].metric)

@@ -9,7 +9,7 @@ from gpan.core.config import setting
 from gpan.core.errors import InputError
 
 ANY = "any"
-_NUMBER = r"(-?\d+(?:\.\d+)?)"
+_NUMBER = r"(-?\d+(?:\.\d+)?(?:e[+-]\d+)?)"
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from gpan.core.contracts import CHECK_EXAMPLES, Layout, Update
 from gpan.core.dataset import UNKNOWN, Dataset, Report, Vocabulary, fingerprint
 from gpan.core.errors import InputError
 from gpan.core.learned import Events, Learned
-from gpan.ratings.config import RatingDataConfig
+from gpan.ratings.config import ANY, RatingDataConfig
 from gpan.ratings.rows import Ratings, Rows
 
 TEST_SHARE = 0.1
@@ -114,6 +114,15 @@ class RatingLog:
         self._check_filled(
             {"test": self.test, "train": train} | ({"validation": val} if data.validation else {}), data
         )
+        if (
+            self.raw
+            and data.scale.lower() != ANY
+            and not np.ptp(np.append(self.past.rating, self.test.rating))
+        ):
+            raise InputError(
+                f"{self.name}: every rating is {train.rating[0]:g}, so there is nothing to predict. Check "
+                "the rating column (--columns rating=NAME), or train gpan, which reads the rows as clicks."
+            )
         known = train.vocabularies()
         parts = {
             "train": train.examples(known, liked, only_known=True),

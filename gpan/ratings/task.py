@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from gpan.cleaning.config import AUTO
 from gpan.core.config import RunConfig, Value
 from gpan.core.contracts import Metrics, Model, Scorer, Task
 from gpan.core.dataset import UNKNOWN, Queries
@@ -98,6 +99,11 @@ class RatingModel(Model[Ratings]):
         self.cut.fill_(_even_odds(train) if self.given_cut is None else self.given_cut)
         self.rated_start[1:] = train.user.bincount(minlength=self.users).cumsum(0)
         self.rated_items.copy_(train.item)
+
+    def reading(self) -> dict[str, Value]:
+        low, high = self.scale.tolist()
+        from_data = cast(RatingDataConfig, self.config.data).scale.lower() == AUTO
+        return {"data.scale": f"{low:.7g}..{high:.7g}"} if from_data and low < high else {}
 
     def standard(self, rating: Tensor) -> Tensor:
         """Ratings as standard deviations from the mean, so that one set of settings suits every scale."""

@@ -86,7 +86,7 @@ def read(folder: Path) -> tuple[Model[Any], dict[str, Vocabulary], dict[str, Any
         record = Record.of(load_file(paths["record"])) if "record" in paths else None
         if cut := trained_on.pop("cut", None):  # up to format 2, all that a retrained model kept of its data
             trained_on |= {"rows": cut["rows"], "window": cut["window"]}
-            record = Record(Learned(cut["trained_until"], cut["timed"]))
+            record = Record(Learned(cut["trained_until"], cut["timed"], horizon=cut["trained_until"]))
         return model.eval(), {name: Vocabulary(known) for name, known in ids.items()}, trained_on, record
     except InputError:
         raise

@@ -23,7 +23,7 @@ class Record:
 
     def tensors(self) -> dict[str, Tensor]:
         own = self.learned
-        arrays = {"keys": own.keys.view(np.int64), "extent": np.array([own.until, own.timed, own.complete])}
+        arrays = {"keys": own.keys.view(np.int64), "extent": np.array([own.until, own.timed, own.horizon])}
         if self.holdout:
             events, scored = self.holdout
             arrays |= {"events": events, "values": scored.values, "units": scored.units}
@@ -34,8 +34,8 @@ class Record:
     @classmethod
     def of(cls, tensors: Mapping[str, Tensor]) -> Self:
         """The reverse of `tensors`."""
-        until, timed, complete = tensors["extent"].tolist()
-        learned = Learned(until, bool(timed), tensors["keys"].numpy().view(np.uint64), bool(complete))
+        until, timed, horizon = tensors["extent"].tolist()
+        learned = Learned(until, bool(timed), tensors["keys"].numpy().view(np.uint64), horizon)
         baselines: dict[str, dict[str, Tensor]] = {}
         for name, _, key in (entry.partition(":") for entry in tensors if ":" in entry):
             baselines.setdefault(name, {})[key] = tensors[f"{name}:{key}"]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from itertools import chain, pairwise
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -17,6 +17,8 @@ from gpan.core.dataset import Part, Queries, Vocabulary, fingerprint, hash_ids, 
 from gpan.core.learned import Events
 from gpan.sessions.sorting import stable_order
 
+RUN = 6
+"""So many sessions in a row have the same items only if they are the same sessions."""
 _PER_SESSION, _PER_CLICK = ("lengths", "origin", "owners"), ("clicks", "asked", "moments")
 
 
@@ -55,9 +57,10 @@ class Sessions:
     origin: NDArray[np.int64] | None = None
     """For ready-made examples, the visit that each was cut from."""
     moments: NDArray[np.int64] | None = None
-    """In a raw log, each click's time in nanoseconds or, where it has `owners`, its row."""
+    """In a raw log, each click's time in nanoseconds if `timed`, and else its row."""
+    timed: bool = False
     owners: NDArray[np.uint64] | None = None
-    """In a raw log without times, a hash of each session's id."""
+    """In a raw log without exact times, a hash of each session's id."""
 
     @classmethod
     def of(cls, sessions: Sequence[Sequence[str]], *, last_only: bool = False) -> Self:
@@ -85,7 +88,7 @@ class Sessions:
     def joined(self, later: Self) -> Self:
         """With more sessions of the same file. All their clicks are asked."""
         pairs = {name: (getattr(self, name), getattr(later, name)) for name in _PER_SESSION + _PER_CLICK}
-        both = {
+        both: dict[str, Any] = {
             name: np.concatenate(pair)
             for name, pair in pairs.items()
             if pair[0] is not None and name != "asked"
@@ -111,19 +114,29 @@ class Sessions:
         return replace(self, asked=self.targets() & last_of_each(self.session_of_clicks(), limit))
 
     def events(self, held_out_from: int) -> Events:
-        """A click is known by its item, the one before and its second; without times, by item and session."""
-        item, timed = hash_ids(self.ids)[self.clicks], self.moments is not None and self.owners is None
+        """A key is from the item, its second and the item before or, without exact times, its session."""
+        item, starts = hash_ids(self.ids)[self.clicks], np.cumsum(self.lengths) - self.lengths
         moments = np.arange(len(item)) if self.moments is None else self.moments
-        if timed:
+        context = (moments // 10**9).view(np.uint64) * np.uint64(self.timed)
+        if self.timed and self.owners is None:
             before = np.roll(item, 1)
-            before[np.cumsum(self.lengths) - self.lengths] = 0
-            context = scrambled(before) + (moments // 10**9).view(np.uint64)
+            before[starts] = 0
+            context += scrambled(before)
         else:
-            owners = np.arange(len(self), dtype=np.uint64) if self.owners is None else self.owners
-            context = np.repeat(owners, self.lengths)
-        keys = scrambled(scrambled(context) ^ item)
-        held_out = np.arange(len(keys)) >= held_out_from
-        return Events(keys, moments, timed, held_out, fingerprint(keys, self.lengths))
+            context += np.repeat(
+                np.arange(len(self), dtype=np.uint64) if self.owners is None else self.owners, self.lengths
+            )
+        keys, held_out = scrambled(scrambled(context) ^ item), np.arange(len(item)) >= held_out_from
+        neighbours = None
+        if not self.timed and len(self) >= RUN:
+            runs = np.lib.stride_tricks.sliding_window_view(
+                scrambled(np.add.reduceat(item, starts)), RUN
+            ).sum(1)
+            first = np.arange(len(self)) - np.array([[0], [RUN - 1]])
+            neighbours = np.repeat(runs.take(first, mode="clip"), self.lengths, axis=1)
+        return Events(
+            keys, moments, self.timed, held_out, fingerprint(keys, self.lengths), self.timed, neighbours
+        )
 
     def _take(self, sessions: slice | NDArray[np.bool_], clicks: slice | NDArray[np.bool_]) -> Self:
         index = dict.fromkeys(_PER_SESSION, sessions) | dict.fromkeys(_PER_CLICK, clicks)

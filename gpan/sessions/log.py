@@ -78,7 +78,10 @@ class SessionLog:
     def without_learned_test(self, learned: Learned) -> Self:
         if not self.raw or (events := self.test.events(0)).timed != learned.timed:
             return self
-        return replace(self, test=replace(self.test, asked=self.test.targets() & ~learned.holds(events)))
+        return replace(
+            self,
+            test=replace(self.test, asked=self.test.targets() & ~learned.holds(events, vouched_for=True)),
+        )
 
     def test_examples(self, config: RunConfig, vocabularies: Mapping[str, Vocabulary]) -> Examples:
         return self.test.examples(vocabularies["items"])

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from gpan.cleaning.events import MINUTE, EventTable
+from gpan.cleaning.events import MINUTE, EventTable, is_coarse
 from gpan.cleaning.rules import clean
 from gpan.core.dataset import hash_ids
 from gpan.core.errors import InputError
@@ -63,7 +63,9 @@ def visits(table: pd.DataFrame, idle_minutes: float) -> Visits:
     moments = (np.arange(len(table)) if times is None else times)[rows][grouped]
     # Into the order's own memory: on a large log, fresh memory costs more than the work does.
     grouped[:] = items.codes.to_numpy()[rows][grouped]
-    sessions = Sessions(items.categories.to_numpy(object), grouped, lengths.result(), moments=moments)
+    sessions = Sessions(
+        items.categories.to_numpy(object), grouped, lengths.result(), moments=moments, timed=times is not None
+    )
     return Visits(sessions, moment[rows][closing], note)
 
 
@@ -96,7 +98,7 @@ def prepare(
             by_id = given.owner_role == "session"
             remedy = "Check the session column (--columns)" if by_id else "Raise data.idle_minutes"
             raise InputError(f"Dropping one-click sessions leaves nothing of {given.name}. {remedy}.")
-    times = [None if part.owners is not None else part.moments for part in parts]
+    times = [part.moments if part.timed else None for part in parts]
     if test is None:
         ends = None if times[0] is None else times[0][np.cumsum(parts[0].lengths) - 1]
         held_out, how = _latest(table.name, len(parts[0]), ends, config)
@@ -120,8 +122,8 @@ def prepare(
 
 
 def _identified(found: Visits, table: EventTable) -> Sessions:
-    """Without times, only its id tells a session that a model has learned from a new one."""
-    if table.times is not None:
+    """Without exact times, only its id tells a session that a model has learned from a new one."""
+    if table.times is not None and not is_coarse(table.times):
         return found.sessions
     owners = table.owner_ids.take(table.owners[found.last_row])
     return replace(found.sessions, owners=hash_ids(owners.to_numpy(object)))

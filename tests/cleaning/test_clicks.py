@@ -35,8 +35,8 @@ def shifted(seconds, sessions=200):
 DIRT = {
     "a crawler": ("bots", [visitor("crawler", 50_000, 2 * DAY, 1)], "'crawler' (50,000 events"),
     "a slow crawler": ("bots", [visitor("slow", 900, 2 * DAY, 40)], "'slow'"),
-    "a reloader": ("bots", [visitor("f5", 150, 2 * DAY, 30, items=1)], "reloading"),
-    "many small bots": ("bots", [visitor(f"b{n}", 120 + n, DAY, 1) for n in range(30)], "and 27 more"),
+    "a reloader": ("bots", [visitor("f5", 60, 2 * DAY, 30, items=1)], "reloading"),
+    "many small bots": ("bots", [visitor(f"b{n}", 30 + n, DAY, 1) for n in range(200)], "and 197 more"),
     "a shared id": ("bots", [day(1, 200).assign(session="0", time=lambda t: t["time"] + 1)], "session '0'"),
     "null sessions": ("missing ids", [day(1, 200).assign(session="null")], "the session is 'null'"),
     "null items": ("missing ids", [CLEAN[:9].assign(item="NULL")], "the item is 'NULL'"),
@@ -111,6 +111,17 @@ def test_a_doubled_export_with_coarse_times_keeps_its_real_repeats(kind, side_by
     table = LEGITIMATE[kind]
     doubled = table.loc[table.index.repeat(2)] if side_by_side else pd.concat([table, table])
     assert report(doubled).fingerprint == report(table).fingerprint
+
+
+def test_exports_with_coarse_times_that_overlap_by_part_of_a_day():
+    table = LEGITIMATE["repeats where times are minutes"]
+    again = table[table["session"].isin(table["session"].unique()[-100:])]
+    assert report(pd.concat([table, again])).dropped["duplicates"] == pytest.approx(len(again), rel=0.05)
+
+
+def test_a_real_log_has_no_bots(real_data):
+    for part in ("train", "test"):
+        assert not report(real_data / f"logs/session-rec-{part}.txt").cleaned["bots"]
 
 
 def test_a_session_that_is_kept_does_not_decide_a_figure():

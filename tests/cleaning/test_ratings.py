@@ -21,7 +21,9 @@ def with_ratings(*values):
 
 
 @pytest.mark.parametrize(
-    "strays", [[999], [55, 10, -40], [-1] * 900, [99] * 2000, [-1, 999]], ids=lambda s: s[0]
+    "strays",
+    [[999], [55, 10, -40], [-1] * 900, [99] * 900, [-2, -1, 999], [9], [6], [7, 10]],
+    ids=lambda s: s[0],
 )
 def test_strays_are_dropped_counted_and_named(strays):
     clean, dirty = report(CLEAN), report(with_ratings(*strays))
@@ -55,11 +57,13 @@ def test_other_scales_are_left_alone(grades):
     ("table", "settings", "message"),
     [
         (CLEAN.assign(rating=5), {}, "every rating is 5"),
+        (with_ratings(*[99] * 2000), {}, "ratings are 99.*data.scale=1..5.*data.scale=1..99"),
+        (CLEAN.assign(rating=CLEAN["rating"] - 2), {}, "ratings are -1.*data.scale=0..3.*data.scale=-1..3"),
         (CLEAN, {"scale": "5..1"}, "data.scale must be"),
         (CLEAN, {"scale": "10..20"}, "no usable row"),
     ],
 )
-def test_ratings_that_say_nothing_are_refused(table, settings, message):
+def test_ratings_that_say_nothing_or_are_unclear_are_refused(table, settings, message):
     with pytest.raises(InputError, match=message):
         report(table, **settings)
 

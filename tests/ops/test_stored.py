@@ -8,6 +8,7 @@ import gpan
 from gpan.catalog.models import configure
 from gpan.ops import cluster
 from gpan.ops.tracking import open_client
+from tests.logs import day
 from tests.stored import CLICKS, FORMAT_2, RATINGS, SETTINGS, restore
 
 ANSWERS = json.loads((FORMAT_2 / "answers.json").read_text())
@@ -70,3 +71,10 @@ def test_the_cut_that_a_search_left_in_a_champion_is_not_kept(cli):
     assert cli.json("evaluate", "models:/stars/1", "--data", RATINGS)["metrics"][
         "test/rmse"
     ] == pytest.approx(0.818045, abs=1e-5)
+
+
+def test_a_champion_is_measured_on_a_later_file_alone(cli, tmp_path):
+    day(3).to_csv(tmp_path / "later.csv", index=False)
+    found = cli.json("evaluate", "models:/shop/1", "--data", tmp_path / "later.csv")
+    assert found["metrics"]["test/mrr_at_20"] > found["baselines"]["recent"]["test/mrr_at_20"]
+    assert f"{len(day(3)) - 400:,} examples" in found["figures"]

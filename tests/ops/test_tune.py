@@ -16,6 +16,7 @@ from gpan.ops.request import Request, Search
 from gpan.ops.tracking import open_client
 from gpan.ops.tune import tune
 from tests.commands import until
+from tests.logs import stars
 from tests.toys import SMALL
 
 QUICK = SMALL | {"train.batch_size": 512, "train.lr": 0.02}
@@ -158,3 +159,23 @@ def test_a_search_of_format_1_goes_on_with_the_model_that_it_began_with():
     assert [run.data.params["model.blend"] for run in children(resumed.run_id, "trial")] == ["False"] * 2
     with pytest.raises(gpan.InputError, match=r"model\.blend was False, not True"):
         gpan.tune("gpan", **options | {"overrides": options["overrides"] | {"model.blend": True}})
+
+
+def test_a_retraining_searches_around_what_the_user_fixed_and_keeps_its_finds_but_no_cut(cli, tmp_path):
+    def retrain(rows, *flags):
+        stars()[:rows].to_csv(tmp_path / "ratings.csv", index=False)
+        version = cli.json("retrain", "searched", "--data", tmp_path / "ratings.csv", *flags)["version"]
+        cli.text("promote", "searched", version)
+        return gpan.load("models:/searched@champion").model.config
+
+    retrain(2000, "--model=bias", "--set=model.user_shrink=5", "--config", config_file(tmp_path))
+    (tmp_path / "space.yaml").write_text("model.user_shrink: [1]\nmodel.item_shrink: [3]")
+    found = retrain(2600, "--trials=2", "--space", tmp_path / "space.yaml", "--config", config_file(tmp_path))
+    later = retrain(3200)
+    assert (found.model.user_shrink, found.model.item_shrink) == (5, 3)
+    assert (later.model, found.data.cut != "auto", later.data.cut) == (found.model, True, "auto")
+
+
+def config_file(folder):
+    (folder / "start.yaml").write_text("model.item_shrink: 5000")
+    return folder / "start.yaml"

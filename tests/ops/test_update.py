@@ -128,6 +128,12 @@ def test_a_rating_model_is_measured_beside_baselines_that_know_as_much(cli, tmp_
     rmse = ((predicted - table["rating"][3000:]) ** 2).mean() ** 0.5
     assert found["baselines"]["bias"]["test/rmse"] == pytest.approx(rmse, rel=1e-5)
 
+    dislikes = pd.concat([table[3000:].assign(rating=2)] * 2)
+    found = cli.json("evaluate", gpan.train("bias", past).model, "--data", file(dislikes, later))
+    assert found["metrics"] == found["baselines"]["bias"]
+    assert found["metrics"]["test/precision"] == 0
+    assert f"{len(table) - 3000:,} (duplicates)" in found["figures"]
+
 
 @pytest.mark.parametrize("name", ["itemknn", "vsknn", "fpmc"])
 def test_other_session_models_are_brought_up_to_date_too(name, tomorrow):

@@ -9,6 +9,7 @@ from gpan.catalog.models import configure
 from gpan.core import learned
 from gpan.core.holdout import hold_out
 from gpan.core.learned import Learned
+from tests.logs import day, days
 
 CONFIG = configure("pop", {"data.validation": 0, "data.test": 0})
 SECOND, START = 10**9, 1_700_000_000
@@ -68,14 +69,40 @@ def test_without_times_new_rows_are_found_wherever_the_file_has_them():
     assert len(held.log.past) == 27
 
 
-@pytest.mark.parametrize("keys", [200, 10_000])
-def test_other_visitors_of_the_same_period_are_unlearned(monkeypatch, keys):
+WEEK = days(3).assign(time=lambda rows: rows["time"] + rows.index % 7 / 7)
+EXPORTS = {
+    "as before": lambda rows: rows,
+    "in another zone": lambda rows: rows.assign(time=rows["time"] + 3600),
+    "rounded to seconds": lambda rows: rows.assign(time=rows["time"].round()),
+    "rounded to minutes": lambda rows: rows.assign(time=rows["time"] // 60 * 60),
+    "with sessions numbered anew": lambda rows: rows.assign(session=pd.factorize(rows["session"])[0]),
+}
+
+
+@pytest.mark.parametrize("keys", [1000, 100_000])
+@pytest.mark.parametrize("export", EXPORTS)
+def test_events_stay_learned_when_they_are_exported_otherwise(monkeypatch, export, keys):
     monkeypatch.setattr(learned, "MOST_KEYS", keys)
-    table = pd.DataFrame({"session": np.arange(3000) // 3, "item": np.arange(3000) % 50})
-    table["time"] = START + table.index
-    mine, others = table[table["session"] % 2 == 0], table[table["session"] % 2 == 1]
-    assert unlearned(mine, others)[1].all()
-    assert not unlearned(mine, mine.assign(session=mine["session"] + 7))[1].any()
+    old = len(days(2))
+    _, new = unlearned(WEEK[:old], EXPORTS[export](WEEK))
+    assert not new[:old].any()
+    assert new[old:].mean() > 0.7
+
+
+def test_without_times_sessions_stay_learned_when_each_export_numbers_them_anew():
+    earlier, now = (EXPORTS["with sessions numbered anew"](days(n)[::-1].iloc[:, :2]) for n in (2, 3))
+    assert unlearned(earlier, now)[1].tolist() == [True] * len(day(2)) + [False] * len(days(2))
+
+
+def test_with_days_for_times_the_rest_of_a_day_is_unlearned():
+    table = day(0).assign(time=START // 86_400 * 86_400)
+    old = (table["session"].str[2:].astype(int) < 200).sum()
+    assert unlearned(table[:old], table)[1].tolist() == [False] * old + [True] * (len(table) - old)
+
+
+def test_a_few_rows_dated_days_ahead_hide_no_new_event():
+    ahead = day(5, 2)
+    assert unlearned(pd.concat([days(2), ahead]), pd.concat([days(3), ahead]))[1].sum() == len(day(2))
 
 
 def test_long_histories_get_a_holdout_with_enough_of_them_to_judge():

@@ -38,7 +38,9 @@ class Contest:
         """The verdict, the challenger's version, and the champion afterwards."""
         champion = self.champion
         name = f"challenger-of-{champion.number}" if champion else "challenger"
+        fixed = {key: value for key, value in choices.chosen.items() if key not in request.from_file()}
         request = replace(request, name=name, base=config, prepared=self.comparison.held)
+        request = replace(request, overrides={**fixed, **request.overrides})  # a search leaves them alone
         address = str(self._train(request, search, progress).model_uri)
         # Judged on the outcomes that were stored with it, so the model that is promoted is known to load.
         challenger = load_recommender(address, patient=True)

@@ -18,7 +18,7 @@ _IF_MEANT = "If that is meant, run once with --accept-change."
 
 def ends_early(events: Events, learned: Learned) -> bool:
     """Keys tell what is new in data without times. Format 2 had none, and went by the number of rows."""
-    return events.latest < learned.until and (events.timed or not learned.complete)
+    return events.latest < learned.until and (events.timed or not len(learned.keys))
 
 
 def wrong_period(events: Events, learned: Learned) -> Verdict | None:
