@@ -29,6 +29,7 @@ from gpan.ops.runs import (
     as_begun,
     claimed,
     config_identity,
+    format_of,
     local_artifact,
     named_run,
     resume_hint,
@@ -117,13 +118,13 @@ def _no_trials_yet(request: Request, search: Search, config: RunConfig, progress
 def _refit(
     journal: Journal, winner: Trial, source: Log | Holdout, asked: Resources, progress: Progress
 ) -> Result:
-    """Train the winner on training and validation together, for as many epochs as did best."""
+    """Train the winner on training and validation together."""
     assert winner.history
     best, trials, parent = winner.history.best, journal.trials, journal.parent
-    settled = model_kind(trials.base.name).settled(best.metrics)
-    config = trials.base.override(
-        {**winner.params, **settled, "train.epochs": best.number, "data.validation": 0}
-    )
+    kind = model_kind(trials.base.name)
+    settled, tolerance = kind.settled(best.metrics), kind.task.margin / 2
+    epochs = trials.epochs_to_refit(winner, tolerance) if format_of(parent) > 2 else best.number
+    config = trials.base.override({**winner.params, **settled, "train.epochs": epochs, "data.validation": 0})
     data = (source.log if isinstance(source, Holdout) else source).split(config)
     with placed(asked, progress) as (resources, on_workers):
         progress.say(f"Refitting trial {winner.number} on training and validation, on {resources}.")

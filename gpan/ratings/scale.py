@@ -33,6 +33,7 @@ def stray_ratings(table: EventTable, config: RatingDataConfig) -> Finding | None
 
 def _usual_scale(name: str, values: Values, counts: Counts) -> tuple[float, float]:
     def ask(low: float, high: float) -> NoReturn:
+        low = min(low, 1) if values[0] <= 0 else low  # a scale starts there, even if nobody gave that grade
         doubtful = (values < low) | (values > high)
         names = listed([f"{value:g}" for value in values[doubtful]], int(doubtful.sum()))
         raise InputError(
@@ -53,7 +54,7 @@ def _usual_scale(name: str, values: Values, counts: Counts) -> tuple[float, floa
         # A lowest grade is no more common than the next. Counts, of plays say, fall from 0 on.
         stands_out = len(grades) > 2 and often[0] - often[1] > 3 * often[:2].sum() ** 0.5
         if grades[0] == 0 and stands_out and often[1] <= often[2:].max():
-            ask(min(1, grades[1]), grades[-1])
+            ask(grades[1], grades[-1])
     if often.sum() < (1 - MOST_DROPPED) * counts.sum():
         ask(grades[0], grades[-1])
     return grades[0], grades[-1]

@@ -64,3 +64,10 @@ def test_a_shipped_config_is_a_point_of_the_space_that_it_was_searched_in(name):
     changed = {key: value for key, value in config.flat().items() if value != base.flat()[key]}
     assert changed.keys() <= space.keys()
     assert all(values.low <= config.flat()[key] <= values.high for key, values in space.items())
+
+
+@pytest.mark.parametrize(("sign", "values"), [(1, (1.0, 0.98, 0.995, 0.9)), (-1, (1.0, 1.02, 1.005, 1.1))])
+def test_a_refit_runs_to_the_last_epoch_that_is_as_good_as_the_best(sign, values):
+    trials, epochs = Trials(configure("gpan"), {}, "m", sign), history(*values).epochs
+    (trial := trials.propose()).history = History(epochs, epochs[0], finished=True)
+    assert [trials.epochs_to_refit(trial, share) for share in (0, 0.01)] == [1, 3]

@@ -73,6 +73,16 @@ class Trials:
         """The metric at the trial's best epoch."""
         return trial.history.best.metrics[self.metric] if trial.history else None
 
+    def epochs_to_refit(self, trial: Trial, tolerance: float) -> int:
+        """Its last epoch within `tolerance`, a share, of the best one.
+
+        An early epoch often leads by chance, and a refit of that length would be undertrained.
+        """
+        assert trial.history
+        best = trial.history.best.metrics[self.metric]
+        behind = {e.number: self.sign * (best - e.metrics[self.metric]) for e in trial.history.epochs}
+        return max(number for number, gap in behind.items() if gap <= tolerance * abs(best))
+
     def ranked(self) -> list[Trial]:
         """Finished trials first, each group from best to worst, the earlier trial winning a tie."""
 
