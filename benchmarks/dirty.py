@@ -21,6 +21,8 @@ from gpan.ops.retrain import retrain
 from gpan.ops.retraining.policy import Policy
 
 DAY, YEAR = 86_400, 365 * 86_400
+ACCEPT = {"data.max_bad_rows": 0.25}
+"""Without it, the log with a fifth of its ids missing is refused."""
 POOR = {"model.blend": False, "train.lr": 0.0005, "train.epochs": 1}
 
 
@@ -57,7 +59,7 @@ def dirty_logs(log: pd.DataFrame) -> dict[str, pd.DataFrame]:
 
 def gate(name: str, yesterday: pd.DataFrame, today: pd.DataFrame) -> list[str]:
     nights = ((yesterday, {}), (today, POOR), (today, {}))
-    requests = (Request("gpan", log, overrides=settings, cpus=1) for log, settings in nights)
+    requests = (Request("gpan", log, overrides=settings | ACCEPT, cpus=1) for log, settings in nights)
     return [retrain(name, request, None, Policy(), Progress()).decision for request in requests][1:]
 
 
@@ -70,7 +72,7 @@ if __name__ == "__main__":
         rows, costs = [], []
         for number, (name, log) in enumerate(dirty_logs(clean).items()):
             started = time.process_time()
-            found = gpan.train("gpan", log, cpus=1).metrics
+            found = gpan.train("gpan", log, overrides=ACCEPT, cpus=1).metrics
             costs.append(time.process_time() - started)
             score = f"{100 * found['test/hit_at_20']:.1f} / {100 * found['test/mrr_at_20']:.1f}"
             rows.append([name, score, f"{costs[-1] / costs[0]:.2f}", *gate(f"shop{number}", before, log)])

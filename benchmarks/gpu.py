@@ -14,8 +14,8 @@ from timing import print_table
 from training import examples_per_second
 
 from gpan.catalog.models import configure
+from gpan.catalog.pickles import read_benchmark
 from gpan.core.group import Group
-from gpan.ingest.pickles import read_benchmark
 from gpan.sessions.data import Sessions
 from gpan.sessions.log import SessionLog
 

@@ -1,6 +1,6 @@
 """The public benchmarks, each pinned to a commit of its source."""
 
-from gpan.ingest.download import Pinned
+from gpan.catalog.download import Pinned
 
 _GCE_GNN = (
     "https://raw.githubusercontent.com/CCIIPLab/GCE-GNN/212575302e42d64b8cf0b9ffe1b71b0db398d5be/datasets"

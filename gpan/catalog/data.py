@@ -6,14 +6,15 @@ import pandas as pd
 
 from gpan.catalog.benchmarks import RATING_BENCHMARKS, SESSION_BENCHMARKS
 from gpan.catalog.models import MAIN_MODEL, model_kind
+from gpan.catalog.pickles import is_benchmark, read_benchmark
 from gpan.catalog.ratings import load_ratings
-from gpan.catalog.tables import read_tables
+from gpan.catalog.tables import Input, read_tables
+from gpan.cleaning.rules import RULES
 from gpan.core.config import RunConfig
 from gpan.core.contracts import Log
 from gpan.core.errors import InputError, unknown
-from gpan.ingest.events import guess_task, source_name
-from gpan.ingest.files import is_url
-from gpan.ingest.pickles import is_benchmark, read_benchmark
+from gpan.ingest.events import Spread, guess_task, source_name
+from gpan.locations import is_url
 from gpan.ratings.config import RatingDataConfig
 from gpan.sessions.config import SessionDataConfig
 from gpan.sessions.data import Sessions
@@ -38,9 +39,20 @@ def infer_task(data: Data, columns: str | None = None, given: str | None = None)
     return "sessions" if _benchmark_folder(data) else guess_task(data, columns)
 
 
-def load(data: Data, config: RunConfig, *, test: Data | None = None, columns: str | None = None) -> Log:
-    """Read `data` as `config`'s model needs it. `test` is a ready-made test part."""
+def load(
+    data: Data,
+    config: RunConfig,
+    *,
+    test: Data | None = None,
+    columns: str | None = None,
+    spread: Spread | None = None,
+) -> Log:
+    """Read `data` as `config`'s model needs it. `test` is a ready-made test part.
+
+    `spread` parses remote files on other machines.
+    """
     task, name = model_kind(config.name).task.name, _name(data)
+    given = Input(name or data, test, columns, spread)
     folder = None if name else _benchmark_folder(data)
     holds = "sessions" if folder else _TASKS.get(name or "", task)
     if holds != task:
@@ -50,10 +62,11 @@ def load(data: Data, config: RunConfig, *, test: Data | None = None, columns: st
         )
     if task == "ratings":
         assert isinstance(config.data, RatingDataConfig)
-        return load_ratings(name or data, config.data, test=test, columns=columns)
+        return load_ratings(given, config.data)
     assert isinstance(config.data, SessionDataConfig)
     if not (name or folder):
-        return _own_log(data, config.data, test, columns)
+        tables, account = read_tables(given, "sessions", config.data, RULES, config.data.types)
+        return prepare(tables, config.data, account)
     if test is not None or columns:
         raise InputError(f"{data} comes prepared and split, so it takes neither --test nor --columns.")
     if name == "demo":
@@ -63,11 +76,6 @@ def load(data: Data, config: RunConfig, *, test: Data | None = None, columns: st
     return SessionLog(
         str(name or data), Sessions.of(read.sessions), Sessions.of(read.test, last_only=True), notes
     )
-
-
-def _own_log(data: Data, config: SessionDataConfig, test: Data | None, columns: str | None) -> SessionLog:
-    read = read_tables(data, test, "sessions", columns, config.types)
-    return prepare(read.table, config, read.test, read.dropped, read.notes)
 
 
 def _name(data: Data) -> str | None:

@@ -5,30 +5,28 @@ from pathlib import Path
 import pandas as pd
 
 from gpan.catalog.benchmarks import RATING_BENCHMARKS
-from gpan.catalog.tables import read_tables
+from gpan.catalog.tables import Input, read_tables
 from gpan.core.errors import InputError
-from gpan.ingest.events import Data, source_name
+from gpan.ingest.events import source_name
 from gpan.ratings.config import RatingDataConfig
 from gpan.ratings.data import RatingLog
 from gpan.ratings.demo import generated
-from gpan.ratings.prepare import prepare
+from gpan.ratings.prepare import RATING_RULES, prepare
 from gpan.ratings.rows import Rows
 
 
-def load_ratings(
-    data: Data, config: RatingDataConfig, *, test: Data | None = None, columns: str | None = None
-) -> RatingLog:
-    """`demo`, a benchmark by name, or the user's own ratings. `test` is a ready-made test part."""
-    name = source_name(data)
+def load_ratings(given: Input, config: RatingDataConfig) -> RatingLog:
+    """`demo`, a benchmark by name, or the user's own ratings."""
+    name = source_name(given.data)
     named = {pinned.name: pinned for pinned in RATING_BENCHMARKS}
     if name.lower() in ("demo", *named):
-        if test is not None or columns:
+        if given.test is not None or given.columns:
             raise InputError(f"{name} has its own columns and test part. Leave out --test and --columns.")
         if name.lower() == "demo":
             return RatingLog.of("demo", generated())
         return RatingLog.of(name.lower(), _benchmark(named[name.lower()].fetch()), order="random")
-    read = read_tables(data, test, "ratings", columns)
-    return prepare(read.table, config, read.test, read.dropped, read.notes)
+    tables, account = read_tables(given, "ratings", config, RATING_RULES)
+    return prepare(tables, config, account)
 
 
 def _benchmark(folder: Path) -> Rows:

@@ -1,36 +1,64 @@
-"""A user's log and its ready-made test part, read for the cleaning rules."""
+"""A user's log and its ready-made test part, read and cleaned."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import pandas as pd
 
+from gpan.cleaning.config import KEEP, CleaningConfig
 from gpan.cleaning.events import EventTable
-from gpan.ingest.events import Data, Events, read_events, source_name
+from gpan.cleaning.rules import Account, Rule, clean
+from gpan.ingest.events import Data, Events, Spread, read_events, source_name
+from gpan.ingest.ids import Ids
+from gpan.ingest.parse import BAD
+from gpan.ingest.table import as_text
 
 
 @dataclass(frozen=True)
-class Tables:
-    table: EventTable
-    test: EventTable | None
-    dropped: Mapping[str, int]
-    notes: Mapping[str, str]
+class Input:
+    """DATA as the user gave it."""
+
+    data: Data
+    test: Data | None = None
+    columns: str | None = None
+    spread: Spread | None = None
 
 
 def read_tables(
-    data: Data, test: Data | None, task: str, columns: str | None, types: Sequence[str] = ()
-) -> Tables:
-    events = read_events(data, task, columns, types=types)
-    dropped, notes, later = Counter(events.dropped), dict(events.notes), None
-    if test is not None:
-        given = read_events(test, task, columns, types=types)
-        dropped.update(given.dropped)
-        notes |= {f"test {key}": note for key, note in given.notes.items() if note != notes.get(key)}
-        later = _table("the test data", given)
-    return Tables(_table(source_name(data), events), later, dropped, notes)
+    given: Input, task: str, config: CleaningConfig, rules: Mapping[str, Rule], types: Sequence[str] = ()
+) -> tuple[list[EventTable], Account]:
+    """The log, then the test part if there is one."""
+    tables, dropped, notes = [], Counter[str](), dict[str, str]()
+    for prefix, data in (("", given.data), ("test ", given.test))[: 1 + (given.test is not None)]:
+        assert data is not None
+        events = read_events(
+            data, task, given.columns, types=types, spread=given.spread, **strictness(config)
+        )
+        tables.append(event_table("the test data" if prefix else source_name(data), events))
+        cleaned, found = clean(tables[-1], config, rules)
+        dropped.update({**events.dropped, **cleaned})
+        notes |= {
+            prefix + key: note for key, note in {**events.notes, **found}.items() if note != notes.get(key)
+        }
+    return tables, Account(dropped, notes, (*BAD, *rules))
 
 
-def _table(name: str, events: Events) -> EventTable:
-    rows, ids = events.numbered()
-    return EventTable(name, rows, pd.Index(pd.Series(ids, dtype="str")))
+def strictness(config: CleaningConfig) -> dict[str, Any]:
+    return {"marks_are_ids": config.missing_ids == KEEP, "most_bad": config.max_bad_rows}
+
+
+def event_table(name: str, events: Events) -> EventTable:
+    """It takes the columns out of `events`, so that nothing else keeps them in memory."""
+    owners, items = next(iter(events.columns.values())).values, events.columns["item"].values
+    owner_ids = (
+        owners.to_numpy()
+        if owners.type == "int64" and not owners.null_count
+        else pd.array(as_text(owners), dtype="str")
+    )
+    columns = {role: c.codes if isinstance(c, Ids) else c for role, c in events.columns.items()}
+    events.columns.clear()
+    return EventTable(
+        name, columns, pd.Index(owner_ids, copy=False), as_text(items).to_numpy(zero_copy_only=False)
+    )

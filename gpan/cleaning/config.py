@@ -10,6 +10,7 @@ DROP, KEEP, AUTO = "drop", "keep", "auto"
 @dataclass(frozen=True)
 class CleaningConfig(DataConfig):
     missing_ids: str = setting(DROP, choices=(DROP, KEEP))
+    max_bad_rows: float = setting(0.05, at_least=0, at_most=1)
     stray_times: str = setting(AUTO, choices=(AUTO, DROP, KEEP))
     duplicates: str = setting(DROP, choices=(DROP, KEEP))
     bots: str = setting(DROP, choices=(DROP, KEEP))

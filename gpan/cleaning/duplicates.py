@@ -1,6 +1,7 @@
 """Rows that were exported, or tracked, more than once."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -8,6 +9,7 @@ from numpy.typing import NDArray
 
 from gpan.cleaning.config import KEEP, CleaningConfig
 from gpan.cleaning.events import DAY, EventTable, Finding, is_coarse
+from gpan.core.sorting import PIECE, by_pieces
 
 MOST_TIES = 0.1
 """Where more of a session's different clicks share their time, times cannot tell a repeat from a copy."""
@@ -16,13 +18,9 @@ FEWEST_COPIED, LEAST_COPIED = 10, 0.15
 
 
 def duplicates(table: EventTable, config: CleaningConfig) -> Finding | None:
-    if config.duplicates == KEEP:
+    if config.duplicates == KEEP or not (rows := _repeats(table.columns)).any():
         return None
-    columns = list(table.rows.columns)
-    rows = _repeats(table.rows, columns)
-    if not rows.any():
-        return None
-    if "rating" in columns or _times_tell_clicks_apart(table.without(rows)):
+    if "rating" in table.columns or _times_tell_clicks_apart(table, int(rows.sum())):
         why = "they repeat an earlier row"
     else:
         rows, why = _copies_of_sessions(table), "every row of their sessions is there more than once"
@@ -31,11 +29,12 @@ def duplicates(table: EventTable, config: CleaningConfig) -> Finding | None:
     return Finding(rows, f"{why}; the first is {table.first_of(rows)} (data.duplicates=keep keeps them)")
 
 
-def _times_tell_clicks_apart(distinct: EventTable) -> bool:
-    when = [role for role in ("time", "order") if role in distinct.rows]
-    if not when or (when == ["time"] and is_coarse(distinct.rows["time"].to_numpy())):
+def _times_tell_clicks_apart(table: EventTable, repeats: int) -> bool:
+    when = [role for role in ("time", "order") if role in table.columns]
+    if not when or (when == ["time"] and is_coarse(table.columns["time"])):
         return False
-    return bool(_repeats(distinct.rows, [distinct.owner_role, *when]).mean() <= MOST_TIES)
+    ties = _repeats({role: table.columns[role] for role in (table.owner_role, *when)}).sum() - repeats
+    return bool(ties <= MOST_TIES * (len(table) - repeats))
 
 
 def _copies_of_sessions(table: EventTable) -> NDArray[np.bool_]:
@@ -43,7 +42,7 @@ def _copies_of_sessions(table: EventTable) -> NDArray[np.bool_]:
 
     A visitor may do that by chance, so it counts only on days when many sessions do.
     """
-    same = table.rows.groupby(list(table.rows.columns), observed=True, sort=False)
+    same = pd.DataFrame(table.columns, copy=False).groupby(list(table.columns), sort=False)
     row, nth = same.ngroup().to_numpy(), same.cumcount().to_numpy()
     count, first = np.bincount(row)[row], np.flatnonzero(nth == 0)
     day = np.zeros(len(row), np.int64) if table.times is None else pd.factorize(table.times // DAY)[0]
@@ -62,15 +61,24 @@ def _copies_of_sessions(table: EventTable) -> NDArray[np.bool_]:
     return np.asarray(nth % n > 0 if beside else nth >= count // n)
 
 
-def _repeats(rows: pd.DataFrame, columns: Sequence[str]) -> NDArray[np.bool_]:
-    """`rows.duplicated(columns)`, several times as fast: a sort of digests leaves few rows to compare."""
-    digest = np.zeros(len(rows), np.uint64)
-    for name in columns:
-        values = (rows[name].cat.codes if rows[name].dtype == "category" else rows[name]).to_numpy()
-        digest += (values + 0.0 if values.dtype == float else values.astype(np.int64)).view(np.uint64)
-        digest *= np.uint64(0x9E3779B97F4A7C15)
-    ordered, repeats = np.sort(digest), np.zeros(len(rows), bool)
-    if len(twice := ordered[1:][ordered[1:] == ordered[:-1]]):
-        suspects = pd.Series(digest, copy=False).isin(twice).to_numpy()
-        repeats[suspects] = rows[suspects].duplicated(list(columns)).to_numpy()
+def _repeats(columns: Mapping[str, NDArray[Any]]) -> NDArray[np.bool_]:
+    """pandas' `duplicated`, many times as fast, for rows that are in order of `time` if they have one.
+
+    Equal rows then lie in one piece of time, and a sort of their digests leaves few of them to compare.
+    """
+    count, times = len(next(iter(columns.values()))), columns.get("time")
+    edges = [0] if times is None else np.unique(np.searchsorted(times, times[::PIECE]))
+    repeats = np.zeros(count, bool)
+
+    def mark(_: slice, rows: slice) -> None:
+        digest = np.zeros(rows.stop - rows.start, np.int64)
+        for values in columns.values():
+            digest += (values[rows] + 0.0).view(np.int64) if values.dtype == float else values[rows]
+            digest *= 0x5E3779B97F4A7C15
+        ordered = np.sort(digest)
+        if len(twice := ordered[1:][ordered[1:] == ordered[:-1]]):
+            suspects = rows.start + np.flatnonzero(pd.Series(digest, copy=False).isin(twice))
+            repeats[suspects] = pd.DataFrame({role: c[suspects] for role, c in columns.items()}).duplicated()
+
+    list(by_pieces(mark, np.diff(edges, append=count)))
     return repeats

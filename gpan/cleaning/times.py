@@ -26,23 +26,21 @@ def stray_times(table: EventTable, config: CleaningConfig) -> Finding | None:
     times = table.times
     if times is None or config.stray_times == KEEP:
         return None
-    first, last, horizon = int(times.min()), int(times.max()), latest_possible()
-    if last // DAY - first // DAY <= GAP_DAYS_FOR_FEW and last <= horizon:
+    horizon = latest_possible()
+    past = int(np.searchsorted(times, horizon, side="right"))
+    if 2 * past < len(times):  # the log's dates have been shifted, or this machine's clock is wrong
+        past = len(times)
+    low, high = _usual_rows(times[:past])
+    if high - low == len(times):
         return None
-    rows = times > horizon
-    if rows.mean() > 0.5:  # the log's dates have been shifted, or this machine's clock is wrong
-        rows[:] = False
-    days = times // DAY
-    low, high = _usual_days(days[~rows])
-    rows |= (days < low) | (days > high)
-    if not rows.any():
-        return None
+    rows = np.ones(len(times), bool)
+    rows[low:high] = False
     usual, stray = times[~rows], times[rows]
     which = (
         f"dated {moment(stray.min())} to {moment(stray.max())}, where the others run from "
         f"{moment(usual.min())} to {moment(usual.max())}; the first is {table.first_of(rows)}"
     )
-    if config.stray_times == AUTO and ((days > high) & (times <= horizon)).mean() > MANY:
+    if config.stray_times == AUTO and past - high > MANY * len(times):
         raise InputError(
             f"{table.name}: {rows.sum():,} of {len(rows):,} rows are {which}. If a clock was wrong, add "
             "--set data.stray_times=drop; if the log paused for that long, --set data.stray_times=keep."
@@ -50,11 +48,12 @@ def stray_times(table: EventTable, config: CleaningConfig) -> Finding | None:
     return Finding(rows, f"{which} (data.stray_times=keep keeps them)")
 
 
-def _usual_days(days: NDArray[np.int64]) -> tuple[int, int]:
-    """The first and the last day of the log proper."""
-    counts = np.bincount(days - days.min())
-    day = np.flatnonzero(counts)
-    share_up_to, gap = (counts[day].cumsum() / len(days))[:-1], np.diff(day)
+def _usual_rows(times: NDArray[np.int64]) -> tuple[int, int]:
+    """Where the log proper starts and ends among the ascending `times`."""
+    starts = np.searchsorted(times, np.arange(times[0] // DAY + 1, times[-1] // DAY + 1) * DAY)
+    day = np.flatnonzero(np.diff(starts, prepend=0, append=len(times)))
+    ends = starts[day[:-1]]
+    share_up_to, gap = ends / len(times), np.diff(day)
 
     def apart(share_beyond: NDArray[np.float64], span: NDArray[np.int64]) -> NDArray[np.bool_]:
         return gap > np.maximum(2 * span, np.where(share_beyond <= FEW, GAP_DAYS_FOR_FEW, GAP_DAYS))
@@ -63,6 +62,4 @@ def _usual_days(days: NDArray[np.int64]) -> tuple[int, int]:
     median = day[np.searchsorted(share_up_to, 0.5)]
     late = apart(1 - share_up_to, 2 * (day[:-1] - median)) & (day[:-1] >= median)
     early = apart(share_up_to, 2 * (median - day[1:])) & (share_up_to <= MOST_EARLY)
-    low = day[1:][early][-1] if early.any() else day[0]
-    high = day[:-1][late][0] if late.any() else day[-1]
-    return int(low + days.min()), int(high + days.min())
+    return int(ends[early][-1]) if early.any() else 0, int(ends[late][0]) if late.any() else len(times)

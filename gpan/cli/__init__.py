@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from gpan.cli.commands import app
 from gpan.core.errors import InputError, TrainingError
+from gpan.core.redaction import printable
 from gpan.ops.loopback import USER_HOME
 
 
@@ -18,5 +19,5 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         app(arguments, prog_name="gpan")
     except (InputError, TrainingError, OSError) as error:
-        print(f"Error: {error}", file=sys.stderr)
+        print("Error:", "\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)

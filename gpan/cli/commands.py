@@ -2,7 +2,6 @@
 
 from dataclasses import asdict
 from functools import partial
-from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Context, Option, Typer
@@ -10,6 +9,7 @@ from typer import Argument, Context, Option, Typer
 import gpan
 from gpan.cli import options as o
 from gpan.core.errors import InputError, TrainingError
+from gpan.core.redaction import shown
 
 app = Typer(
     help="Tune, train and ship graph-attention recommenders.",
@@ -30,13 +30,14 @@ def describe(
     json: o.Json = False,
 ) -> None:
     """Show what was read, dropped and split."""
-    from gpan.catalog.data import infer_task, load
+    from gpan.catalog.data import infer_task
     from gpan.catalog.models import MAIN_MODEL, configure
     from gpan.cli import pages
+    from gpan.ops.reading import load_log
 
     task = infer_task(data, columns, task)
     config = configure(MAIN_MODEL[task], {**o.overrides(settings), **({"seed": seed} if seed else {})})
-    report = load(data, config, test=test, columns=columns).split(config).report
+    report = load_log(data, config, test=test, columns=columns).split(config).report
     pages.print_json(asdict(report)) if json else pages.print_report(report)
 
 
@@ -169,7 +170,7 @@ def recommend(
     allow: Annotated[list[str] | None, Option(help="Only these items: A,B or @FILE. Repeatable.")] = None,
     exclude: Annotated[list[str] | None, Option(help="Never these items: A,B or @FILE. Repeatable.")] = None,
     source: Annotated[str | None, Option("--input", help="A file of sessions or users.")] = None,
-    output: Annotated[Path | None, Option(help="Where the answers to --input go.")] = None,
+    output: Annotated[str | None, Option(help="Where the answers to --input go.")] = None,
     columns: o.Columns = None,
     json: o.Json = False,
 ) -> None:
@@ -193,8 +194,9 @@ def recommend(
                 exclude=exclude,
                 columns=columns,
                 on_progress=partial(progress.advance, "Recommending"),
+                on_note=progress.say,
             )
-        pages.print_json({"rows": rows}) if json else print(f"Wrote {rows:,} rows to {output}.")
+        pages.print_json({"rows": rows}) if json else print(f"Wrote {rows:,} rows to {shown(output)}.")
         return
     assert ids
     by_user = recommender.model.task.queries == "users"

@@ -1,7 +1,6 @@
 """The flags that several commands share."""
 
 from dataclasses import fields
-from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
@@ -26,7 +25,7 @@ Task = Annotated[
 Columns = Annotated[
     str | None,
     Option(
-        help="Which column is what, as in session=visit,item=sku. Also dates= and encoding=.",
+        help="Which column is what, as in session=visit,item=sku. Also dates=, encoding= and files=.",
         rich_help_panel="Data",
     ),
 ]
@@ -35,7 +34,7 @@ Set = Annotated[
     list[str] | None,
     Option("--set", help="Change one setting. Repeatable.", metavar="KEY=VALUE", rich_help_panel="Settings"),
 ]
-Config = Annotated[Path | None, Option(help="A YAML file of settings.", rich_help_panel="Settings")]
+Config = Annotated[str | None, Option(help="A YAML file of settings.", rich_help_panel="Settings")]
 Preset = Annotated[
     str | None, Option(help="paper: the model as printed; or default.", rich_help_panel="Settings")
 ]
@@ -56,7 +55,9 @@ Gpus = Annotated[
 ]
 
 Name = Annotated[str | None, Option(help="The run's name. The same name resumes.", rich_help_panel="Results")]
-Out = Annotated[Path | None, Option(help="Also save the model in this folder.", rich_help_panel="Results")]
+Out = Annotated[
+    str | None, Option(help="Also save the model in this folder or at this URL.", rich_help_panel="Results")
+]
 Storage = Annotated[
     str | None, Option(help="A folder or URI for checkpoints.", metavar="URI", rich_help_panel="Results")
 ]
@@ -69,7 +70,7 @@ TimeBudget = Annotated[
     str | None, Option(help="Start no trial after this long, as in 30m or 2h.", rich_help_panel="Search")
 ]
 Space = Annotated[
-    Path | None, Option(help="A search space file; see search_spaces/.", rich_help_panel="Search")
+    str | None, Option(help="A search space file; see search_spaces/.", rich_help_panel="Search")
 ]
 Parallel = Annotated[
     int | None, Option(help="Trials at a time. Default: as many as fit now.", rich_help_panel="Search")
@@ -86,7 +87,7 @@ RunsAtOnce = Annotated[
     int | None, Option(help="Runs at a time. Default: as many as fit now.", rich_help_panel="Study")
 ]
 ReportOut = Annotated[
-    Path | None, Option(help="Also write the report and tables to this folder.", rich_help_panel="Results")
+    str | None, Option(help="Also write the report to this folder or URL.", rich_help_panel="Results")
 ]
 
 Registered = Annotated[str, Argument(help="The name in MLflow's model registry.", metavar="NAME")]
@@ -143,13 +144,17 @@ def item_list(given: list[str] | None) -> list[str] | None:
     """The ids of a repeatable flag, each value being ids with commas between, or @FILE with one a line."""
     if given is None:
         return None
+    from gpan.locations import read_bytes
+
     ids = []
     for value in given:
         try:
             ids += (
-                Path(value[1:]).read_text("utf-8-sig").splitlines() if value[:1] == "@" else value.split(",")
+                read_bytes(value[1:]).decode("utf-8-sig").splitlines()
+                if value[:1] == "@"
+                else value.split(",")
             )
-        except (OSError, UnicodeError) as error:
+        except UnicodeError as error:
             raise InputError(f"Cannot read {value[1:]} as UTF-8 text with one id a line: {error}") from error
     return ids
 

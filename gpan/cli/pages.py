@@ -11,6 +11,7 @@ from rich.table import Table
 
 from gpan.catalog.models import model_kind
 from gpan.core.dataset import Report
+from gpan.core.redaction import printable
 
 if TYPE_CHECKING:
     from gpan.ops.evaluate import Result
@@ -123,7 +124,7 @@ def _cell(value: object, floats: str) -> str:
 def _print_pairs(pairs: Sequence[tuple[str, str]]) -> None:
     width = max(len(name) for name, _ in pairs)
     for name, value in pairs:
-        print(f"{name:<{width}}  {value}")
+        print(f"{name:<{width}}  {printable(value)}")
 
 
 def _print_table(title: str, names: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
@@ -131,7 +132,7 @@ def _print_table(title: str, names: Sequence[str], rows: Iterable[Sequence[str]]
     for name in names:
         table.add_column(name, justify="left" if name in ("model", "variant", "item", "outcome") else "right")
     for row in rows:
-        table.add_row(*row)
+        table.add_row(*map(printable, row))
     # Wide enough never to cut a figure or an id short; ids are not markup.
     console = Console(width=10_000, markup=False, highlight=False, emoji=False)
     console.print(f"\n{title}", style="bold")

@@ -10,6 +10,7 @@ from rich.console import Console
 
 from gpan.core.checkpoint import Epoch
 from gpan.core.dataset import Report
+from gpan.core.redaction import printable
 from gpan.ops.progress import Progress
 
 LOG_EVERY_SECONDS = 60
@@ -21,13 +22,16 @@ class _Terminal(Progress):
         self._task: tuple[str, bars.TaskID] | None = None
 
     def say(self, text: str) -> None:
-        self._display.console.print(text, soft_wrap=True)
+        self._display.console.print(printable(text), soft_wrap=True)
 
     def data(self, report: Report) -> None:
         parts = ", ".join(f"{count:,} {name}" for name, count in report.examples.items())
-        dropped = sum(report.dropped.values())
-        lost = f" {dropped:,} of {report.rows:,} rows were dropped: `gpan data` says why." if dropped else ""
+        dropped = ", ".join(f"{count:,} ({reason})" for reason, count in report.dropped.items())
+        lost = f" Of {report.rows:,} rows, dropped: {dropped}." if dropped else ""
         self.say(f"Data {report.source}: {report.items:,} items; examples: {parts}.{lost}")
+        for topic in ("columns", "encoding", "files passed over", "parsed on"):
+            if report.notes.get(topic, "utf-8") != "utf-8":
+                self.say(f"{topic.capitalize()}: {report.notes[topic]}.")
         for rule, rows in report.cleaned.items():
             for note in filter(None, (report.notes.get(rule), report.notes.get(f"test {rule}"))):
                 self.say(f"Dropped as {rule}, {rows:,} rows: {note}.")

@@ -12,6 +12,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional as F
 
+from gpan.core.sorting import PIECE
+
 UNKNOWN = -1
 
 
@@ -59,7 +61,10 @@ class Tensors:
 
 @dataclass(frozen=True)
 class Queries(Tensors):
-    """Lists of ids' numbers, held as offsets: query i is `values[start[i]:end[i]]`, and may be empty."""
+    """Lists of ids' numbers, held as offsets: query i is `values[start[i]:end[i]]`, and may be empty.
+
+    A large log's are 32-bit. What is read from them is 64-bit, as torch's indexing needs.
+    """
 
     values: Tensor
     start: Tensor
@@ -87,7 +92,7 @@ class Queries(Tensors):
 
     @property
     def lengths(self) -> Tensor:
-        return self.end - self.start
+        return (self.end - self.start).long()
 
     def last(self, count: int) -> Self:
         """Each query cut to its last `count` entries."""
@@ -101,7 +106,7 @@ class Queries(Tensors):
         lengths = self.lengths
         query = torch.repeat_interleave(lengths, output_size=count)
         back = lengths.cumsum(0)[query] - 1 - torch.arange(len(query), device=query.device)
-        return query, self.values[self.end[query] - 1 - back], back
+        return query, self.values[self.end[query] - 1 - back].long(), back
 
 
 @dataclass(frozen=True)
@@ -148,12 +153,17 @@ class Dataset(Generic[P]):
         return replace(self, test=None)
 
 
-def fingerprint(*arrays: NDArray[Any]) -> str:
-    """A digest of numeric arrays. Give ids as `hash_ids(ids)[codes]`, so their numbering cannot matter."""
+def fingerprint(*arrays: NDArray[Any] | tuple[NDArray[Any], NDArray[Any]]) -> str:
+    """A digest of numeric arrays. A pair stands for `values[codes]`, which is then never held whole.
+
+    Give ids as `(hash_ids(ids), codes)`, so that their numbering cannot matter.
+    """
     digest = hashlib.sha256()
     for array in arrays:
-        digest.update(len(array).to_bytes(8, "little"))
-        digest.update(np.ascontiguousarray(array).data)
+        values, codes = array if isinstance(array, tuple) else (None, array)
+        digest.update(len(codes).to_bytes(8, "little"))
+        for piece in (codes[at : at + PIECE] for at in range(0, len(codes), PIECE)):
+            digest.update(np.ascontiguousarray(piece if values is None else values.take(piece)).data)
     return digest.hexdigest()[:16]
 
 

@@ -3,9 +3,14 @@
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+from gpan.core.redaction import redacted
+
 
 class InputError(ValueError):
     """Something the user gave is wrong. The message names it and says what to do."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(redacted(message))
 
 
 class TrainingError(RuntimeError):

@@ -30,6 +30,7 @@ CHANGES = (
     Change(2, "model.read_out", "sum", model="gpan"),
     Change(3, "data.min_item_count", 5, added=False),
     Change(3, "data.missing_ids", "keep"),
+    Change(3, "data.max_bad_rows", 0.05),  # what earlier formats read at all had no bad row
     Change(3, "data.duplicates", "keep"),
     Change(3, "data.stray_times", "keep"),
     Change(3, "data.bots", "keep"),

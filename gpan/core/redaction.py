@@ -15,3 +15,8 @@ def shown(address: str | Path) -> str:
 def redacted(text: str) -> str:
     """Any text, with each URL in it as `shown` has it."""
     return re.sub(r"://\S*", lambda url: shown(url[0]), text)
+
+
+def printable(text: str) -> str:
+    """With control characters spelt out, so that an id or a file's name cannot steer a terminal."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]", lambda c: ascii(c[0])[1:-1], text)

@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
 from datetime import date, datetime
 
 import numpy as np
@@ -10,102 +12,130 @@ import pyarrow.compute as pc
 from dateutil import parser
 from numpy.typing import NDArray
 
-from gpan.ingest.table import BadCell, Column, encode, flags, matches, refuse
+from gpan.core.errors import InputError
+from gpan.ingest.parsed import Facts
+from gpan.ingest.table import BadCell, Column, Flags, encode, matches
 
-Times = NDArray[np.int64]
 SECOND, DAY = 10**9, 86_400 * 10**9
-BAD_TIME = "is not a time. Write it as 2024-03-31 14:05:09 or as Unix time, or remove the row."
 _STAMP = (
-    r"(?i)^(?P<day>.*?)(?:(?:[\sT,:_]+|\s+at\s+)(?P<hour>\d{1,2}):(?P<minute>\d\d)"
+    r"(?is)^(?P<day>.*?)(?:(?:[\sT,:_]+|\s+at\s+)(?P<hour>\d{1,2}):(?P<minute>\d\d)"
     r"(?::(?P<second>\d\d)(?:[.,](?P<fraction>\d+))?)?\s*(?P<half>[ap])?(?:\.?m\.?)?\s*"
     r"(?P<zone>(?:Z|UTC|GMT)?\s*(?:(?P<sign>[+-])(?P<hours>\d\d?):?(?P<minutes>\d\d)?)?(?: UTC)?))?$"
 )
 _DIGITS = re.compile(r"(\d{1,4})([-/. ]) ?(\d{1,2})[-/.,]? ?(?<!\d)(\d{1,4})\.?")
 
 
-def parse_dates(text: Column, dates: str | None) -> tuple[Times, str]:
+@dataclass(frozen=True)
+class Times:
+    values: NDArray[np.int64]
+    """Nanoseconds since 1970 in UTC."""
+    unusable: Flags
+    notes: list[list[str]]
+    """For `Facts`: how the `times` were read, and each `short day`, whose order all files must settle."""
+    doubts: dict[str, int] = field(default_factory=dict)
+    """The first row of each kind that may need a question."""
+
+
+def parse_dates(text: Column, dates: str | None) -> Times:
     """Days are few, so each distinct one is parsed by itself; the clock is read for all rows at once."""
     parts = pc.extract_regex(text, _STAMP)
-    refuse(flags(parts.is_null()), BAD_TIME)
 
     def part(name: str) -> Column:
         return pc.struct_field(parts, name)
 
-    def number(name: str) -> Times:
+    def number(name: str) -> NDArray[np.int64]:
         return np.asarray(pc.utf8_lpad(part(name), 1, "0").cast(pa.int64()))
 
     codes, distinct = encode(part("day"))
-    try:
-        days, way = _days(distinct.to_pylist(), dates)
-    except BadCell as bad:
-        raise BadCell(int((codes == bad.row).argmax()), str(bad)) from None
+    texts = distinct.to_pylist()
+    short = [day for day in texts if (found := _DIGITS.fullmatch(day)) and len(found[1]) < 3]
+    order = dates if dates and "-first" in dates else _order(short)[0]
+    days = np.array([_day(day, order) for day in texts], float)[codes]
     hour, minute, second, half = (
         number("hour"),
         number("minute"),
         number("second"),
         matches(part("half"), "."),
     )
-    refuse((hour > np.where(half, 12, 23)) | (minute > 59) | (second > 60) | (number("hours") > 14), BAD_TIME)
+    bad = (
+        np.isnan(days)
+        | (hour > np.where(half, 12, 23))
+        | (minute > 59)
+        | (second > 60)
+        | (number("hours") > 14)
+    )
     hour = np.where(half, hour % 12 + 12 * matches(part("half"), "[pP]"), hour)
-    zoned, timed = matches(part("zone"), r"\S"), matches(part("hour"), ".")
-    if zoned.any() and (offset := number("hours") * 60 + number("minutes")).any():
-        refuse(timed & ~zoned, "has no zone, while other times have one. Give all of them a zone.")
+    if (offset := number("hours") * 60 + number("minutes"))[~bad].any():
+        if (zoneless := matches(part("hour"), ".") & ~matches(part("zone"), r"\S") & ~bad).any():
+            raise BadCell(zoneless, "has no zone, while other times have one. Give all of them a zone.")
         minute = minute - np.where(matches(part("sign"), "-"), -offset, offset)
     fraction = pc.utf8_rpad(pc.utf8_slice_codeunits(part("fraction"), 0, 9), 9, "0").cast(pa.int64())
-    return days[codes] * DAY + ((hour * 60 + minute) * 60 + second) * SECOND + np.asarray(fraction), way
-
-
-def _days(texts: Sequence[str], dates: str | None) -> tuple[Times, str]:
-    """Days since 1970. One date that can only be day-first, or only month-first, settles all the others."""
-    fields = [_DIGITS.fullmatch(text) for text in texts]
-    pairs = {row: (int(f[1]), int(f[3]), f[2]) for row, f in enumerate(fields) if f and len(f[1]) < 3}
-    if dates is None:
-        short = [f for f in fields if f and len(f[1]) == len(f[4]) == 2]
-        # Year-first is usual with dashes. With other marks, the sign is more years than days of the month.
-        likely = any(f[2] == "-" for f in short) or len({f[4] for f in short}) > len({f[1] for f in short})
-        if likely and len(short) == len(pairs) and all(int(f[3]) <= 12 and int(f[4]) <= 31 for f in short):
-            raise BadCell(
-                min(pairs),
-                "could have its year first or last. "
-                "Add --columns dates=year-first, day-first or month-first.",
-            )
-        sure = [a > 12 for a, b, _ in pairs.values() if (a > 12) != (b > 12)]
-        unsure = [row for row, (a, b, mark) in pairs.items() if a != b and mark != "." and max(a, b) <= 12]
-        if unsure and not sure:
-            raise BadCell(
-                unsure[0],
-                "could be day-first or month-first, and no date in the data settles it. "
-                "Add --columns dates=day-first or --columns dates=month-first.",
-            )
-        dates = "day-first" if 2 * sum(sure) >= len(sure) else "month-first"
-    days = np.zeros(len(texts), np.int64)
-    for row, (text, found) in enumerate(zip(texts, fields, strict=True)):
-        try:
-            day = _numeric_day(found, dates) if found else _named_day(text)
-        except (ValueError, OverflowError):
-            mixed = f"is not a {dates} date, as the others are. Correct or remove the row."
-            raise BadCell(row, mixed if row in pairs else BAD_TIME) from None
-        if not 1900 <= day.year <= 2200:
-            raise BadCell(row, "is not between the years 1900 and 2200. Correct or remove the row.")
-        days[row] = (day - date(1970, 1, 1)).days
-    return days, f"{dates} dates" if pairs else "dates"
-
-
-def _numeric_day(found: re.Match[str], dates: str) -> date:
-    first, second, third = int(found[1]), int(found[3]), int(found[4])
-    if len(found[1]) > 2:
-        return date(first, second, third)
-    if dates == "year-first":
-        return date(parser.parserinfo().convertyear(first), second, third)
-    year = parser.parserinfo().convertyear(third, len(found[4]) > 2)
-    return date(year, second, first) if dates == "day-first" else date(year, first, second)
-
-
-def _named_day(text: str) -> date:
-    """dateutil fills what a text lacks from a default, so only a whole date is the same under two."""
-    one, other = (
-        parser.parse(text, ignoretz=True, default=datetime(n, n % 10, n % 10)) for n in (2001, 2003)
+    clock = ((hour * 60 + minute) * 60 + second) * SECOND + np.asarray(fraction)
+    values, notes = (
+        np.nan_to_num(days).astype(np.int64) * DAY + clock,
+        [["times", f"{order} dates" if short else "dates"]],
     )
-    if one != other or one.time() != datetime.min.time() or ":" in text:
-        raise ValueError(text)
-    return one.date()
+    if not short or dates == order:
+        return Times(values, bad, notes * (not bad.all()))
+    first = int((codes == texts.index(short[0])).argmax())
+    return Times(values, bad, notes + [["short day", day] for day in short], {"short day": first})
+
+
+def settled_order(facts: Facts) -> str | None:
+    """The order of day and month that all the dates together show, if some were read in another."""
+    order, doubt = _order(facts.noted("short day"))
+    if doubt:
+        raise InputError(f"{facts.first['short day']}{doubt}")
+    ways = {way for way in facts.noted("times") if "-first" in way}
+    return order if facts.noted("short day") and ways != {f"{order} dates"} else None
+
+
+def _order(days: Sequence[str]) -> tuple[str, str]:
+    """One date that can only be day-first, or only month-first, settles all. Also what is in doubt."""
+    fields = [found for day in days if (found := _DIGITS.fullmatch(day))]
+    pairs, short = (
+        [(int(f[1]), int(f[3]), f[2]) for f in fields],
+        [f for f in fields if len(f[1]) == len(f[4]) == 2],
+    )
+    sure = [a > 12 for a, b, _ in pairs if (a > 12) != (b > 12)]
+    order = "day-first" if 2 * sum(sure) >= len(sure) else "month-first"
+    # Year-first is usual with dashes. With other marks, the sign is more years than days of the month.
+    likely = any(f[2] == "-" for f in short) or len({f[4] for f in short}) > len({f[1] for f in short})
+    if likely and len(short) == len(pairs) and all(int(f[3]) <= 12 and int(f[4]) <= 31 for f in short):
+        return (
+            order,
+            "could have its year first or last. Add --columns dates=year-first, day-first or month-first.",
+        )
+    if not sure and any(a != b and mark != "." and max(a, b) <= 12 for a, b, mark in pairs):
+        return order, (
+            "is among dates that could be day-first or month-first, and none settles it. "
+            "Add --columns dates=day-first or --columns dates=month-first."
+        )
+    return order, ""
+
+
+def _day(text: str, order: str) -> float:
+    """Days since 1970, or NaN."""
+    with suppress(ValueError, OverflowError):
+        if found := _DIGITS.fullmatch(text):
+            a, b, c = int(found[1]), int(found[3]), int(found[4])
+            if len(found[1]) > 2 or order == "year-first":
+                day = date(parser.parserinfo().convertyear(a, len(found[1]) > 2), b, c)
+            else:
+                day = date(
+                    parser.parserinfo().convertyear(c, len(found[4]) > 2),
+                    *((b, a) if order == "day-first" else (a, b)),
+                )
+        else:  # dateutil fills what a text lacks from a default, so only a whole date is the same under two
+            one, other = (
+                parser.parse(text[:50], ignoretz=True, default=datetime(n, n % 10, n % 10))
+                for n in (2001, 2003)
+            )
+            day = (
+                one.date()
+                if one == other and one.time() == datetime.min.time() and ":" not in text
+                else date.min
+            )
+        if 1900 <= day.year <= 2200:
+            return (day - date(1970, 1, 1)).days
+    return np.nan

@@ -2,29 +2,30 @@
 
 import csv
 import re
-from array import array
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from io import BytesIO, StringIO, TextIOWrapper
-from itertools import islice
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from io import StringIO
+from itertools import chain, islice
+from typing import Any, TextIO
 
 import pyarrow as pa
+from pyarrow import csv as arrow_csv
 
 from gpan.core.errors import InputError
+from gpan.ingest.files import natural
 from gpan.ingest.names import Choice
-from gpan.ingest.regular import read_regular
-from gpan.ingest.table import Table
-from gpan.ingest.times import is_time
+from gpan.ingest.table import BATCH_ROWS, SAMPLE, Batch, Table
+from gpan.ingest.times import time_kind
 
 SEPARATORS = ("\t", ";", ",", "|", "::", " ")
 """A tie goes to the earlier: a file with decimal commas splits evenly at its commas too."""
-HEAD_ROWS, HEAD_BYTES, BATCH = 100, 1 << 20, 50_000
-_GAPS = ("null", "na", "n/a", "nan", "nat", "none", "\\n")
+HEAD_ROWS, BLOCK, LONGEST_LINE = 100, 1 << 24, 1 << 22
 Row = tuple[int, list[str]]
 """The line on which it starts, and its cells."""
 
-csv.field_size_limit(1 << 27)  # a review's text can pass the default of 128 KiB
+csv.field_size_limit(LONGEST_LINE)  # a review's text can pass the default of 128 KiB
 
 
 @dataclass(frozen=True)
@@ -33,148 +34,189 @@ class Layout:
     start: int
     """How many rows come before the first event."""
     width: int
-    roles: int
-    """How many roles the header's names cover."""
-    even: float
-    """The share of the first rows that have `width` cells."""
-    titles: int
+    merit: tuple[int, float] = 0, 0
+    """How many roles the header names, and the share of the rows below it that have `width` cells."""
+    is_sequence: bool = False
+    """Whether the last column takes all further cells of a line."""
 
 
 def find_layout(rows: Sequence[list[str]], choice: Choice) -> Layout:
-    """The header is the first row that names the most roles; whatever stands above it is a title."""
-    filled = [n for n, row in enumerate(rows) if _filled(row)]
-    if not filled:
-        return Layout(None, len(rows), 0, 0, 0, 0)
-    width = Counter(len(rows[n]) for n in reversed(filled)).most_common(1)[0][0]
-    places = [int(given) - 1 for given in choice.named.values() if given.isdigit()]
-    sure = {n for n in filled if any(map(is_time, rows[n])) or _is_event(rows[n], rows[n + 1 :], places)}
-    events = [n for n in filled if n in sure and _filled(rows[n]) == len(rows[n]) == width > 2]
-    above = [n for n in filled if n not in sure and (len(events) < 2 or n < events[1])]
-    roles = Counter({n: len({choice.role(cell[:100]) for cell in rows[n]} - {None}) for n in above})
+    """The header is the row that names the most roles, above the second event. Rows above it are titles."""
+    filled = {n: row for n, row in enumerate(rows) if any(map(str.strip, row))}
+    widths = Counter(len(row) for row in reversed(filled.values()))
+    if not widths:
+        return Layout(None, len(rows), 0)
+    width = widths.most_common(1)[0][0]
+    timed = [n for n, row in filled.items() if any(time_kind([cell.strip()]) for cell in row[:100])]
+    events = [n for n in timed if len(rows[n]) == width > 2 and all(rows[n])]
+    above = [n for n in filled if n not in timed and n < [*events, len(rows), len(rows)][1]]
+    roles = Counter({n: len({choice.role(cell[:100]) for cell in rows[n][:5000]} - {None}) for n in above})
+    if places := choice.places():  # then words in the other columns, or words that come again, are data
+        roles = Counter({n: 2 for n in above[:20] if _names_columns(rows[n], rows[n + 1 :], places, choice)})
     top = max(filled, key=roles.__getitem__)
     if roles[top] < 2:
-        top = next((n for n in filled if _filled(rows[n]) >= min(2, width)), filled[0])
-    below = [rows[n] for n in filled if n > top]
-    named = roles[top] >= 2 or (top not in sure and _is_header(rows[top], below, roles[top], places, choice))
-    width = len(rows[top]) if named else width
-    even = sum(len(row) == width for row in below) / max(1, len(below))
-    header = [cell.strip() for cell in rows[top]] if named else None
-    return Layout(header, top + named, width, roles[top] if named else 0, even, filled.index(top))
+        top = next((n for n, row in filled.items() if sum(map(bool, row)) >= min(2, width)), top)
+    named = roles[top] > 0 or not (places or width == 1 or re.search(r"\d", "".join(rows[top])))
+    below = [row for n, row in filled.items() if n >= top + named]
+    width, owners = len(rows[top]) if named else width, [natural(row[0]) for row in below]
+    merit = roles[top], sum(len(row) == width for row in below) / max(1, len(below))
+    if named:
+        return Layout([cell.strip() for cell in rows[top]], top + 1, width, merit)
+    last = max(places, default=1)
+    told = choice.named.get("items") == str(last + 1) and max(widths) > last + 1
+    if told or (not places and not timed and len(widths) > 2 and all(map(list.__lt__, owners, owners[1:]))):
+        return Layout(None, min(filled), last + 1, merit, is_sequence=True)
+    return Layout(None, top, width, merit)
 
 
-def read_delimited(name: str, content: bytes, choice: Choice, limit: int | None = None) -> Table:
-    """`content` is UTF-8. With a `limit`, only that many rows are read."""
-    head = content[:HEAD_BYTES].decode(errors="ignore")
-    layouts = {}
-    for mark in SEPARATORS:
-        lines = StringIO(head.replace("::", "\t") if mark == "::" else head, newline="")
-        reader = csv.reader(lines, delimiter=mark.replace("::", "\t"), skipinitialspace=True)
-        layouts[mark] = find_layout(list(islice(reader, HEAD_ROWS)), choice)
+def read_delimited(name: str, text: TextIO, head: str, choice: Choice) -> Table:
+    """`head` is the first `block` of `text`."""
+    if re.match(r"\s*\d+:\s*[\r\n]", head):
+        raise InputError(
+            f"{name} has a block of rows for each item, under a line with its id, as the Netflix Prize's "
+            "files do. Write the item on every row."
+        )
+    firsts = {
+        mark: list(islice(_split(name, _lines(head), mark, 1, strict=False), HEAD_ROWS))
+        for mark in SEPARATORS
+    }
+    layouts = {mark: find_layout([cells for _, cells in rows], choice) for mark, rows in firsts.items()}
     splitting = [mark for mark in SEPARATORS[:-1] if layouts[mark].width > 1]
     # Spaces separate only where nothing else does: names and dates have spaces of their own.
-    if not splitting and (layouts[" "].roles > 1 or layouts[" "].width > 2 or len(choice.named) > 1):
+    if not splitting and (layouts[" "].merit[0] > 1 or not layouts[" "].header) and layouts[" "].width > 1:
         splitting = [" "]
-    mark = max(splitting, key=lambda mark: (layouts[mark].roles, layouts[mark].even), default=",")
-    layout = layouts[mark]
-    if mark == "::":
-        content, mark = content.replace(b"::", b"\t"), "\t"
-    above = islice(split_rows(name, content, mark), layout.start + 1)
-    one_a_line = all(line == number for number, (line, _) in enumerate(above, 1))
-    if limit is None and one_a_line and (columns := read_regular(content, mark, layout.start, layout.width)):
-        below = range(layout.start + 1, layout.start + 1 + len(columns[0]))
-        return Table(name, layout.header, columns, below, remarks=layout.titles)
-    return read_rows(name, islice(split_rows(name, content, mark), limit), layout)
+    mark = max(splitting, key=lambda mark: layouts[mark].merit, default=",")
+    layout, rows = layouts[mark], firsts[mark][layouts[mark].start :]
+
+    def read(columns: Sequence[int]) -> Iterator[Batch]:
+        line = rows[0][0] if rows else 1 + HEAD_ROWS
+        rest = head[sum(map(len, islice(_lines(head), line - 1))) :]
+        yield Batch(
+            [pa.array([], pa.string())] * len(columns), [], remarks=layout.start - bool(layout.header)
+        )
+        while part := rest or block(name, text):
+            rest, batch = "", _regular(part, mark, layout, columns, line)
+            if batch:
+                line += len(batch.lines)
+                yield batch
+                continue
+            lines = list(_lines(part))
+            # A row that the block cuts in two is finished from `text`.
+            split = _split(name, chain(lines, iter(text.readline, "")), mark, line, until=line + len(lines))
+            line = yield from batches_of(split, layout, columns, line)
+
+    return replace(table_of(name, rows, layout), read=read)
 
 
-def split_rows(name: str, content: bytes, mark: str) -> Iterator[Row]:
+def table_of(name: str, rows: Sequence[Row], layout: Layout, unit: str = "line") -> Table:
+    """Of the rows below the header."""
+    first = next(batches_of(rows[:SAMPLE], layout, range(min(layout.width, 5000)), 1), None)
+    samples = first.columns if first else [pa.array([], pa.string())] * min(layout.width, 5000)
+    lists = frozenset([layout.width - 1] * layout.is_sequence)
+    samples = [column.flatten() if n in lists and first else column for n, column in enumerate(samples)]
+    return Table(
+        name, layout.header, samples, lambda columns: batches_of(rows, layout, columns, 1), unit, lists
+    )
+
+
+def block(name: str, text: TextIO, size: int = BLOCK) -> str:
+    """Whole lines."""
+    part, end = text.read(size), text.readline(LONGEST_LINE)
+    if len(end) == LONGEST_LINE:
+        raise InputError(
+            f"{name} has a line of over {LONGEST_LINE:,} characters, so it is no table of events."
+        )
+    return part + end
+
+
+def batches_of(rows: Iterable[Row], layout: Layout, columns: Sequence[int], line: int) -> Any:
+    """The general reader. It returns the line after the last row's."""
+    rest, width = iter(rows), layout.width
+    named = max((n + 1 for n, name in enumerate(layout.header or ()) if name), default=width)
+    while some := list(islice(rest, BATCH_ROWS)):
+        kept: list[Any] = []
+        lines, broken, line = [], [], some[-1][0] + 1 + len(re.findall("\r\n|\r|\n", "".join(some[-1][1])))
+        for number, cells in some:
+            if not any(map(str.strip, cells)) or (len(cells) != width and cells[0].startswith("#")):
+                continue
+            if layout.is_sequence and len(cells) >= width - 1:
+                kept.append([*cells[: width - 1], list(filter(None, cells[width - 1 :]))])
+            elif len(cells) >= named and not any(map(str.strip, cells[width:])):
+                kept.append(cells + [""] * (width - len(cells)))
+            else:
+                broken.append(number)
+                continue
+            lines.append(number)
+        kinds = [
+            pa.list_(pa.string()) if layout.is_sequence and n == width - 1 else pa.string() for n in columns
+        ]
+        found = [pa.array([cells[n] for cells in kept], kind) for n, kind in zip(columns, kinds, strict=True)]
+        yield Batch(found, lines, broken, len(some) - len(lines) - len(broken))
+    return line
+
+
+def _regular(part: str, mark: str, layout: Layout, columns: Sequence[int], line: int) -> Batch | None:
+    """The fast reader, for a block with one row a line and as many cells in each."""
+    content = (part.replace("::", "\t") if mark == "::" else part).encode()
+    names, mark = [str(n) for n in range(layout.width)], mark.replace("::", "\t")
+    wanted = dict.fromkeys(map(str, columns), pa.string())
+    with suppress(pa.ArrowInvalid):
+        table = arrow_csv.read_csv(
+            pa.py_buffer(content),
+            arrow_csv.ReadOptions(column_names=names, block_size=LONGEST_LINE),
+            arrow_csv.ParseOptions(delimiter=mark, ignore_empty_lines=False),
+            arrow_csv.ConvertOptions(column_types=wanted, include_columns=list(wanted), check_utf8=False),
+        )
+        # A quote that spans lines could swallow rows, and Arrow misses one that follows a space.
+        doubtful = b'"' in content and (
+            content.count(b"\n") + (not content.endswith(b"\n")) != len(table)
+            or content.count(b'"', content.rfind(b"\n", 0, -1) + 1) % 2
+            or f'{mark} "'.encode() in content
+        )
+        if not (doubtful or layout.is_sequence):
+            return Batch([c.combine_chunks() for c in table.columns], range(line, line + len(table)))
+    return None
+
+
+def _lines(text: str) -> Iterator[str]:
+    return iter(StringIO(text, newline=""))
+
+
+def _split(
+    name: str, lines: Iterable[str], mark: str, line: int, *, until: float = float("inf"), strict: bool = True
+) -> Iterator[Row]:
+    """The rows that start before the line `until`."""
     source: list[str] = []
 
-    def lines() -> Iterator[str]:
-        for text in TextIOWrapper(BytesIO(content), encoding="utf-8", newline=""):
-            source.append(text)
-            yield text
+    def remembered() -> Iterator[str]:
+        for text in lines:
+            source.append(text.replace("::", "\t") if mark == "::" else text)
+            yield source[-1]
 
-    line = 1
+    dialect: dict[str, Any] = {"delimiter": mark.replace("::", "\t"), "skipinitialspace": True}
+    reader = csv.reader(remembered(), **dialect)
     try:
-        for cells in csv.reader(lines(), delimiter=mark, skipinitialspace=True):
-            if len(source) > 1:
-                _check_quote(source, len(cells), mark)
+        while line < until and (cells := next(reader, None)) is not None:
+            if strict and len(source) > 1:  # it must close its quotes, and hold prose and not further rows
+                next(csv.reader(source, **dialect, strict=True))
+                if all(text.count(mark) == len(cells) - 1 > 0 and f"{mark} " not in text for text in source):
+                    raise csv.Error
             yield line, cells
             line += len(source)
             source.clear()
     except csv.Error:
-        raise InputError(
-            f"{name}, line {line}: a quote is opened and not closed. Close or remove it."
-        ) from None
+        if strict:
+            raise InputError(
+                f"{name}, line {line}: a quote is opened and not closed. Close or remove it."
+            ) from None
 
 
-def read_rows(name: str, rows: Iterable[Row], layout: Layout, unit: str = "line") -> Table:
-    lines, remarks, width = array("q"), layout.titles, layout.width
-    chunks: list[list[pa.Array]] = [[] for _ in range(width)]
-    rest = islice(rows, layout.start, None)
-    while batch := list(islice(rest, BATCH)):
-        kept = []
-        for line, cells in batch:
-            if len(cells) != width and not _filled(cells):
-                continue
-            if len(cells) != width and cells[0].startswith("#"):
-                remarks += 1
-                continue
-            if len(cells) != width and (_filled(cells[width:]) or _lacks(cells, layout)):
-                raise InputError(
-                    f"{name}, {unit} {line}: expected {width} cells and found {len(cells)}. The row is cut "
-                    "off, is no event, or has a separator inside a value that needs quotes."
-                )
-            kept.append(cells + [""] * (width - len(cells)))
-            lines.append(line)
-        for number, chunk in enumerate(chunks):
-            chunk.append(pa.array([cells[number] for cells in kept], pa.string()))
-    columns = [pa.chunked_array(chunk, pa.string()) for chunk in chunks]
-    return Table(name, layout.header, columns, lines, unit, remarks)
-
-
-def _lacks(cells: list[str], layout: Layout) -> bool:
-    """Whether a short row lacks more than the cells under a header's trailing separators."""
-    return len(cells) < layout.width and (not layout.header or bool(_filled(layout.header[len(cells) :])))
-
-
-def _check_quote(lines: list[str], width: int, mark: str) -> None:
-    """A row of several lines must close its quotes properly, and hold prose and not further rows."""
-    next(csv.reader(lines, delimiter=mark, skipinitialspace=True, strict=True))
-    if all(line.count(mark) == width - 1 > 0 and f"{mark} " not in line for line in lines):
-        raise csv.Error
-
-
-def _filled(cells: Sequence[str]) -> int:
-    return sum(bool(cell.strip()) for cell in cells)
-
-
-def _is_event(row: list[str], below: Sequence[list[str]], places: Sequence[int]) -> bool:
-    """Whether a row has, in a column that the user gave by number, what no header has.
-
-    That is a number, a mark for a gap, or a cell that a later event has too.
-    """
-    for place in (place for place in places if 0 <= place < len(row) and row[place].strip()):
-        cell = row[place]
-        again = (other for other in below if other[place : place + 1] == [cell])
-        if _is_value(cell) or cell.strip().lower() in _GAPS or any(other[1:] != row[1:] for other in again):
-            return True
-    return False
-
-
-def _is_header(
-    row: list[str], below: Sequence[list[str]], roles: int, places: Sequence[int], choice: Choice
-) -> bool:
-    """Whether a first row with hardly a known name is a header: it has words where the next has values."""
-    if any(map(_is_value, row)) or roles or not below:
-        return bool(roles) and not any(map(_is_value, row))
-    if places:  # an id may be a word in one row and a number in the next; a time or a rating may not
-        first, *rest = (["".join(cells[n : n + 1]).strip() for n in places] for cells in (row, *below))
-        typed = any(map(is_time, below[0])) or ("rating" in choice.named and any(map(_is_value, below[0])))
-        words = not re.search(r"\d", "".join(first))
-        return all(first) and (typed or (words and all(re.search(r"\d", c) for cells in rest for c in cells)))
-    return len(row) > 1 and any(map(_is_value, below[0]))
-
-
-def _is_value(cell: str) -> bool:
-    return bool(re.fullmatch(r"\s*-?\d[\d.,]*\s*", cell)) or is_time(cell)
+def _names_columns(row: list[str], below: Sequence[list[str]], places: Sequence[int], choice: Choice) -> bool:
+    """Whether a row is the header of the columns that the user gave by number."""
+    own, *rest = (["".join(cells[n : n + 1]).strip() for n in places] for cells in (row, *filter(any, below)))
+    numeric = [all(re.search(r"\d", cell) for cell in column[:5]) for column in zip(*rest, strict=True)]
+    words = all(own) and not re.search(r"\d", "".join(own))
+    typed = any(role in choice.named for role in ("time", "rating")) or any(
+        time_kind([c]) for r in below[:1] for c in r
+    )
+    return words and (all(map(choice.role, own)) or (bool(rest) and (any if typed else all)(numeric)))

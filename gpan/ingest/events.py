@@ -1,62 +1,67 @@
-"""Users' files -> one tidy table of events."""
+"""Users' files -> one table of events: each file parsed or found in the cache, then all of them checked."""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
-from functools import cached_property
+from functools import partial
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-import pyarrow.compute as pc
-from numpy.typing import NDArray
 
 from gpan.core.errors import InputError
+from gpan.core.memory import memory_limit
 from gpan.core.redaction import shown
 from gpan.ingest import cache
-from gpan.ingest.cells import Cells
 from gpan.ingest.columns import has_ratings
-from gpan.ingest.files import fetch, unpack
-from gpan.ingest.formats import read_frame, read_table
-from gpan.ingest.ids import parse_ids, sessions_of_users
-from gpan.ingest.names import USUAL, VISITOR, Choice, plain
-from gpan.ingest.numbers import parse_numbers
-from gpan.ingest.table import SAMPLE, Column, Table, as_text, encode, flags, tidy
-from gpan.ingest.times import COUNTED, parse_times, period
+from gpan.ingest.dates import settled_order
+from gpan.ingest.files import File, holds_no_data, list_files
+from gpan.ingest.formats import read_frame
+from gpan.ingest.ids import sessions_of_users
+from gpan.ingest.names import VISITOR, Choice, usual
+from gpan.ingest.parse import BAD, NO_ITEM_TYPES, OTHER_TYPES, Reading, parse_file, parse_table, tables_of
+from gpan.ingest.parsed import BYTES_AN_EVENT, Facts, Parsed
+from gpan.ingest.times import COUNTED, period, settled_counts
 
 Data = str | Path | pd.DataFrame
-NO_ITEM = "\0"
-"""In the `queries` task, what stands for an event that has no item or does not count."""
+Spread = Callable[[Callable[[File], Parsed], Sequence[File]], Iterable[Parsed]]
+"""As `map`, on other machines."""
+MOST_BAD, MEMORY_SHARE, THREADS = 0.05, 0.5, 4
 
 
 @dataclass(frozen=True)
 class Events:
-    arrow: pa.Table
+    columns: dict[str, Any]
+    """In file order: the Ids `session` or `user`, and `item`; and for ratings the float64 `rating`.
+
+    Where the files have them: int64 nanosecond `time`; float64 `order`, for equal times; and the Ids `type`.
+    """
     rows: int
     dropped: Mapping[str, int]
     notes: Mapping[str, str]
 
-    @cached_property
-    def table(self) -> pd.DataFrame:
-        """In file order: categorical text `session` or `user`, and `item`; float64 `rating` for ratings.
 
-        Where the file has them: int64 nanosecond `time`, and float64 `order`, which decides equal times,
-        and int32 `type`, a number for each kind of event.
-        """
-        frame: pd.DataFrame = self.arrow.to_pandas(split_blocks=True)
-        return frame
+@dataclass
+class Budget:
+    """Stops a read as soon as its events would not fit in memory."""
 
-    def numbered(self) -> tuple[pd.DataFrame, Column]:
-        """`table` with its first column, the session or user, as numbers; and the ids that they stand for.
+    name: str
+    spent: int = 0
 
-        pandas takes seconds to make categories of millions of session ids, which training never reads.
-        """
-        owner = self.arrow.column(0).chunk(0)
-        numbered = self.arrow.set_column(0, self.arrow.column_names[0], owner.indices)
-        return numbered.to_pandas(split_blocks=True), owner.dictionary
+    def __call__(self, parsed: Parsed) -> None:
+        self.spent += parsed.peak_bytes
+        if self.spent > (limit := MEMORY_SHARE * memory_limit()):
+            raise InputError(
+                f"{self.name} is past the limit of {limit / 2**30:.1f} GiB, half the memory that this "
+                f"process may use, which holds about {limit / BYTES_AN_EVENT:,.0f} events. Give a shorter "
+                "period, or more memory."
+            )
 
 
 def source_name(data: Data) -> str:
@@ -65,108 +70,184 @@ def source_name(data: Data) -> str:
 
 
 def guess_task(data: Data, columns: str | None = None) -> str:
-    """`ratings` where the first rows have a rating column, else `sessions`."""
+    """`ratings` where one of the first tables has a rating column, else `sessions`."""
     choice = Choice.parse(columns)
     if isinstance(data, pd.DataFrame):
-        first: Table | None = read_frame(data.head(SAMPLE), choice)
-    else:
-        first = next(filter(len, (read_table(file, choice, SAMPLE) for file in unpack(fetch(data)))), None)
-    return "ratings" if first and has_ratings(first, choice) else "sessions"
+        return "ratings" if has_ratings(read_frame(data.head(200)), choice) else "sessions"
+    files = [file for file in list_files(data) if not holds_no_data(file.inside, choice.files)]
+    with suppress(Exception):  # reading them in full then says what is wrong, with all that it knows
+        for table in islice(chain.from_iterable(tables_of(file, choice) for file in files), 8):
+            if not isinstance(table, str) and (found := has_ratings(table, choice)) is not None:
+                return "ratings" if found else "sessions"
+    return "sessions"
 
 
 def read_events(
-    data: Data, task: str, columns: str | None = None, *, types: Sequence[str] = (), cached: bool = True
+    data: Data,
+    task: str,
+    columns: str | None = None,
+    *,
+    types: Sequence[str] = (),
+    marks_are_ids: bool = False,
+    most_bad: float = MOST_BAD,
+    cached: bool = True,
+    spread: Spread | None = None,
 ) -> Events:
     """The events in `data`, as `task` needs them. `types` keeps only those kinds of event."""
-    choice, name = Choice.parse(columns), source_name(data)
-    if isinstance(data, pd.DataFrame):
-        return _events(name, [read_frame(data, choice)], task, choice, types)
-    files = list(fetch(data))
-    key = cache.key([file.content for file in files], [name, task, columns, list(types)]) if cached else None
-    if key and (found := cache.read(key)):
-        return Events(found[0], **found[1])
-    events = _events(name, [read_table(file, choice) for file in unpack(files)], task, choice, types)
-    if key:
-        cache.write(
-            key, events.arrow, {"rows": events.rows, "dropped": events.dropped, "notes": events.notes}
-        )
-    return events
-
-
-def _events(name: str, tables: list[Table], task: str, choice: Choice, types: Sequence[str]) -> Events:
-    cells, notes = Cells.gather(name, tables, task, choice)
-    rows = len(cells)
-    other = np.zeros(rows, bool)
-    if "type" in cells.columns or (types and task != "queries"):
-        other, notes["event types"] = _other_types(name, cells, types, strict=task != "queries")
-    if task == "queries":  # every session gets an answer, even one with no click that counts
-        items = tidy(cells.columns["item"]).cast(pa.string())
-        items = pc.if_else(other | flags(pc.equal(items, "")), NO_ITEM, items)
-        cells = replace(cells, columns={**cells.columns, "item": items})
-    else:
-        cells = cells.without(other)
-    table = _parsed(cells, choice, notes)
-    dropped = {"other event types": rows - len(table)} if rows > len(table) else {}
-    used = {
-        role: label for role, label in cells.labels().items() if role != "user" or role in table.column_names
-    }
-    return Events(table, rows, dropped, {"columns": ", ".join(map(" = ".join, used.items())), **notes})
-
-
-def _other_types(
-    name: str, cells: Cells, types: Sequence[str], strict: bool
-) -> tuple[NDArray[np.bool_], str]:
-    if "type" not in cells.columns:
+    name, choice = source_name(data), Choice.parse(columns)
+    reading = Reading(task, choice, tuple(kind.lower() for kind in types), marks_are_ids)
+    parsed = _parse(data, reading, cached, spread)
+    if order := settled_order(parsed.facts):  # one file's dates can say how to read all the others'
+        del parsed
+        parsed = _parse(data, replace(reading, choice=replace(choice, dates=order)), cached, spread)
+    facts, columns_ = parsed.facts, parsed.columns
+    notes, rows = _describe_files(name, facts, choice), facts.counts.get("rows", 0)
+    if facts.types:
+        notes["event types"] = _describe_types(name, facts.types, reading)
+    notes |= _bad_rows(name, facts, most_bad)
+    if not len(getattr(next(iter(columns_.values()), None), "codes", ())):
         raise InputError(
-            f"data.event_types needs a column of types in {name}. Name it with --columns type=NAME."
+            f"{name} has {'no usable row' if rows else 'a header but no rows'}. Export it again."
         )
-    codes, distinct = encode(as_text(cells.columns["type"]))
-    kinds = pd.Series(np.bincount(codes), index=[kind.strip().lower() for kind in distinct.to_pylist()])
-    counts = kinds.groupby(level=0).sum().sort_values(ascending=False, kind="stable")
-    found = ", ".join(f"{kind or '(none)'} {count:,}" for kind, count in counts.head(12).items())
-    wanted = [kind.lower() for kind in types]
-    # A type that this file lacks is fine (a day without orders), unless it looks like a slip.
-    for kind in wanted if strict else ():
-        near = get_close_matches(kind, [k for k in counts.index if k not in wanted], n=1, cutoff=0.8)
-        if kind not in counts and (near or not counts.index.isin(wanted).any()):
+    labels = next(table["labels"] for table in facts.tables if "labels" in table)
+    if "session" in columns_ and (users := columns_.pop("user", None)):
+        apart = sessions_of_users(columns_["session"], users, usual(labels["user"]) == VISITOR)
+        if apart:
+            columns_["session"] = apart
+            notes["session ids"] = "several users have the same, so a session is named USER/SESSION"
+    notes["period"] = _settle_times(columns_, facts, labels, choice)
+    used = {role: label for role, label in labels.items() if role != "user" or role in columns_}
+    dropped = {
+        reason: facts.counts[reason]
+        for reason in (OTHER_TYPES, NO_ITEM_TYPES, *BAD)
+        if facts.counts.get(reason)
+    }
+    return Events(columns_, rows, dropped, {"columns": ", ".join(map(" = ".join, used.items())), **notes})
+
+
+def _parse(data: Data, reading: Reading, cached: bool, spread: Spread | None) -> Parsed:
+    budget = Budget(source_name(data))
+    if isinstance(data, pd.DataFrame):
+        return parse_table(read_frame(data), reading, budget)
+    listed = list_files(data)
+    files = [file for file in listed if not holds_no_data(file.inside, reading.choice.files)]
+    skipped = [
+        ["passed over", file.name] for file in listed if holds_no_data(file.inside, reading.choice.files)
+    ]
+    cache.wait()
+    pool = ThreadPoolExecutor(max(THREADS * (not all(file.is_local for file in files)), pa.cpu_count()))
+    try:
+        entries = list(pool.map(lambda file: cache.entry_of(file, reading) if cached else None, files))
+        parts = [cache.read(entry) if entry else None for entry in entries]
+        for part in filter(None, parts):
+            budget(part)
+        new = [file for file, part in zip(files, parts, strict=True) if not part]
+        elsewhere = spread and len(new) > 1 and not new[0].is_local
+        work, missing = (
+            partial(parse_file, reading=reading, charge=budget),
+            [n for n, p in enumerate(parts) if not p],
+        )
+        for n, part in zip(
+            missing, spread(work, new) if spread and elsewhere else pool.map(work, new), strict=True
+        ):
+            if elsewhere:
+                budget(part)
+            if entry := entries[n]:
+                cache.write(entry, part)
+            parts[n] = part
+    finally:
+        pool.shutdown(cancel_futures=True)
+    cache.trim(set(filter(None, entries)))
+    found = [part for part in parts if part]
+    whole = found[0] if len(found) == 1 else Parsed.joined(found)
+    whole.facts.notes += skipped
+    return whole
+
+
+def _describe_files(name: str, facts: Facts, choice: Choice) -> dict[str, str]:
+    """Notes on what was read; an error if the files are not parts of one table."""
+    read, others = ([table for table in facts.tables if ("labels" in table) == ok] for ok in (True, False))
+    if not read:
+        what = "is empty. Export it again" if facts.noted("empty") else "holds or matches no data file"
+        raise InputError(others[0]["error"] if others else f"{name} {what}.")
+    names, choose = set(read[0]["header"] or ()), f"Choose with --columns files={Path(read[0]['name']).name}"
+    for table in others:  # a table of items, say, has other columns; a day's file with one renamed has not
+        if 2 * len(names.intersection(table["header"] or names)) >= len(names):
+            raise InputError(
+                f"{table['error']} {read[0]['name']} has the columns. {choose}, or make them alike."
+            )
+    for table in read:
+        own, first = ({role.removesuffix("s") for role in t["labels"]} for t in (table, read[0]))
+        if odd := (own ^ first) - {"type", "order", "clock", "prefix", "user" if "session" in own else ""}:
+            raise InputError(
+                f"Only one of {read[0]['name']} and {table['name']} has a {min(odd)} column. "
+                f"{choose}, or make them alike."
+            )
+    kinds = {
+        re.sub(r"[\d_-]|\b[0-9a-f-]{8,}\b|\..*", "", Path(t["name"]).name): t for t in read if not t["header"]
+    }
+    if len(kinds) > 1 and not (choice.files or re.search(r"[*?[]", name)):
+        which = " and ".join(table["name"] for table in list(kinds.values())[:2])
+        raise InputError(
+            f"{which} have no header, and may be tables of different things. {choose}, or files=* for all."
+        )
+    passed = [*facts.noted("passed over"), *facts.noted("empty"), *(table["name"] for table in others)]
+    span = f"{len(read):,}, from {Path(read[0]['name']).name} to {Path(read[-1]['name']).name}"
+    notes = {
+        "files": span if len(read) > 1 else read[0]["name"] * bool(passed),
+        "files passed over": ", ".join(path.removeprefix(name).lstrip("/") for path in passed),
+        "rows passed over": f"{facts.counts.get('remarks') or '':}",
+        **{
+            topic: ", ".join(facts.noted(topic))
+            for topic in ("encoding", "order", "other sheets", "parsed on")
+        },
+    }
+    if notes["rows passed over"]:
+        notes["rows passed over"] += " titles, comments, empty rows and repeated headers"
+    return {topic: note for topic, note in notes.items() if note}
+
+
+def _describe_types(name: str, counts: Mapping[str, int], reading: Reading) -> str:
+    ranked, wanted = sorted(counts, key=lambda kind: (-counts[kind], kind)), reading.types
+    found = ", ".join(f"{kind or '(none)'} {counts[kind]:,}" for kind in ranked[:12])
+    # A type that the data lacks is fine (a day without orders), unless it looks like a slip.
+    for kind in wanted if reading.task != "queries" else ():
+        near = get_close_matches(kind, counts.keys() - wanted, n=1, cutoff=0.8)
+        if kind not in counts and (near or counts.keys().isdisjoint(wanted)):
             hint = f" Did you mean {near[0]!r}?" if near else ""
             raise InputError(
                 f"data.event_types: {name} has no event of type {kind!r}.{hint} It has: {found}."
             )
-    if not wanted:
-        return np.zeros(len(codes), bool), f"{found}; all are kept (data.event_types chooses)"
-    return ~kinds.index.isin(wanted)[codes], f"{found}; kept: {', '.join(wanted)}"
+    return (
+        f"{found}; kept: {', '.join(wanted)}" if wanted else f"{found}; data.event_types chooses among them"
+    )
 
 
-def _parsed(cells: Cells, choice: Choice, notes: dict[str, str]) -> pa.Table:
-    def parse(role: str) -> Any:
-        with cells.reading(role) as column:
-            if role == "time":
-                return parse_times(column, choice.dates)
-            if role == "type":
-                return encode(tidy(column))[0]
-            return parse_numbers(column) if role in ("rating", "order") else parse_ids(column)
-
-    owned = "session" in cells.columns and "user" in cells.columns
-    roles = [role for role in cells.columns if not (owned and role == "user")]
-    with ThreadPoolExecutor() as pool:  # Arrow works without the interpreter's lock
-        values = dict(zip(roles, pool.map(parse, roles), strict=True))
-    visitors = owned and USUAL.get(plain(cells.labels()["user"])) == VISITOR
-    if owned and (apart := sessions_of_users(values["session"], cells.columns["user"], visitors)) is not None:
-        values["session"] = apart
-        notes["session ids"] = "several users have the same, so a session is named USER/SESSION"
-    if "time" in values:
-        values["time"], way = values["time"]
-        notes["period"] = f"{period(values['time'])} (read as {way})"
-        if way == COUNTED and "session" in values and _restarts(values["time"], values["session"]):
-            values["order"] = values.pop("time").astype(np.float64)
-            notes["period"] = "the time starts anew in each session, so sessions are in the order of the rows"
-    else:
-        notes["period"] = "no time column, so the order of the rows is taken as the order in time"
-    return pa.table(values)
+def _bad_rows(name: str, facts: Facts, most: float) -> dict[str, str]:
+    """A note for each kind of bad row; an error if they are more than a few."""
+    counts = {reason: facts.counts[reason] for reason in BAD if facts.counts.get(reason)}
+    bad, rows = sum(counts.values()), facts.counts.get("rows", 0) - facts.counts.get(OTHER_TYPES, 0)
+    if bad > most * rows and not (most and bad <= 2 and 5 * bad <= rows):
+        worst = max(counts, key=counts.__getitem__)
+        share = min(1, np.ceil(20 * bad / rows + 0.2) / 20)
+        accept = f"Add --set data.max_bad_rows={share:g} to drop them, or check" if bad < rows else "Check"
+        raise InputError(
+            f"{name}: {bad:,} of {rows:,} rows cannot be used ({', '.join(counts)}). The first is "
+            f"{facts.first[worst]}. {accept} the file and its columns."
+        )
+    return {reason: f"the first is {facts.first[reason]}" for reason in counts}
 
 
-def _restarts(times: NDArray[np.int64], sessions: Column) -> bool:
-    """Whether most sessions start at one value, so that their times cannot say which came first."""
-    starting = np.unique(sessions.indices.to_numpy()[times == times.min()])
-    return 2 * len(starting) > max(2, len(sessions.dictionary))
+def _settle_times(columns: dict[str, Any], facts: Facts, labels: Mapping[str, str], choice: Choice) -> str:
+    """Decide what small numbers mean, which takes the whole column. Returns the period in words."""
+    if "time" not in columns:
+        return "no time column, so the order of the rows is taken as the order in time"
+    ways = facts.noted("times")
+    if COUNTED in ways:
+        columns["time"], ways = settled_counts(columns["time"], facts, labels["time"], choice.dates)
+    if ways == [COUNTED] and "session" in columns:
+        sessions, times = columns["session"], columns["time"]
+        if 2 * len(np.unique(sessions.codes[times == times.min()])) > max(2, len(sessions.values)):
+            columns["order"] = columns.pop("time").astype(np.float64)
+            return "the time starts anew in each session, so sessions are in the order of the rows"
+    return f"{period(columns['time'])} (read as {' and '.join(ways)})"

@@ -1,157 +1,172 @@
-"""A path, folder, glob or URL -> the bytes of its files, unpacked."""
+"""A path, folder, glob or URL -> its files; and an archive -> its members."""
 
 import bz2
 import gzip
 import lzma
 import re
+import tarfile
+import tempfile
 import zipfile
-import zlib
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
-from io import BytesIO
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from fnmatch import fnmatch
+from io import BufferedReader
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
-import fsspec
-import psutil
-from fsspec.implementations.arrow import ArrowFSWrapper
-from pyarrow import fs
+import pyarrow as pa
 
 from gpan.core.errors import InputError
+from gpan.core.memory import memory_limit
 from gpan.core.redaction import shown
+from gpan.locations import Location, download, is_url, is_web, locate, reaching
 
-MAX_BYTES = psutil.virtual_memory().total // 4
-"""Reading holds a file up to three times over: as bytes, as text and as columns."""
-
-_PACKERS: dict[bytes, Callable[[BytesIO], Any]] = {
-    b"\x1f\x8b": gzip.open,
-    b"BZh9": bz2.open,
-    b"\xfd7zXZ": lzma.open,
+_CODECS: dict[bytes, Any] = {
+    rb"\x1f\x8b": gzip.open,
+    rb"BZh[1-9](1AY|\x17rE)": bz2.open,
+    rb"\xfd7zXZ": lzma.open,
+    rb"\x28\xb5\x2f\xfd": lambda stream: pa.input_stream(stream, compression="zstd"),
 }
 # Only what is known to hold no events is passed over: a log may have any name, and must not be lost.
 _NO_DATA = re.compile(
-    r"(^|/)([._]|~\$|(readme|licen[cs]e|sha\d+sums|thumbs\.db|desktop\.ini)[^/]*$)"
-    r"|\.(md|rst|pdf|html?|docx?|png|jpe?g|py|ipynb|sh|sql|ya?ml|toml|crc|md5|sha256)$",
-    re.IGNORECASE,
+    r"(?i)(^|/)([._]|~\$|(readme|licen[cs]e|sha\d+sums)(\.txt)?$|thumbs\.db$|desktop\.ini$)"
+    r"|\.(md|rst|pdf|html?|docx?|png|jpe?g|py|ipynb|sh|sql|ya?ml|toml|crc|md5|sha256)$"
 )
+_TABLE_FORMATS = {
+    "Delta Lake": r"_delta_log/",
+    "Hudi": r"\.hoodie/",
+    "Iceberg": r"metadata/[^/]*\.metadata\.json",
+}
 
 
-@dataclass
+@dataclass(frozen=True)
 class File:
     name: str
-    content: bytes = field(repr=False)
+    """As messages show it."""
+    inside: str
+    """Its path within the folder or glob that was given; empty for a file that was given by name."""
+    system: Any
+    path: str
+    details: dict[str, Any]
+    """From the store's listing."""
 
-    def take(self) -> bytes:
-        """The content, which this file then lets go of, so that its memory is free once it is parsed."""
-        content, self.content = self.content, b""
-        return content
+    @property
+    def is_local(self) -> bool:
+        return "file" in self.system.protocol
 
-
-def is_url(data: str | Path) -> bool:
-    return "://" in str(data)
-
-
-def fetch(data: str | Path) -> Iterator[File]:
-    """The files that `data` names, in the order of their names, still packed."""
-    text = str(data)
-    try:
-        system, root = _locate(text)
-        sizes = _listing(system, root, text)
-        _check_size(shown(text), sum(sizes.values()))
-        for path in sorted(sizes, key=_natural):
-            name = shown(text if path == root else system.unstrip_protocol(path) if is_url(text) else path)
-            yield File(name, system.cat_file(path))
-    except InputError:
-        raise
-    except ImportError as error:
-        raise InputError(f"Cannot read {shown(text)}: {error}.") from None
-    except Exception as error:  # each store has errors of its own, and they may quote the whole URL
-        cause = type(error).__name__ if is_url(text) else getattr(error, "strerror", None) or error
-        raise InputError(f"Cannot read {shown(text)} ({cause}). Check its name and your access.") from None
+    @contextmanager
+    def on_disk(self) -> Iterator[Path]:
+        with tempfile.TemporaryDirectory() as scratch:
+            with reaching(self.name):
+                if not self.is_local:
+                    download(self.system, self.path, Path(scratch, "file"))
+                (path := Path(self.path) if self.is_local else Path(scratch, "file")).open("rb").close()
+            yield path
 
 
-def unpack(files: Iterable[File]) -> Iterator[File]:
-    """`files`, with each archive replaced by what it holds."""
-    total = 0
-    for file in files:
-        for member in _members(file, depth=0):
-            total += len(member.content)
-            _check_size(member.name, total)
-            yield member
-
-
-def is_workbook(content: bytes) -> bool:
-    if not content.startswith(b"PK\x03\x04"):
-        return content.startswith(b"\xd0\xcf\x11\xe0")
-    return not {"xl/workbook.xml", "content.xml"}.isdisjoint(zipfile.ZipFile(BytesIO(content)).namelist())
-
-
-def _locate(text: str) -> tuple[Any, str]:
-    if text.startswith(("s3://", "gs://")):  # Arrow has these built in; fsspec would need a package for each
-        store, root = fs.FileSystem.from_uri(text)
-        return ArrowFSWrapper(store), root
-    return fsspec.core.url_to_fs(text if is_url(text) else str(Path(text).expanduser().absolute()))  # type: ignore[no-any-return]
-
-
-def _listing(system: Any, root: str, text: str) -> dict[str, int]:
-    if not text.strip():
+def list_files(data: Location) -> list[File]:
+    """In the order of their names."""
+    if not str(data).strip():
         raise InputError("The data's name is empty. Give a file, a folder or a glob.")
-    web = text.lower().startswith(("http://", "https://"))
-    if web or system.isfile(root):
-        return {root: system.size(root) or 0}
-    if system.isdir(root):
-        found, start = system.find(root, detail=True), len(root)
-    elif wildcard := re.search(r"[^/]*[*?[]", root):
-        found, start = system.glob(root, detail=True), wildcard.start()
-    else:
-        raise InputError(f"{shown(text)} is missing: there is no such file or folder.")
-    sizes: dict[str, int] = {}
-    for path, entry in found.items():
-        if not _NO_DATA.search(path[start:]):
-            inside = system.isdir(path) and entry["type"] == "directory"
-            sizes |= _listing(system, path, text) if inside else {path: entry["size"] or 0}
-    if not sizes:
-        raise InputError(f"{shown(text)} holds or matches no data file.")
-    return sizes
-
-
-def _members(file: File, depth: int) -> Iterator[File]:
-    opener = next((opener for magic, opener in _PACKERS.items() if file.content.startswith(magic)), None)
-    if depth > 3:
-        raise InputError(f"{file.name} is packed more than three times over. Unpack it first.")
-    try:
-        if opener:
-            yield from _members(File(file.name, _inflate(opener(BytesIO(file.take())), file.name)), depth + 1)
-        elif file.content.startswith((b"PK\x03\x04", b"PK\x05\x06")) and not is_workbook(file.content):
-            archive = zipfile.ZipFile(BytesIO(file.take()))
-            inside = [e for e in archive.infolist() if not (e.is_dir() or _NO_DATA.search(e.filename))]
-            if not inside:
-                raise InputError(f"{file.name} holds no data file.")
-            _check_size(file.name, sum(entry.file_size for entry in inside))
-            for entry in sorted(inside, key=lambda entry: _natural(entry.filename)):
-                yield from _members(File(f"{file.name}/{entry.filename}", archive.read(entry)), depth + 1)
-        else:
-            yield file
-    except (OSError, EOFError, RuntimeError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
-        raise InputError(f"{file.name} is cut off, damaged or locked ({error}). Get a new copy.") from error
-
-
-def _inflate(stream: Any, name: str) -> bytes:
-    out = BytesIO()
-    while piece := stream.read(1 << 24):
-        _check_size(name, out.tell() + len(piece))
-        out.write(piece)
-    return out.getvalue()
-
-
-def _check_size(name: str, size: int) -> None:
-    if size > MAX_BYTES:
-        raise InputError(
-            f"{name} takes the data past the limit of {MAX_BYTES / 2**30:.1f} GiB, a quarter of this "
-            "machine's memory. Give a shorter period or fewer columns, or use a larger machine."
+    with reaching(data):
+        system, root = locate(data)
+        if is_web(data) or system.isfile(root):
+            return [File(shown(data), "", system, root, {} if is_web(data) else system.info(root))]
+        wildcard = None if system.isdir(root) else re.search(r"[^/]*[*?[]", root)
+        if not (wildcard or system.isdir(root)):
+            raise InputError(f"{shown(data)} is missing: there is no such file or folder.")
+        found: dict[str, Any] = {}
+        for path, details in (system.glob(root, detail=True) if wildcard else {root: {}}).items():
+            found |= (
+                {path: details} if details.get("type") == "file" else system.find(path, detail=True) or {}
+            )
+    start, scheme = wildcard.start() if wildcard else len(root), str(data).partition("://")[0] + "://"
+    files = [
+        File(
+            shown(scheme + p.lstrip("/")) if is_url(data) else p,
+            p[start:].lstrip("/") or Path(p).name,
+            system,
+            p,
+            d,
         )
+        for p, d in found.items()
+    ]
+    for file in files:
+        _refuse_table_format(shown(data), file.inside)
+    return sorted(files, key=lambda file: natural(file.path))
 
 
-def _natural(name: str) -> list[str]:
-    """So that day2 comes before day10."""
+def holds_no_data(inside: str, pattern: str | None = None) -> bool:
+    """By its path within a folder or an archive. `pattern` is the user's choice of files."""
+    chosen = (
+        not (pattern and inside)
+        or fnmatch(inside, f"*{pattern}")
+        or bool(re.search(r"\.(zip|tar|tgz)", inside))
+    )
+    return not chosen or bool(_NO_DATA.search(inside.removeprefix("./")))
+
+
+def members(name: str, stream: Any, pattern: str | None, depth: int = 0) -> Iterator[tuple[str, Any]]:
+    """Each file in `stream` as an open stream that can `peek`, or as None where it is passed over."""
+    stream = BufferedReader(stream) if depth else stream
+    start = stream.peek(512)[:512]
+    if depth > 4:
+        raise InputError(f"{name} is packed too many times over. Unpack it first.")
+    if codec := next((codec for magic, codec in _CODECS.items() if re.match(magic, start)), None):
+        yield from members(name, codec(stream), pattern, depth + 1)
+        return
+    if start.startswith((b"PK\x03\x04", b"PK\x05\x06", b"PAR1")) and depth:
+        stream = _spooled(name, stream)
+    entries: Iterator[tuple[str, IO[bytes] | None]]
+    if start[257:262] == b"ustar":
+        tar = tarfile.open(fileobj=stream, mode="r|")  # noqa: SIM115 (it owns no file)
+        entries = (
+            (entry.name, pa.PythonFile(tar.extractfile(entry), "r") if entry.isfile() else None)
+            for entry in tar
+            if not entry.isdir()
+        )
+    elif start.startswith((b"PK\x03\x04", b"PK\x05\x06")) and not _is_workbook(stream):
+        archive = zipfile.ZipFile(stream)
+        entries = (
+            (entry.filename, archive.open(entry)) for entry in archive.infolist() if not entry.is_dir()
+        )
+    else:
+        yield name, stream
+        return
+    for inside, member in entries:
+        _refuse_table_format(name, inside)
+        if member is None or holds_no_data(inside, pattern):
+            yield f"{name}/{inside}", None
+        else:
+            yield from members(f"{name}/{inside}", member, pattern, depth + 1)
+
+
+def natural(name: str) -> list[str]:
+    """A key by which day2 comes before day10."""
     return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", name)]
+
+
+def _is_workbook(stream: IO[bytes]) -> bool:
+    names = zipfile.ZipFile(stream).namelist()
+    stream.seek(0)
+    return "xl/workbook.xml" in names or "content.xml" in names
+
+
+def _spooled(name: str, stream: IO[bytes]) -> IO[bytes]:
+    """A copy on disk, for formats that are read from their end."""
+    copy = tempfile.TemporaryFile()  # noqa: SIM115 (it goes with its last reference)
+    while piece := stream.read(1 << 24):
+        if copy.write(piece) and copy.tell() > memory_limit():
+            raise InputError(f"{name} unpacks to more than this machine's memory. Unpack it first.")
+    copy.seek(0)
+    return copy
+
+
+def _refuse_table_format(name: str, inside: str) -> None:
+    for table_format, mark in _TABLE_FORMATS.items():
+        if re.search(f"(^|/){mark}", inside):
+            raise InputError(
+                f"{name} is a table in {table_format} format, whose files include rows that were deleted or "
+                "replaced. Export its current rows as Parquet or CSV."
+            )

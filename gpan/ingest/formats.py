@@ -2,189 +2,206 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from io import BytesIO, TextIOWrapper
-from itertools import islice
-from typing import Any
+from io import StringIO, TextIOWrapper
+from itertools import chain, islice
+from typing import Any, TextIO
 
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 from bs4 import UnicodeDammit
 from pyarrow import parquet
-from python_calamine import CalamineError, CalamineWorkbook
+from python_calamine import CalamineWorkbook
 
 from gpan.core.errors import InputError
-from gpan.ingest.delimited import BATCH, HEAD_ROWS, find_layout, read_delimited, read_rows
-from gpan.ingest.files import File, is_workbook
+from gpan.core.memory import memory_limit
+from gpan.ingest.delimited import HEAD_ROWS, block, find_layout, read_delimited, table_of
 from gpan.ingest.names import Choice
-from gpan.ingest.table import Column, Table
+from gpan.ingest.table import BATCH_ROWS, SAMPLE, Batch, Column, Table
 
+HEAD_BYTES, ARROW_ROWS = 1 << 20, 1 << 20
 _JSON = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None)
 """Numbers stay as they were written: an id of 20 digits, a time with nine decimals."""
 
 
-def read_table(file: File, choice: Choice, limit: int | None = None) -> Table:
-    """With a `limit`, the table may stop after that many rows."""
-    if file.content.startswith(b"PAR1"):
-        return _parquet(file.name, file.take(), choice, limit)
-    if is_workbook(file.content):
-        return _workbook(file.name, file.take(), choice)
-    content, assumed = _utf8(file.take(), choice.encoding)
-    start = content[:4096].decode(errors="ignore").lstrip()
+def read_table(name: str, stream: Any, choice: Choice) -> Table:
+    """`stream` can `peek` HEAD_BYTES."""
+    head = stream.peek(HEAD_BYTES)[:HEAD_BYTES]
+    if head.startswith(b"PAR1"):
+        return _parquet(name, parquet.ParquetFile(stream))
+    if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+        return _workbook(name, CalamineWorkbook.from_filelike(stream), choice)
+    end = len(head)
+    while len(head) == HEAD_BYTES and end > 2 and not head[end - 2 : end].isascii():  # no half character
+        end -= 2
+    usual = ["utf-8", "cp1252", "latin-1"]
+    encoding = choice.encoding or UnicodeDammit(head[:end], user_encodings=usual).original_encoding
+    text = TextIOWrapper(stream, encoding, errors="replace", newline="\n" if b"\n" in head else "\r")
+    start = text.read(4096).removeprefix("\ufeff")
     if "\0" in start:
-        raise InputError(
-            f"{file.name} has NUL bytes, so it is not text, Parquet or a workbook. Save it as CSV in UTF-8."
-        )
-    read = _json if re.match(r"\{|\[\s*[{\]]", start) else read_delimited
-    return replace(read(file.name, content, choice, limit), assumed=assumed)
+        raise InputError(f"{name} is not text, Parquet, a workbook or an archive. Save it as CSV in UTF-8.")
+    if re.match(r"\s*(\{|\[\s*[{\]])", start):
+        table = _json(name, start, text)
+    else:
+        table = read_delimited(name, text, start + block(name, text, HEAD_BYTES), choice)
+    return replace(table, notes={"encoding": str(encoding)})
 
 
-def _utf8(content: bytes, encoding: str | None) -> tuple[bytes, str | None]:
-    """`content` as UTF-8, and the code page that had to be assumed for that."""
-    if encoding:  # a stray byte then costs only its own cell, and an id with one is refused
-        return content.decode(encoding, "replace").removeprefix("\ufeff").encode(), None
-    if content.isascii():  # which is UTF-8 as it stands, and spares two copies of a large file
-        return content, None
-    text = UnicodeDammit(content, user_encodings=["utf-8", "cp1252", "latin-1"])
-    used = text.original_encoding or ""
-    return (text.unicode_markup or "").encode(), None if used.startswith("utf") else used
-
-
-def read_frame(frame: pd.DataFrame, choice: Choice) -> Table:
+def read_frame(frame: pd.DataFrame) -> Table:
     named = any(name is not None and name not in frame.columns for name in frame.index.names)
     if named or (isinstance(frame.index, pd.DatetimeIndex) and frame.index.name is None):
-        frame = frame.reset_index(allow_duplicates=True)
-    columns = [_column(frame.iloc[:, number]) for number in range(frame.shape[1])]
-    header = None if all(isinstance(name, int) for name in frame.columns) else list(map(str, frame.columns))
-    return _unnested(Table("the DataFrame", header, columns, range(1, len(frame) + 1), "row"), choice)
+        frame = frame.reset_index(allow_duplicates=True, names=None if named else "datetime")
+    names = list(map(str, frame.columns))
+    whole = pa.table([_column(frame.iloc[:, n]) for n in range(len(names))], names=names)
+    table = _arrow("the DataFrame", whole[:SAMPLE], lambda _: [whole])
+    return replace(table, header=None) if all(isinstance(name, int) for name in frame.columns) else table
 
 
 def _column(values: "pd.Series[Any]") -> Column:
     if isinstance(values.dtype, pd.PeriodDtype):  # Arrow would keep only a period's number
         values = values.dt.start_time
     try:
-        column = pa.array(values, from_pandas=True)
+        return pa.array(values, from_pandas=True)
     except (pa.ArrowException, OverflowError):  # mixed kinds, or integers past 64 bits
-        column = pa.array(list(map(_text, values)), pa.string())
-    return column if isinstance(column, pa.ChunkedArray) else pa.chunked_array([column])
+        return pa.array(list(map(_text, values)), pa.string())
 
 
 def _text(value: object) -> str:
     if isinstance(value, str):  # JSON can spell half an emoji, which UTF-8 cannot
         return value if value.isascii() else value.encode(errors="backslashreplace").decode()
-    if value is None or value is pd.NA or value != value:
+    if value is None or value is pd.NA or (isinstance(value, float) and value != value):
         return ""
     if isinstance(value, float) and abs(value) >= 1e15:
         return f"{value:.16E}"  # a spreadsheet keeps 15 digits, so this must not pass for a whole id
     return str(value).removesuffix(".0")
 
 
-def _parquet(name: str, content: bytes, choice: Choice, limit: int | None) -> Table:
-    try:
-        file = parquet.ParquetFile(pa.BufferReader(content))
-        read = file.read_row_group(0)[:limit] if limit and file.num_row_groups else file.read()
-    except (pa.ArrowException, OSError) as error:
-        raise InputError(f"{name} is cut off or damaged ({error}). Get a new copy.") from error
-    return _unnested(Table(name, read.column_names, read.columns, range(1, len(read) + 1), "row"), choice)
+def _parquet(name: str, file: parquet.ParquetFile) -> Table:
+    first = pa.Table.from_batches(islice(file.iter_batches(SAMPLE), 1), file.schema_arrow)
+    return _arrow(name, first, lambda names: file.iter_batches(ARROW_ROWS, columns=names))
 
 
-def _workbook(name: str, content: bytes, choice: Choice) -> Table:
-    try:
-        book = CalamineWorkbook.from_filelike(BytesIO(content))
-        tabs = (book.get_sheet_by_name(title, load_merged_cells=False) for title in book.sheet_names)
-        sheets = {tab.name: tab.to_python(skip_empty_area=False) for tab in tabs}
-    except CalamineError as error:
-        raise InputError(f"{name} is cut off, damaged or locked ({error}). Save it again.") from error
-    heads = {title: [list(map(_text, row)) for row in rows[:HEAD_ROWS]] for title, rows in sheets.items()}
-    layouts = {title: find_layout(head, choice) for title, head in heads.items()}
-    merit = {title: (layout.roles, layout.width > 1) for title, layout in layouts.items()}
+def _arrow(name: str, first: pa.Table, tables: Any) -> Table:
+    """`tables` gives the rows in parts, with at least the top-level columns that it is asked for."""
+    leaves = [
+        (n, *leaf)
+        for n, field in enumerate(first.schema)
+        for leaf in _leaves(field.name, first[n].combine_chunks())
+    ]
+
+    def read(columns: Sequence[int]) -> Iterator[Batch]:
+        tops, row = list(dict.fromkeys(first.column_names[leaves[n][0]] for n in columns)), 1
+        for table in tables(tops):
+            own = [pa.chunked_array(table[table.column_names.index(top)]).combine_chunks() for top in tops]
+            found = dict(chain.from_iterable(map(_leaves, tops, own)))
+            yield Batch([found[leaves[n][1]] for n in columns], range(row, row + len(table)))
+            row += len(table)
+
+    return _nested(name, {n: leaf[1:] for n, leaf in enumerate(leaves)}.values(), read, "row")
+
+
+def _leaves(name: str, column: Column) -> Iterator[tuple[str, Column]]:
+    """An inner field's name gets a dot. A list of objects becomes a list for each of their fields."""
+    if pa.types.is_struct(column.type):
+        for field, inner in zip(column.type, column.flatten(), strict=True):
+            yield from _leaves(f"{name}.{field.name}", inner)
+    elif is_list(column) and pa.types.is_struct(column.type.value_type):
+        ends = pa.concat_arrays(
+            [pa.array([0]), pc.cumulative_sum(pc.list_value_length(column).fill_null(0).cast("int64"))]
+        )
+        for path, values in _leaves(name, column.flatten()):
+            yield path, pa.LargeListArray.from_arrays(ends, values)
+    else:
+        yield name, column
+
+
+def is_list(column: Column) -> bool:
+    return isinstance(column.type, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+
+
+def _nested(name: str, leaves: Iterable[tuple[str, Column]], read: Any, unit: str) -> Table:
+    header, columns = zip(*leaves, strict=True) if (leaves := list(leaves)) else ((), ())
+    lists = frozenset(n for n, column in enumerate(columns) if is_list(column))
+    return Table(name, header, [c.flatten() if is_list(c) else c for c in columns], read, unit, lists)
+
+
+def _workbook(name: str, book: CalamineWorkbook, choice: Choice) -> Table:
+    tabs = (book.get_sheet_by_name(title, load_merged_cells=False) for title in book.sheet_names)
+    sheets = {
+        tab.name: [list(map(_text, row)) for row in tab.to_python(skip_empty_area=False)] for tab in tabs
+    }
+    layouts = {title: find_layout(rows[:HEAD_ROWS], choice) for title, rows in sheets.items()}
+    merit = {title: (layout.merit[0], layout.width > 1) for title, layout in layouts.items()}
     best, *rivals = [title for title in sheets if merit[title] == max(merit.values())]
     if rivals and layouts[best].width > 1:
         raise InputError(
             f"{name} has several sheets that could hold the events: {', '.join([best, *rivals])}. "
             "Save the ones that you mean as files of their own."
         )
-    rows = ((number, list(map(_text, row))) for number, row in enumerate(sheets[best], 1))
-    return read_rows(f"{name}, sheet {best}" if len(sheets) > 1 else name, rows, layouts[best], "row")
+    rows, others = list(enumerate(sheets[best], 1))[layouts[best].start :], sorted(sheets.keys() - {best})
+    table = table_of(f"{name}, sheet {best}" if others else name, rows, layouts[best], "row")
+    return replace(table, notes={"other sheets": ", ".join(others)} if others else None)
 
 
-def _json(name: str, content: bytes, choice: Choice, limit: int | None) -> Table:
-    def decoded(text: str, line: int) -> Any:
+def _json(name: str, start: str, text: TextIO) -> Table:
+    def decoded(content: str, line: int) -> Any:
         try:
-            return _JSON.decode(text)
-        except (json.JSONDecodeError, RecursionError) as error:
+            return _JSON.decode(content)
+        except (json.JSONDecodeError, RecursionError):
+            return line
+
+    records: Iterator[tuple[int, Any]]
+    if is_array := start.lstrip().startswith("["):
+        content = start + text.read(most := memory_limit() // 32)
+        if len(content) >= most or not isinstance(array := decoded(content, 1), list):
             raise InputError(
-                f"{name}, line {line + getattr(error, 'lineno', 1) - 1}: the JSON is cut off or damaged "
-                f"({getattr(error, 'msg', 'nested too deeply')}). Each line must be one whole object."
-            ) from error
+                f"{name} is a JSON array that is cut off, damaged or over {most / 2**20:,.0f} MiB. "
+                "Write one object a line."
+            )
+        records = enumerate(array, 1)
+    else:
+        blocks = chain([start + block(name, text, 1)], iter(lambda: block(name, text), ""))
+        lines = enumerate(chain.from_iterable(StringIO(part, newline="") for part in blocks), 1)
+        records = ((n, decoded(line, n)) for n, line in lines if line.strip())
+    first = list(islice(records, BATCH_ROWS // 10))
+    flat = [_flattened(record) for _, record in first if isinstance(record, dict)]
+    if first and not flat:
+        raise InputError(
+            f"{name}, line {first[0][0]}: the JSON is cut off or damaged. Each event must be one object."
+        )
+    listed: dict[str, bool] = {}
+    for key, value in chain.from_iterable(record.items() for record in flat):
+        listed[key] = listed.get(key, False) or isinstance(value, list)
 
-    if content[:4096].lstrip().startswith(b"["):
-        return _records(name, enumerate(decoded(content.decode(), 1), 1), "record", choice)
-    lines = islice(enumerate(TextIOWrapper(BytesIO(content), encoding="utf-8"), 1), limit)
-    return _records(
-        name, ((n, decoded(line.rstrip(), n)) for n, line in lines if line.strip()), "line", choice
-    )
+    def column(rows: Sequence[dict[str, Any]], key: str) -> Column:
+        cells: list[Any] = [row.get(key) for row in rows]
+        if not listed[key]:
+            return pa.array(list(map(_text, cells)), pa.string())
+        cells = [cell if isinstance(cell, list) else [cell] * (cell is not None) for cell in cells]
+        return pa.array([list(map(_text, cell)) for cell in cells], pa.list_(pa.string()))
 
+    def read(columns: Sequence[int]) -> Iterator[Batch]:
+        rest = chain(first, records)
+        while some := list(islice(rest, BATCH_ROWS)):
+            rows = {line: _flattened(record) for line, record in some if isinstance(record, dict)}
+            found = [column(list(rows.values()), list(listed)[n]) for n in columns]
+            yield Batch(found, list(rows), [line for line, _ in some if line not in rows])
 
-def _unnested(table: Table, choice: Choice) -> Table:
-    """`table`, or its events where a row holds a list of them."""
-    header = table.header or []
-    nested = [pa.types.is_nested(column.type) for column in table.columns]
-    flat = {choice.role(name) for name, deep in zip(header, nested, strict=False) if not deep}
-    if not header or not any(nested) or "item" in flat:
-        return table
-    batches = pa.table(list(table.columns), names=header).to_batches(BATCH)
-    records = (record for batch in batches for record in batch.to_pylist())
-    return replace(_records(table.name, enumerate(records, 1), table.unit, choice), remarks=table.remarks)
-
-
-def _records(name: str, records: Iterable[tuple[int, Any]], unit: str, choice: Choice) -> Table:
-    def events() -> Iterator[tuple[int, dict[str, Any]]]:
-        for line, record in records:
-            if not isinstance(record, dict):
-                raise InputError(f"{name}, {unit} {line}: an event must be an object with named fields.")
-            for event in _events(record, choice, f"{name}, {unit} {line}"):
-                yield line, event
-
-    lines: list[int] = []
-    chunks: dict[str, list[Column]] = {}
-    rest = events()
-    while batch := list(islice(rest, BATCH)):
-        for key in dict.fromkeys(key for _, event in batch for key in event):
-            chunks.setdefault(key, [pa.nulls(len(lines), pa.string())])
-        for key, chunk in chunks.items():
-            chunk.append(pa.array([_text(event.get(key)) for _, event in batch], pa.string()))
-        lines.extend(line for line, _ in batch)
-    return Table(name, list(chunks), [pa.chunked_array(chunk) for chunk in chunks.values()], lines, unit)
+    samples = ((key, column([row for row in flat if row.get(key)][:SAMPLE], key)) for key in listed)
+    return _nested(name, samples, read, "record" if is_array else "line")
 
 
-def _events(record: dict[str, Any], choice: Choice, place: str) -> list[dict[str, Any]]:
-    """The record itself, or one for each entry of its list of events. An inner object's keys get a dot."""
+def _flattened(record: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """As `_leaves`, for one JSON object."""
     flat: dict[str, Any] = {}
-    lists: dict[str, list[Any]] = {}
     for key, value in record.items():
         if isinstance(value, dict):
-            flat |= {f"{key}.{inner}": cell for inner, cell in value.items()}
-        elif isinstance(value, list):
-            lists[key] = value
-        else:
-            flat[key] = value
-    if not lists or "item" in map(choice.role, flat):
-        return [flat]
-    holders = [
-        key
-        for key, entries in lists.items()
-        if any("item" in map(choice.role, entry if isinstance(entry, dict) else [key]) for entry in entries)
-    ]
-    if len(holders) > 1:
-        raise InputError(
-            f"{place}: {' and '.join(holders)} each hold items. Export one list, with a type on each event."
-        )
-    if not holders:
-        return [flat]
-    entries = lists[holders[0]]
-    if any(isinstance(entry, dict) for entry in entries):
-        return [flat | (entry if isinstance(entry, dict) else {}) for entry in entries]
-    beside = {key: values for key, values in lists.items() if len(values) == len(entries)}
-    return [flat | {key: values[n] for key, values in beside.items()} for n in range(len(entries))]
+            flat |= _flattened(value, f"{prefix}{key}.")
+        elif isinstance(value, list) and any(isinstance(entry, dict) for entry in value):
+            entries = [_flattened(e, f"{prefix}{key}.") if isinstance(e, dict) else {} for e in value]
+            flat |= {inner: [e.get(inner) for e in entries] for inner in dict.fromkeys(chain(*entries))}
+        elif value != []:
+            flat[prefix + key] = value
+    return flat

@@ -1,6 +1,8 @@
-"""Ids, which stay the text that they were written as."""
+"""Ids, which stay the text that they were written as, and are held as numbers."""
 
-from typing import Any
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 import pandas as pd
@@ -8,83 +10,110 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from gpan.ingest.table import SAMPLE, Column, as_text, encode, flags, matches, refuse, tidy
+from gpan.core.sorting import last_places
+from gpan.ingest.table import BadCell, Column, Flags, as_text, encode, flags, is_missing, matches, tidy
 
-_ROUNDED = r"^-?\d([.,]\d+)?[eE]\+\d\d$"
 _LOST_DIGITS = "is an id that was stored as a decimal number and lost digits. Export the column as text."
-# Another script, or UTF-8, read as Windows-1252: accents in a row, or signs that no Western word has.
-_GARBLED = (
-    r"[^\x00-\x7f]{3}|^[^\x00-\x7f]{2}$|[ÂÃ][^\x00-\x7fÀ-ÿ]"
-    r"|[\x{80}-\x{9f}ƒ†‡\x{2c6}‰\x{2dc}Ÿ¤¦¨¬¯¶\xb8]|[£¥±³¹¾][a-zà-ÿ]"
-)
+_UNDECODED = "is not in the encoding that the file was read in. Name it, as in --columns encoding=cp1252."
 
 
-def parse_ids(column: Column) -> Column:
-    """The ids as a dictionary array of text.
+@dataclass(frozen=True)
+class Ids:
+    codes: NDArray[np.int32]
+    values: Column
+    """What the codes stand for: text, or integers that spell the same. Only `joined` makes them distinct."""
 
-    Spaces around an id go; nothing else changes, so `007` and `7` are two ids and `NA` is one.
-    """
-    if column.type == pa.int64() and not column.null_count:
-        codes, ids = _encode_integers(column)
-        return pa.DictionaryArray.from_arrays(codes, ids.cast(pa.string()), safe=False)
-    if column.type == pa.float32():
-        refuse(np.abs(np.asarray(column)) > 2**24, _LOST_DIGITS)
-    codes, written = encode(as_text(column))
-    ids = tidy(written)
-    if not ids.equals(written):
-        merged, ids = encode(ids)
-        codes = merged[codes]
-    if (gaps := flags(pc.equal(ids, ""))).any():
-        refuse(gaps[codes], "is no id.")
-    if pc.any(pc.match_substring(ids, "+")).as_py():
-        refuse(matches(ids, _ROUNDED)[codes], _LOST_DIGITS)
-    return pa.DictionaryArray.from_arrays(codes, ids.cast(pa.string()), safe=False)
+    def __getitem__(self, rows: Flags | slice) -> Self:
+        return type(self)(self.codes[rows], self.values)
 
+    @classmethod
+    def parse(cls, column: Column, marks_are_ids: bool) -> tuple[Self, Flags]:
+        """The ids, and which cells have none. Spaces around an id go; `007` and `7` stay two ids."""
+        if column.type == pa.float32() and (lost := np.abs(np.asarray(column)) > 2**24).any():
+            raise BadCell(lost, _LOST_DIGITS)
+        column = _narrowed(column if pa.types.is_integer(column.type) else as_text(column))
+        codes, values = _distinct(column)
+        if values.type == pa.int64() and not values.null_count:
+            return cls(codes, values), np.zeros(len(codes), bool)
+        values = tidy(values)
+        for mark, pattern, problem in (
+            ("+", r"^-?\d([.,]\d+)?[eE]\+\d\d$", _LOST_DIGITS),
+            ("\ufffd", "\ufffd", _UNDECODED),
+        ):
+            if pc.any(pc.match_substring(values, mark)).as_py() and (bad := matches(values, pattern)).any():
+                raise BadCell(bad[codes], problem)
+        missing = flags(pc.equal(values, "")) if marks_are_ids else is_missing(values)
+        return cls(codes, pc.if_else(missing, None, values)), missing[codes]
 
-def check_letters(column: Column, assumed: str | None) -> None:
-    """Refuse ids that did not survive their file's encoding. `assumed` is one that nobody vouched for."""
-    if not pa.types.is_integer(column.type):
-        refuse(
-            matches(tidy(column), _GARBLED if assumed else "\ufffd"),
-            f"is garbled when read as {assumed or 'the given encoding'}. Save the whole file as UTF-8, or "
-            "give its encoding, as in --columns encoding=cp1251 (or utf-8, cp1252, shift_jis, gbk).",
-        )
+    @classmethod
+    def joined(cls, parts: list[Self]) -> Self:
+        """End to end, and numbered anew. It empties `parts`, to free them one by one."""
+        values = [_narrowed(part.values) for part in parts]
+        if len({own.type for own in values}) > 1:
+            values = [own.cast(pa.string()) for own in values]
+        numbers, distinct = _distinct(pa.concat_arrays(values))
+        codes, row, first = np.empty(sum(len(part.codes) for part in parts), np.int32), 0, 0
+        while parts:
+            part = parts.pop(0)
+            numbers[first:].take(part.codes, out=codes[row : row + len(part.codes)], mode="clip")
+            row, first = row + len(part.codes), first + len(part.values)
+        return cls(codes, distinct)
 
-
-def without_points(column: Column) -> Column:
-    """`7` for `7.0` where every id ends so: one gap makes pandas write a column of integers that way."""
-    if not (pa.types.is_string(column.type) or pa.types.is_large_string(column.type)):
-        return column
-    if all(matches(tidy(part), r"^(\d+\.0)?$").all() for part in (column[:SAMPLE], column)):
-        return pc.replace_substring(column, ".0", "")
-    return column
-
-
-def _encode_integers(column: Column) -> tuple[NDArray[np.int32], Column]:
-    """Ids from a counter lie close together, and then a plain table does the work of a hash table."""
-    low, high = pc.min_max(column).as_py().values()
-    if high - low > 2 * len(column):
-        return encode(column)
-    pieces = [piece.to_numpy() for piece in column.chunks]
-    seen = np.zeros(high - low + 1, bool)
-    for piece in pieces:
-        seen[piece - low] = True
-    numbers = np.cumsum(seen, dtype=np.int32) - 1
-    return np.concatenate([numbers[piece - low] for piece in pieces]), pa.array(np.flatnonzero(seen) + low)
+    def without_points(self) -> Self:
+        """`7` for `7.0` where every id ends so: one gap makes pandas write a column of integers that way."""
+        filled = self.values.drop_null()
+        if filled.type != pa.string() or not all(
+            matches(part, r"^\d+\.0$").all() for part in (filled[:9], filled)
+        ):
+            return self
+        return type(self)(self.codes, pc.replace_substring(self.values, ".0", ""))
 
 
-def sessions_of_users(sessions: Column, users: Column, visitors: bool) -> Column | None:
+def sessions_of_users(sessions: Ids, users: Ids, visitors: bool) -> Ids | None:
     """`user/session` ids where each user counts sessions from 1; None where a session id is enough.
 
     Somebody who signs in midway has two user ids in one session, so only more than that is a sign.
     The ids of `visitors` outlast signing in, so any two of them are two sessions.
     """
-    user, names = encode(users if users.type == pa.int64() and not users.null_count else tidy(users))
-    session: NDArray[Any] = sessions.indices.to_numpy()
-    one = np.zeros(len(sessions.dictionary), user.dtype)
-    one[session] = user
-    other = user != one[session]
-    allowed = 0 if visitors and not pc.any(pc.equal(as_text(names), "")).as_py() else len(one)
-    if len(pd.unique(session[other].astype(np.int64) * len(names) + user[other])) <= allowed:
+    one = np.zeros(len(sessions.values), np.int32)
+    one[sessions.codes] = users.codes
+    other = users.codes != one[sessions.codes]
+    pairs = (sessions.codes[other].astype(np.int64) << 32) + users.codes[other]
+    if len(np.unique(pairs)) <= (0 if visitors and not users.values.null_count else len(one)):
         return None
-    return parse_ids(pc.binary_join_element_wise(names.take(user).cast(pa.string()), as_text(sessions), "/"))
+    codes, distinct = encode(pa.array((sessions.codes.astype(np.int64) << 32) + users.codes))
+    session, user = np.divmod(distinct.to_numpy(), 1 << 32)
+    names = as_text(users.values).take(user), as_text(sessions.values).take(session)
+    return Ids(codes, pc.binary_join_element_wise(*names, "/"))
+
+
+def _narrowed(column: Column) -> Column:
+    """As 64-bit integers, which are far faster, if they spell exactly the same. `007` does not."""
+    with suppress(pa.ArrowInvalid):
+        column[:100].cast(pa.int64())
+        numbers = column.cast(pa.int64())
+        if column.type != pa.string():
+            return numbers
+        # Whatever else casts is longer than its number's own spelling, or starts with a sign or a zero.
+        letters, starts = (
+            np.frombuffer(column.buffers()[2] or b"0", np.uint8),
+            np.frombuffer(column.buffers()[1], np.int32),
+        )
+        starts = starts[column.offset : column.offset + len(column) + 1]
+        odd = np.flatnonzero(letters.take(starts[:-1], mode="clip") <= ord("0"))
+        return column if (starts[odd + 1] - starts[odd] > 1).any() else numbers
+    return column if column.type == pa.string() else as_text(column)
+
+
+def _distinct(values: Column) -> tuple[NDArray[np.int32], Column]:
+    """As `encode`, in some order. Where ids lie close together, a plain table does a hash table's work."""
+    if values.type != pa.int64() or values.null_count or not len(values):
+        return encode(values)
+    (low, high), numbers = pc.min_max(values).as_py().values(), values.to_numpy()
+    if high - low > 4 * len(values):
+        codes, distinct = pd.factorize(numbers)
+        return codes.astype(np.int32), pa.array(distinct)
+    offsets = numbers - low
+    last = last_places(offsets, high - low + 1)
+    places = np.sort(last[last >= 0])
+    return last_places(offsets[places], len(last)).take(offsets), pa.array(numbers[places])

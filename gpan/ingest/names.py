@@ -11,12 +11,17 @@ from gpan.core.errors import InputError, unknown
 
 # The best names first. Two columns with names from one line are equally good, so the user is asked.
 _USUAL = {
-    "session": ("sessionid sessionkey sessid visitid gasessionid usersession", "session sessionno visit sid"),
+    "session": (
+        "sessionid sessionkey sessid visitid gasessionid usersession domainsessionid",
+        "session sessionno visit sid",
+        "invoiceno invoice invoiceid invoicenumber orderid ordernumber orderno transactionid basketid",
+    ),
     "user": (
         "userid reviewerid userkey",
-        "visitorid fullvisitorid anonymousid userpseudoid",
+        "visitorid fullvisitorid anonymousid userpseudoid domainuserid",
         "customerid memberid clientid cookieid accountid",
         "user username uid reviewer visitor customer",
+        "distinctid deviceid networkuserid customerno customernumber",
     ),
     "item": (
         "parentasin",
@@ -25,30 +30,39 @@ _USUAL = {
         "asin sku skuid articleid movieid trackid songid bookid videoid contentid gameid businessid isbn "
         "stockcode productcode itemno",
         "items iid aid product article movie track song book",
+        "lineitemsku productsku itemsku variantsku tisku variantid itemcode",
     ),
+    "items": ("itemids productids itemlist itemsequence itemidlist itemidseq",),
+    "prefix": (),
     "rating": ("rating ratings overall stars starrating bookrating userrating", "score reviewscore"),
     "time": (
         "timestamp ts unixreviewtime unixtime epoch eventtime eventtimestamp timestampms",
         "datetime time",
         "createdat occurredat",
+        "derivedtstamp invoicedate orderdate purchasedate transactiondate orderedat timestamps",
         "date eventdate reviewtime reviewdate",
+        "collectortstamp originaltimestamp tdat dt",
+        "dvcecreatedtstamp receivedat",
     ),
+    "clock": ("timeofday clock",),
     "type": ("eventtype eventname actiontype behaviortype interactiontype", "event action behavior", "type"),
     "order": ("timeframe", "step sequence seq"),
 }
 ROLES = tuple(_USUAL)
-USUAL = {
+_RANKS = {
     name: (role, rank)
     for role, lines in _USUAL.items()
     for rank, line in enumerate(lines)
     for name in line.split()
 }
-VISITOR = USUAL["visitorid"]
-"""The role and rank of ids that stand for a browser, signed in or not."""
-_SYNONYMS = {name: role for name, (role, _) in USUAL.items()} | {role: role for role in ROLES}
+VISITOR, ORDER = _RANKS["visitorid"], _RANKS["orderid"]
+"""The role and rank of ids that stand for a browser, signed in or not; and of those for a purchase."""
+INNER = 10
+"""Added to the rank of a field that is known only by the last part of its name, as `properties.sku` is."""
+_SYNONYMS = {name: role for name, (role, _) in _RANKS.items()} | {role: role for role in ROLES}
 _SKIP = ("", "skip", "none", "ignore")
-_OPTIONS = ("dates", "encoding")
-DATE_ORDERS = ("day-first", "month-first", "year-first")
+_OPTIONS = ("dates", "encoding", "files")
+DATES = ("day-first", "month-first", "year-first", "spreadsheet", "seconds")
 
 
 @lru_cache(maxsize=4096)
@@ -60,6 +74,12 @@ def plain(name: str) -> str:
     return "".join(filter(str.isalnum, bare))
 
 
+def usual(name: str) -> tuple[str, int]:
+    """The role that a column of this name usually has, or "", and the name's rank."""
+    role, rank = _RANKS.get(plain(name.rpartition(".")[2]), ("", 0))
+    return _RANKS.get(plain(name), (role, rank + INNER))
+
+
 @dataclass(frozen=True)
 class Choice:
     """The user's `--columns`."""
@@ -68,6 +88,7 @@ class Choice:
     """By role: a column's name, its number from 1, or `none`."""
     dates: str | None = None
     encoding: str | None = None
+    files: str | None = None
 
     @classmethod
     def parse(cls, text: str | None) -> Self:
@@ -85,9 +106,9 @@ class Choice:
             if role in named:
                 raise InputError(f"--columns gives {role} twice.")
             named[role] = (value or "none") if equals else str(number)
-        dates = named.pop("dates", None)
-        if dates and dates.lower() not in DATE_ORDERS:
-            raise unknown("--columns dates value", dates, DATE_ORDERS)
+        dates, files = named.pop("dates", None), named.pop("files", None)
+        if dates and dates.lower() not in DATES:
+            raise unknown("--columns dates value", dates, DATES)
         encoding = named.pop("encoding", None)
         try:
             b"a".decode(encoding or "utf-8", "replace")
@@ -95,15 +116,15 @@ class Choice:
             raise InputError(
                 f"--columns: {encoding!r} is no encoding. Give one such as utf-8, cp1251, shift_jis or gbk."
             ) from None
-        return cls(named, dates and dates.lower(), encoding)
+        return cls(named, dates and dates.lower(), encoding, files)
 
-    @property
-    def numbered(self) -> bool:
-        return any(given.isdigit() for given in self.named.values())
+    def places(self) -> list[int]:
+        """The columns that are given by number, from 0."""
+        return [int(given) - 1 for given in self.named.values() if given.isdigit() and int(given)]
 
     def role(self, name: str) -> str | None:
         """The role that a column of this name could have."""
         for role, given in self.named.items():
             if not given.isdigit() and given.lower() != "none" and plain(given) == plain(name):
                 return role
-        return USUAL.get(plain(name), (None,))[0]
+        return usual(name)[0] or None

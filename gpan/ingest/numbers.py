@@ -5,7 +5,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from gpan.ingest.table import Column, as_text, matches, refuse, tidy
+from gpan.ingest.table import BadCell, Column, as_text, matches, tidy
 
 NUMBER = r"^-?(\d+\.?\d*|\.\d+)([eE][+-]?\d{1,3})?$"
 _GROUPED = {
@@ -23,17 +23,18 @@ def respell(column: Column) -> Column:
         text = pc.if_else(pc.match_substring_regex(text, pattern), pc.replace_substring(text, mark, ""), text)
     comma = matches(text, r"^-?\d*,\d+([eE][+-]?\d+)?$")
     if comma.any() and matches(text, r"^-?[1-9]\d{0,2},\d{3}$")[comma].all():
-        refuse(comma, "has a comma that could mark thousands or decimals. Write it with a point or without.")
+        raise BadCell(
+            comma, "has a comma that may mark thousands or decimals. Write it with a point or without."
+        )
     return pc.if_else(comma, pc.replace_substring(text, ",", "."), text)
 
 
 def parse_numbers(column: Column) -> NDArray[np.float64]:
+    """NaN where a cell is no number."""
     try:
         # Through text, so that a float32's 4.1 is 4.1 too.
         values = (as_text(column) if column.type != pa.float64() else column).cast(pa.float64())
     except pa.ArrowInvalid:
         text = respell(column)
         values = pc.if_else(matches(text, NUMBER), text, "nan").cast(pa.float64())
-    numbers = np.asarray(values.to_numpy(zero_copy_only=False), dtype=np.float64)
-    refuse(~np.isfinite(numbers), "is not a number. Correct or remove the row.")
-    return numbers
+    return np.asarray(values.to_numpy(zero_copy_only=False), dtype=np.float64)

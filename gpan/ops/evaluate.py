@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpan.catalog.data import Data, load
+from gpan.catalog.data import Data
 from gpan.catalog.models import model_kind
 from gpan.core.config import RunConfig, Value
 from gpan.core.contracts import Log, Metrics, Model, Task
@@ -17,8 +17,10 @@ from gpan.core.dataset import Dataset, Part
 from gpan.core.errors import InputError
 from gpan.core.group import Group
 from gpan.core.holdout import hold_out_exactly
+from gpan.core.redaction import shown
 from gpan.core.trainer import build, fit
 from gpan.ops.progress import Progress
+from gpan.ops.reading import load_log
 from gpan.ops.references import load_recommender
 from gpan.ops.resources import free_cores
 from gpan.recommender import Recommender
@@ -86,7 +88,7 @@ def evaluate(ref: str, data: Data, test: Data | None, columns: str | None, progr
     started, saved = time.perf_counter(), load_recommender(ref)
     config, trained_on = saved.model.config, saved.trained_on
     reading = without_test_part(config).override(saved.model.reading()) if saved.record else config
-    log = load(data, reading, test=test, columns=columns)
+    log = load_log(data, reading, test=test, columns=columns)
     same = log.fingerprint == trained_on["fingerprint"]
     torch.set_num_threads(free_cores())
     if "figures" in trained_on and (same or (test is None and log.events.digest == trained_on["events"])):
@@ -104,7 +106,7 @@ def evaluate(ref: str, data: Data, test: Data | None, columns: str | None, progr
     else:
         metrics, rivals, figures = _on_the_usual_split(saved, log, same, progress)
     seconds = time.perf_counter() - started
-    return Result(trained_on["run_id"], config.flat(), metrics, rivals, seconds, ref, figures=figures)
+    return Result(trained_on["run_id"], config.flat(), metrics, rivals, seconds, shown(ref), figures=figures)
 
 
 def without_test_part(config: RunConfig) -> RunConfig:

@@ -9,6 +9,7 @@ from gpan.core.errors import InputError, TrainingError
 from gpan.core.redaction import redacted
 from gpan.ops.places import tracking_uri
 from gpan.recommender import Recommender
+from gpan.recommender.folder import MANIFEST, file_names
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -26,6 +27,8 @@ def load_recommender(ref: str | Path, *, patient: bool = False) -> Recommender:
     folder = Path(ref).expanduser()
     if re.fullmatch(r"runs:/\w+/.+|models:/[^/@]+[/@][^/@]+", str(ref)):
         return _from_mlflow(str(ref), patient)
+    if "://" in str(ref):
+        return _from_url(str(ref))
     if folder.exists():
         return Recommender.load(folder / SAVED if (folder / "MLmodel").exists() else folder)
     if re.fullmatch("[0-9a-f]{32}", str(ref)):
@@ -33,6 +36,18 @@ def load_recommender(ref: str | Path, *, patient: bool = False) -> Recommender:
     raise InputError(
         f"No model at {str(ref)!r}. Give a saved folder, an MLflow run id, or models:/NAME@champion."
     )
+
+
+def _from_url(url: str) -> Recommender:
+    from gpan.locations import fetch_folder
+
+    with tempfile.TemporaryDirectory() as scratch:
+        fetch_folder(url, [MANIFEST], Path(scratch))
+        try:
+            fetch_folder(url, file_names(Path(scratch)), Path(scratch))
+            return Recommender.load(scratch)
+        except InputError as error:
+            raise InputError(str(error).replace(scratch, url)) from None
 
 
 def _from_mlflow(ref: str, patient: bool) -> Recommender:

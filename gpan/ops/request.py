@@ -6,7 +6,7 @@ import math
 import re
 import secrets
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,7 +16,7 @@ import pandas as pd
 import yaml
 from filelock import FileLock, Timeout
 
-from gpan.catalog.data import Data, load
+from gpan.catalog.data import Data
 from gpan.catalog.models import configure, model_kind
 from gpan.core.config import RunConfig
 from gpan.core.contracts import Log, Task
@@ -24,9 +24,9 @@ from gpan.core.errors import InputError, unknown
 from gpan.core.files import home
 from gpan.core.holdout import Holdout
 from gpan.core.migrations import FORMAT
-from gpan.ops.places import check_lasting
+from gpan.locations import Location, read_bytes
+from gpan.ops.reading import load_log
 from gpan.ops.resources import Resources
-from gpan.recommender.folder import check_writable
 
 DEFAULT_TRIALS, MAX_TRIALS = 12, 10_000
 _NAME = re.compile(r"\w[\w.-]{0,99}")
@@ -66,7 +66,7 @@ class Request:
         return Resources(self.workers, self.cpus, self.gpus)
 
     def from_file(self) -> dict[str, object]:
-        return _flat(read_yaml(Path(self.config), "config file")) if self.config else {}
+        return _flat(read_yaml(self.config, "config file")) if self.config else {}
 
     def given(self) -> dict[str, object]:
         return {**self.overrides, **({} if self.seed is None else {"seed": self.seed})}
@@ -89,17 +89,11 @@ class Request:
             raise unknown("metric", metric, self.task.goals)
         return metric
 
-    def out_folder(self, check: Callable[[Path], None] = check_writable) -> Path | None:
-        if self.out is None:
-            return None
-        check(folder := check_lasting(Path(self.out), "--out"))
-        return folder
-
     def source(self, config: RunConfig) -> Log:
         return (
             self.prepared.log
             if self.prepared
-            else load(self.data, config, test=self.test, columns=self.columns)
+            else load_log(self.data, config, test=self.test, columns=self.columns)
         )
 
     def run_name(self, stem: str | None = None) -> str:
@@ -170,12 +164,10 @@ def identity(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]
 
 
-def read_yaml(path: Path, what: str) -> dict[Any, Any]:
+def read_yaml(path: Location, what: str) -> dict[Any, Any]:
+    written = read_bytes(path)
     try:
-        with path.expanduser().open("rb") as file:
-            content = yaml.load(file, _NoRepeatedKeys)
-    except OSError as error:
-        raise InputError(f"Cannot read the {what} {path}: {error.strerror}.") from error
+        content = yaml.load(written, _NoRepeatedKeys)
     except (yaml.YAMLError, ValueError) as error:
         raise InputError(f"The {what} {path} is not valid YAML: {error}") from error
     if not isinstance(content, dict):

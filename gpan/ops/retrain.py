@@ -5,16 +5,16 @@ import re
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import asdict, replace
-from pathlib import Path
 
 from mlflow.entities.model_registry import ModelVersion
 
-from gpan.catalog.data import infer_task, load
+from gpan.catalog.data import infer_task
 from gpan.catalog.models import MAIN_MODEL, model_kind
 from gpan.core.config import RunConfig
 from gpan.core.errors import InputError
 from gpan.ops.evaluate import without_test_part
 from gpan.ops.progress import Progress
+from gpan.ops.reading import load_log
 from gpan.ops.references import load_recommender
 from gpan.ops.request import Request, Search, checked_name, identity, read_yaml
 from gpan.ops.retraining.champion import Champion
@@ -37,7 +37,7 @@ def retrain(
         registry = Registry(store, name)
         versions, champion = registry.versions(), Champion.of(registry)
         choices, config = _settings(request, champion, search)
-        log = load(request.data, without_test_part(config), columns=request.columns)
+        log = load_log(request.data, without_test_part(config), columns=request.columns)
         age, most_age = data_age(log.events), policy.max_age_seconds()
         if most_age and age is None:
             raise InputError(f"--max-age needs dates, and {log.name} has none.")
@@ -119,7 +119,7 @@ def _settings(
 
 
 def _searched(search: Search | None) -> object:
-    space = search and search.space and read_yaml(Path(search.space), "search space")
+    space = search and search.space and read_yaml(search.space, "search space")
     return search and [search.trials, search.time_budget, space]
 
 

@@ -15,6 +15,7 @@ from gpan.core.errors import InputError, TrainingError, unknown
 from gpan.core.migrations import without_implied
 from gpan.core.trainer import steps_per_epoch
 from gpan.ops.cluster import connect
+from gpan.ops.outputs import Output
 from gpan.ops.progress import Progress
 from gpan.ops.provenance import provenance
 from gpan.ops.request import Request, identity
@@ -25,7 +26,7 @@ from gpan.ops.studying.publish import publish
 from gpan.ops.studying.runner import Split, run_children
 from gpan.studies.configs import variant_configs
 from gpan.studies.designs import STUDIES, Study, Variant
-from gpan.studies.report import PAGE, check_report_folder
+from gpan.studies.report import FILES, PAGE, check_report_folder
 from gpan.studies.summary import Finished, Row
 
 MAX_SEEDS = 100
@@ -95,7 +96,7 @@ def study(design: Study, request: Request, scope: Scope, progress: Progress) -> 
         for variant in variants
     ]
     name, storage = request.run_name(design.name), Storage.open(request.storage)
-    out = request.out_folder(check_report_folder)
+    out = Output.of(request.out, check_report_folder, FILES)
     config = wanted[-1].config
     split = _splits(request.source(config))
     for child in wanted:
@@ -117,9 +118,9 @@ def study(design: Study, request: Request, scope: Scope, progress: Progress) -> 
             if children.finished:
                 rows, rivals, folder = publish(children, split, data.report, out)
             if failures:
-                page = f" The others are in {folder / PAGE}." if children.finished else ""
+                page = f" The others are in {folder}/{PAGE}." if children.finished else ""
                 raise TrainingError(f"{len(failures)} of {len(wanted)} runs failed. {failures[0]}{page}")
-    return StudyResult(parent.id, name, rows, rivals, str(folder / PAGE), time.monotonic() - started)
+    return StudyResult(parent.id, name, rows, rivals, f"{folder}/{PAGE}", time.monotonic() - started)
 
 
 def _splits(source: Log) -> Split:

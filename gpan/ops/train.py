@@ -2,7 +2,6 @@
 
 import json
 import os
-import sys
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -20,8 +19,10 @@ from gpan.core.trainer import steps_per_epoch
 from gpan.core.warm import inherit
 from gpan.ops.evaluate import Result, flat_baselines
 from gpan.ops.finish import finish
+from gpan.ops.outputs import Output
 from gpan.ops.plan import Plan, epochs
 from gpan.ops.progress import Progress
+from gpan.ops.reading import in_cluster
 from gpan.ops.references import load_recommender
 from gpan.ops.request import Request
 from gpan.ops.resources import Resources, free_cores
@@ -39,7 +40,7 @@ def train(
     """`within` makes it a child run, and `earlier` is a model to start from."""
     request = as_begun(request)
     config, metric, asked = request.run_config(), request.goal(), request.resources
-    name, out, storage = request.run_name(), request.out_folder(), Storage.open(request.storage)
+    name, out, storage = request.run_name(), Output.of(request.out), Storage.open(request.storage)
     data = (log := request.source(config)).split(config)
     steps_per_epoch(len(data.train), config.train.batch_size, asked.workers)
     progress.data(data.report)
@@ -54,7 +55,8 @@ def train(
             plan = replace(plan, initial=model.state_dict())
         result = complete(run, plan, data, request.prepared or log, storage.child(run.id), progress)
     if out:
-        load_recommender(result.model).save(out)
+        with out.folder() as folder:
+            load_recommender(result.model).save(folder)
     return replace(result, model=str(out or result.model))
 
 
@@ -64,10 +66,7 @@ def placed(asked: Resources, progress: Progress) -> Iterator[tuple[Resources, bo
     gpus = float(torch.cuda.is_available()) if asked.gpus is None else asked.gpus
     here = replace(asked, cpus=asked.cpus or free_cores(), gpus=gpus)
     fits_here = asked.workers == 1 and (torch.cuda.is_available() or not gpus)
-    in_cluster = os.environ.get("RAY_ADDRESS") or (
-        "ray" in sys.modules and sys.modules["ray"].is_initialized()
-    )
-    if fits_here and not in_cluster:
+    if fits_here and not in_cluster():
         if here.threads > (cores := os.cpu_count() or 1):
             raise InputError(f"Cannot place {here}: this machine has {cores} CPUs. Lower --cpus.")
         yield here, False

@@ -20,6 +20,7 @@ from gpan.core.holdout import Holdout
 from gpan.core.trainer import steps_per_epoch
 from gpan.ops.cluster import connect
 from gpan.ops.evaluate import Result, baselines, flat_baselines
+from gpan.ops.outputs import Output
 from gpan.ops.plan import Plan
 from gpan.ops.progress import Progress
 from gpan.ops.references import MODEL, load_recommender
@@ -51,7 +52,7 @@ def tune(request: Request, search: Search, progress: Progress, within: Run | Non
     started, request = time.monotonic(), as_begun(request)
     config, asked, deadline = request.run_config(), request.resources, started + search.seconds()
     trials = _no_trials_yet(request, search, config, progress)
-    name, out, storage = request.run_name(), request.out_folder(), Storage.open(request.storage)
+    name, out, storage = request.run_name(), Output.of(request.out), Storage.open(request.storage)
     source = request.source(config)
     data = source.split(config)
     steps_per_epoch(len(data.train), config.train.batch_size, asked.workers)
@@ -95,16 +96,17 @@ def tune(request: Request, search: Search, progress: Progress, within: Run | Non
             _summarise(journal, winner, result)
         journal.storage.clear()
     if out:
-        load_recommender(result.model).save(out)
-        (out / WINNER).write_text(yaml.safe_dump(result.config, sort_keys=False))
-        return replace(result, model=str(out), winner=str(out / WINNER))
+        with out.folder() as folder:
+            load_recommender(result.model).save(folder)
+            (folder / WINNER).write_text(yaml.safe_dump(result.config, sort_keys=False))
+        return replace(result, model=str(out), winner=f"{out}/{WINNER}")
     return result
 
 
 def _no_trials_yet(request: Request, search: Search, config: RunConfig, progress: Progress) -> Trials:
     if not config.data.validation:
         raise InputError("A search compares trials on validation, so data.validation must be above 0.")
-    space = read_space(Path(search.space) if search.space else default_file(config.name), config)
+    space = read_space(search.space or default_file(config.name), config)
     if pinned := [key for key in space if key in request.overrides]:
         if len(pinned) == len(space):
             raise InputError("--set fixes every key of the search space. Use `gpan train`, or free a key.")

@@ -208,7 +208,7 @@ class RatingLog:
             items=sizes["items"],
             examples=examples,
             notes=notes,
-            cleaned={rule: self.dropped[rule] for rule in self.cleaned},
+            cleaned={rule: self.dropped.get(rule, 0) for rule in self.cleaned},
             repeats=self.dropped.get(RATED_AGAIN, 0) / rows,
         )
 

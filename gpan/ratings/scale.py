@@ -21,7 +21,7 @@ MOST_DROPPED = 0.25
 def stray_ratings(table: EventTable, config: RatingDataConfig) -> Finding | None:
     if config.scale.lower() == ANY:
         return None
-    ratings = table.rows["rating"].to_numpy()
+    ratings = table.columns["rating"]
     values, counts = np.unique(ratings, return_counts=True)
     low, high = config.stated_scale() or _usual_scale(table.name, values, counts)
     if not (strays := [f"{value:g}" for value in values[(values < low) | (values > high)]]):

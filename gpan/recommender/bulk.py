@@ -1,5 +1,7 @@
 """A file of sessions or users -> a file of recommendations, a batch at a time."""
 
+import csv
+import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -7,11 +9,18 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+from fsspec.utils import glob_translate
 from pyarrow import parquet
 
+from gpan.catalog.tables import event_table, strictness
+from gpan.cleaning.config import CleaningConfig
+from gpan.cleaning.events import EventTable
 from gpan.core.errors import InputError
 from gpan.core.files import replacing
-from gpan.ingest.events import NO_ITEM, read_events
+from gpan.core.redaction import shown
+from gpan.ingest.events import Events, read_events
+from gpan.ingest.table import as_text
+from gpan.locations import Location, is_url, reaching, uploading
 from gpan.recommender.answers import Recommender
 from gpan.sessions.config import SessionDataConfig
 from gpan.sessions.prepare import visits
@@ -24,7 +33,7 @@ Lookup = Callable[[slice], list[Any]]
 def recommend_file(
     recommender: Recommender,
     input: str,
-    output: Path,
+    output: Location,
     *,
     k: int = 20,
     exclude_seen: bool | None = None,
@@ -32,26 +41,33 @@ def recommend_file(
     exclude: Iterable[Any] | None = None,
     columns: str | None = None,
     on_progress: Callable[[int, int], None] | None = None,
+    on_note: Callable[[str], None] = lambda _: None,
 ) -> int:
     """Write the best `k` items for each session or user in `input`, and return the number of rows.
 
     `on_progress` gets the queries done and their total. `output` appears whole or not at all.
     """
-    kind = output.suffix.lower()
-    if kind not in FORMATS or output.is_dir():
+    kind = Path(shown(output)).suffix.lower()
+    if kind not in FORMATS or Path(output).is_dir():
         raise InputError(
-            f"The output {output} must be a file whose name ends in one of {', '.join(FORMATS)}."
+            f"The output {shown(output)} must be a file whose name ends in one of {', '.join(FORMATS)}."
         )
-    source = Path(input).expanduser().resolve()
-    if output.resolve().is_relative_to(source) and (source.is_dir() or output.resolve() == source):
-        raise InputError(f"{output} is the input too, or would become part of it. Choose another output.")
+    _refuse_overwriting(input, output)
     # Every batch uses the filters again, and an iterator would be spent after the first.
     allow, exclude = (list(ids) if isinstance(ids, Iterator) else ids for ids in (allow, exclude))
     recommender.recommend([], k, allow=allow, exclude=exclude)  # refuses bad arguments before a long read
+    config, by_user = recommender.model.config.data, recommender.model.task.queries == "users"
+    assert isinstance(config, CleaningConfig)
+    types = config.types if isinstance(config, SessionDataConfig) else ()
+    events = read_events(
+        input, "users" if by_user else "queries", columns, types=types, cached=False, **strictness(config)
+    )
+    for reason, rows in events.dropped.items():
+        on_note(f"Dropped as {reason}, {rows:,} rows: {events.notes[reason]}.")
     names, lookup = (
-        _users(input, columns)
-        if recommender.model.task.queries == "users"
-        else _sessions(recommender, input, columns)
+        _sessions(event_table(input, events), config)
+        if isinstance(config, SessionDataConfig)
+        else _users(events)
     )
     step = max(1, min(BATCH_QUERIES, BATCH_ROWS // min(k, len(recommender.vocabularies["items"]))))
 
@@ -67,37 +83,49 @@ def recommend_file(
                 on_progress(start + len(queries), len(names))
 
     try:
-        with replacing(output) as scratch:
+        with uploading(str(output)) if is_url(output) else replacing(Path(output)) as scratch:
             return _write(batches(), scratch, kind)
     except OSError as error:
-        raise InputError(f"Cannot write {output}: {error.strerror or error}.") from error
+        raise InputError(f"Cannot write {shown(output)}: {error.strerror or error}.") from error
 
 
-def _users(input: str, columns: str | None) -> tuple["pd.Index[str]", Lookup]:
-    table, ids = read_events(input, "users", columns, cached=False).numbered()
-    users = pd.Index(pd.array(ids.take(table["user"].unique()), dtype="str"), name="user")
+def _refuse_overwriting(input: str, output: Location) -> None:
+    """The output must not be the input, lie in its folder or match its glob."""
+    with reaching(output, "write to"):
+        source, target = (
+            shown(at).rstrip("/") if is_url(at) else str(Path(at).expanduser().resolve())
+            for at in (input, output)
+        )
+    pattern = glob_translate(source) if not Path(source).exists() else re.escape(source)
+    if any(
+        re.fullmatch(pattern, target[:end]) for end in range(len(target) + 1) if target[end : end + 1] in "/"
+    ):
+        raise InputError(
+            f"{shown(output)} is the input too, or would become part of it. Choose another output."
+        )
+
+
+def _users(events: Events) -> tuple["pd.Index[str]", Lookup]:
+    ids = events.columns["user"]
+    users = pd.Index(pd.array(as_text(ids.values).take(pd.unique(ids.codes)), dtype="str"), name="user")
     return users, lambda rows: users[rows].tolist()
 
 
-def _sessions(recommender: Recommender, input: str, columns: str | None) -> tuple["pd.Index[str]", Lookup]:
+def _sessions(table: EventTable, config: SessionDataConfig) -> tuple["pd.Index[str]", Lookup]:
     """Each session, or each visitor's latest, in the order in which the file first names them."""
-    config = recommender.model.config.data
-    assert isinstance(config, SessionDataConfig)
-    table, ids = read_events(input, "queries", columns, types=config.types, cached=False).numbered()
-    found, owners = visits(table, config.idle_minutes), table.iloc[:, 0]
-    latest, named = np.zeros(len(ids), np.int64), owners.unique()
-    np.maximum.at(latest, owners.to_numpy()[found.last_row], np.arange(len(found.sessions)))
-    latest = latest[named]
+    role, named = table.owner_role, pd.unique(table.owners)
+    table.sort_by_time()
+    found, latest = visits(table, config.idle_minutes), np.zeros(len(table.owner_ids), np.int64)
     sessions = found.sessions
-    items = np.array(["" if item == NO_ITEM else item for item in sessions.ids], object)  # "" is skipped
-    ends = np.cumsum(sessions.lengths)[latest]
-    starts = ends - sessions.lengths[latest]
+    latest[found.owners] = np.arange(len(sessions))
+    ends = np.cumsum(sessions.lengths)[latest[named]]
+    starts = ends - sessions.lengths[latest[named]]
 
     def lookup(rows: slice) -> list[Any]:
         edges = zip(starts[rows], ends[rows], strict=True)
-        return [items[sessions.clicks[start:end]].tolist() for start, end in edges]
+        return [sessions.ids[sessions.clicks[start:end]].tolist() for start, end in edges]
 
-    return pd.Index(pd.array(ids.take(named), dtype="str"), name=owners.name), lookup
+    return pd.Index(table.owner_texts(named), dtype="str", name=role), lookup
 
 
 def _write(batches: Iterator[pd.DataFrame], path: Path, kind: str) -> int:
@@ -115,7 +143,12 @@ def _write(batches: Iterator[pd.DataFrame], path: Path, kind: str) -> int:
                 elif kind != ".jsonl":
                     safe = batch.assign(**{name: _inert(batch[name]) for name in (batch.columns[0], "item")})
                     mark = "\t" if kind == ".tsv" else ","
-                    safe.to_csv(file, sep=mark, index=False, header=not number, float_format="%.9g")
+                    # A lone carriage return ends a row for most readers, and the writer would not quote it.
+                    breaks = any(safe[name].str.contains("\r").any() for name in (batch.columns[0], "item"))
+                    quoting: Any = csv.QUOTE_NONNUMERIC if breaks else csv.QUOTE_MINIMAL
+                    safe.to_csv(
+                        file, sep=mark, index=False, header=not number, float_format="%.9g", quoting=quoting
+                    )
         finally:
             if writer:
                 writer.close()
@@ -124,4 +157,4 @@ def _write(batches: Iterator[pd.DataFrame], path: Path, kind: str) -> int:
 
 def _inert(ids: "pd.Series[str]") -> "pd.Series[str]":
     """An apostrophe before whatever a spreadsheet would run. A negative whole number is no formula."""
-    return ids.mask(ids.str.match(r"[=+\-@]") & ~ids.str.fullmatch(r"-\d+"), "'" + ids)
+    return ids.mask(ids.str.match(r"[\x00-\x20]*[=+\-@]") & ~ids.str.fullmatch(r"-\d+"), "'" + ids)

@@ -96,6 +96,12 @@ def read(folder: Path) -> tuple[Model[Any], dict[str, Vocabulary], dict[str, Any
         ) from error
 
 
+def file_names(folder: Path) -> list[str]:
+    """The files that its manifest names, if it has one."""
+    text = (folder / MANIFEST).read_text(errors="replace") if (folder / MANIFEST).is_file() else ""
+    return [found[0] for found in _OWN_FILE.finditer(text)]
+
+
 def _name_by_content(hidden: Path) -> dict[str, str]:
     digest = sha256(hidden)
     name = f"{hidden.stem.lstrip('.')}-{digest[:12]}{hidden.suffix}"

@@ -1,7 +1,6 @@
 """Click sessions, and the examples that are cut from them."""
 
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from itertools import chain, pairwise
 from typing import Any, Self
@@ -15,7 +14,7 @@ from torch import Tensor
 from gpan.core.caps import cap, last_of_each
 from gpan.core.dataset import Part, Queries, Vocabulary, fingerprint, hash_ids, scrambled
 from gpan.core.learned import Events
-from gpan.sessions.sorting import stable_order
+from gpan.core.sorting import by_pieces, counts_of, stable_order
 
 RUN = 6
 """So many sessions in a row have the same items only if they are the same sessions."""
@@ -50,7 +49,7 @@ class Sessions:
     """Sessions end to end, oldest first. A click is its item's position in `ids`."""
 
     ids: NDArray[np.object_]
-    clicks: NDArray[np.int64]
+    clicks: NDArray[np.integer]
     lengths: NDArray[np.int64]
     asked: NDArray[np.bool_] | None = None
     """For each click, whether it is an example's target. By default all are, but each session's first."""
@@ -147,39 +146,49 @@ class Sessions:
         """Without the clicks on items that these sessions click fewer than `at_least` times."""
         if at_least == 1 or not len(self):
             return self
-        keep = (np.bincount(self.clicks, minlength=len(self.ids)) >= at_least)[self.clicks]
+        keep = (counts_of(self.clicks, len(self.ids)) >= at_least)[self.clicks]
         lengths = np.add.reduceat(keep, np.cumsum(self.lengths) - self.lengths, dtype=np.int64)
         return replace(self._take(slice(None), keep), lengths=lengths)
 
     def items(self) -> NDArray[np.object_]:
         """The ids that are clicked at least once."""
-        return self.ids[np.bincount(self.clicks, minlength=len(self.ids)) > 0]
+        return self.ids[counts_of(self.clicks, len(self.ids)) > 0]
 
     def examples(self, vocabulary: Vocabulary) -> Examples:
-        with ThreadPoolExecutor(1) as pool:  # NumPy sorts without the interpreter's lock
-            repeated = pool.submit(self._repeated)
-            ends = np.cumsum(self.lengths)
-            if self.asked is not None:
-                asked = np.flatnonzero(self.asked)
-                session = np.searchsorted(ends, asked, side="right")
-            else:
-                session = np.repeat(np.arange(len(self)), self.lengths - 1)
-                asked = np.arange(1, len(session) + 1)
-                asked += session  # each session's first click is passed over
-            numbers = vocabulary.extend(self.ids)[0][self.clicks]
-            prefixes, targets = (numbers, (ends - self.lengths)[session], asked), numbers[asked]
-        visit = session if self.origin is None else self.origin[session]
-        return Examples(
-            Queries(*map(torch.from_numpy, prefixes)),
-            *map(torch.from_numpy, (targets, repeated.result()[asked], visit)),
+        """Built piece by piece, straight into 32-bit tensors."""
+        numbering, ends = vocabulary.extend(self.ids)[0].astype(np.int32), np.cumsum(self.lengths)
+        asked = (
+            self.lengths - 1
+            if self.asked is None
+            else np.add.reduceat(self.asked, ends - self.lengths, dtype=int)
         )
+        before = np.concatenate([[0], np.cumsum(asked)])
+        values, repeated = np.empty(len(self.clicks), np.int32), np.empty(before[-1], bool)
+        start, end, targets, session = (np.empty(before[-1], np.int32) for _ in range(4))
 
-    def _repeated(self) -> NDArray[np.bool_]:
-        """For each click, whether its session has had that item before."""
-        pairs = np.repeat(np.arange(len(self)) * len(self.ids), self.lengths)
-        pairs += self.clicks
-        order = stable_order(pairs)
-        pairs = pairs[order]
-        repeated = np.zeros(len(pairs), bool)
-        repeated[order[1:][pairs[1:] == pairs[:-1]]] = True
-        return repeated
+        def fill(sessions: slice, clicks: slice) -> None:
+            own, lengths = (
+                numbering.take(self.clicks[clicks], out=values[clicks], mode="clip"),
+                self.lengths[sessions],
+            )
+            which, starts = np.repeat(np.arange(len(lengths)), lengths), ends[sessions] - lengths
+            is_asked = np.diff(which, prepend=-1) == 0 if self.asked is None else self.asked[clicks]
+            at, rows = np.flatnonzero(is_asked), slice(before[sessions.start], before[sessions.stop])
+            start[rows], end[rows], targets[rows] = starts[which[at]], clicks.start + at, own[at]
+            session[rows], repeated[rows] = (
+                sessions.start + which[at],
+                _repeats(which * (len(vocabulary) + len(self.ids)) + own)[at],
+            )
+
+        list(by_pieces(fill, self.lengths))
+        visit = session if self.origin is None else self.origin[session]
+        prefixes = Queries(*map(torch.from_numpy, (values, start, end)))
+        return Examples(prefixes, *map(torch.from_numpy, (targets, repeated, visit)))
+
+
+def _repeats(keys: NDArray[np.int64]) -> NDArray[np.bool_]:
+    """For each key, whether it has come before."""
+    order, repeats = stable_order(keys), np.zeros(len(keys), bool)
+    keys = keys[order]
+    repeats[order[1:][keys[1:] == keys[:-1]]] = True
+    return repeats

@@ -177,13 +177,13 @@ class SessionLog:
             items=items if self.raw else len(self.past.items()),
             examples={name: len(part) for name, part in parts.items()},
             notes={**self.notes, **notes},
-            cleaned={rule: self.dropped[rule] for rule in self.cleaned},
+            cleaned={rule: self.dropped.get(rule, 0) for rule in self.cleaned},
             repeats=[*repeated.values()][-1],
         )
 
 
 def digest_of(*parts: Sessions) -> str:
-    return fingerprint(*(hash_ids(s.ids)[s.clicks] for s in parts), *(s.lengths for s in parts))
+    return fingerprint(*((hash_ids(s.ids), s.clicks) for s in parts), *(s.lengths for s in parts))
 
 
 def _data(config: RunConfig) -> SessionDataConfig:

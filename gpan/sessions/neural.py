@@ -113,7 +113,7 @@ class NeuralSessionModel(SessionModel):
 
     def forward(self, train: Examples, step: Step) -> Tensor:
         prefixes = train.prefixes[step.examples].last(self.shape.window)
-        targets = train.targets[step.examples]
+        targets = train.targets[step.examples].long()
         lengths = prefixes.lengths if step.on_host is None else self._host_lengths[step.on_host]
         batch = SessionBatch.of(prefixes[step.share], lengths[step.share])
         if not self.negatives:

@@ -107,7 +107,7 @@ class SessionModel(Model[Examples]):
         metrics, reciprocal = self._metrics(part, ranked), 1 / ranked.ranks.double().numpy()
         unknown = (part.targets >= self.sizes["items"]).double().mean().item()
         return metrics, {
-            name: Outcomes(values, part.session.numpy(), unknown)
+            name: Outcomes(values, part.session.long().numpy(), unknown)
             for name, values in (("hit_at_20", np.ceil(reciprocal)), ("mrr_at_20", reciprocal))
         }
 

@@ -8,7 +8,7 @@ import pytest
 
 from gpan.catalog.data import infer_task, load
 from gpan.catalog.models import configure
-from gpan.ingest.events import read_events
+from tests.ingest.frames import read_events
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """A dirty log gives the clean one's data, and the report says what was dropped."""
 
 import time
+from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
@@ -10,7 +11,8 @@ from hypothesis import strategies as st
 
 from gpan.catalog.data import load
 from gpan.catalog.models import configure
-from gpan.cleaning.duplicates import _repeats
+from gpan.cleaning import duplicates
+from gpan.core import sorting
 from gpan.core.errors import InputError
 from tests.logs import DAY, START, day, days, visitor
 
@@ -38,8 +40,8 @@ DIRT = {
     "a reloader": ("bots", [visitor("f5", 60, 2 * DAY, 30, items=1)], "reloading"),
     "many small bots": ("bots", [visitor(f"b{n}", 30 + n, DAY, 1) for n in range(200)], "and 197 more"),
     "a shared id": ("bots", [day(1, 200).assign(session="0", time=lambda t: t["time"] + 1)], "session '0'"),
-    "null sessions": ("missing ids", [day(1, 200).assign(session="null")], "the session is 'null'"),
-    "null items": ("missing ids", [CLEAN[:9].assign(item="NULL")], "the item is 'NULL'"),
+    "null sessions": ("missing ids", [day(1, 20).assign(session="null")], "'null' in session is no id"),
+    "null items": ("missing ids", [CLEAN[:9].assign(item="NULL")], "'NULL' in item"),
     "every row twice": ("duplicates", [CLEAN], "session '0-0'"),
     "one day three times": ("duplicates", [day(1), day(1)], "session '1-0'"),
     "one row of 2099": ("stray times", [CLEAN[-1:].assign(time=4_070_000_000)], "2098-12-21"),
@@ -133,7 +135,7 @@ def test_a_session_that_is_kept_does_not_decide_a_figure():
 
 
 def test_a_log_of_nothing_but_dirt_is_refused():
-    with pytest.raises(InputError, match="no usable row: the session is 'null'"):
+    with pytest.raises(InputError, match="row 1: 'null' in session is no id"):
         report(CLEAN.assign(session="null"))
 
 
@@ -141,8 +143,11 @@ def test_a_log_of_nothing_but_dirt_is_refused():
     st.lists(st.tuples(st.integers(0, 2), st.sampled_from([0, START, -1]), st.sampled_from([0.0, -0.0, 1.5])))
 )
 def test_the_fast_search_for_repeats_is_pandas(rows):
-    table = pd.DataFrame(rows, columns=["a", "b", "c"]).astype({"a": "category", "b": "int64", "c": float})
-    assert _repeats(table, list(table)).tolist() == table.duplicated().tolist()
+    table = pd.DataFrame(rows, columns=["a", "time", "c"]).astype({"a": "int32", "time": "int64", "c": float})
+    table = table.sort_values("time")
+    with patch.object(duplicates, "PIECE", 2), patch.object(sorting, "PIECE", 2):
+        found = duplicates._repeats({name: table[name].to_numpy() for name in table})
+    assert found.tolist() == table.duplicated().tolist()
 
 
 @pytest.mark.parametrize("file", ["amazon-music/rating.zip", "amazon-toys/rating.zip"])

@@ -7,11 +7,13 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from io import BytesIO
 
 import pandas as pd
+import psutil
 import pytest
 
 from gpan.core.errors import InputError
-from gpan.ingest import files
-from gpan.ingest.events import read_events
+from gpan.core.memory import memory_limit
+from gpan.ingest import events
+from tests.ingest.frames import read_events
 
 HEAD = "user,item,rating,time\n"
 ROW = "u,a,5,1700000000\n"
@@ -36,25 +38,25 @@ CASES = {
     "log is empty": "\n \n,,\n",
     "has a header but no rows": HEAD + "\n,,,\n",
     "line 5: 'soon' in time is not a time": f"Title\n{HEAD}{ROW}\nu,a,5,soon\n",
-    "line 3: '0' in time is not a Unix time": HEAD + ROW + "u,a,5,0\n",
+    "line 3: '0' in time is not a time": HEAD + ROW + "u,a,5,0\n",
     "line 3: no time in time": HEAD + ROW + "u,a,5,\n",
     "line 3: no item in item": HEAD + ROW + "u, ,5,1700000000\n",
     "line 4: no user in user": HEAD + 'u,"two\nlines",5,1700000000\n,a,5,1700000000\n',
     "line 3: 'good' in rating is not a number": HEAD + ROW + "u,a,good,1700000000\n",
     "line 2: 'inf' in rating is not a number": HEAD + "u,a,inf,1700000000\n",
     "line 2: '1,250' in rating has a comma": HEAD + 'u,a,"1,250",1700000000\n',
-    "line 3: expected 4 cells and found 2": HEAD + ROW + "u,a",
-    "line 3: expected 4 cells and found 5": HEAD + ROW + "u,a,b,5,1700000000\n" + ROW,
+    "line 3: the row is cut off": HEAD + ROW + "u,a",
+    "line 3: the row is cut off, is no event, or has a separator": HEAD + ROW + "u,a,b,5,1700000000\n" + ROW,
     "line 2: a quote is opened": 'user,rating,item\nu,5,"a\nu,5,b\nu,5,c\n',
     "line 3: a quote is opened": 'user,rating,item\nu,5,a\nu,5,"b\nu,5,c\nu,5,12"\n',
     "line 2: '1.23457E+19' in item is an id that was stored as a decimal": HEAD
     + "u,1.23457E+19,5,1700000000\n",
     "line 2: '1.7E+12' in time was rounded": HEAD + "u,a,5,1.7E+12\n",
-    "line 2: the JSON is cut off": '{"user": 1, "item": 2, "rating": 3}\n{"user": 1, "it',
+    "line 2: the row is cut off": '{"user": 1, "item": 2, "rating": 3}\n{"user": 1, "it',
     "line 2: no item": '{"user": 1, "item": 2, "rating": 3}\n{"user": 1, "rating": 3, "images": []}',
-    "line 2: an event must be an object": '{"user": 1, "item": 2, "rating": 3}\n[1]',
+    "line 2: the row is cut off, is no event": '{"user": 1, "item": 2, "rating": 3}\n[1]',
     "no header that says": ROW.replace("5", "x") * 3 + HEAD + ROW,
-    "has NUL bytes": b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR",
+    "is not text, Parquet": b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR",
     "log/inner.csv, line 3: no item": zipped(HEAD + ROW + "u,,5,1700000000\n"),
     "row 2: '1.2345678901234": workbook(one=FRAME.assign(item=12345678901234567890.0)),
     "several sheets that could hold the events: may, june": workbook(may=FRAME, june=FRAME),
@@ -90,8 +92,7 @@ def test_cut_off_files(tmp_path, whole, share):
 def test_a_bad_row_in_a_later_file(tmp_path):
     (tmp_path / "1.csv").write_text(HEAD + "\n" + ROW * 3)
     (tmp_path / "2.csv").write_text(HEAD + ROW + "u,a,x,1700000000\n")
-    with pytest.raises(InputError, match=r"2\.csv, line 3: 'x'"):
-        read_events(tmp_path, "ratings")
+    assert "2.csv, line 3: 'x'" in read_events(tmp_path, "ratings").notes["unusable numbers"]
     (tmp_path / "2.csv").write_text("user,item,rating\nu,a,5\n")
     with pytest.raises(InputError, match=r"Only one of .*1\.csv and .*2\.csv has a time column"):
         read_events(tmp_path, "ratings")
@@ -114,10 +115,56 @@ def test_nothing_there(tmp_path, name, message):
 
 @pytest.mark.parametrize("pack", [bytes, gzip.compress, zipped])
 def test_the_size_limit_counts_what_is_unpacked(tmp_path, monkeypatch, pack):
-    monkeypatch.setattr(files, "MAX_BYTES", 5000)
+    monkeypatch.setattr(events, "memory_limit", lambda: 50_000)
     (tmp_path / "log").write_bytes(pack((HEAD + ROW * 1000).encode()))
     with pytest.raises(InputError, match="past the limit"):
         read_events(tmp_path / "log", "ratings")
+
+
+def test_the_memory_limit_is_the_containers(tmp_path):
+    (tmp_path / "own").write_text("4:memory:/pod/app\n0::/pod/app\n")
+    for file, limit in (
+        ("pod/app/memory.max", "max"),
+        ("pod/memory.max", 3000),
+        ("memory/memory.limit_in_bytes", 2000),
+    ):
+        (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / file).write_text(f"{limit}\n")
+        assert memory_limit(tmp_path, tmp_path / "own") == (
+            psutil.virtual_memory().total if limit == "max" else limit
+        )
+
+
+@pytest.mark.parametrize("start", ["", HEAD + ROW, '{"user": 1}\n'])
+def test_an_endless_line_is_refused_unread(tmp_path, start):
+    (tmp_path / "log").write_bytes(gzip.compress(start.encode() + b"," * 30_000_000, 1))
+    with pytest.raises(InputError, match="has a line of over"):
+        read_events(tmp_path / "log", "ratings")
+
+
+@pytest.mark.parametrize(
+    ("row", "reason"),
+    [
+        *(
+            (f"{mark},a,5,1700000000", "missing ids")
+            for mark in ("", "NULL", "\\N", "None", "(not set)", "nan")
+        ),
+        *((f"u,a,5,{time}", "unusable times") for time in ("", "null", "0", "soon", "9999-12-31")),
+        ("u,a,n/a,1700000000", "unusable numbers"),
+        ("Total,40", "broken rows"),
+    ],
+)
+def test_a_few_bad_rows_are_dropped_and_pointed_to_and_many_need_a_setting(tmp_path, row, reason):
+    (path := tmp_path / "log").write_text(HEAD + ROW * 40 + f"{row}\n" + ROW)
+    found = read_events(path, "ratings")
+    assert (found.rows, found.dropped, len(found.table)) == (42, {reason: 1}, 41)
+    assert "line 42" in found.notes[reason]
+    with pytest.raises(InputError, match="line 42"):
+        read_events(path, "ratings", most_bad=0)
+    path.write_text(HEAD + ROW * 40 + f"{row}\n" * 13)
+    with pytest.raises(InputError, match=r"13 of 53 rows .* line 42.* data\.max_bad_rows=0\.3 "):
+        read_events(path, "ratings")
+    assert read_events(path, "ratings", most_bad=0.3).dropped == {reason: 13}
 
 
 class Store(BaseHTTPRequestHandler):

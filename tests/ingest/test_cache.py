@@ -3,8 +3,8 @@ import os
 import pandas as pd
 import pytest
 
-from gpan.ingest import cache, events
-from gpan.ingest.events import read_events
+from gpan.ingest import cache, parse
+from tests.ingest.frames import read_events
 
 
 @pytest.fixture
@@ -25,7 +25,7 @@ def items(log, *arguments, **options):
 
 def test_the_second_read_parses_nothing(log, monkeypatch):
     first = read_events(log, "sessions", types=["view"])
-    monkeypatch.delattr(events, "read_table")
+    monkeypatch.delattr(parse, "read_table")
     second = read_events(log, "sessions", types=["view"])
     pd.testing.assert_frame_equal(first.table, second.table)
     assert (first.rows, first.dropped, first.notes) == (second.rows, second.dropped, second.notes)
@@ -55,15 +55,35 @@ def test_a_damaged_entry_is_read_anew(log):
     assert items(log) == ["007", "7"]
 
 
-@pytest.mark.parametrize("limit", ["MAX_ENTRIES", "MAX_BYTES"])
-def test_the_entries_used_longest_ago_go(log, monkeypatch, limit):
+def test_the_entries_used_longest_ago_go(log, monkeypatch):
     items(log)
     (oldest,) = entries(log)
     os.utime(oldest, (1, 1))
-    monkeypatch.setattr(cache, limit, 2 if limit == "MAX_ENTRIES" else 2.5 * oldest.stat().st_size)
+    monkeypatch.setattr(cache, "MAX_BYTES", 2.5 * oldest.stat().st_size)
     items(log, "item=sku")
     items(log, "item=item")
     assert len(entries(log)) == 2 and not oldest.exists()
+
+
+def test_one_more_day_parses_that_day_only_however_small_the_cache(log, monkeypatch):
+    def day(number):
+        (log.parent / "days" / f"{number}.csv").write_text(
+            f"session,item\n{number},a\n{number + 1},b{number}\n"
+        )
+
+    (log.parent / "days").mkdir()
+    monkeypatch.setattr(cache, "MAX_BYTES", 1)
+    for number in range(40):
+        day(number)
+    items(log.parent / "days")
+    day(40)
+    parsed, read_table = [], parse.read_table
+    monkeypatch.setattr(
+        parse, "read_table", lambda name, *more: parsed.append(name) or read_table(name, *more)
+    )
+    cached = read_events(log.parent / "days", "sessions").table
+    assert parsed == [str(log.parent / "days" / "40.csv")]
+    pd.testing.assert_frame_equal(cached, read_events(log.parent / "days", "sessions", cached=False).table)
 
 
 def test_a_home_that_cannot_be_written_only_costs_time(log):

@@ -5,7 +5,8 @@ import pandas as pd
 import pytest
 
 from gpan.core.errors import InputError
-from gpan.ingest.events import guess_task, read_events
+from gpan.ingest.events import guess_task
+from tests.ingest.frames import read_events
 
 USER, ITEM, TIME = "A1MADEUPUSER00", "B0MADEUP01", 1400000000
 
@@ -53,7 +54,9 @@ def test_a_headerless_file_that_reads_two_ways_is_asked_about(read, mark):
     assert read(content, "item,user,rating,time").table["user"].tolist() == ["20", "30"]
 
 
-@pytest.mark.parametrize("columns", ["session,_,item,time", "session=1, item=3, time=4", "Session_ID,,sku"])
+@pytest.mark.parametrize(
+    "columns", ["session,_,item,time", "session=1, item=3, time=4", "Session_ID,,sku,ts"]
+)
 @pytest.mark.parametrize("header", ["", "Besuch,Seite,Artikel,Zeit\n"])
 def test_columns_by_place(read, header, columns):
     table = read(f"{header}s,x,shoe,2024-01-01\ns,y,7,2024-01-02\n", columns).table
@@ -80,6 +83,19 @@ def test_columns_by_name_are_reported(read):
         ("1,2\n3,4\n", None, "no header that says what its columns are. Its first row is: 1, 2."),
         ("session,item_id,product_id\n1,2,3\n", None, "item_id or product_id could be the item"),
         (f"session,item,ref\n1,2,{TIME}\n", None, "ref could be the time"),
+        ("session,item,release_date\n1,2,2020-01-01\n", None, "release_date could be the time"),
+        (
+            f"session,session_start,item,click_at\n1,{TIME},2,{TIME}\n1,{TIME},3,{TIME + 9}\n",
+            None,
+            "--columns time=click_at",
+        ),
+        ("session,item,date,Uhr\n1,2,2020-01-01,10:00\n", None, "--columns clock=Uhr"),
+        (
+            "session,item,time\n1,2,40000\n1,3,40070\n",
+            None,
+            "line 2: '40000' in time could be a spreadsheet's day",
+        ),
+        ("1:\n9,2,2024-03-01\n2:\n9,3,2024-03-01\n", None, "a block of rows for each item"),
         ("session,item\n1,2\n", "item=sku", "no column 'sku' for --columns item"),
         ("session,item\n1,2\n", "iten=item", "Did you mean 'item'?"),
         ("session,item\n1,2\n", "item=1,item=2", "gives item twice"),
@@ -122,8 +138,7 @@ def test_event_types(read):
     events = read(content, types=["view", "cart", "order"])
     assert (events.table["item"].tolist(), events.rows) == (["a", "b", "c"], 4)
     assert events.dropped == {"other event types": 1}
-    with pytest.raises(InputError, match=r"line 3: no item.*data.event_types"):
-        read(content)
+    assert read(content).dropped == {"event types without items": 1}
     with pytest.raises(InputError, match=r"Did you mean 'view'\? It has: view 2, cart 1, search 1"):
         read(content, types=["views", "cart"])
     with pytest.raises(InputError, match="--columns type=NAME"):
@@ -132,3 +147,33 @@ def test_event_types(read):
 
 def test_a_frame_without_names_takes_roles_in_order():
     assert read_events(pd.DataFrame([[1, 2]]), "sessions", "item,session").table["item"].tolist() == ["1"]
+
+
+@pytest.mark.parametrize(
+    ("header", "used"),
+    [
+        (
+            "user_pseudo_id,item_id,event_timestamp,event_date",
+            "user = user_pseudo_id, item = item_id, time = event_timestamp",
+        ),
+        (
+            "domain_sessionid,ti_sku,derived_tstamp,collector_tstamp",
+            "session = domain_sessionid, item = ti_sku, time = derived_tstamp",
+        ),
+        (
+            "anonymous_id,product_id,timestamp,received_at",
+            "user = anonymous_id, item = product_id, time = timestamp",
+        ),
+        ("Name,Lineitem sku,Created at,Paid at", "session = Name, item = Lineitem sku, time = Created at"),
+        ("InvoiceNo,StockCode,InvoiceDate,x", "session = InvoiceNo, item = StockCode, time = InvoiceDate"),
+        ("customer_id,sku,order_date,order_id", "user = customer_id, item = sku, time = order_date"),
+    ],
+)
+def test_the_names_of_trackers_and_shops(read, header, used):
+    assert read(f"{header}\na,b,2024-03-01 10:00:01,2024-03-01 10:00:02\n").notes["columns"] == used
+
+
+@pytest.mark.parametrize("owner", ["session_id,user_id", "visitor_id,x"])
+def test_a_products_stars_beside_clicks_are_no_ratings(read, owner):
+    content = f"{owner},item,event,rating\n1,u,a,view,4.2\n1,u,b,view,3.5\n2,v,a,view,4.2\n"
+    assert "rating" not in read(content).table

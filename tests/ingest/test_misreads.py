@@ -10,7 +10,7 @@ import pytest
 from pyarrow import parquet
 
 from gpan.core.errors import InputError
-from gpan.ingest.events import read_events
+from tests.ingest.frames import read_events
 
 MOMENT = pd.Timestamp("2024-03-31 14:05:09").value
 
@@ -37,10 +37,9 @@ def read(tmp_path):
         ),
     ],
 )
-def test_other_code_pages_are_refused_until_they_are_named(read, encoding, item):
+def test_other_code_pages_are_read_when_they_are_named(read, encoding, item):
     content = f"session,item\n1,a\n1,{item}\n".encode(encoding)
-    with pytest.raises(InputError, match=r"line 3: .* garbled .* encoding="):
-        read(content)
+    assert read(content).notes["encoding"] in ("cp1252", "latin-1")
     assert read(content, f"encoding={encoding}").table["item"].tolist() == ["a", item]
 
 
@@ -51,13 +50,19 @@ def test_western_ids_need_no_flag(read):
     assert "cp1252" in events.notes["encoding"]
 
 
-def test_mixed_encodings(read):
+def test_bytes_that_do_not_fit_the_encoding_matter_only_in_ids(read):
     stray = "session,item,note\n1,café,x\n".encode() + "1,b,thé\n".encode("cp1252")
-    with pytest.raises(InputError, match=r"line 2: .* garbled"):
-        read(stray)
     assert read(stray, "encoding=utf-8").table["item"].tolist() == ["café", "b"]
-    with pytest.raises(InputError, match=r"line 4: .* garbled"):
-        read(stray + "1,thé,x\n".encode("cp1252"), "encoding=utf-8")
+    late = b"session,item\n" + b"1,a\n" * 300_000 + "1,thé\n".encode("cp1252")
+    with pytest.raises(InputError, match=r"line 300002: .* encoding=cp1252"):
+        read(late)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize("shift", range(3))
+def test_the_encoding_of_a_large_file_is_told_from_its_start(read, encoding, shift):
+    content = "\ufeff" * (encoding == "utf-16-be") + "session,item" + " " * shift + "\n" + "1,éé€\n" * 200_000
+    assert set(read(content.encode(encoding)).table["item"]) == {"éé€"}
 
 
 @pytest.mark.parametrize("name", ["klingon", "hex", ""])
@@ -96,7 +101,8 @@ def test_visitors_who_start_in_one_second_have_a_session_each(read):
 @pytest.mark.parametrize(
     ("names", "cells", "time"),
     [
-        ("date,server_ts", "2024-03-31,1711893909", MOMENT),
+        ("date", "45382", "2024-03-31"),
+        ("time", "45382.5869097222", MOMENT),
         ("date,signed_up", "2024-03-31,1611893909", "2024-03-31"),
         ("date,time", "20240331,14:05:09", MOMENT),
         ("dt", "20240331", "2024-03-31"),
@@ -109,9 +115,39 @@ def test_the_finest_time_is_found(read, names, cells, time):
     assert read(f"session,item,{names}\n1,a,{cells}\n").table["time"][0] == pd.Timestamp(time).value
 
 
+def test_a_finer_time_of_unknown_name_is_asked_about(read):
+    with pytest.raises(InputError, match="time=server_ts"):
+        read("session,item,date,server_ts\n1,a,2024-03-31,1711893909\n")
+
+
+def test_small_numbers_are_days_or_seconds_on_the_users_word(read):
+    found = [
+        read("session,item,time\n1,a,45382\n", f"dates={way}").table["time"][0]
+        for way in ("spreadsheet", "seconds")
+    ]
+    assert found == [pd.Timestamp("2024-03-31").value, 45382 * 10**9]
+
+
+def test_one_files_dates_settle_the_order_in_the_others(tmp_path):
+    for name, day in (("a", "01/02/2024"), ("b", "01/03/2024")):
+        (tmp_path / f"{name}.csv").write_text(f"session,item,date\n1,a,{day}\n")
+    with pytest.raises(InputError, match=r"a\.csv, line 2: '01/02/2024' .* day-first or month-first"):
+        read_events(tmp_path, "sessions")
+    (tmp_path / "c.csv").write_text("session,item,date\n1,a,01/13/2024\n")
+    assert pd.to_datetime(read_events(tmp_path, "sessions").table["time"]).dt.day.tolist() == [2, 3, 13]
+
+
+def test_rows_of_one_day_that_come_newest_first_are_put_in_order(read):
+    found = read("session,item,date\n2,d,2024-03-02\n2,c,2024-03-02\n1,b,2024-03-01\n1,a,2024-03-01\n")
+    assert (found.table["item"].tolist(), "newest row is first" in found.notes["order"]) == (
+        list("abcd"),
+        True,
+    )
+
+
 def test_small_numbers_do_not_displace_dates(read):
     content = "session,item,created_at,time\n1,a,2024-03-31 14:05:09,12\n"
-    with pytest.raises(InputError, match="time or created_at could be the time"):
+    with pytest.raises(InputError, match="created_at or time could be the time"):
         read(content)
     assert read(content, "time=created_at").table["time"][0] == MOMENT
 
@@ -150,5 +186,5 @@ def test_no_nested_event_is_lost(read):
     session = {"session": 1, "events": [{"type": "start"}, {"type": "view", "item": 3}]}
     events = read(json.dumps(session), types=["view"])
     assert (events.rows, events.table["item"].tolist()) == (2, ["3"])
-    with pytest.raises(InputError, match=re.escape("line 1: events and carts each hold items")):
+    with pytest.raises(InputError, match=re.escape("events.item or carts.item could be the item")):
         read(json.dumps(session | {"carts": [{"item": 4}]}))

@@ -1,4 +1,3 @@
-import re
 from datetime import datetime
 
 import pandas as pd
@@ -15,7 +14,7 @@ MOMENT = pd.Timestamp("2024-03-31 14:05:09").value
 
 
 def parse(*cells, dates=None):
-    return parse_times(pa.chunked_array([cells]), dates)[0].tolist()
+    return parse_times(pa.array(cells), dates).values.tolist()
 
 
 @pytest.mark.parametrize(
@@ -37,7 +36,7 @@ def parse(*cells, dates=None):
             "31-Mar-24 14:05:09",
             "31/Mar/2024:14:05:09 +0000",
         ),
-        *("Sun, 31 Mar 2024 14:05:09 GMT", 20240331140509, "20240331T140509Z", "45382.5869097222"),
+        *("Sun, 31 Mar 2024 14:05:09 GMT", 20240331140509, "20240331T140509Z"),
         datetime(2024, 3, 31, 14, 5, 9),
     ],
 )
@@ -46,7 +45,7 @@ def test_spellings_of_one_moment(spelling):
 
 
 def test_days_without_a_clock():
-    for day in ("2024-03-31", 20240331, "45382", "03 31, 2024", datetime(2024, 3, 31).date()):
+    for day in ("2024-03-31", 20240331, "03 31, 2024", datetime(2024, 3, 31).date()):
         assert parse(day) == [pd.Timestamp("2024-03-31").value]
 
 
@@ -69,28 +68,25 @@ def test_day_or_month_first():
 
 
 @pytest.mark.parametrize(
-    ("cells", "problem"),
+    "cells",
     [
-        (("01/01/2024", "01/02/2024"), "could be day-first or month-first"),
-        (("2024-01-01", "24-01-13"), "could have its year first or last"),
-        (("13/01/2024", "01/14/2024"), "is not a day-first date"),
-        (("2024-01-01", "2024-02-30"), "is not a time"),
-        (("2024-01-01", "2024-01-01 25:00"), "is not a time"),
-        (("2024-01-01", "March 2024"), "is not a time"),
-        (("2024-01-01", "12:30"), "is not a time"),
-        (("2024-01-01", "2024-01-01 10:00 EST"), "is not a time"),
-        (("2024-01-01", "9999-12-31"), "between the years"),
-        (("2024-01-01", "17"), "is not a Unix time"),
-        (("2024-01-01 10:00+02:00", "2024-01-01 10:00"), "has no zone"),
-        (("1711893909", "nan"), "is not a time"),
-        (("1711893909.5", "1e400"), "is not a time"),
-        ((1711893909, -1), "is not a Unix time"),
-        ((1711893909, None), "is not a time"),
+        ("13/01/2024", "01/14/2024"),
+        *(
+            ("2024-01-01", cell)
+            for cell in ("2024-02-30", "2024-01-01 25:00", "March 2024", "12:30", "17", "")
+        ),
+        *(("2024-01-01", cell) for cell in ("2024-01-01 10:00 EST", "9999-12-31", "NULL")),
+        *(("1711893909", "nan"), ("1711893909.5", "1e400"), (1711893909, -1), (1711893909, None)),
     ],
 )
-def test_bad_times_name_their_row(cells, problem):
-    with pytest.raises(BadCell, match=re.escape(problem)) as caught:
-        parse(*cells)
+def test_bad_times_are_flagged_and_the_others_read(cells):
+    times = parse_times(pa.array(cells))
+    assert (times.unusable.tolist(), times.values[0]) == ([False, True], parse(cells[0])[0])
+
+
+def test_times_with_and_without_a_zone_stop_the_read():
+    with pytest.raises(BadCell, match="has no zone") as caught:
+        parse("2024-01-01 10:00+02:00", "2024-01-01 10:00")
     assert caught.value.row == 1
 
 
@@ -107,10 +103,10 @@ def test_bad_times_name_their_row(cells, problem):
     ),
 )
 def test_the_fast_and_the_general_reader_give_back_what_was_written(times, spell):
-    column = pa.chunked_array([list(map(spell, times))])
-    assert parse_times(column)[0].tolist() == parse_any(column)[0].tolist() == times
+    column = pa.array(list(map(spell, times)))
+    assert parse_times(column).values.tolist() == parse_any(column).values.tolist() == times
 
 
 def test_spellings_of_numbers():
     cells = ["4,5", " 4.5", "+4.50", "\u22121", "1,234.5", "1.234,5", "\uff14", "4,250"]
-    assert parse_numbers(pa.chunked_array([cells])).tolist() == [4.5, 4.5, 4.5, -1, 1234.5, 1234.5, 4, 4.25]
+    assert parse_numbers(pa.array(cells)).tolist() == [4.5, 4.5, 4.5, -1, 1234.5, 1234.5, 4, 4.25]

@@ -115,7 +115,7 @@ def test_an_interrupted_run_keeps_the_old_output(recent, run, tmp_path):
     [
         ("out.xls", 1, "ends in one of"),
         ("in.csv", 1, "the input too"),
-        ("in.csv/out.csv", 1, "Cannot write"),
+        ("/dev/null/out.csv", 1, "Cannot write"),
         ("out.csv", 0, "k must be"),
     ],
 )
@@ -125,7 +125,27 @@ def test_bad_arguments(recent, tmp_path, output, k, message):
         recommend_file(recent, str(tmp_path / "in.csv"), tmp_path / output, k=k)
 
 
-def test_the_output_stays_out_of_an_input_folder(recent, tmp_path):
+@pytest.mark.parametrize(
+    ("input", "output"), [("", "out.csv"), ("*.csv", "in.csv"), ("?n.csv", "on.csv"), ("*", "a/b.csv")]
+)
+def test_the_output_stays_out_of_the_input(recent, tmp_path, input, output):
     (tmp_path / "in.csv").write_text("session,item\n1,7\n")
     with pytest.raises(InputError, match="part of it"):
-        recommend_file(recent, str(tmp_path), tmp_path / "out.csv")
+        recommend_file(recent, str(tmp_path / input), tmp_path / output)
+    assert recommend_file(recent, str(tmp_path / "i*.csv"), tmp_path / "out.csv", k=1) == 1
+
+
+def test_an_id_with_a_line_break_or_an_escape_stays_one_cell_of_text(recent, run, tmp_path, cli):
+    odd = ["a\r=cmd", "b\n+1", "\x1b[2Jc"]
+    written = run(recent, "session,item\n" + "".join(f'"{n}","{n}"\n' for n in odd), "out.csv", k=1)
+    assert written["session"].tolist() == written["item"].tolist() == odd
+    recent.save(tmp_path / "model")
+    page = cli.text("recommend", tmp_path / "model", *odd)
+    assert ("\x1b" in page, "\r" in page, r"\x1b[2Jc" in page) == (False, False, True)
+
+
+def test_rows_without_an_id_are_counted(recent, run):
+    notes = []
+    run(recent, "session,item\n" + "1,7\n" * 30 + "NULL,7\n", on_note=notes.append)
+    assert "1 rows: the first is" in notes[0]
+    assert "line 32" in notes[0]

@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 from gpan.catalog.models import configure
 from gpan.core.dataset import Vocabulary
 from gpan.core.errors import InputError
+from gpan.core.sorting import stable_order
 from gpan.sessions.data import Sessions
 from gpan.sessions.log import SessionLog
-from gpan.sessions.sorting import stable_order
 
 LISTS = st.lists(st.lists(st.sampled_from("abcde"), min_size=1, max_size=6), min_size=1, max_size=8)
 

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from gpan.catalog.models import configure
 from gpan.cleaning.events import EventTable
+from gpan.cleaning.rules import Account
 from gpan.core.errors import InputError
 from gpan.sessions.config import SessionDataConfig
 from gpan.sessions.prepare import MINUTE, prepare, visits
@@ -23,14 +24,21 @@ EVENT = st.fixed_dictionaries(
 
 
 def table(rows, owner="session"):
-    return pd.DataFrame(rows).rename(columns={"who": owner}).astype({"item": "category"})
+    return pd.DataFrame(rows).rename(columns={"who": owner})
+
+
+def events(rows):
+    item, ids = pd.factorize(rows["item"].to_numpy(object))
+    columns = {
+        name: rows[name].to_numpy() for name in sorted(rows, key=lambda name: name not in ("session", "user"))
+    } | {"item": item}
+    found = EventTable("shop", columns, pd.Index(np.arange(1000)), ids)
+    found.sort_by_time()
+    return found
 
 
 def prepared(rows, config, test=None, dropped=None):
-    def named(rows):
-        return EventTable("shop", rows, pd.Index(np.arange(1000).astype(str)))
-
-    return prepare(named(rows), config, None if test is None else named(test), dropped)
+    return prepare([events(own) for own in (rows, test) if own is not None], config, Account(dropped or {}))
 
 
 def spelled(sessions):
@@ -70,12 +78,12 @@ def slow_visits(rows, owner):
 )
 def test_sessions_match_a_plain_loop(rows, owner, absent):
     rows = [{key: value for key, value in row.items() if key not in absent} for row in rows]
-    assert spelled(visits(table(rows, owner), 30).sessions) == slow_visits(rows, owner)
+    assert spelled(visits(events(table(rows, owner)), 30).sessions) == slow_visits(rows, owner)
 
 
 def test_the_pause_that_cuts_is_a_setting():
     rows = table({"who": 0, "item": list("abc"), "time": [0, 30 * MINUTE, 60 * MINUTE + 1]}, "user")
-    assert [spelled(visits(rows, idle).sessions) for idle in (29, 30, 31)] == [
+    assert [spelled(visits(events(rows), idle).sessions) for idle in (29, 30, 31)] == [
         list("abc"),
         ["ab", "c"],
         ["abc"],

@@ -43,7 +43,7 @@ def test_a_sampled_model_is_ranked_against_the_whole_catalogue():
     assert scores.shape[1] == len(data.vocabularies["items"])
     ranks = 1.0 + (scores > scores.gather(1, targets[:, None])).sum(1)
     assert torch.equal(model.rank(data.test, Group()).ranks[known], ranks.where(ranks <= 20, torch.inf))
-    loss = torch.nn.functional.cross_entropy(scores, targets).item()
+    loss = torch.nn.functional.cross_entropy(scores, targets.long()).item()
     assert model.evaluate(data.test, Group())["loss"] == pytest.approx(loss, rel=1e-5)
 
 

@@ -24,7 +24,7 @@ def default_file(model: str) -> Path:
     raise InputError(f"{model} has nothing to tune. Run `gpan train {model}`, or give --space FILE.")
 
 
-def read_space(path: Path, config: RunConfig) -> Space:
+def read_space(path: Path | str, config: RunConfig) -> Space:
     space = {}
     for key, entry in read_yaml(path, "search space").items():
         try:

@@ -11,6 +11,7 @@ from gpan.core.dataset import Report
 from gpan.core.files import home, replacing
 from gpan.core.redaction import redacted
 from gpan.ops.evaluate import baseline, flat_baselines
+from gpan.ops.outputs import Output
 from gpan.ops.runs import local_artifact
 from gpan.ops.studying.children import Children
 from gpan.ops.studying.runner import Split
@@ -21,8 +22,8 @@ from gpan.studies.summary import Finished, Row, summarise
 
 
 def publish(
-    children: Children, split: Split, report: Report, out: Path | None
-) -> tuple[list[Row], dict[str, Metrics], Path]:
+    children: Children, split: Split, report: Report, out: Output | None
+) -> tuple[list[Row], dict[str, Metrics], Output]:
     """Sum up every run that has finished under this name. Returns where the files can be opened, too."""
     parent, design = children.parent, children.study
     order = design.as_listed
@@ -37,14 +38,14 @@ def publish(
         **report.notes,
         **_made_with(children.tags()),
     }
-    folder = out or local_artifact(parent, "") or home() / "reports" / parent.id
-    with tempfile.TemporaryDirectory() as scratch:
+    out = out or Output(local_artifact(parent, "") or home() / "reports" / parent.id)
+    with tempfile.TemporaryDirectory() as scratch, out.folder() as folder:
         write_report(Path(scratch), design, runs, rows, rivals, facts)
         parent.log_folder(Path(scratch))
         for name in FILES:  # the page first: it marks the folder as a report's
             with replacing(folder / name) as copy:
                 shutil.copyfile(Path(scratch, name), copy)
-    return rows, rivals, folder
+    return rows, rivals, out
 
 
 def _made_with(ran: Sequence[Mapping[str, str]]) -> dict[str, str]:

@@ -4,8 +4,8 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
+from gpan.catalog.download import Pinned
 from gpan.core.errors import InputError
-from gpan.ingest.download import Pinned
 
 BODY = b"made-up benchmark\n" * 100
 

@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
+from gpan.catalog.pickles import is_benchmark, read_benchmark
 from gpan.core.errors import InputError
-from gpan.ingest.pickles import is_benchmark, read_benchmark
 
 SESSIONS = [[1, 5, 90], [5, 5], [5, 5, 1, 90], [1, 5]]
 TEST = ([[1], [5, 777]], [777, 1])

@@ -1,0 +1,83 @@
+"""Sorting, grouping and counting for a hundred million events, with little memory besides."""
+
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.sparse import csr_array
+
+T = TypeVar("T")
+PIECE = 1 << 17
+"""Events that are worked on at once, so that the work stays in the cache."""
+
+
+def is_sorted(keys: NDArray[Any]) -> bool:
+    return bool((keys[1:] >= keys[:-1]).all())
+
+
+def stable_order(keys: NDArray[Any]) -> NDArray[np.int64]:
+    """`np.argsort(keys, kind="stable")` for integers, several times as fast.
+
+    NumPy sorts values far faster than it finds their order, so each key carries its position in its low
+    bits. A key too wide for the rest is sorted in pieces, the lowest first.
+    """
+    if is_sorted(keys):
+        return np.arange(len(keys))
+    bits, least = len(keys).bit_length(), int(keys.min())
+    rest = np.subtract(keys, least, dtype=np.int64).view(np.uint64)
+    span = int(keys.max()) - least
+    unit = int(np.gcd.reduce(rest[:1000]))  # times are mostly whole seconds or milliseconds
+    if span >> (64 - bits) and unit > 1 and ((coarse := rest // unit) * unit == rest).all():
+        rest, span = coarse, span // unit
+    higher = rest >> (64 - bits) if span >> (64 - bits) else None
+    rest <<= bits
+    rest |= np.arange(len(keys), dtype=np.min_scalar_type(len(keys)))
+    rest.sort()
+    rest &= (1 << bits) - 1
+    order: NDArray[np.int64] = rest.view(np.int64)
+    return order if higher is None else order[stable_order(higher.view(np.int64)[order])]
+
+
+def grouped_order(keys: NDArray[Any], count: int) -> tuple[NDArray[np.int32], NDArray[np.int64]]:
+    """`stable_order` for keys from 0 to below `count`, and how often each comes.
+
+    Transposing a sparse matrix with one entry a row is a counting sort.
+    """
+    rows = np.arange(len(keys) + 1, dtype=np.int32)
+    by_key = csr_array((np.empty(len(keys), bool), keys, rows), shape=(len(keys), count)).tocsc()
+    return by_key.indices, np.diff(by_key.indptr).astype(np.int64)
+
+
+def counts_of(keys: NDArray[Any], count: int) -> NDArray[np.int64]:
+    """`np.bincount`, which would first copy 32-bit keys to 64 bits."""
+    counts = np.zeros(count, np.int64)
+    np.add.at(counts, keys, 1)
+    return counts
+
+
+def by_pieces(work: Callable[[slice, slice], T], lengths: NDArray[np.int64]) -> Iterator[T]:
+    """`work` on runs of whole groups that stand end to end: it gets a slice of them, and of their events."""
+    ends = np.concatenate([[0], np.cumsum(lengths)])
+    edges = np.unique([*np.searchsorted(ends, np.arange(0, ends[-1], PIECE)), len(lengths)])
+    with ThreadPoolExecutor(2) as pool:  # NumPy works without the interpreter's lock
+        yield from pool.map(lambda at: work(slice(*at), slice(ends[at[0]], ends[at[1]])), pairwise(edges))
+
+
+def taken(values: NDArray[Any], places: NDArray[Any]) -> NDArray[Any]:
+    """`values[places]` on two threads. NumPy is slow with 32-bit places, unless it gets few at a time."""
+    found = np.empty(len(places), values.dtype)
+    pieces = np.diff([*range(0, len(places), PIECE), len(places)])
+    list(by_pieces(lambda _, at: values.take(places[at], out=found[at], mode="clip"), pieces))
+    return found
+
+
+def last_places(keys: NDArray[Any], count: int) -> NDArray[np.int32]:
+    """Where each key from 0 to below `count` comes last, or -1."""
+    last = np.full(count, -1, np.int32)
+    for first in range(0, len(keys), PIECE):
+        piece = keys[first : first + PIECE].astype(np.intp)
+        last[piece] = np.arange(first, first + len(piece), dtype=np.int32)  # of several, the last one stays
+    return last

@@ -1,0 +1,255 @@
+"""One file -> its events. This runs in a thread, or in a Ray task."""
+
+import lzma
+import re
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from io import BufferedReader
+from typing import Any
+from urllib.parse import unquote
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from python_calamine import CalamineError
+
+from gpan.core.errors import InputError
+from gpan.ingest.columns import MissingColumn, Roles, find_roles
+from gpan.ingest.files import File, members, natural
+from gpan.ingest.formats import HEAD_BYTES, is_list, read_table
+from gpan.ingest.ids import Ids
+from gpan.ingest.lists import Prefixes, exploded, split_cells
+from gpan.ingest.names import Choice, plain
+from gpan.ingest.numbers import parse_numbers
+from gpan.ingest.parsed import Facts, Parsed
+from gpan.ingest.table import BadCell, Batch, Column, Flags, Table, flags, tidy
+from gpan.ingest.times import parse_times
+
+NO_ID, NO_TIME, NO_NUMBER, BROKEN = BAD = "missing ids", "unusable times", "unusable numbers", "broken rows"
+OTHER_TYPES, NO_ITEM_TYPES = "other event types", "event types without items"
+_DAMAGE = OSError, EOFError, RuntimeError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, tarfile.TarError
+Charge = Callable[[Parsed], None]
+"""Told of each batch, so that it can stop a read that would not fit in memory."""
+
+
+@dataclass(frozen=True)
+class Reading:
+    """All that decides what a file parses to."""
+
+    task: str
+    choice: Choice
+    types: tuple[str, ...] = ()
+    marks_are_ids: bool = False
+
+
+def tables_of(file: File, choice: Choice) -> Iterator[Table | str]:
+    """Its tables, each to be read before the next is asked for; and the names of members passed over."""
+    with file.on_disk() as path, path.open("rb", buffering=HEAD_BYTES) as stream:
+        for name, member in members(file.name, stream, choice.files):
+            if member is None:
+                yield name
+            else:
+                whole = member if member is stream else BufferedReader(member, HEAD_BYTES)
+                yield _with_partition_keys(
+                    read_table(name, whole, choice), file.inside + name[len(file.name) :]
+                )
+
+
+def parse_file(file: File, reading: Reading, charge: Charge) -> Parsed:
+    parts = {}
+    try:
+        for table in tables_of(file, reading.choice):
+            if isinstance(table, str):
+                parts[table] = Parsed({}, Facts(notes=[["passed over", table]]))
+            else:
+                parts[f"{table.name} {len(parts)}"] = parse_table(table, reading, charge)
+    except (*_DAMAGE, CalamineError, pa.ArrowInvalid) as error:
+        raise InputError(f"{file.name} is cut off, damaged or locked ({error}). Get a new copy.") from error
+    ordered = [parts[name] for name in sorted(parts, key=natural)]
+    return ordered[0] if len(ordered) == 1 else Parsed.joined(ordered)
+
+
+def parse_table(table: Table, reading: Reading, charge: Charge) -> Parsed:
+    about: dict[str, Any] = {"name": table.name, "header": table.header and list(table.header)}
+    if not any(map(len, table.first_rows)) and not table.header:
+        return Parsed({}, Facts(notes=[["empty", table.name]]))
+    try:
+        roles = find_roles(table, reading.task, reading.choice)
+    except MissingColumn as error:  # beside files that have the columns, it may be a table of something else
+        return Parsed({}, Facts(tables=[about | {"error": str(error)}]))
+    if reading.types and "type" not in roles and reading.task != "queries":
+        raise InputError(
+            f"data.event_types needs a column of types in {table.name}. Name it with --columns type=NAME."
+        )
+    about["labels"] = {role: table.label(n) for role, n in roles.items()}
+    parser = _BatchParser(table, roles, reading)
+    parts = [Parsed({}, Facts(tables=[about], notes=[list(note) for note in (table.notes or {}).items()]))]
+    batches = table.read(list(roles.values()))
+    with ThreadPoolExecutor(1) as reader:  # it splits the next batch into cells while this one is parsed
+        coming = reader.submit(next, batches, None)
+        while batch := coming.result():
+            coming = reader.submit(next, batches, None)
+            parts.append(parser.parse(batch))
+            charge(parts[-1])
+    whole = Parsed.joined(parts)
+    columns = {role: c.without_points() if isinstance(c, Ids) else c for role, c in whole.columns.items()}
+    times: Any = columns.get("time", ())
+    if len(times) > 2 and times[0] > times[-1] and (times[:-1] >= times[1:]).all():
+        columns = {role: column[::-1] for role, column in columns.items()}
+        whole.facts.notes.append(["order", "the newest row is first, so rows of equal time are read upwards"])
+    return Parsed(columns, whole.facts)
+
+
+class _BatchParser:
+    def __init__(self, table: Table, roles: Roles, reading: Reading) -> None:
+        self.table, self.roles, self.reading, self.prefixes = table, roles, reading, Prefixes()
+        self.owner = "session" if "session" in roles or "user" not in roles else "user"
+
+    def parse(self, batch: Batch) -> Parsed:
+        facts = Facts({"rows": len(batch.broken), "remarks": batch.remarks, BROKEN: len(batch.broken)})
+        if batch.broken:
+            facts.first[BROKEN] = (
+                f"{self._place(batch.broken[0])}: the row is cut off, is no event, or has a separator inside "
+                "a value that needs quotes"
+            )
+        if not len(batch.lines):
+            return Parsed({}, facts)
+        cells, lines = self._events(batch)
+        columns: dict[str, Any] = {}
+        unusable = {}
+
+        def at(role: str, row: int, problem: str) -> str:
+            value, label = tidy(cells[role][row : row + 1])[0].as_py()[:60], self._label(role)
+            what = f"{value!r} in {label} {problem}" if value else f"no {role} in {label}"
+            return f"{self._place(lines[row])}: {what}"
+
+        for role, column in cells.items():
+            try:
+                if role == "time":
+                    times = parse_times(column, self.reading.choice.dates)
+                    columns[role], unusable[role] = times.values, times.unusable
+                    facts.notes += times.notes
+                    facts.first |= {doubt: at(role, row, "") for doubt, row in times.doubts.items()}
+                elif role in ("rating", "order"):
+                    columns[role] = parse_numbers(column)
+                    unusable[role] = ~np.isfinite(columns[role])
+                else:
+                    columns[role], unusable[role] = Ids.parse(column, self.reading.marks_are_ids)
+            except BadCell as bad:
+                raise InputError(at(role, bad.row, str(bad))) from None
+
+        gone = self._filler(cells, columns, unusable)
+        facts.counts["remarks"] += int(gone.sum())
+        facts.counts["rows"] += len(gone) - int(gone.sum())
+        reasons = self._by_type(columns, unusable, ~gone, facts)
+        if self.reading.task == "queries":  # every session gets an answer, even one with no click that counts
+            uncounted, item = reasons.pop(OTHER_TYPES, False) | unusable.pop("item"), columns["item"]
+            values = pa.concat_arrays([item.values, pa.nulls(1, item.values.type)])
+            columns["item"], reasons = Ids(np.where(uncounted, len(item.values), item.codes), values), {}
+        required = [role for role in unusable if role not in ("type", "user") or role == self.owner]
+        for key, rows in (*reasons.items(), *((role, unusable[role]) for role in required)):
+            if (rows := rows & ~gone).any():
+                reason = (
+                    key
+                    if key in reasons
+                    else {"time": NO_TIME, "rating": NO_NUMBER, "order": NO_NUMBER}.get(key, NO_ID)
+                )
+                facts.counts[reason], gone = facts.counts.get(reason, 0) + int(rows.sum()), gone | rows
+                if key not in reasons:
+                    kind = {NO_ID: "no id", NO_TIME: "not a time", NO_NUMBER: "not a number"}[reason]
+                    facts.first.setdefault(reason, at(key, int(rows.argmax()), f"is {kind}"))
+        return Parsed({role: c[~gone] for role, c in columns.items()} if gone.any() else columns, facts)
+
+    def _events(self, batch: Batch) -> tuple[dict[str, Column], Any]:
+        """One cell an event for each role, and each event's line."""
+        cells = dict(zip(self.roles, batch.columns, strict=True))
+        lines: Any = batch.lines
+        if "clock" in cells:
+            day = pc.replace_substring_regex(tidy(cells["time"]), r"[ T]00:00(:00(\.0+)?)?$", "")
+            cells["time"] = pc.binary_join_element_wise(day, tidy(cells.pop("clock")), " ")
+        if self.owner not in cells:
+            cells = {"session": pa.array([f"{self.table.name}:{line}" for line in lines]), **cells}
+        if "items" in cells:
+            cells["item"] = split_cells(cells.pop("items"))
+            if plain(self._label("time")) == "timestamps" and "time" in cells:
+                cells["time"] = split_cells(cells["time"])
+        if "prefix" in cells:
+            cells = self.prefixes.merged(cells, self.owner)
+            new = np.asarray(pc.list_value_length(cells["item"])) > 0
+            cells, lines = (
+                {role: column.filter(new) for role, column in cells.items()},
+                np.asarray(lines)[new],
+            )
+        if "item" in cells and is_list(cells["item"]):
+            try:
+                cells, row = exploded(cells)
+            except BadCell as bad:
+                raise InputError(f"{self._place(lines[bad.row])}: {bad}") from None
+            lines = np.asarray(lines)[row]
+        return cells, lines
+
+    def _filler(self, cells: dict[str, Column], columns: dict[str, Any], unusable: dict[str, Flags]) -> Flags:
+        """Empty rows, and headers that come again, as where files were joined end to end."""
+        filler = np.zeros(len(unusable[self.owner]), bool)
+        for words in (dict.fromkeys(cells, ""), {role: self._label(role) for role in cells}):
+            owner, word = columns[self.owner], words[self.owner]
+            if owner.values.type == pa.string() or owner.values.null_count:
+                spelt = pa.array([word, f"\ufeff{word}"])
+                rows = np.flatnonzero(flags(pc.is_in(tidy(owner.values), spelt))[owner.codes])
+                for role in cells.keys() - {self.owner, *["time"] * ("clock" in self.roles)}:
+                    own = pc.utf8_ltrim(tidy(cells[role].take(rows)), "\ufeff")
+                    rows = rows[flags(pc.equal(own, words[role]))]
+                filler[rows] = True
+        return filler
+
+    def _by_type(
+        self, columns: dict[str, Any], unusable: dict[str, Flags], real: Flags, facts: Facts
+    ) -> dict[str, Flags]:
+        """The rows that are dropped for their kind of event, by reason."""
+        if not (types := columns.get("type")):
+            return {}
+        kinds = [kind.lower() for kind in tidy(types.values).to_pylist()]
+        for kind, count in zip(
+            kinds, np.bincount(types.codes[real], minlength=len(kinds)).tolist(), strict=True
+        ):
+            facts.types |= {kind: facts.types.get(kind, 0) + count} if count else {}
+        if self.reading.types:
+            return {OTHER_TYPES: ~np.isin(kinds, self.reading.types)[types.codes]}
+        has_items = np.bincount(types.codes[~unusable["item"] & real], minlength=len(kinds)) > 0
+        return {NO_ITEM_TYPES: ~has_items[types.codes] & has_items.any()}
+
+    def _label(self, role: str) -> str:
+        return self.table.label(self.roles.get(role, self.roles.get("items", 0)))
+
+    def _place(self, line: int) -> str:
+        return f"{self.table.name}, {self.table.unit} {line}"
+
+
+def _with_partition_keys(table: Table, inside: str) -> Table:
+    """Hive's folders, such as date=2024-03-01, as columns. A year, a month and a day make a date."""
+    keys = {
+        unquote(key): unquote(value) for key, value in re.findall(r"(?:^|/)([^/=]+)=([^/]*)(?=/)", inside)
+    }
+    if {"year", "month", "day"} <= keys.keys():
+        keys.setdefault("date", "-".join(keys.pop(part).zfill(2) for part in ("year", "month", "day")))
+    keys = {key: value for key, value in keys.items() if table.header and key not in table.header}
+    width, values = len(table.first_rows), list(keys.values())
+
+    def read(columns: Any) -> Iterator[Batch]:
+        for batch in table.read([n for n in columns if n < width]):
+            own = iter(batch.columns)
+            found = [
+                next(own) if n < width else pa.repeat(values[n - width], len(batch.lines)) for n in columns
+            ]
+            yield replace(batch, columns=found)
+
+    first_rows = [*table.first_rows, *(pa.array([value]) for value in values)]
+    return (
+        replace(table, header=[*(table.header or ()), *keys], first_rows=first_rows, read=read)
+        if keys
+        else table
+    )
