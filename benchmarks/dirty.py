@@ -15,10 +15,10 @@ import pandas as pd
 from timing import print_table
 
 import gpan
-from gpan.ops.progress import Progress
-from gpan.ops.request import Request
-from gpan.ops.retrain import retrain
-from gpan.ops.retraining.policy import Policy
+from gpan.core.progress import Progress
+from gpan.workflows.request import Request
+from gpan.workflows.retrain.policy import RetrainPolicy
+from gpan.workflows.retrain.workflow import retrain
 
 DAY, YEAR = 86_400, 365 * 86_400
 ACCEPT = {"data.max_bad_rows": 0.25}
@@ -60,7 +60,7 @@ def dirty_logs(log: pd.DataFrame) -> dict[str, pd.DataFrame]:
 def gate(name: str, yesterday: pd.DataFrame, today: pd.DataFrame) -> list[str]:
     nights = ((yesterday, {}), (today, POOR), (today, {}))
     requests = (Request("gpan", log, overrides=settings | ACCEPT, cpus=1) for log, settings in nights)
-    return [retrain(name, request, None, Policy(), Progress()).decision for request in requests][1:]
+    return [retrain(name, request, None, RetrainPolicy(), Progress()).decision for request in requests][1:]
 
 
 if __name__ == "__main__":

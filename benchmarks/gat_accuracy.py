@@ -16,14 +16,13 @@ import torch
 import yaml
 
 from gpan.catalog.data import load
-from gpan.catalog.models import configure, model_kind
+from gpan.catalog.models import configure, model_class
 from gpan.core.config import RunConfig
-from gpan.core.contracts import Model, Scorer
 from gpan.core.dataset import UNKNOWN, Dataset, Queries
-from gpan.core.group import Group
-from gpan.core.intervals import Outcomes, paired_gain
+from gpan.core.intervals import PerExampleMetric, paired_gain
+from gpan.core.model import Model, Scorer
 from gpan.core.scores import Scores, Shortlist
-from gpan.core.trainer import build, fit
+from gpan.core.trainer import build_model, fit
 from gpan.ratings.metrics import ACTIVITY
 from gpan.ratings.rows import Ratings
 from gpan.ratings.task import RATINGS
@@ -35,7 +34,7 @@ COLUMNS = (*RATINGS.headline, "recall_at_20", *(f"rmse_users_{name}" for name in
 
 
 def trained(config: RunConfig, data: Dataset[Ratings]) -> tuple[Model[Any], float]:
-    model = build(model_kind(config.name), config, data.sizes)
+    model = build_model(model_class(config.name), config, data.sizes)
     *_, last = fit(model, data.without_test())
     return model, last.history.best.metrics["val/rmse"]
 
@@ -61,7 +60,11 @@ def recall(model: Model[Any], score: Scorer, test: Ratings) -> float:
     users, row = test.user[known].unique(return_inverse=True)
     queries, lists, done = Queries(users, torch.arange(len(users)), torch.arange(len(users)) + 1), [], 0
     for piece in score(queries):
-        lists.append(piece.best(LIST_LENGTH, seen=model.seen(queries[done : (done := done + len(piece))]))[1])
+        lists.append(
+            piece.best(
+                LIST_LENGTH, seen=model.task.seen_items(model, queries[done : (done := done + len(piece))])
+            )[1]
+        )
     return float((torch.cat(lists)[row] == test.item[known, None]).sum() / test.liked.sum())
 
 
@@ -81,9 +84,9 @@ def main() -> None:
         runs, squares = [], []
         for seed in range(args.seeds):
             model = trained(configure(name, settings | {"seed": seed}), data)[0]
-            runs.append(model.evaluate(test, Group()) | {"recall_at_20": recall(model, model.scorer(), test)})
+            runs.append(model.evaluate(test).metrics | {"recall_at_20": recall(model, model.scorer(), test)})
             squares.append((model.predictor()(test.user, test.item) - test.rating).square().numpy())
-        errors = Outcomes(np.mean(squares, 0), test.user.numpy(), unknown_items=0.0, power=0.5)
+        errors = PerExampleMetric(np.mean(squares, 0), test.user.numpy(), unknown_items=0.0, power=0.5)
         gap = paired_gain(errors, first := first or errors, sign=1)
         means = [f"{np.mean([run.get(column, np.nan) for run in runs]):.4f}" for column in COLUMNS]
         spread = np.ptp([run["rmse"] for run in runs])

@@ -13,7 +13,7 @@ from torch.nn import functional as F
 
 from gpan.catalog.data import load
 from gpan.catalog.models import configure
-from gpan.core.trainer import build, fit
+from gpan.core.trainer import build_model, fit
 from gpan.ratings.layers import LEAK, Layer, Nodes
 from gpan.ratings.models.gat import GAT, Attention
 
@@ -30,7 +30,7 @@ def main() -> None:
 
     config = configure("gat")
     data = load(args.data, config).split(config)
-    model = build(GAT, config, data.sizes)
+    model = build_model(GAT, config, data.sizes)
     assert isinstance(model, GAT)
     for _ in fit(model, data):
         pass
@@ -38,7 +38,7 @@ def main() -> None:
 
     from torch_geometric.nn import GATConv  # only now, so that its memory is not counted above
 
-    whole = model.graph.whole(1)
+    whole = model.rating_graph().whole(1)
     hop, degree = whole.hops[0], whole.counts.sum(1)
     nodes = Nodes(whole.nodes < model.users, degree, whole.totals / degree)
     attention = Attention(args.dim, levels=0)

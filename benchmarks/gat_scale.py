@@ -21,10 +21,10 @@ import torch.distributed as dist
 import torch.multiprocessing as mp
 
 from gpan.catalog.models import configure
-from gpan.core.group import Group
-from gpan.core.trainer import build, fit, steps_per_epoch
-from gpan.ratings.data import RatingLog
+from gpan.core.distributed_context import DistributedContext
+from gpan.core.trainer import build_model, fit, steps_per_epoch
 from gpan.ratings.demo import generated
+from gpan.ratings.log import RatingLog
 from gpan.ratings.models.gat import GAT
 
 WARM_UP_STEPS = 5
@@ -39,11 +39,11 @@ def worker(rank: int, workers: int, ratings: int, steps: int, folder: Path) -> N
     torch.set_num_threads(1)
     if workers > 1:
         dist.init_process_group("gloo", f"file://{folder}/meet", rank=rank, world_size=workers)
-    config, group = configure("gat", {"train.epochs": 1}), Group(rank, workers)
+    config, group = configure("gat", {"train.epochs": 1}), DistributedContext(rank, workers)
     rows = generated(ratings, ratings // RATINGS_A_USER, ratings // RATINGS_AN_ITEM)
     data = RatingLog.of("generated", rows).split(config)
     del rows
-    model, started, clock = build(GAT, config, data.sizes), time.perf_counter(), []
+    model, started, clock = build_model(GAT, config, data.sizes), time.perf_counter(), []
     busy = []
 
     def on_step(done: int, planned: int) -> None:
@@ -64,7 +64,7 @@ def worker(rank: int, workers: int, ratings: int, steps: int, folder: Path) -> N
         "epoch s": step * steps_per_epoch(len(data.train), config.train.batch_size),
     }
     if workers == 1:  # several workers each do the same
-        model.eval().validate(data.val, group)
+        model.eval().evaluate(data.val, group)
         result["validation s"] = time.perf_counter() - clock[-1]
     result["GB a worker"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
     if rank == 0:

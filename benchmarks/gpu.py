@@ -15,7 +15,7 @@ from training import examples_per_second
 
 from gpan.catalog.models import configure
 from gpan.catalog.pickles import read_benchmark
-from gpan.core.group import Group
+from gpan.core.distributed_context import DistributedContext
 from gpan.sessions.data import Sessions
 from gpan.sessions.log import SessionLog
 
@@ -44,6 +44,8 @@ if __name__ == "__main__":
     data = SessionLog(name, *past.cut(len(past))).split(configure("gpan", {"data.validation": 0}))
     rows = []
     for variant, overrides in list(VARIANTS.items())[: None if device.type == "cuda" else 1]:
-        speed = examples_per_second(configure("gpan", overrides), data, 300, Group(device=device))
+        speed = examples_per_second(
+            configure("gpan", overrides), data, 300, DistributedContext(device=device)
+        )
         rows.append((variant, f"{len(data.train) / speed:.1f}", f"{speed:,.0f}"))
     print_table((name, "seconds an epoch", "examples a second"), rows)

@@ -16,36 +16,37 @@ from timing import print_table
 
 import gpan
 from gpan.catalog.data import load
-from gpan.core.intervals import Outcomes, paired_gain
-from gpan.ops.evaluate import evaluate
-from gpan.ops.progress import Progress
-from gpan.ops.request import Request
-from gpan.ops.retrain import retrain
-from gpan.ops.retraining.policy import Policy
+from gpan.core.intervals import PerExampleMetric, paired_gain
+from gpan.core.progress import Progress
+from gpan.workflows.evaluate import evaluate
+from gpan.workflows.request import Request
+from gpan.workflows.retrain.policy import RetrainPolicy
+from gpan.workflows.retrain.workflow import retrain
 
 WAYS = {
-    "default": ({}, Policy()),
-    "not updated": ({"train.update": False}, Policy()),
-    "2 days, warm": ({}, Policy("2d")),
-    "2 days, cold": ({}, Policy("2d", warm=False)),
+    "default": ({}, RetrainPolicy()),
+    "not updated": ({"train.update": False}, RetrainPolicy()),
+    "2 days, warm": ({}, RetrainPolicy("2d")),
+    "2 days, cold": ({}, RetrainPolicy("2d", warm=False)),
 }
 
 
-def outcomes(ref: str, past: pd.DataFrame, tomorrow: pd.DataFrame, night: int) -> dict[str, Outcomes]:
+def outcomes(ref: str, past: pd.DataFrame, tomorrow: pd.DataFrame, night: int) -> dict[str, PerExampleMetric]:
     """Example by example, with sessions numbered apart from other nights'."""
     saved = gpan.load(ref)
     config = saved.model.config
     part = load(past, config, test=tomorrow).test_examples(config, saved.vocabularies)
     return {
-        k: replace(own, units=own.units + (night << 32)) for k, own in saved.model.examine(part)[1].items()
+        k: replace(own, units=own.units + (night << 32))
+        for k, own in saved.model.evaluate(part).per_example.items()
     }
 
 
-def pooled(nights: list[dict[str, Outcomes]], metric: str) -> Outcomes:
+def pooled(nights: list[dict[str, PerExampleMetric]], metric: str) -> PerExampleMetric:
     values, units = (
         np.concatenate([getattr(n[metric], name) for n in nights]) for name in ("values", "units")
     )
-    return Outcomes(values, units, 0.0)
+    return PerExampleMetric(values, units, 0.0)
 
 
 def figures(ref: str, tomorrow: pd.DataFrame) -> dict[str, str]:

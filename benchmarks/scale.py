@@ -13,8 +13,8 @@ from timing import medians, now, peak_gb, print_table
 from training import examples_per_second, on_workers
 
 from gpan.catalog.models import configure
-from gpan.core.group import Group
-from gpan.core.trainer import build, fit
+from gpan.core.distributed_context import DistributedContext
+from gpan.core.trainer import build_model, fit
 from gpan.recommender import Recommender
 from gpan.sessions.data import Sessions
 from gpan.sessions.log import SessionLog
@@ -35,7 +35,7 @@ def generated(items: int, clicks: int) -> SessionLog:
     return SessionLog("generated", *sessions.cut(len(lengths) - 500))
 
 
-def step_ms(items: int, clicks: int, group: Group) -> dict[str, float]:
+def step_ms(items: int, clicks: int, group: DistributedContext) -> dict[str, float]:
     started = now()
     data = generated(items, clicks).split(CONFIG)
     assert data.sizes["items"] == items
@@ -47,12 +47,12 @@ def step_ms(items: int, clicks: int, group: Group) -> dict[str, float]:
     }
 
 
-def whole_run(group: Group) -> float:
+def whole_run(group: DistributedContext) -> float:
     """Two short epochs with validation and checkpoints, then saving, loading and testing; the peak in GB."""
     config = CONFIG.override({"train.epochs": 2, "data.validation": 0.001})
     data = generated(LARGE, 3 * CLICKS).split(config)
-    model = build(GPAN, config, data.sizes)
-    model.lessons = lambda train: torch.arange(20_000)  # the blend still counts every click
+    model = build_model(GPAN, config, data.sizes)
+    model.task.train_indices = lambda *_: torch.arange(20_000)  # the blend still counts every click
     with tempfile.TemporaryDirectory() as folder:
         for checkpoint in fit(model, data):
             checkpoint.save(Path(folder, "checkpoint"))
@@ -61,10 +61,10 @@ def whole_run(group: Group) -> float:
     return peak_gb()
 
 
-def serving(items: int, group: Group) -> dict[str, float]:
+def serving(items: int, group: DistributedContext) -> dict[str, float]:
     data = generated(items, 3 * CLICKS).split(CONFIG)
-    saved = Recommender(build(GPAN, CONFIG, data.sizes), data.vocabularies, {})
-    saved.model.observe(data.train)
+    saved = Recommender(build_model(GPAN, CONFIG, data.sizes), data.vocabularies, {})
+    saved.model.fit_statistics(data.train)
     long, query = [str(item) for item in range(10_000)], torch.randn(1, 100)
     work = {
         "short": lambda: saved.recommend([long[:5]]),

@@ -19,7 +19,7 @@ if __name__ == "__main__":
         started = now()
         result = json.loads(subprocess.check_output([*command, *sys.argv[1:]]))
         wall = now() - started
-        from gpan.ops.tracking import open_client
+        from gpan.tracking.store import open_client
 
         client = open_client()
         experiment = client.get_run(result["run_id"]).info.experiment_id

@@ -18,11 +18,10 @@ from gpan.catalog.data import load
 from gpan.catalog.models import configure
 from gpan.core.config import RunConfig
 from gpan.core.dataset import Dataset
-from gpan.core.group import Group
-from gpan.core.ranking import piece_rows
-from gpan.core.trainer import build, fit, uses_bf16
+from gpan.core.ranking import chunk_rows
+from gpan.core.softmax import softmax_loss
+from gpan.core.trainer import build_model, fit, uses_bf16
 from gpan.sessions.models.gpan import GPAN
-from gpan.sessions.softmax import softmax_loss
 
 PAPER = {"hit_at_20": 0.5396, "mrr_at_20": 0.1884}
 Rows = Iterator[tuple[str, str, str]]
@@ -77,13 +76,13 @@ def loss() -> Rows:
 
 
 def ranking() -> Rows:
-    model, test = build(GPAN, config(), data().sizes).eval(), data().test
-    model.observe(data().train)
-    items, rows = model.items.weight.detach(), piece_rows(data().sizes["items"])
+    model, test = build_model(GPAN, config(), data().sizes).eval(), data().test
+    model.fit_statistics(data().train)
+    items, rows = model.items.weight.detach(), chunk_rows(data().sizes["items"])
     queries, buffer = torch.randn(len(test), 100), torch.empty(rows, len(items))
     work = {
         "ours": lambda: [piece.best(20)[1].sum() for piece in model.scorer()(test.prefixes)],
-        "all": lambda: model.evaluate(test, Group()),
+        "all": lambda: model.evaluate(test).metrics,
         "bare": lambda: [torch.mm(some, items.T, out=buffer[: len(some)]) for some in queries.split(rows)],
     }
     seconds = medians(work, 2)
@@ -104,10 +103,10 @@ def workers() -> Rows:
 
 def target() -> Rows:
     """The network alone, with settings fixed beforehand: the test part is read once, and stops nothing."""
-    model, started = build(GPAN, config(model__blend=False), data().sizes), now()
+    model, started = build_model(GPAN, config(model__blend=False), data().sizes), now()
     list(fit(model, data()))
     ours, theirs = now() - started, len(data().train) / srgnn()[1]
-    metrics = model.evaluate(data().test, Group())
+    metrics = model.evaluate(data().test).metrics
     reached = all(metrics[name] >= figure for name, figure in PAPER.items())
     figures = " / ".join(f"{100 * metrics[name]:.2f}" for name in PAPER)
     ratio = f"1/{theirs / ours:.1f}" if reached else "not reached"

@@ -12,17 +12,17 @@ import torch.distributed as dist
 from timing import now
 from torch import multiprocessing
 
-from gpan.catalog.models import model_kind
+from gpan.catalog.models import model_class
 from gpan.core.config import RunConfig
 from gpan.core.dataset import Dataset
-from gpan.core.group import Group
-from gpan.core.trainer import build, fit, steps_per_epoch
+from gpan.core.distributed_context import DistributedContext
+from gpan.core.trainer import build_model, fit, steps_per_epoch
 
 WARM_UP = 5
 
 
 def examples_per_second(
-    config: RunConfig, data: Dataset[Any], steps: int, group: Group | None = None
+    config: RunConfig, data: Dataset[Any], steps: int, group: DistributedContext | None = None
 ) -> float:
     times = []
 
@@ -32,10 +32,10 @@ def examples_per_second(
         if len(times) == 2:
             raise InterruptedError
 
-    model = build(model_kind(config.name), config, data.sizes)
+    model = build_model(model_class(config.name), config, data.sizes)
     with suppress(InterruptedError):
-        list(fit(model, data, group or Group(), on_step=tick))
-    examples = len(model.lessons(data.train))
+        list(fit(model, data, group or DistributedContext(), on_step=tick))
+    examples = len(model.task.train_indices(model, data.train))
     batch = examples / steps_per_epoch(examples, config.train.batch_size)
     return steps * batch / (times[1] - times[0])
 
@@ -51,7 +51,7 @@ def _worker(rank: int, size: int, folder: Path, work: Callable[..., Any], argume
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     dist.init_process_group("gloo", (folder / "rendezvous").as_uri(), rank=rank, world_size=size)
-    result = work(*arguments, Group(rank, size))
+    result = work(*arguments, DistributedContext(rank, size))
     if rank == 0:
         torch.save(result, folder / "result")
     dist.destroy_process_group()

@@ -10,7 +10,7 @@ from contextlib import closing
 from mlflow.entities import Metric, Param, RunTag
 
 from gpan.core.files import home
-from gpan.ops.tracking import Store
+from gpan.tracking.store import TrackingStore
 from tests.commands import ROOT
 
 FORMAT_2 = ROOT / "tests/saved/format-2"
@@ -29,7 +29,7 @@ def restore():
     """Put them in the present GPAN_HOME. MLflow chooses new run ids, so every mention is rewritten."""
     stored = FORMAT_2 / "home"
     records = json.loads((stored / "mlflow.json").read_text())
-    with closing(Store()) as store:
+    with closing(TrackingStore()) as store:
         client = store.client
         ids = {
             run["id"]: client.create_run(store.experiment_id, start, run_name=run["tags"]["mlflow.runName"])

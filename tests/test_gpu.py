@@ -5,15 +5,15 @@ import torch
 
 from gpan.catalog.models import configure
 from gpan.core.checkpoint import Checkpoint
-from gpan.core.group import Group
+from gpan.core.distributed_context import DistributedContext
 from gpan.core.trainer import fit
-from gpan.ratings.data import RatingLog
 from gpan.ratings.demo import generated
+from gpan.ratings.log import RatingLog
 from gpan.sessions.demo import demo_log
 from tests.toys import new_model, small, toy_log, trained
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-GPU = Group(device=torch.device("cuda"))
+GPU = DistributedContext(device=torch.device("cuda"))
 
 
 @pytest.mark.parametrize("negatives", [0, 20])
@@ -37,7 +37,7 @@ def test_a_model_trained_on_a_gpu_scores_the_same_on_a_cpu(name, source):
     model.load_state_dict(last.best_weights)
     metric = model.task.metric
     with torch.no_grad():
-        on_cpu = model.eval().evaluate(data.val, Group())[metric.removeprefix("val/")]
+        on_cpu = model.eval().evaluate(data.val).metrics[metric.removeprefix("val/")]
     assert on_cpu == pytest.approx(last.history.best.metrics[metric], abs=2e-3)
 
 

@@ -3,13 +3,16 @@
 import numpy as np
 import torch
 
-from gpan.catalog.models import configure, model_kind
+from gpan.catalog import names
+from gpan.catalog.models import configure, model_class
 from gpan.core.dataset import Vocabulary
-from gpan.core.trainer import build, fit
+from gpan.core.task import BatchIndices
+from gpan.core.trainer import build_model, fit
 from gpan.recommender import Recommender
 from gpan.sessions.data import Sessions
 from gpan.sessions.log import SessionLog
 
+MODELS = {name: model_class(name) for models in names.MODELS.values() for name in models}
 SMALL = {
     "model.dim": 16,
     "train.epochs": 2,
@@ -42,7 +45,7 @@ def numbered(sessions, items):
 
 
 def new_model(config, data):
-    return build(model_kind(config.name), config, data.sizes)
+    return build_model(model_class(config.name), config, data.sizes)
 
 
 def trained(config, source=None):
@@ -67,3 +70,9 @@ def whole(sessions, items):
     """As `numbered`, but every click after a session's first is an example."""
     as_text = [[str(item) for item in session] for session in sessions]
     return Sessions.of(as_text).examples(Vocabulary(map(str, range(items))))
+
+
+def loss_of(model, train, examples, share=slice(None)):
+    """One step's loss on these examples."""
+    indices = BatchIndices(examples, slice(*share.indices(len(examples))[:2]), np.random.default_rng(0))
+    return model(model.task.collator(model, train)(indices))

@@ -1,6 +1,18 @@
-"""The public benchmarks, each pinned to a commit of its source."""
+"""The public benchmarks, each pinned to a commit of its source, and how they are read."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import pandas as pd
 
 from gpan.catalog.download import Pinned
+from gpan.catalog.pickles import read_benchmark
+from gpan.core.log import Log
+from gpan.ratings.log import RatingLog
+from gpan.ratings.rows import Rows
+from gpan.sessions.data import Sessions
+from gpan.sessions.log import SessionLog
 
 _GCE_GNN = (
     "https://raw.githubusercontent.com/CCIIPLab/GCE-GNN/212575302e42d64b8cf0b9ffe1b71b0db398d5be/datasets"
@@ -53,3 +65,32 @@ RATING_BENCHMARKS = (
         },
     ),
 )
+
+
+@dataclass(frozen=True)
+class PreparedData:
+    """Data that comes with its own split: a benchmark, or the demo."""
+
+    task: str
+    load: Callable[[], Log]
+
+
+def session_benchmark(name: str, folder: Path) -> Log:
+    read, notes = read_benchmark(folder), {"test": "the benchmark's own; nothing is filtered"}
+    return SessionLog(name, Sessions.of(read.sessions), Sessions.of(read.test, last_only=True), notes)
+
+
+def _amazon_ratings(name: str, folder: Path) -> Log:
+    kinds = {"user": "str", "item": "str", "rating": "float64", "time": "int64"}
+    table = pd.read_csv(folder / "rating.zip", names=list(kinds), dtype=kinds)
+    return RatingLog.of(name, Rows.of(table.assign(time=table["time"] * 10**9)), order="random")
+
+
+def _pinned(task: str, read: Callable[[str, Path], Log], files: Pinned) -> PreparedData:
+    return PreparedData(task, lambda: read(files.name, files.fetch()))
+
+
+BENCHMARKS = {
+    **{files.name: _pinned("sessions", session_benchmark, files) for files in SESSION_BENCHMARKS},
+    **{files.name: _pinned("ratings", _amazon_ratings, files) for files in RATING_BENCHMARKS},
+}

@@ -1,56 +1,62 @@
-"""Every model by name. Adding one takes its file and an entry here."""
+"""From a name to its task, its model class and its default config."""
 
+import re
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import replace
+from pkgutil import resolve_name
+from typing import Any, cast
 
+import gpan.catalog.plugins as plugins
+from gpan.catalog.names import MODELS, TASKS
 from gpan.core.config import RunConfig
-from gpan.core.contracts import Model
-from gpan.core.errors import unknown
+from gpan.core.errors import InputError, unknown
 from gpan.core.migrations import FORMAT, defaults_of_format
-from gpan.ratings.models.bias import Bias
-from gpan.ratings.models.gat import GAT
-from gpan.ratings.models.gcn import GCN
-from gpan.ratings.models.mean import Mean
-from gpan.ratings.models.mf import MF
-from gpan.ratings.models.svd import SVD
-from gpan.sessions.models.fgnn import FGNN
-from gpan.sessions.models.fpmc import FPMC
-from gpan.sessions.models.gpan import GPAN
-from gpan.sessions.models.gru4rec import GRU4Rec
-from gpan.sessions.models.itemknn import ItemKNN
-from gpan.sessions.models.narm import NARM
-from gpan.sessions.models.pop import Pop
-from gpan.sessions.models.recent import Recent
-from gpan.sessions.models.srgnn import SRGNN
-from gpan.sessions.models.stamp import STAMP
-from gpan.sessions.models.vsknn import VSKNN
-
-_KINDS: tuple[type[Model[Any]], ...] = (
-    *(GPAN, Pop, Recent, ItemKNN, VSKNN, FPMC, GRU4Rec, NARM, STAMP, SRGNN, FGNN),
-    *(GAT, GCN, MF, SVD, Bias, Mean),
-)
-MODELS = {kind.defaults.name: kind for kind in _KINDS}
+from gpan.core.model import Model
+from gpan.core.task import Task
 
 DEFAULT_PRESET = "default"
 """Changes nothing. In a retraining it takes the place of the champion's preset."""
 
-MAIN_MODEL = {"sessions": "gpan", "ratings": "gat"}
-"""By task: the model whose data settings apply where no model is named."""
+
+def task_named(name: str) -> Task[Any, Any]:
+    if name.lower() not in TASKS:
+        raise unknown("task", name, TASKS)
+    return cast(Task[Any, Any], resolve_name(TASKS[name.lower()]))
 
 
-def model_kind(name: str) -> type[Model[Any]]:
-    if name.lower() not in MODELS:
-        raise unknown("model", name, MODELS)
-    return MODELS[name.lower()]
+def model_name(model: str | type[Model[Any]]) -> str:
+    """The name of a model that the user asks for. Their own class is imported, and trusted from now on."""
+    if isinstance(model, str) and not plugins.is_import_path(model):
+        return model.lower()
+    path = model if isinstance(model, str) else plugins.import_path(model)
+    built_in = {own: name for models in MODELS.values() for name, own in models.items()}
+    return built_in.get(path) or plugins.register(model)
+
+
+def model_class(name: str) -> type[Model[Any]]:
+    """The class behind a name. The name may come from a stored file, so it imports only trusted code."""
+    if plugins.is_import_path(name):
+        return plugins.trusted_class(name)
+    paths = {own: path for models in reversed(MODELS.values()) for own, path in models.items()}
+    if name.lower() not in paths:
+        raise InputError(f"{unknown('model', name, paths)} A class of your own is package.module:Class.")
+    return cast(type[Model[Any]], resolve_name(paths[name.lower()]))
+
+
+def short_name(name: str) -> str:
+    """`Mine` for `shop.models:Mine`, where a name must fit a run or a table."""
+    return re.split("[:.]", name)[-1]
 
 
 def configure(
     name: str, overrides: Mapping[str, object] | None = None, preset: str | None = None, format: int = FORMAT
 ) -> RunConfig:
     """The model's defaults as of `format`, then the preset, then `overrides`."""
-    kind = model_kind(name)
-    presets = {DEFAULT_PRESET: {}, **kind.presets}
+    model = model_class(name)
+    presets = {DEFAULT_PRESET: {}, **model.presets}
     if preset and preset not in presets:
         raise unknown(f"{name} preset", preset, presets)
-    defaults = defaults_of_format(kind.defaults, format)
-    return defaults.override({**presets[preset or DEFAULT_PRESET], **(overrides or {})})
+    defaults = replace(model.defaults, name=name) if plugins.is_import_path(name) else model.defaults
+    return defaults_of_format(defaults, format).override(
+        {**presets[preset or DEFAULT_PRESET], **(overrides or {})}
+    )

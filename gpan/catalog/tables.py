@@ -8,8 +8,8 @@ from typing import Any
 import pandas as pd
 
 from gpan.cleaning.config import KEEP, CleaningConfig
-from gpan.cleaning.events import EventTable
-from gpan.cleaning.rules import Account, Rule, clean
+from gpan.cleaning.rules import clean
+from gpan.core.event_table import CleaningSummary, EventTable, Rule
 from gpan.ingest.events import Data, Events, Spread, read_events, source_name
 from gpan.ingest.ids import Ids
 from gpan.ingest.parse import BAD
@@ -28,7 +28,7 @@ class Input:
 
 def read_tables(
     given: Input, task: str, config: CleaningConfig, rules: Mapping[str, Rule], types: Sequence[str] = ()
-) -> tuple[list[EventTable], Account]:
+) -> tuple[list[EventTable], CleaningSummary]:
     """The log, then the test part if there is one."""
     tables, dropped, notes = [], Counter[str](), dict[str, str]()
     for prefix, data in (("", given.data), ("test ", given.test))[: 1 + (given.test is not None)]:
@@ -42,7 +42,7 @@ def read_tables(
         notes |= {
             prefix + key: note for key, note in {**events.notes, **found}.items() if note != notes.get(key)
         }
-    return tables, Account(dropped, notes, (*BAD, *rules))
+    return tables, CleaningSummary(dropped, notes, (*BAD, *rules))
 
 
 def strictness(config: CleaningConfig) -> dict[str, Any]:
@@ -51,7 +51,10 @@ def strictness(config: CleaningConfig) -> dict[str, Any]:
 
 def event_table(name: str, events: Events) -> EventTable:
     """It takes the columns out of `events`, so that nothing else keeps them in memory."""
-    owners, items = next(iter(events.columns.values())).values, events.columns["item"].values
+    owners = next(iter(events.columns.values())).values
+    items = (
+        events.columns["item"].values if "item" in events.columns else owners[:0]
+    )  # a list of users has none
     owner_ids = (
         owners.to_numpy()
         if owners.type == "int64" and not owners.null_count

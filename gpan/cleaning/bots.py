@@ -10,7 +10,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from gpan.cleaning.config import KEEP, CleaningConfig
-from gpan.cleaning.events import DAY, NAMED, SECOND, EventTable, Finding, is_coarse, listed
+from gpan.core.event_table import DAY, NAMED, SECOND, EventTable, Finding, is_coarse, listed
 from gpan.core.sorting import by_pieces, counts_of, grouped_order
 
 FEWEST_FOR_PACE, FEWEST_FOR_RELOADS, FEWEST_FOR_SIZE = 30, 50, 100

@@ -8,7 +8,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from gpan.cleaning.config import KEEP, CleaningConfig
-from gpan.cleaning.events import DAY, EventTable, Finding, is_coarse
+from gpan.core.event_table import DAY, EventTable, Finding, is_coarse
 from gpan.core.sorting import PIECE, by_pieces
 
 MOST_TIES = 0.1

@@ -1,33 +1,19 @@
 """The cleaning rules, in the order in which they run, and the account of what they dropped."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Mapping
 
 from gpan.cleaning.bots import bots
 from gpan.cleaning.config import CleaningConfig
 from gpan.cleaning.duplicates import duplicates
-from gpan.cleaning.events import EventTable, Finding
 from gpan.cleaning.times import stray_times
 from gpan.core.errors import InputError
-
-Rule = Callable[[EventTable, Any], Finding | None]
+from gpan.core.event_table import EventTable, Rule
 
 RULES: Mapping[str, Rule] = {
     "stray times": stray_times,
     "duplicates": duplicates,  # before bots, whose pace and counts they would change
     "bots": bots,
 }
-
-
-@dataclass(frozen=True)
-class Account:
-    """What reading and cleaning made of a log's rows."""
-
-    dropped: Mapping[str, int] = field(default_factory=dict)
-    notes: Mapping[str, str] = field(default_factory=dict)
-    dirt: tuple[str, ...] = ()
-    """The reasons for dropping a row that mean something is wrong with it."""
 
 
 def clean(

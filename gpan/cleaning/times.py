@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpan.cleaning.config import AUTO, KEEP, CleaningConfig
-from gpan.cleaning.events import DAY, EventTable, Finding, moment
 from gpan.core.errors import InputError
+from gpan.core.event_table import DAY, EventTable, Finding, moment
 
 FEW, MANY = 0.01, 0.25
 """Shares of the rows. Under `auto`, more than MANY are dropped only on the user's word."""

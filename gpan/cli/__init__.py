@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from gpan.cli.commands import app
 from gpan.core.errors import InputError, TrainingError
 from gpan.core.redaction import printable
-from gpan.ops.loopback import USER_HOME
+from gpan.distributed.local import USER_HOME
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -1,17 +1,17 @@
 """The flags that several commands share."""
 
-from dataclasses import fields
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from gpan.catalog.names import MODELS
 from gpan.core.errors import InputError
 
 Model = Annotated[
     str,
     Argument(
-        help="Sessions: gpan, pop, recent, itemknn, vsknn, fpmc, gru4rec, narm, stamp, srgnn, fgnn. "
-        "Ratings: gat, gcn, mf, svd, bias, mean."
+        help=" ".join(f"{task.capitalize()}: {', '.join(models)}." for task, models in MODELS.items())
+        + " Your own: package.module:Class."
     ),
 ]
 Ref = Annotated[str, Argument(help="A saved folder, an MLflow run id, or models:/NAME@champion.")]
@@ -41,7 +41,7 @@ Preset = Annotated[
 Seed = Annotated[int | None, Option(help="Seeds everything random. Default 0.", rich_help_panel="Settings")]
 Metric = Annotated[
     str | None,
-    Option(help="What picks the best. Default val/mrr_at_20 or val/rmse.", rich_help_panel="Settings"),
+    Option(help="What picks the best. Default val/mrr@20 or val/rmse.", rich_help_panel="Settings"),
 ]
 
 Workers = Annotated[int, Option(help="DDP workers of one run.", rich_help_panel="Hardware")]
@@ -70,7 +70,8 @@ TimeBudget = Annotated[
     str | None, Option(help="Start no trial after this long, as in 30m or 2h.", rich_help_panel="Search")
 ]
 Space = Annotated[
-    str | None, Option(help="A search space file; see search_spaces/.", rich_help_panel="Search")
+    str | None,
+    Option(help="A search space file; `gpan space MODEL` prints the default.", rich_help_panel="Search"),
 ]
 Parallel = Annotated[
     int | None, Option(help="Trials at a time. Default: as many as fit now.", rich_help_panel="Search")
@@ -78,6 +79,10 @@ Parallel = Annotated[
 
 Study = Annotated[
     str, Argument(help="baselines. Sessions: ablation, depth. Ratings: sparsity, updates, regularization.")
+]
+OwnModels = Annotated[
+    list[str] | None,
+    Option("--model", help="Add your own package.module:Class. Repeatable.", rich_help_panel="Study"),
 ]
 Seeds = Annotated[int, Option(help="Runs of each variant, from --seed upwards.", rich_help_panel="Study")]
 Only = Annotated[
@@ -159,9 +164,9 @@ def item_list(given: list[str] | None) -> list[str] | None:
     return ids
 
 
-def request_fields(arguments: dict[str, Any]) -> dict[str, Any]:
-    """Those of a command's arguments that make a Request."""
-    from gpan.ops.request import Request
-
-    given = arguments | {"overrides": overrides(arguments["settings"])}
-    return {spec.name: given[spec.name] for spec in fields(Request) if spec.name in given}
+def keywords(arguments: dict[str, Any], **changed: Any) -> dict[str, Any]:
+    """A command's arguments as the keywords of its API function."""
+    given = {name: value for name, value in arguments.items() if name not in ("json", "settings")}
+    return (
+        given | changed | ({"overrides": overrides(arguments["settings"])} if "settings" in arguments else {})
+    )

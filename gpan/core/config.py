@@ -12,7 +12,8 @@ Value = bool | int | float | str
 V = TypeVar("V", bound=Value)
 
 _BOUNDS = {"at least": operator.ge, "above": operator.gt, "at most": operator.le, "below": operator.lt}
-_KINDS = {bool: "true or false", int: "a whole number", float: "a number"}
+_TYPES: dict[str, type] = {"bool": bool, "int": int, "float": float, "str": str}
+_KINDS: dict[type, str] = {bool: "true or false", int: "a whole number", float: "a number"}
 
 
 def setting(
@@ -31,12 +32,12 @@ def setting(
 
 
 @dataclass(frozen=True)
-class Section:
+class ConfigSection:
     """One group of keys. Subclasses check combinations of values in `__post_init__`."""
 
 
 @dataclass(frozen=True)
-class TrainConfig(Section):
+class TrainConfig(ConfigSection):
     epochs: int = setting(3, at_least=1, at_most=10_000)
     batch_size: int = setting(512, at_least=1)
     lr: float = setting(4e-3, above=0)
@@ -51,14 +52,14 @@ class TrainConfig(Section):
 
 
 @dataclass(frozen=True)
-class DataConfig(Section):
+class DataConfig(ConfigSection):
     validation: float = setting(0.1, at_least=0, below=1)
 
 
 @dataclass(frozen=True)
 class RunConfig:
     name: str
-    model: Section
+    model: ConfigSection
     train: TrainConfig
     data: DataConfig
     seed: int = setting(0, at_least=0, below=2**32)
@@ -97,7 +98,10 @@ class RunConfig:
 
 
 def _checked(key: str, spec: Field[Any], value: object) -> Value:
-    kind, text = cast(type, spec.type), str(value).strip()
+    # Under `from __future__ import annotations`, a field's type is its name.
+    kind, text = _TYPES.get(getattr(spec.type, "__name__", str(spec.type))), str(value).strip()
+    if kind is None:
+        raise InputError(f"{key} is declared as {spec.type}. A setting is a bool, an int, a float or a str.")
     if kind is str:
         choices = spec.metadata.get("choices")
         if choices and text.lower() not in choices:

@@ -110,18 +110,18 @@ class Queries(Tensors):
 
 
 @dataclass(frozen=True)
-class Part(Tensors):
+class Split(Tensors):
     """The examples of training, validation or test. Each task has its own kind."""
 
     def __len__(self) -> int:
         raise NotImplementedError
 
 
-P = TypeVar("P", bound=Part)
+S = TypeVar("S", bound=Split)
 
 
-@dataclass(frozen=True)
-class Report:
+@dataclass(frozen=True, repr=False)
+class DataReport:
     """What was read, dropped and split."""
 
     task: str
@@ -137,17 +137,24 @@ class Report:
     repeats: float = 0.0
     """The share of the latest examples that return to an item of their session, or of ratings given anew."""
 
+    def __repr__(self) -> str:
+        examples = ", ".join(f"{count:,} {name}" for name, count in self.examples.items())
+        dropped = f"{sum(self.dropped.values()):,} of {self.rows:,} rows dropped"
+        return (
+            f"<DataReport {self.source}: {self.task}, {self.items:,} items, examples {examples}; {dropped}>"
+        )
+
 
 @dataclass(frozen=True)
-class Dataset(Generic[P]):
+class Dataset(Generic[S]):
     """One split of the data. `sizes` is all that a model needs of it to allocate its tensors."""
 
-    train: P
-    val: P | None
-    test: P | None
+    train: S
+    val: S | None
+    test: S | None
     vocabularies: Mapping[str, Vocabulary]
     sizes: Mapping[str, int]
-    report: Report
+    report: DataReport
 
     def without_test(self) -> Self:
         return replace(self, test=None)
@@ -171,7 +178,7 @@ def hash_ids(ids: NDArray[np.object_]) -> NDArray[np.uint64]:
     return pd.util.hash_array(ids, categorize=False)
 
 
-def scrambled(numbers: NDArray[np.uint64]) -> NDArray[np.uint64]:
+def splitmix64(numbers: NDArray[np.uint64]) -> NDArray[np.uint64]:
     """SplitMix64's output function, written out so that no library's upgrade can move a split."""
     numbers = (numbers ^ (numbers >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
     numbers = (numbers ^ (numbers >> 27)) * np.uint64(0x94D049BB133111EB)

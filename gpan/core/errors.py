@@ -25,6 +25,6 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:
     return InputError(f"Unknown {kind} {name!r}.{hint} Known: {', '.join(names) or 'none'}.")
 
 
-def explained(error: Exception) -> str:
+def describe_error(error: Exception) -> str:
     """Our own errors explain themselves; any other needs its type."""
     return str(error) if isinstance(error, InputError | TrainingError) else f"{type(error).__name__}: {error}"

@@ -8,12 +8,12 @@ from numpy.typing import NDArray
 
 RESAMPLES = 2000
 CONFIDENCE = 0.95
-FEWEST_UNITS = 20
+MIN_UNITS = 20
 """Sessions or users. With fewer, a bootstrap interval is too narrow to be believed."""
 
 
 @dataclass(frozen=True)
-class Outcomes:
+class PerExampleMetric:
     """A metric before averaging: it is `mean(values) ** power`. Examples are in the source's order."""
 
     values: NDArray[np.float64]
@@ -49,7 +49,7 @@ class Gain:
         return cls(value, float(low), float(high))
 
 
-def resampled(runs: Sequence[Outcomes]) -> NDArray[np.float64]:
+def resampled(runs: Sequence[PerExampleMetric]) -> NDArray[np.float64]:
     """[runs, RESAMPLES]: each run's metric on the same resamples of the units."""
     assert all(np.array_equal(run.units, runs[0].units) for run in runs), (
         "all must have met the same examples"
@@ -63,7 +63,7 @@ def resampled(runs: Sequence[Outcomes]) -> NDArray[np.float64]:
     return np.asarray((np.array(means) ** [run.power for run in runs]).T)
 
 
-def paired_gain(model: Outcomes, rival: Outcomes, sign: int) -> Gain:
+def paired_gain(model: PerExampleMetric, rival: PerExampleMetric, sign: int) -> Gain:
     """`sign` is 1 if more of the metric is better, -1 if less is."""
     ours, theirs = resampled([model, rival])
     return Gain.of(sign * (model.metric - rival.metric), sign * (ours - theirs))

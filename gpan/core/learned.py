@@ -14,7 +14,7 @@ FEWEST_TO_JUDGE = 200
 
 
 @dataclass(frozen=True)
-class Events:
+class EventKeys:
     """A log's events, one entry each. Those of a ready-made test part are not among them."""
 
     keys: NDArray[np.uint64]
@@ -37,7 +37,7 @@ class Events:
 
 
 @dataclass(frozen=True)
-class Learned:
+class LearnedEvents:
     until: int
     """The latest moment learned."""
     timed: bool
@@ -47,7 +47,7 @@ class Learned:
     """Every event up to this moment counts as learned."""
 
     @classmethod
-    def of(cls, events: Events, *, with_test: bool, and_all_earlier: bool = False) -> Self:
+    def of(cls, events: EventKeys, *, with_test: bool, and_all_earlier: bool = False) -> Self:
         """`and_all_earlier` is for a model that started from another, which may know any earlier event."""
         rows = np.ones(len(events.keys), bool) if with_test else ~events.held_out
         moments = events.moments[rows]
@@ -58,7 +58,7 @@ class Learned:
         keys = [events.keys[rows], *([] if events.neighbours is None else events.neighbours[:, rows])]
         return cls(int(moments.max()), events.timed, np.unique(np.concatenate(keys)), horizon)
 
-    def holds(self, events: Events, *, vouched_for: bool = False) -> NDArray[np.bool_]:
+    def holds(self, events: EventKeys, *, vouched_for: bool = False) -> NDArray[np.bool_]:
         """For each event, whether it has been learned.
 
         An export may come again with other session numbers, or with its times rounded or in another zone.

@@ -7,7 +7,8 @@ from torch import Tensor, nn
 from torch.optim.adam import adam
 
 from gpan.core.config import TrainConfig
-from gpan.core.group import Group
+from gpan.core.distributed_context import DistributedContext
+from gpan.core.embedding import SparseEmbedding
 
 BETAS, EPS = (0.9, 0.999), 1e-8
 UPDATE_EPS = 1e-4
@@ -17,40 +18,22 @@ WARM_UP = 0.03
 STEP_EPOCHS = 3
 
 
-class Table(nn.Module):
-    """An embedding table. A `sparse` one stays out of autograd and DDP: only rows taken are updated."""
-
-    def __init__(
-        self, rows: int, dim: int, std: float, *, sparse: bool, holds: tuple[str, ...] = ("items",)
-    ) -> None:
-        """`holds` names the vocabularies whose ids the rows stand for, one after the other."""
-        super().__init__()
-        self.sparse, self.holds = sparse, holds
-        self.weight = nn.Parameter(torch.empty(rows, dim).normal_(std=std), requires_grad=not sparse)
-        self.taken: tuple[Tensor, Tensor] | None = None
-
-    def take(self, rows: Tensor) -> Tensor:
-        """[n] -> [n, dim]. When sparse: once a step, distinct rows, and the same ones on every worker."""
-        values = self.weight.index_select(0, rows)
-        if self.sparse and self.training:
-            self.taken = rows, values.requires_grad_()
-        return values
-
-
 class RowAdam:
     """Adam on the rows that a step took. Each row counts its own steps, as if it were its own tensor."""
 
-    def __init__(self, table: Table, weight_decay: float, *, decoupled: bool, eps: float = EPS) -> None:
+    def __init__(
+        self, table: SparseEmbedding, weight_decay: float, *, decoupled: bool, eps: float = EPS
+    ) -> None:
         self.table, self.weight_decay, self.decoupled = table, weight_decay, decoupled
         self.eps, self.state = eps, _moments(table.weight, (len(table.weight), 1))
 
     @torch.no_grad()
-    def step(self, lr: float, group: Group) -> None:
+    def step(self, lr: float, context: DistributedContext) -> None:
         assert self.table.taken is not None, "a sparse table must be read through take() in every step"
         (rows, values), self.table.taken = self.table.taken, None
         grad = torch.zeros_like(values) if values.grad is None else values.grad
-        if group.size > 1:
-            group.sum_(grad).div_(group.size)  # DDP averages too
+        if context.size > 1:
+            context.sum_(grad).div_(context.size)  # DDP averages too
         if self.decoupled:
             values.mul_(1 - lr * self.weight_decay)
         else:
@@ -72,7 +55,9 @@ class Optimizer:
     def __init__(self, model: nn.Module, config: TrainConfig, weight_decay: float, eps: float = EPS) -> None:
         self._table_rate, self._weight_decay = config.table_rate, weight_decay
         self._decoupled, self._eps = config.optimizer == "adamw", eps
-        self._tables = {f"{name}.weight": m for name, m in model.named_modules() if isinstance(m, Table)}
+        self._tables = {
+            f"{name}.weight": m for name, m in model.named_modules() if isinstance(m, SparseEmbedding)
+        }
         self._rows = {
             name: RowAdam(table, weight_decay, decoupled=self._decoupled, eps=eps)
             for name, table in self._tables.items()
@@ -83,7 +68,7 @@ class Optimizer:
         self._state |= {name: rows.state for name, rows in self._rows.items()}
 
     @torch.no_grad()
-    def step(self, lr: float, group: Group) -> None:
+    def step(self, lr: float, context: DistributedContext) -> None:
         grads = {name: p.grad for name, p in self._dense.items() if p.grad is not None}
         for is_table, rate in ((False, lr), (True, lr * self._table_rate)):
             if names := [name for name in grads if (name in self._tables) == is_table]:
@@ -109,7 +94,7 @@ class Optimizer:
         for parameter in self._dense.values():
             parameter.grad = None
         for rows in self._rows.values():
-            rows.step(lr * self._table_rate, group)
+            rows.step(lr * self._table_rate, context)
 
     def state(self) -> dict[str, Tensor]:
         """The live moments and step counts, as `parameter/kind`."""

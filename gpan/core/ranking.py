@@ -4,15 +4,16 @@ import torch
 from torch import Tensor
 
 from gpan.core.errors import TrainingError
+from gpan.core.metrics import RANK_METRICS, Metrics
 
 BLOCK = 64
-PIECE_SCORES = 1 << 21
-MIN_PIECE_ROWS = 48
+CHUNK_SCORES = 1 << 21
+MIN_CHUNK_ROWS = 48
 
 
-def piece_rows(items: int, scores: int = PIECE_SCORES) -> int:
+def chunk_rows(items: int, scores: int = CHUNK_SCORES) -> int:
     """Queries to score at once: few enough to stay near the cache, enough for a fast matrix product."""
-    return max(MIN_PIECE_ROWS, scores // items)
+    return max(MIN_CHUNK_ROWS, scores // items)
 
 
 def top_k(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
@@ -51,3 +52,11 @@ def _without_nan(scores: Tensor) -> Tensor:
     if scores.isnan().any():
         raise TrainingError("The model scored an item as NaN. Train it again with a lower train.lr.")
     return scores
+
+
+def rank_metrics(ranks: Tensor) -> Metrics:
+    """Means over all examples; a miss counts 0."""
+    ranks = ranks.double()
+    gains = {"hit": torch.ones_like(ranks), "mrr": 1 / ranks, "ndcg": 1 / torch.log2(ranks + 1)}
+    named = {name: name.split("_at_") for name in RANK_METRICS}
+    return {name: (gains[gain] * (ranks <= int(k))).mean().item() for name, (gain, k) in named.items()}

@@ -12,11 +12,13 @@ from torch.nn.parallel import DistributedDataParallel
 
 from gpan.core.checkpoint import Checkpoint, Epoch, History
 from gpan.core.config import RunConfig
-from gpan.core.contracts import Metrics, Model, Step
-from gpan.core.dataset import Dataset, Part
+from gpan.core.dataset import Dataset, Split
+from gpan.core.distributed_context import SINGLE_PROCESS, DistributedContext
 from gpan.core.errors import InputError, TrainingError
-from gpan.core.group import Group
+from gpan.core.metrics import Metrics
+from gpan.core.model import Model
 from gpan.core.optimizer import EPS, UPDATE_EPS, Optimizer, learning_rate
+from gpan.core.task import BatchIndices
 
 OnStep = Callable[[int, int], None]
 """Called with the steps done and the steps planned, over all epochs."""
@@ -25,11 +27,11 @@ CHECK_LOSS_EVERY = 100
 """Steps between looks at the loss. Each look makes the host wait for a GPU."""
 
 
-def build(kind: type[Model[Any]], config: RunConfig, sizes: Mapping[str, int]) -> Model[Any]:
+def build_model(model_class: type[Model[Any]], config: RunConfig, sizes: Mapping[str, int]) -> Model[Any]:
     """A model whose initial weights depend on the seed alone."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(config.seed)
-        return kind(config, sizes)
+        return model_class(config, sizes)
 
 
 def steps_per_epoch(examples: int, batch_size: int, workers: int = 1) -> int:
@@ -55,7 +57,7 @@ def uses_bf16(precision: str, device: torch.device) -> bool:
 def fit(
     model: Model[Any],
     data: Dataset[Any],
-    group: Group = Group(),  # noqa: B008 (frozen)
+    context: DistributedContext = SINGLE_PROCESS,
     *,
     metric: str | None = None,
     resume: Checkpoint | None = None,
@@ -70,37 +72,41 @@ def fit(
     """
     config, metric = model.config.train, metric or model.task.metric
     started = time.perf_counter()
-    model.to(group.device)
-    train, val = data.train.to(group.device), data.val.to(group.device) if data.val else None
-    model.observe(train)
+    model.to(context.device)
+    train, val = data.train.to(context.device), data.val.to(context.device) if data.val else None
+    model.fit_statistics(train)
     if not list(model.parameters()):
         seconds = time.perf_counter() - started
-        epoch = Epoch(1, _validate(model, val, group, metric), len(train), seconds)
+        epoch = Epoch(1, _validate(model, val, context, metric), len(train), seconds)
         yield Checkpoint(History((epoch,), epoch, finished=True), _weights(model), {}, {})
         return
 
-    optimizer = Optimizer(model, config, model.weight_decay, EPS if only is None else UPDATE_EPS)
-    history, best_weights, lessons = None, {}, model.lessons(train) if only is None else only
+    optimizer = Optimizer(
+        model, config, 0.0 if model.l2_in_loss else config.l2, EPS if only is None else UPDATE_EPS
+    )
+    history, best_weights = None, {}
+    train_indices = model.task.train_indices(model, train) if only is None else only
+    collate = model.task.collator(model, train, data.train)
     if resume:
         model.load_state_dict(resume.weights)
         optimizer.restore(resume.optimizer)
         history, best_weights = resume.history, _copy(resume.best_weights)
-    wrapped = group.size > 1 and any(p.requires_grad for p in model.parameters())
+    wrapped = context.size > 1 and any(p.requires_grad for p in model.parameters())
     loss_of = DistributedDataParallel(model, forward_sync_buffers=False) if wrapped else model
 
     while not (history and history.finished):
         past = history.epochs if history else ()
         number, started = len(past) + 1, time.perf_counter()
-        loss = _train_epoch(model, loss_of, optimizer, train, lessons, number, group, on_step)
+        loss = _train_epoch(model, loss_of, optimizer, collate, train_indices, number, context, on_step)
         seconds = time.perf_counter() - started
         if only is None and (val or number >= config.epochs):
             with torch.no_grad():
                 model.eval().calibrate(train)
-        metrics = {"train/loss": loss} | _validate(model, val, group, metric)
-        epoch = Epoch(number, metrics, len(lessons), seconds, time.perf_counter() - started - seconds)
+        metrics = {"train/loss": loss} | _validate(model, val, context, metric)
+        epoch = Epoch(number, metrics, len(train_indices), seconds, time.perf_counter() - started - seconds)
         best, weights = epoch, _weights(model)
         if history and val:
-            best = max(history.best, epoch, key=lambda e: model.task.goals[metric] * e.metrics[metric])
+            best = max(history.best, epoch, key=lambda e: model.task.objectives[metric] * e.metrics[metric])
         finished = number >= config.epochs or number - best.number >= config.patience
         history = History((*past, epoch), best, finished)
         if best is epoch:
@@ -112,36 +118,37 @@ def fit(
 
 def _train_epoch(
     model: Model[Any],
-    loss_of: Callable[[Part, Step], Tensor],
+    loss_of: Callable[[Any], Tensor],
     optimizer: Optimizer,
-    train: Part,
-    lessons: Tensor,
+    collate: Callable[[BatchIndices], Any],
+    train_indices: Tensor,
     number: int,
-    group: Group,
+    context: DistributedContext,
     on_step: OnStep | None,
 ) -> float:
-    """One pass over the `lessons`; returns the mean loss."""
-    config, device = model.config.train, group.device
-    steps = steps_per_epoch(len(lessons), config.batch_size, group.size)
+    """One pass over the `train_indices`; returns the mean loss."""
+    config, device = model.config.train, context.device
+    steps = steps_per_epoch(len(train_indices), config.batch_size, context.size)
     rng = np.random.default_rng([model.config.seed, number])
-    order = lessons[torch.from_numpy(rng.permutation(len(lessons)))]
+    order = train_indices[torch.from_numpy(rng.permutation(len(train_indices)))]
     batches = zip(order.to(device).tensor_split(steps), order.tensor_split(steps), strict=True)
     autocast = torch.autocast(device.type, torch.bfloat16, enabled=uses_bf16(config.precision, device))
     total = torch.zeros((), dtype=torch.float64, device=device)
     model.train()
     with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
-        torch.manual_seed(int(rng.integers(2**62)) + group.rank)  # dropout differs by worker
+        torch.manual_seed(int(rng.integers(2**62)) + context.rank)  # dropout differs by worker
         for step, (examples, on_host) in enumerate(batches, start=(number - 1) * steps):
+            batch = collate(BatchIndices(examples, context.share(len(examples)), rng, on_host))
             with autocast:
-                loss = loss_of(train, Step(examples, group.share(len(examples)), rng, on_host))
-            (loss * (group.size / len(examples))).backward()
-            optimizer.step(learning_rate(config, step, steps), group)
+                loss = loss_of(batch)
+            (loss * (context.size / len(examples))).backward()
+            optimizer.step(learning_rate(config, step, steps), context)
             total += loss.detach()
             if (step + 1) % CHECK_LOSS_EVERY == 0:
-                _finite(group.sum_(total.clone()), number)
+                _finite(context.sum_(total.clone()), number)
             if on_step:
                 on_step(step + 1, config.epochs * steps)
-    return _finite(group.sum_(total), number) / len(lessons)
+    return _finite(context.sum_(total), number) / len(train_indices)
 
 
 def _finite(loss: Tensor, epoch: int) -> float:
@@ -151,9 +158,13 @@ def _finite(loss: Tensor, epoch: int) -> float:
 
 
 @torch.no_grad()
-def _validate(model: Model[Any], val: Part | None, group: Group, metric: str) -> Metrics:
+def _validate(model: Model[Any], val: Split | None, context: DistributedContext, metric: str) -> Metrics:
     model.eval()
-    found = {f"val/{name}": value for name, value in model.validate(val, group).items()} if val else {}
+    found = (
+        {f"val/{name}": value for name, value in model.task.validate(model, val, context).items()}
+        if val
+        else {}
+    )
     if val and metric not in found:
         raise InputError(
             f"{metric} is undefined on this validation part, whose examples are all of one kind. "

@@ -45,6 +45,8 @@ class Events:
     rows: int
     dropped: Mapping[str, int]
     notes: Mapping[str, str]
+    labels: Mapping[str, str]
+    """By role, the name of the column that was taken."""
 
 
 @dataclass
@@ -122,7 +124,9 @@ def read_events(
         for reason in (OTHER_TYPES, NO_ITEM_TYPES, *BAD)
         if facts.counts.get(reason)
     }
-    return Events(columns_, rows, dropped, {"columns": ", ".join(map(" = ".join, used.items())), **notes})
+    return Events(
+        columns_, rows, dropped, {"columns": ", ".join(map(" = ".join, used.items())), **notes}, used
+    )
 
 
 def _parse(data: Data, reading: Reading, cached: bool, spread: Spread | None) -> Parsed:

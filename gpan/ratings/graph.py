@@ -81,8 +81,8 @@ class Graph:
             nodes, [Hop(self.edges, self.rating, self.level)] * hops, self.counts, self.totals.float()
         )
 
-    def around(self, nodes: Tensor, limits: Sequence[int], hidden: Tensor, key: int) -> Neighbourhood:
-        """What the distinct `nodes` reach in a hop for each of `limits`, without the `hidden` ratings.
+    def around(self, nodes: Tensor, fan_outs: Sequence[int], hidden: Tensor, key: int) -> Neighbourhood:
+        """What the distinct `nodes` reach in a hop for each of `fan_outs`, without the `hidden` ratings.
 
         In a hop, a node hears at most that many neighbours (0: all). Which ones depends on the node and `key`
         alone, so it is the same whichever worker asks.
@@ -90,7 +90,7 @@ class Graph:
         gone = torch.cat([hidden, self._reverse[hidden]])
         found: list[Hop] = []
         self._visible[gone] = False
-        for limit in limits:
+        for limit in fan_outs:
             target, edge = self._sample(nodes, limit, key)
             targets, (nodes, source) = (
                 len(nodes),

@@ -23,7 +23,7 @@ class Nodes:
     """Shrunken, in standard deviations from the global mean."""
 
 
-class Weighting(nn.Module):
+class EdgeWeighting(nn.Module):
     """How much a node listens to each neighbour."""
 
     def forward(self, h: Tensor, w: Tensor, hop: Hop, degree: Tensor) -> Tensor:
@@ -56,7 +56,7 @@ class Layer(nn.Module):
     The node then keeps its own state and adds to it.
     """
 
-    def __init__(self, dim: int, levels: int, weighting: Weighting) -> None:
+    def __init__(self, dim: int, levels: int, weighting: EdgeWeighting) -> None:
         super().__init__()
         self.weighting, self.levels = weighting, levels
         self.w = nn.Linear(dim, dim, bias=False)
@@ -68,17 +68,19 @@ class Layer(nn.Module):
         """[sources, dim] -> [targets, dim]"""
         edges = hop.edges
         a = self.weighting(h, self.w.weight, hop, nodes.degree)
-        heard = self.w(edges.product(a, h))
+        aggregated = self.w(edges.product(a, h))
         if self.v and self.level:
             expected = nodes.mean.index_select(0, edges.source) + nodes.mean.index_select(0, edges.target)
             cell = edges.target * self.levels + hop.level
             shares = a.new_zeros(edges.targets * self.levels).scatter_add(0, cell, a).view(-1, self.levels)
-            heard = heard + self.v(edges.product(a * (hop.rating - expected), h)) + self.level(shares)
+            aggregated = (
+                aggregated + self.v(edges.product(a * (hop.rating - expected), h)) + self.level(shares)
+            )
         if not self.own:
-            return F.leaky_relu(heard, LEAK)
+            return F.leaky_relu(aggregated, LEAK)
         own, degree = h[: edges.targets], nodes.degree[: edges.targets, None]
         trust = degree / (degree + SHRINK)  # an average of two neighbours says less than one of fifty
-        return own + F.leaky_relu(torch.addcmul(self.own(own), heard, trust), LEAK)
+        return own + F.leaky_relu(torch.addcmul(self.own(own), aggregated, trust), LEAK)
 
 
 class ReadOut(nn.Module):

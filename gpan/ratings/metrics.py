@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from gpan.core.contracts import Metrics
+from gpan.core.metrics import Metrics
 
 Floats = NDArray[np.float64]
 Flags = NDArray[np.bool_]

@@ -11,23 +11,21 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from gpan.core.config import RunConfig, Section, TrainConfig, Value, setting
-from gpan.core.contracts import Step
-from gpan.core.optimizer import Table
+from gpan.core.config import ConfigSection, RunConfig, TrainConfig, Value, setting
+from gpan.core.embedding import ItemEncoder
+from gpan.ratings.collate import RatingBatch
 from gpan.ratings.graph import Graph, Neighbourhood
-from gpan.ratings.layers import SHRINK, Layer, NodeFeatures, Nodes, ReadOut, Weighting
+from gpan.ratings.layers import SHRINK, EdgeWeighting, Layer, NodeFeatures, Nodes, ReadOut
+from gpan.ratings.model import Factors, RatingModel
 from gpan.ratings.rows import Ratings
-from gpan.ratings.similar import GATES, Similar, WithSimilar, correction
-from gpan.ratings.task import Factors, RatingModel
+from gpan.ratings.similarity import GATES, FactorsWithSimilarity, ItemSimilarity, correction
 
-MOST_HIDDEN = 0.2
-"""Of the graph, at once. A batch that is a larger share of the data is predicted in turns."""
 NETWORK_L2 = 1e-4
 """The share of `train.l2` on vectors computed from ratings: unlike a node's own, they cannot memorise."""
 
 
 @dataclass(frozen=True)
-class NetworkConfig(Section):
+class NetworkConfig(ConfigSection):
     dim: int = setting(16, at_least=1, at_most=4096)
     layers: int = setting(2, at_least=1, at_most=32)
     dropout: float = setting(0.1, at_least=0, below=1)
@@ -63,12 +61,15 @@ class GraphModel(RatingModel):
         train, dim = cast(NetworkTrainConfig, config.train), shape.dim
         hops = 1 if shape.update == "static" else shape.layers
         sampled = [train.neighbours] + [math.ceil(train.neighbours / 8)] * (hops - 1)
-        self.limits = sampled if sizes["ratings"] > train.sample_above else [0] * hops
+        self.fan_outs = sampled if sizes["ratings"] > train.sample_above else [0] * hops
         levels = sizes["levels"] if shape.inputs == "ratings" else 0
         self.uses_similar = shape.similar and levels > 0
         self.register_buffer("rated_values", torch.zeros(sizes["ratings"]))
         self.register_buffer("rated_days", torch.zeros(sizes["ratings"], dtype=torch.int32))
-        self.ids = Table(self.nodes, dim, 0.03 if levels else 0.1, sparse=True, holds=("users", "items"))
+        self.embeds_neighbours = not levels
+        self.ids = ItemEncoder(
+            self.nodes, dim, 0.03 if levels else 0.1, sparse=True, holds=("users", "items")
+        )
         self.features = NodeFeatures(dim, levels) if levels else None
         self.layers = nn.ModuleList(
             Layer(dim, levels, self.weighting(dim, levels)) for _ in range(shape.layers)
@@ -78,39 +79,28 @@ class GraphModel(RatingModel):
         self.register_load_state_dict_post_hook(GraphModel._forget)  # type: ignore[no-untyped-call]
 
     @abstractmethod
-    def weighting(self, dim: int, levels: int) -> Weighting: ...
+    def weighting(self, dim: int, levels: int) -> EdgeWeighting: ...
 
-    def observe(self, train: Ratings) -> None:
-        super().observe(train)
+    def fit_statistics(self, train: Ratings) -> None:
+        super().fit_statistics(train)
         self.rated_values.copy_(train.rating)
         self.rated_days.copy_(train.day)
         self._forget()
         if self.uses_similar:
             self._paths = self._similar.of_training().to(self.mean.device)
 
-    def forward(self, train: Ratings, step: Step) -> Tensor:
-        graph, key, loss = self.graph, int(step.rng.integers(2**31)), self.mean.new_zeros(())
-        ends = torch.stack([train.user[step.examples], train.item[step.examples] + self.users])
-        turn = max(1, int(MOST_HIDDEN * len(train)))
-        turns = [slice(first, first + turn) for first in range(0, len(step.examples), turn)]
-        taken = ends.unique()  # of the whole batch, on every worker
-        if not self.features:  # the neighbours' embeddings are inputs, and learn too
-            taken = graph.around(taken, self.limits, step.examples[:0], key).nodes
-        rows = self.ids.take(taken)
-        for hidden in turns:
-            mine = slice(max(hidden.start, step.share.start), min(hidden.stop, step.share.stop))
-            if mine.start < mine.stop:
-                nodes, row = ends[:, mine].unique(return_inverse=True)
-                around = graph.around(nodes, self.limits, step.examples[hidden], key)
-                ids = rows.index_select(0, graph.places(nodes if self.features else around.nodes, taken))
-                loss = loss + self._loss(around, ids, row, step.examples[mine])
+    def forward(self, batch: RatingBatch) -> Tensor:
+        rows, loss = self.ids(batch.nodes), self.mean.new_zeros(())
+        for part in batch.subgraphs:
+            ids = rows.index_select(0, part.embedding_rows)
+            loss = loss + self._loss(part.neighbourhood, ids, part.pairs, part.examples)
         return loss * self.spread**2
 
     def factors(self) -> Factors:
-        factors, gates = self._encode(self.graph.whole(len(self.limits)), self.ids.weight)
+        factors, gates = self._encode(self.rating_graph().whole(len(self.fan_outs)), self.ids.all())
         if gates is None:
             return factors
-        return WithSimilar(factors.bias, factors.vectors, factors.alone, self._similar, gates)
+        return FactorsWithSimilarity(factors.bias, factors.vectors, factors.alone, self._similar, gates)
 
     def _loss(self, around: Neighbourhood, ids: Tensor, row: Tensor, examples: Tensor) -> Tensor:
         """`row` is [2, examples]: the user's and the item's position in the neighbourhood."""
@@ -163,8 +153,7 @@ class GraphModel(RatingModel):
         user, item = torch.repeat_interleave(self.rated_start.diff()), self.rated_items.long() + self.users
         return Graph(user, item, self.standard(self.rated_values), level, self.nodes, levels)
 
-    @property
-    def graph(self) -> Graph:
+    def rating_graph(self) -> Graph:
         if self._graph.rating.device != self.mean.device:
             self._forget()
         return self._graph
@@ -174,10 +163,12 @@ class GraphModel(RatingModel):
         return self._graph.timing(self.rated_days)
 
     @cached_property
-    def _similar(self) -> Similar:
+    def _similar(self) -> ItemSimilarity:
         mean = (self._graph.totals / (self._graph.degree + SHRINK))[self.users :].float()
         residual = self.standard(self.rated_values) - mean[self.rated_items]
-        return Similar(self.rated_start, self.rated_items, self.rated_days, residual, self.sizes["items"])
+        return ItemSimilarity(
+            self.rated_start, self.rated_items, self.rated_days, residual, self.sizes["items"]
+        )
 
     def _forget(self, *_: object) -> None:
         """Drop what was worked out from the saved ratings."""

@@ -3,21 +3,21 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from gpan.cleaning.events import EventTable
-from gpan.cleaning.rules import RULES, Account
+from gpan.cleaning.rules import RULES
+from gpan.core.event_table import CleaningSummary, EventTable
 from gpan.ratings.config import RatingDataConfig
-from gpan.ratings.data import RatingLog
+from gpan.ratings.log import RatingLog
 from gpan.ratings.rows import Rows
 from gpan.ratings.scale import stray_ratings
 
 RATING_RULES = {"stray ratings": stray_ratings, **RULES}
 
 
-def prepare(tables: Sequence[EventTable], config: RatingDataConfig, account: Account) -> RatingLog:
+def prepare(tables: Sequence[EventTable], config: RatingDataConfig, summary: CleaningSummary) -> RatingLog:
     """`tables` are the log and perhaps its ready-made test part, both cleaned."""
     log = RatingLog.of(tables[0].name, *map(_rows, tables), order=config.split, max_share=config.max_share)
-    dropped, notes = {**account.dropped, **log.dropped}, {**account.notes, **log.notes}
-    return replace(log, dropped=dropped, notes=notes, raw=True, cleaned=account.dirt)
+    dropped, notes = {**summary.dropped, **log.dropped}, {**summary.notes, **log.notes}
+    return replace(log, dropped=dropped, notes=notes, raw=True, cleaned=summary.dirt)
 
 
 def _rows(table: EventTable) -> Rows:

@@ -10,13 +10,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gpan.core.dataset import UNKNOWN, Part, Vocabulary, hash_ids, scrambled
+from gpan.core.dataset import UNKNOWN, Split, Vocabulary, hash_ids, splitmix64
 
 DAY = 86_400 * 10**9
 
 
 @dataclass(frozen=True)
-class Ratings(Part):
+class Ratings(Split):
     """In order of user, then item. Outside training, either may be UNKNOWN."""
 
     user: Tensor
@@ -77,7 +77,7 @@ class Rows:
 
     def pairs(self) -> NDArray[np.uint64]:
         """A pseudo-random number for each rating, from its two ids alone: the split's only dice."""
-        return scrambled(scrambled(hash_ids(self.user_ids))[self.user] ^ hash_ids(self.item_ids)[self.item])
+        return splitmix64(splitmix64(hash_ids(self.user_ids))[self.user] ^ hash_ids(self.item_ids)[self.item])
 
     def latest(self) -> Self:
         """Each pair's latest rating (of equal times, the later row), in the order of `pairs`."""
@@ -100,12 +100,12 @@ class Rows:
         is about that share of every user's ratings.
         """
         place, count = pd.Series(self.user).groupby(self.user).cumcount().to_numpy(), np.bincount(self.user)
-        start = scrambled(hash_ids(self.user_ids)) / 2.0**64
+        start = splitmix64(hash_ids(self.user_ids)) / 2.0**64
         return self[np.argsort((place + start[self.user]) / count[self.user] * (place > 0), kind="stable")]
 
     def thinned(self, share: float) -> Self:
         """Without `share` of the ratings. What a smaller share removes, a larger one removes too."""
-        return self[np.argsort(scrambled(self.pairs()))[round(share * len(self)) :]] if share else self
+        return self[np.argsort(splitmix64(self.pairs()))[round(share * len(self)) :]] if share else self
 
     def vocabularies(self) -> dict[str, Vocabulary]:
         sides = {"users": (self.user_ids, self.user), "items": (self.item_ids, self.item)}

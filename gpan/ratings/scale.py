@@ -5,8 +5,8 @@ from typing import NoReturn
 import numpy as np
 from numpy.typing import NDArray
 
-from gpan.cleaning.events import EventTable, Finding, listed
 from gpan.core.errors import InputError
+from gpan.core.event_table import EventTable, Finding, listed
 from gpan.ratings.config import ANY, RatingDataConfig
 
 Values = NDArray[np.float64]

@@ -1,210 +1,141 @@
-"""What every rating model shares: the scale, the fallback, who rated what, and the metrics."""
+"""The task `ratings`: predict how a user would rate an item. A query is a user's id."""
 
-from abc import abstractmethod
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
-from typing import cast
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any, Protocol, cast
 
-import torch
+import numpy as np
+import pandas as pd
 from torch import Tensor
 from torch.nn import functional as F
 
 from gpan.cleaning.config import AUTO
 from gpan.core.config import RunConfig, Value
-from gpan.core.contracts import Metrics, Model, Scorer, Task
 from gpan.core.dataset import UNKNOWN, Queries
-from gpan.core.errors import TrainingError
-from gpan.core.group import Group
-from gpan.core.intervals import Outcomes
-from gpan.core.ranking import piece_rows
-from gpan.core.scores import Scores, Shortlist
+from gpan.core.distributed_context import DistributedContext
+from gpan.core.errors import InputError, TrainingError
+from gpan.core.event_table import CleaningSummary, EventTable
+from gpan.core.ids import as_ids
+from gpan.core.intervals import PerExampleMetric
+from gpan.core.log import Log
+from gpan.core.metrics import Metrics
+from gpan.core.model import Model, RatingPredictor
+from gpan.core.task import BatchIndices, EncodedQueries, Evaluation, TableQueries, Task, Vocabularies
+from gpan.ratings.collate import RatingBatch, collate_ratings
 from gpan.ratings.config import RatingDataConfig
+from gpan.ratings.demo import generated
+from gpan.ratings.log import RatingLog
 from gpan.ratings.metrics import Flags, Floats, best_cut, by_activity, rating_metrics
+from gpan.ratings.prepare import RATING_RULES, prepare
 from gpan.ratings.rows import Ratings
 
-PAIRS_AT_ONCE = 1 << 16
 
-RATINGS = Task(
-    name="ratings",
-    goals={"val/rmse": -1, "val/mae": -1, "val/auc": 1, "val/f1": 1},
-    headline=("rmse", "mae", "precision", "recall", "f1", "auc"),
-    baselines=("mean", "bias"),
-    queries="users",
-    exclude_seen=True,
-    must_beat=("mean",),
-    margin=0.005,
-)
+class FittedRatings(RatingPredictor, Protocol):
+    """What this task reads of a model. `RatingModel` explains each."""
 
-
-@dataclass(frozen=True)
-class Factors:
-    """Any of the models, ready to answer. Nodes are the users, then the items.
-
-    A rating's distance from the mean, in standard deviations, is the two biases plus the vectors' product.
-    """
-
-    bias: Tensor
-    """[nodes]"""
-    vectors: Tensor
-    """[nodes, dim], where dim may be 0"""
-    alone: Tensor
-    """[nodes]: the whole distance, where the other side of the pair is unknown."""
-
-    def of_pairs(self, user: Tensor, item: Tensor) -> Tensor:
-        """[n], [n] nodes -> [n]"""
-        product = self.vectors.index_select(0, user) * self.vectors.index_select(0, item)
-        return self.bias[user] + self.bias[item] + product.sum(1)
-
-    def of_users(self, user: Tensor, out: Tensor) -> Tensor:
-        """[n] -> [n, items], written to `out`"""
-        items = slice(-out.shape[1], None)
-        torch.addmm(self.bias[items], self.vectors[user], self.vectors[items].T, out=out)
-        return out.add_(self.bias[user, None])
-
-
-class RatingModel(Model[Ratings]):
-    task = RATINGS
-    calibrated = ("cut",)
+    config: RunConfig
+    sizes: dict[str, int]
+    given_cut: float | None
     scale: Tensor
-    """[2]: the lowest and the highest training rating."""
-    mean: Tensor
-    spread: Tensor
     cut: Tensor
-    """The lowest predicted rating that counts as liked."""
     rated_start: Tensor
     rated_items: Tensor
-    """User u rated `rated_items[rated_start[u]:rated_start[u + 1]]` in training."""
 
-    def __init__(self, config: RunConfig, sizes: Mapping[str, int]) -> None:
-        super().__init__(config, sizes)
-        self.users, self.nodes = sizes["users"], sizes["users"] + sizes["items"]
-        self.given_cut = cast(RatingDataConfig, config.data).rating("cut")
-        self.register_buffer("scale", torch.zeros(2))
-        for name in ("mean", "spread"):
-            self.register_buffer(name, torch.zeros(()))
-        self.register_buffer("cut", torch.zeros((), dtype=torch.float64))  # it may part neighbouring floats
-        self.register_buffer("rated_start", torch.zeros(self.users + 1, dtype=torch.long))
-        self.register_buffer("rated_items", torch.zeros(sizes["ratings"], dtype=torch.int32))
 
-    @property
-    def weight_decay(self) -> float:
-        return 0.0
+class RatingTask(Task[Ratings, FittedRatings]):
+    name = "ratings"
+    objectives = {"val/rmse": -1, "val/mae": -1, "val/auc": 1, "val/f1": 1}  # noqa: RUF012
+    headline = ("rmse", "mae", "precision", "recall", "f1", "auc")
+    baselines = ("mean", "bias")
+    must_beat = ("mean",)
+    margin = 0.005
+    exclude_seen = True
+    cleaning_rules = RATING_RULES
+    query_columns = "users"
 
-    def observe(self, train: Ratings) -> None:
-        rating = train.rating.double()
-        low, high = rating.min().item(), rating.max().item()
-        self.scale.copy_(torch.tensor([low, high]))
-        self.mean.copy_(rating.mean())
-        self.spread.fill_(rating.std(correction=0).item() if high > low else 1.0)
-        self.cut.fill_(_even_odds(train) if self.given_cut is None else self.given_cut)
-        self.rated_start[1:] = train.user.bincount(minlength=self.users).cumsum(0)
-        self.rated_items.copy_(train.item)
+    def demo(self) -> Log:
+        return RatingLog.of("demo", generated())
 
-    def reading(self) -> dict[str, Value]:
-        low, high = self.scale.tolist()
-        from_data = cast(RatingDataConfig, self.config.data).scale.lower() == AUTO
-        return {"data.scale": f"{low:.7g}..{high:.7g}"} if from_data and low < high else {}
+    def prepare(
+        self, tables: Sequence[EventTable], config: RatingDataConfig, summary: CleaningSummary
+    ) -> Log:
+        return prepare(tables, config, summary)
 
-    def standard(self, rating: Tensor) -> Tensor:
-        """Ratings as standard deviations from the mean, so that one set of settings suits every scale."""
-        return (rating - self.mean) / self.spread
+    def collator(
+        self, model: FittedRatings, train: Ratings, on_host: Ratings | None = None
+    ) -> Callable[[BatchIndices], RatingBatch]:
+        return partial(collate_ratings, cast(Model[Ratings], model), train)
 
-    @abstractmethod
-    def factors(self) -> Factors:
-        """The present weights, worked out for every node."""
-
-    @torch.no_grad()
-    def predictor(self) -> Callable[[Tensor, Tensor], Tensor]:
-        factors = self.factors()
-
-        def some(user: Tensor, item: Tensor) -> Tensor:
-            has_user, has_item = user != UNKNOWN, item != UNKNOWN
-            u, i = user.clamp(min=0), item.clamp(min=0) + self.users
-            one = factors.alone[u] * has_user + factors.alone[i] * has_item
-            return (
-                self.mean + self.spread * torch.where(has_user & has_item, factors.of_pairs(u, i), one)
-            ).clamp(*self.scale)
-
-        def predict(user: Tensor, item: Tensor) -> Tensor:
-            predicted = self.mean.new_empty(len(user))
-            for pairs in item.argsort().split(PAIRS_AT_ONCE):  # what an item's pairs share is found once
-                predicted[pairs] = some(user[pairs], item[pairs])
-            return predicted
-
-        return predict
-
-    @torch.no_grad()
-    def scorer(self) -> Scorer:
-        """Predicted ratings before they are clipped to the scale, which would tie the best items."""
-        factors = self.factors()
-        fallback, rows = factors.alone[self.users :], piece_rows(self.sizes["items"])
-
-        everything = Shortlist.of(fallback, len(fallback))
-
-        def score(queries: Queries) -> Iterator[Scores]:
-            users = self._users_of(queries)
-            buffer = fallback.new_empty(min(rows, len(users)), len(fallback))
-            for user in users.split(rows):
-                piece = factors.of_users(user.clamp(min=0), buffer[: len(user)])
-                piece[(user == UNKNOWN).nonzero()[:, 0]] = fallback
-                yield Scores(piece.mul_(self.spread).add_(self.mean), everything)
-
-        return score
-
-    def seen(self, queries: Queries) -> tuple[Tensor, Tensor]:
-        query, user, _ = queries.entries()
-        which, item, _ = Queries(
-            self.rated_items, self.rated_start[user], self.rated_start[user + 1]
-        ).entries()
-        return query[which], item.long()
-
-    def evaluate(self, part: Ratings, group: Group) -> Metrics:
-        """Every worker scores all of `part`: once the factors exist, that is cheaper than exchanging it."""
-        return self._metrics(part, *self._predictions(part))
-
-    def examine(self, part: Ratings) -> tuple[Metrics, dict[str, Outcomes]]:
-        assert part.origin is not None
-        place, user = part.origin.numpy().T
-        order, unknown = place.argsort(), (part.item == UNKNOWN).double().mean().item()
-        predicted, liked = self._predictions(part)
-        errors, said = (predicted - part.rating.numpy()) ** 2, predicted >= self.cut.item()
-        outcomes = {"rmse": Outcomes(errors[order], user[order], unknown, power=0.5)}
+    def evaluate(self, model: FittedRatings, split: Ratings, context: DistributedContext) -> Evaluation:
+        """Every worker scores all of `split`: once the factors exist, that is cheaper than exchanging it."""
+        assert split.origin is not None
+        place, user = split.origin.cpu().numpy().T
+        order, unknown = place.argsort(), (split.item == UNKNOWN).double().mean().item()
+        predicted, liked = _predictions(model, split)
+        errors, said = (predicted - split.rating.cpu().numpy()) ** 2, predicted >= model.cut.item()
+        per_example = {"rmse": PerExampleMetric(errors[order], user[order], unknown, power=0.5)}
         if (claims_and_likes := 1.0 * said + liked).any():
             right = 2.0 * (said & liked)
-            outcomes["f1"] = Outcomes(right[order], user[order], unknown, counts=claims_and_likes[order])
-        return self._metrics(part, predicted, liked), outcomes
+            per_example["f1"] = PerExampleMetric(
+                right[order], user[order], unknown, counts=claims_and_likes[order]
+            )
+        return Evaluation(_metrics(model, split, predicted, liked), per_example)
 
-    def validate(self, part: Ratings, group: Group) -> Metrics:
-        predicted, liked = self._predictions(part)
-        if self.given_cut is None and liked.any():
-            self.cut.fill_(best_cut(predicted, liked, self.scale[0].item()))
-        return self._metrics(part, predicted, liked) | {"cut": self.cut.item()}
+    def validate(self, model: FittedRatings, split: Ratings, context: DistributedContext) -> Metrics:
+        predicted, liked = _predictions(model, split)
+        if model.given_cut is None and liked.any():
+            model.cut.fill_(best_cut(predicted, liked, model.scale[0].item()))
+        return _metrics(model, split, predicted, liked) | {"cut": model.cut.item()}
 
-    @classmethod
-    def settled(cls, metrics: Metrics) -> dict[str, Value]:
+    def refit_overrides(self, metrics: Metrics) -> dict[str, Value]:
         return {"data.cut": metrics["val/cut"]} if "val/cut" in metrics else {}
 
-    def _users_of(self, queries: Queries) -> Tensor:
-        return torch.where(queries.lengths > 0, F.pad(queries.values, (0, 1))[queries.start], UNKNOWN)
+    def evaluation_overrides(self, model: FittedRatings) -> dict[str, Value]:
+        low, high = model.scale.tolist()
+        from_data = cast(RatingDataConfig, model.config.data).scale.lower() == AUTO
+        return {"data.scale": f"{low:.7g}..{high:.7g}"} if from_data and low < high else {}
 
-    def _predictions(self, part: Ratings) -> tuple[Floats, Flags]:
-        part = part.to(self.mean.device)
-        predicted = self.predictor()(part.user, part.item)
-        if predicted.isnan().any():
-            raise TrainingError("The model predicted NaN. Train it again with a lower train.lr.")
-        return predicted.double().cpu().numpy(), part.liked.cpu().numpy()
+    def encode_queries(
+        self, model: FittedRatings, vocabularies: Vocabularies, queries: Iterable[Any], *, in_full: bool
+    ) -> EncodedQueries:
+        users = vocabularies["users"].encode(as_ids(queries, "queries"))
+        known = users != UNKNOWN
+        return EncodedQueries(Queries.of(users[known], known), np.zeros(0, object), ~known)
 
-    def _metrics(self, part: Ratings, predicted: Floats, liked: Flags) -> Metrics:
-        outcomes = predicted, part.rating.double().cpu().numpy(), liked, self.cut.item()
-        counts = F.pad(self.rated_start.diff().cpu(), (0, 1))[part.user.cpu()]  # UNKNOWN reads the padding
-        metrics = rating_metrics(*outcomes)
-        return metrics | {"loss": metrics["rmse"] ** 2} | by_activity(*outcomes, counts.numpy())
+    def seen_items(self, model: FittedRatings, queries: Queries) -> tuple[Tensor, Tensor]:
+        query, user, _ = queries.entries()
+        rated = Queries(model.rated_items, model.rated_start[user], model.rated_start[user + 1])
+        which, item, _ = rated.entries()
+        return query[which], item
+
+    def parse_query(self, vocabularies: Vocabularies, words: Sequence[str]) -> str:
+        if len(words) > 1:
+            raise InputError(
+                f"This model takes one user, not {len(words)}. For many, give --input and --output."
+            )
+        return words[0]
+
+    def queries_in(self, table: EventTable, config: RatingDataConfig) -> TableQueries:
+        users = pd.Index(table.owner_texts(pd.unique(table.owners)), dtype="str", name="user")
+        return TableQueries(users, lambda rows: users[rows].tolist())
+
+    def example_queries(self, vocabularies: Vocabularies, count: int) -> list[Any]:
+        return list(vocabularies["users"].ids[:count])
 
 
-def _even_odds(train: Ratings) -> Tensor:
-    """The cut without validation: an expected rating halfway between a typical like and a typical dislike."""
-    if train.liked.all():
-        return train.rating.min()
-    if not train.liked.any():
-        return train.rating.max() + 1
-    return (train.rating[train.liked].mean() + train.rating[~train.liked].mean()) / 2
+RATINGS = RatingTask()
+
+
+def _predictions(model: FittedRatings, split: Ratings) -> tuple[Floats, Flags]:
+    split = split.to(model.cut.device)
+    predicted = model.predictor()(split.user, split.item)
+    if predicted.isnan().any():
+        raise TrainingError("The model predicted NaN. Train it again with a lower train.lr.")
+    return predicted.double().cpu().numpy(), split.liked.cpu().numpy()
+
+
+def _metrics(model: FittedRatings, split: Ratings, predicted: Floats, liked: Flags) -> Metrics:
+    columns = predicted, split.rating.double().cpu().numpy(), liked, model.cut.item()
+    counts = F.pad(model.rated_start.diff().cpu(), (0, 1))[split.user.cpu()]  # UNKNOWN reads the padding
+    metrics = rating_metrics(*columns)
+    return metrics | {"loss": metrics["rmse"] ** 2} | by_activity(*columns, counts.numpy())

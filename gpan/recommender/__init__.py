@@ -1,5 +1,5 @@
 """The saved model and its answers, in the user's ids."""
 
-from gpan.recommender.answers import Recommender
+from gpan.recommender.recommender import Recommender
 
 __all__ = ["Recommender"]

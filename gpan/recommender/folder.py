@@ -13,18 +13,19 @@ from typing import Any
 from filelock import FileLock
 from safetensors.torch import load_file
 
-from gpan.catalog.models import configure, model_kind
+from gpan.catalog.models import configure, model_class
 from gpan.core.checkpoint import save_tensors
-from gpan.core.contracts import Model
 from gpan.core.dataset import Vocabulary
 from gpan.core.errors import InputError
 from gpan.core.files import make_writable, replacing, sha256
-from gpan.core.learned import Learned
+from gpan.core.learned import LearnedEvents
 from gpan.core.migrations import FORMAT
-from gpan.core.trainer import build
-from gpan.recommender.record import Record
+from gpan.core.model import Model
+from gpan.core.trainer import build_model
+from gpan.recommender.record import TrainingRecord
 
 MANIFEST = "manifest.json"
+Contents = tuple[Model[Any], dict[str, Vocabulary], dict[str, Any], TrainingRecord | None]
 _OWN_FILE = re.compile(r"(weights|vocabulary|record)-[0-9a-f]{12}\.(safetensors|json)")
 
 
@@ -35,12 +36,12 @@ def check_writable(folder: Path) -> None:
         raise InputError(f"{folder} has a {MANIFEST} that is not a gpan model's. Choose another folder.")
 
 
-def write(
+def write_model(
     folder: Path,
     model: Model[Any],
     vocabularies: Mapping[str, Vocabulary],
     trained_on: Mapping[str, Any],
-    record: Record | None,
+    record: TrainingRecord | None,
 ) -> None:
     check_writable(folder)
     with FileLock(folder / ".lock"):
@@ -66,12 +67,26 @@ def write(
                 path.unlink()
 
 
-def read(folder: Path) -> tuple[Model[Any], dict[str, Vocabulary], dict[str, Any], Record | None]:
-    """The model, on the CPU and ready to score; its vocabularies; what it was trained on; and its record."""
+def read_model(folder: Path) -> Contents:
+    """The model, on the CPU and ready to score; its vocabularies; what it was trained on; and its record.
+
+    A save in another process deletes the files of the manifest that it replaces. The read then starts again.
+    """
     if not (folder / MANIFEST).is_file():
         raise InputError(f"{folder} is not a saved model: it has no {MANIFEST}.")
+    while True:
+        before = (folder / MANIFEST).stat()
+        try:
+            return _read(folder, (folder / MANIFEST).read_bytes())
+        except (InputError, OSError):
+            after = (folder / MANIFEST).stat()
+            if (after.st_ino, after.st_mtime_ns) == (before.st_ino, before.st_mtime_ns):
+                raise
+
+
+def _read(folder: Path, text: bytes) -> Contents:
     try:
-        manifest = json.loads((folder / MANIFEST).read_bytes())
+        manifest = json.loads(text)
         if manifest["gpan_format"] > FORMAT:
             raise InputError(
                 f"{folder} is in format {manifest['gpan_format']}, newer than the {FORMAT} that this gpan "
@@ -79,14 +94,16 @@ def read(folder: Path) -> tuple[Model[Any], dict[str, Vocabulary], dict[str, Any
             )
         paths = {role: _verified(folder, entry) for role, entry in manifest["files"].items()}
         config = configure(manifest["config"]["model"], manifest["config"], format=manifest["gpan_format"])
-        model = build(model_kind(config.name), config, manifest["sizes"])
+        model = build_model(model_class(config.name), config, manifest["sizes"])
         model.load_state_dict(load_file(paths["weights"]))
         ids = json.loads(paths["vocabulary"].read_bytes())
         trained_on = {"format": manifest["gpan_format"], **manifest["trained_on"]}
-        record = Record.of(load_file(paths["record"])) if "record" in paths else None
+        record = TrainingRecord.of(load_file(paths["record"])) if "record" in paths else None
         if cut := trained_on.pop("cut", None):  # up to format 2, all that a retrained model kept of its data
             trained_on |= {"rows": cut["rows"], "window": cut["window"]}
-            record = Record(Learned(cut["trained_until"], cut["timed"], horizon=cut["trained_until"]))
+            record = TrainingRecord(
+                LearnedEvents(cut["trained_until"], cut["timed"], horizon=cut["trained_until"])
+            )
         return model.eval(), {name: Vocabulary(known) for name, known in ids.items()}, trained_on, record
     except InputError:
         raise

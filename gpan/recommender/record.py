@@ -9,16 +9,16 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gpan.core.intervals import Outcomes
-from gpan.core.learned import Learned
+from gpan.core.intervals import PerExampleMetric
+from gpan.core.learned import LearnedEvents
 
 
 @dataclass(frozen=True)
-class Record:
-    learned: Learned
+class TrainingRecord:
+    learned: LearnedEvents
     baselines: Mapping[str, Mapping[str, Tensor]] = field(default_factory=dict)
     """By name, the weights of baselines that know what the model knows; less those that it has itself."""
-    holdout: tuple[NDArray[np.int64], Outcomes] | None = None
+    holdout: tuple[NDArray[np.int64], PerExampleMetric] | None = None
     """For a retrained model: its holdout's events, and how it did on them before it learned them."""
 
     def tensors(self) -> dict[str, Tensor]:
@@ -35,11 +35,13 @@ class Record:
     def of(cls, tensors: Mapping[str, Tensor]) -> Self:
         """The reverse of `tensors`."""
         until, timed, horizon = tensors["extent"].tolist()
-        learned = Learned(until, bool(timed), tensors["keys"].numpy().view(np.uint64), horizon)
+        learned = LearnedEvents(until, bool(timed), tensors["keys"].numpy().view(np.uint64), horizon)
         baselines: dict[str, dict[str, Tensor]] = {}
         for name, _, key in (entry.partition(":") for entry in tensors if ":" in entry):
             baselines.setdefault(name, {})[key] = tensors[f"{name}:{key}"]
         if "events" not in tensors:
             return cls(learned, baselines)
-        scored = Outcomes(tensors["values"].numpy(), tensors["units"].numpy(), *tensors["scalars"].tolist())
+        scored = PerExampleMetric(
+            tensors["values"].numpy(), tensors["units"].numpy(), *tensors["scalars"].tolist()
+        )
         return cls(learned, baselines, (tensors["events"].numpy(), scored))

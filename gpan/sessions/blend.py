@@ -5,18 +5,19 @@ it differs from log to log, so the weights are no setting.
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from gpan.core.contracts import Scorer
 from gpan.core.dataset import Queries
+from gpan.core.model import Scorer
 from gpan.core.scores import NO_COLUMN, Entries, Scores, pair_keys, pairs_of
+from gpan.sessions.calibration import held_out
 from gpan.sessions.data import Examples
-from gpan.sessions.pairs import Counts
+from gpan.sessions.statistics import ClickStatistics
 
 PRIOR = {
     "network": 0.6,
@@ -36,43 +37,7 @@ PRIOR_STRENGTH = 10.0
 SEEN_WINDOW, PAIR_WINDOW = 200, 30
 """The last clicks that count as repeats, and those whose partners count."""
 SHARE_UNIT = 1 / 300
-HELD_OUT, HELD_OUT_SHARE = 5000, 0.1
-EVERY = 3
 CANDIDATES = 100
-
-
-def held_out(train: Examples) -> Tensor:
-    """For each session, whether it is kept from the gradient for `Blend.fit`.
-
-    The latest sessions are the most like those to come. But only they show the newest items, so the network
-    must have most of them.
-    """
-    sizes: Tensor = train.session.unique_consecutive(return_counts=True)[1]
-    from_here = sizes.flip(0).cumsum(0).flip(0)
-    latest = from_here <= EVERY * min(HELD_OUT, HELD_OUT_SHARE * len(train))
-    return latest & (torch.arange(len(sizes), 0, -1, device=sizes.device) % EVERY == 0)
-
-
-def lessons(train: Examples) -> Tensor:
-    """For each example, whether the gradient may see it."""
-    session: Tensor = train.session.unique_consecutive(return_inverse=True)[1]
-    return ~held_out(train)[session]
-
-
-def exam(train: Examples, items: int, repeats_unknown: bool) -> tuple[Queries, Tensor]:
-    """The held-out prefixes and targets.
-
-    An item that no other session has would be unknown in real use. As a target it is left out, unless the
-    model `repeats_unknown`: then it is numbered as an unknown item is, and counts where it is a repeat.
-    """
-    taught = train.whole()[~held_out(train)].entries()[1]
-    known = taught.bincount(minlength=items) > 0
-    fair = ~lessons(train) & (known[train.targets] | (train.repeated & repeats_unknown))
-    prefixes, targets = train.prefixes[fair], train.targets[fair]
-    if not repeats_unknown:
-        return prefixes, targets
-    number = torch.arange(items, device=known.device) + items * ~known
-    return replace(prefixes, values=number[prefixes.values]), number[targets]
 
 
 @dataclass(frozen=True)
@@ -113,16 +78,16 @@ class Blend(nn.Module):
         self.prior = [weight for name, weight in PRIOR.items() if repeats_unknown or name != "unknown"]
         self.register_buffer("weights", torch.tensor(self.prior))
         nothing = torch.zeros(items + 1).long(), torch.zeros(0).int(), torch.zeros(0, 2).half()
-        self._keep(Counts(torch.zeros(items), *nothing))
-        self._others: Counts | None = None
+        self._keep(ClickStatistics(torch.zeros(items), *nothing))
+        self._others: ClickStatistics | None = None
         self.register_load_state_dict_pre_hook(_make_room)  # type: ignore[no-untyped-call]
 
     @property
-    def counts(self) -> Counts:
-        return Counts(*(self.get_buffer(spec.name) for spec in fields(Counts)))
+    def counts(self) -> ClickStatistics:
+        return ClickStatistics(*(self.get_buffer(spec.name) for spec in fields(ClickStatistics)))
 
-    def observe(self, train: Examples) -> None:
-        self._keep(Counts.of(train.whole(), len(self.counts.trend)).to(self.weights.device))
+    def fit_statistics(self, train: Examples) -> None:
+        self._keep(ClickStatistics.of(train.whole(), len(self.counts.trend)).to(self.weights.device))
         self._others = None
 
     def scorer(self, network: Callable[[Queries], Iterator[NetworkScores]]) -> Scorer:
@@ -141,7 +106,7 @@ class Blend(nn.Module):
         """
         if self._others is None:
             others = train.whole()[~held_out(train)]
-            self._others = Counts.of(others, len(self.counts.trend)).to(self.weights.device)
+            self._others = ClickStatistics.of(others, len(self.counts.trend)).to(self.weights.device)
         prior, trend = self.weights.new_tensor(self.prior), F.pad(self._others.trend, (0, 1))
         signals, chosen, done = [], [], 0
         for piece, keys, values in _blended(pieces, queries, self._others, prior):
@@ -155,14 +120,14 @@ class Blend(nn.Module):
             signals.append(torch.cat([network[..., None], rest], 2)[found])
             chosen.append(place[found])
             done += len(piece)
-        self.weights.copy_(likeliest(torch.cat(signals), torch.cat(chosen), prior))
+        self.weights.copy_(fit_softmax_regression(torch.cat(signals), torch.cat(chosen), prior))
 
-    def _keep(self, counts: Counts) -> None:
+    def _keep(self, counts: ClickStatistics) -> None:
         for spec in fields(counts):
             self.register_buffer(spec.name, getattr(counts, spec.name))
 
 
-def likeliest(signals: Tensor, chosen: Tensor, prior: Tensor) -> Tensor:
+def fit_softmax_regression(signals: Tensor, chosen: Tensor, prior: Tensor) -> Tensor:
     """[examples, candidates, n], [examples] -> the n weights of a softmax regression, by Newton's method."""
     signals = (signals - signals[torch.arange(len(chosen)), chosen][:, None]).double()
     weights = prior = prior.double()
@@ -186,7 +151,7 @@ def likeliest(signals: Tensor, chosen: Tensor, prior: Tensor) -> Tensor:
 
 
 def _blended(
-    pieces: Iterator[NetworkScores], queries: Queries, counts: Counts, weights: Tensor
+    pieces: Iterator[NetworkScores], queries: Queries, counts: ClickStatistics, weights: Tensor
 ) -> Iterator[tuple[Scores, Tensor, Tensor]]:
     """Each blended piece, the ascending `pair_keys` that its sessions say something of, and their signals."""
     items, done, lengths = len(counts.trend), 0, queries.lengths.clamp(1, SEEN_WINDOW).log()
@@ -206,12 +171,14 @@ def _blended(
         yield piece.with_entries(Entries(row, item, blended)), keys, values
 
 
-def _signals(queries: Queries, counts: Counts) -> tuple[Tensor, Tensor]:
+def _signals(queries: Queries, counts: ClickStatistics) -> tuple[Tensor, Tensor]:
     items = len(counts.trend)
     query, item, back = queries.last(SEEN_WINDOW).entries()
     recency, paired = 1 / (1 + back), (back < PAIR_WINDOW) & (item < items)
-    says = torch.stack([recency, torch.ones_like(recency)], 1) * paired[:, None]
-    says /= says.new_zeros(len(queries), 2).index_add_(0, query, says)[query].clamp(min=1e-9)
+    click_weights = torch.stack([recency, torch.ones_like(recency)], 1) * paired[:, None]
+    click_weights /= (
+        click_weights.new_zeros(len(queries), 2).index_add_(0, query, click_weights)[query].clamp(min=1e-9)
+    )
 
     source = item.clamp(max=items - 1)
     start = counts.first[source]
@@ -226,8 +193,8 @@ def _signals(queries: Queries, counts: Counts) -> tuple[Tensor, Tensor]:
         return values.new_zeros(len(keys)).index_add_(0, place[entries], values)
 
     own, others = slice(len(item)), slice(len(item), None)
-    near, after = counts.shares.index_select(0, pair).to(says.dtype).T / SHARE_UNIT
-    late, even = says.index_select(0, click).T
+    near, after = counts.shares.index_select(0, pair).to(click_weights.dtype).T / SHARE_UNIT
+    late, even = click_weights.index_select(0, click).T
     times, lately = total(torch.ones_like(recency), own), total(recency, own)
     shares = [total(share, others) * (times == 0) for share in (near * late, after * late, near * even)]
     signals = [(times > 0).to(times.dtype), *torch.stack([3 * lately, F.relu(times - 1), *shares]).log1p()]

@@ -1,9 +1,9 @@
-"""The `data.*` settings of session models."""
+"""The settings that session models share."""
 
 from dataclasses import dataclass
 
 from gpan.cleaning.config import CleaningConfig
-from gpan.core.config import setting
+from gpan.core.config import ConfigSection, TrainConfig, setting
 
 
 @dataclass(frozen=True)
@@ -20,3 +20,30 @@ class SessionDataConfig(CleaningConfig):
     def types(self) -> list[str]:
         """`view,cart`, or a config file's list, which arrives as its text."""
         return [kind for part in self.event_types.split(",") if (kind := part.strip(" []'\""))]
+
+
+@dataclass(frozen=True)
+class SoftmaxTrainConfig(TrainConfig):
+    negatives: int = setting(2048, at_least=0)
+
+
+@dataclass(frozen=True)
+class NeuralConfig(ConfigSection):
+    dim: int = setting(100, at_least=1, at_most=4096)
+    window: int = setting(30, at_least=1, at_most=512)
+    init_std: float = setting(0.05, above=0)
+    input_dropout: bool = True
+    dropout: float = setting(0.2, at_least=0, below=1)
+    cosine: float = setting(12.0, at_least=0)
+    blend: bool = True
+    repeat_unknown: bool = True
+    shortlist: bool = True
+
+
+@dataclass(frozen=True)
+class PlainConfig(NeuralConfig):
+    """As the baselines' papers have it: plain products, and no dropout unless a model says so."""
+
+    dropout: float = setting(0.0, at_least=0, below=1)
+    cosine: float = setting(0.0, at_least=0)
+    blend: bool = False

@@ -13,7 +13,7 @@ from gpan.core.scores import Entries, Scores
 Matrix = csr_array
 
 
-def holds(sessions: Queries, items: int) -> Matrix:
+def incidence_matrix(sessions: Queries, items: int) -> Matrix:
     """[sessions, items]: 1 where the session has clicked the item."""
     session, item, _ = (entries.cpu().numpy() for entries in sessions.entries())
     matrix = csr_array((np.ones(len(item)), (session, item)), shape=(len(sessions), items))
@@ -26,7 +26,9 @@ def rows_of(matrix: Matrix) -> NDArray[np.int64]:
     return np.repeat(np.arange(matrix.shape[0]), np.diff(matrix.indptr))
 
 
-def strongest(matrix: Matrix, count: int, strength: NDArray[np.floating] | None = None) -> NDArray[np.bool_]:
+def top_per_row(
+    matrix: Matrix, count: int, strength: NDArray[np.floating] | None = None
+) -> NDArray[np.bool_]:
     """Which stored entries are among their row's `count` strongest. A tie goes to the lower column."""
     strength = matrix.data if strength is None else strength
     keep = np.ones(matrix.nnz, bool)

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from gpan.core.caps import cap, last_of_each
-from gpan.core.dataset import Part, Queries, Vocabulary, fingerprint, hash_ids, scrambled
-from gpan.core.learned import Events
+from gpan.core.dataset import Queries, Split, Vocabulary, fingerprint, hash_ids, splitmix64
+from gpan.core.learned import EventKeys
 from gpan.core.sorting import by_pieces, counts_of, stable_order
 
 RUN = 6
@@ -22,7 +22,7 @@ _PER_SESSION, _PER_CLICK = ("lengths", "origin", "owners"), ("clicks", "asked", 
 
 
 @dataclass(frozen=True)
-class Examples(Part):
+class Examples(Split):
     """Prefixes of sessions, and the click after each. Unknown items are numbered past the catalogue."""
 
     prefixes: Queries
@@ -34,7 +34,7 @@ class Examples(Part):
     def __len__(self) -> int:
         return len(self.targets)
 
-    def unnamable(self, catalogue: int, repeats_unknown: bool) -> Tensor:
+    def unrankable(self, catalogue: int, repeats_unknown: bool) -> Tensor:
         """For each example, whether a model has no way to recommend its target."""
         return (self.targets >= catalogue) & ~(self.repeated & repeats_unknown)
 
@@ -112,7 +112,7 @@ class Sessions:
             return self
         return replace(self, asked=self.targets() & last_of_each(self.session_of_clicks(), limit))
 
-    def events(self, held_out_from: int) -> Events:
+    def events(self, held_out_from: int) -> EventKeys:
         """A key is from the item, its second and the item before or, without exact times, its session."""
         item, starts = hash_ids(self.ids)[self.clicks], np.cumsum(self.lengths) - self.lengths
         moments = np.arange(len(item)) if self.moments is None else self.moments
@@ -120,20 +120,20 @@ class Sessions:
         if self.timed and self.owners is None:
             before = np.roll(item, 1)
             before[starts] = 0
-            context += scrambled(before)
+            context += splitmix64(before)
         else:
             context += np.repeat(
                 np.arange(len(self), dtype=np.uint64) if self.owners is None else self.owners, self.lengths
             )
-        keys, held_out = scrambled(scrambled(context) ^ item), np.arange(len(item)) >= held_out_from
+        keys, held_out = splitmix64(splitmix64(context) ^ item), np.arange(len(item)) >= held_out_from
         neighbours = None
         if not self.timed and len(self) >= RUN:
             runs = np.lib.stride_tricks.sliding_window_view(
-                scrambled(np.add.reduceat(item, starts)), RUN
+                splitmix64(np.add.reduceat(item, starts)), RUN
             ).sum(1)
             first = np.arange(len(self)) - np.array([[0], [RUN - 1]])
             neighbours = np.repeat(runs.take(first, mode="clip"), self.lengths, axis=1)
-        return Events(
+        return EventKeys(
             keys, moments, self.timed, held_out, fingerprint(keys, self.lengths), self.timed, neighbours
         )
 

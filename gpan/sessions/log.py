@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from gpan.core.config import RunConfig
-from gpan.core.contracts import CHECK_EXAMPLES, Layout, Update
-from gpan.core.dataset import Dataset, Report, Vocabulary, fingerprint, hash_ids
+from gpan.core.dataset import DataReport, Dataset, Vocabulary, fingerprint, hash_ids
 from gpan.core.errors import InputError
-from gpan.core.learned import Events, Learned
+from gpan.core.learned import EventKeys, LearnedEvents
+from gpan.core.log import CHECK_EXAMPLES, EventGroups, UpdateData
 from gpan.sessions.config import SessionDataConfig
 from gpan.sessions.data import Examples, Sessions
 
@@ -53,13 +53,13 @@ class SessionLog:
         return self.past if self.test_is_given else self.past.joined(self.test)
 
     @cached_property
-    def events(self) -> Events:
+    def events(self) -> EventKeys:
         return self._sessions.events(held_out_from=len(self.past.clicks))
 
     @cached_property
-    def layout(self) -> Layout:
+    def groups(self) -> EventGroups:
         session = self._sessions.session_of_clicks()
-        return Layout(session, session, np.diff(session, prepend=-1) == 0)
+        return EventGroups(session, session, np.diff(session, prepend=-1) == 0)
 
     def with_test(self, train: NDArray[np.bool_], test: NDArray[np.bool_], asked: NDArray[np.int64]) -> Self:
         sessions, flags = self._sessions, np.zeros(len(train), bool)
@@ -75,7 +75,7 @@ class SessionLog:
             digest=self.fingerprint,
         )
 
-    def without_learned_test(self, learned: Learned) -> Self:
+    def without_learned_test(self, learned: LearnedEvents) -> Self:
         if not self.raw or (events := self.test.events(0)).timed != learned.timed:
             return self
         return replace(
@@ -121,7 +121,7 @@ class SessionLog:
             self._report(parts, held_out, dropped, len(items), unscored),
         )
 
-    def update(self, config: RunConfig) -> Update | None:
+    def update(self, config: RunConfig) -> UpdateData | None:
         edge = len(self.past) - self._validation_sessions(config)
         sessions = replace(self._sessions, asked=None)
         if edge == len(sessions):
@@ -134,7 +134,7 @@ class SessionLog:
         latest = sessions.cut(
             max(edge, len(sessions) - 1 - int(np.searchsorted(from_the_end, CHECK_EXAMPLES)))
         )[1]
-        return Update(
+        return UpdateData(
             examples,
             {"items": items},
             {"items": len(items), "clicks": len(train.clicks)},
@@ -152,10 +152,10 @@ class SessionLog:
 
     def _report(
         self, parts: Mapping[str, Examples], held_out: int, dropped: Counter[str], items: int, unscored: int
-    ) -> Report:
+    ) -> DataReport:
         filled = {name: part for name, part in parts.items() if part}
         repeated = {name: _share(part.repeated) for name, part in filled.items()}
-        unknown = {name: _share(part.unnamable(items, True)) for name, part in filled.items()}
+        unknown = {name: _share(part.unrankable(items, True)) for name, part in filled.items()}
         notes = {
             "validation": f"the latest {held_out:,} of {len(self.past):,} sessions" if held_out else "none",
             "repeated targets": ", ".join(f"{name} {share:.1%}" for name, share in repeated.items()),
@@ -168,7 +168,7 @@ class SessionLog:
             notes["not scored"] = (
                 f"{unscored:,} clicks, so that no one session decides a figure (data.max_share)"
             )
-        return Report(
+        return DataReport(
             task="sessions",
             source=self.name,
             fingerprint=self.fingerprint,

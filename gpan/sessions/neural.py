@@ -2,58 +2,44 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
-from typing import ClassVar, cast
+from dataclasses import replace
+from functools import partial
+from typing import Any, ClassVar, cast
 
 import torch
 from torch import Tensor
 
-from gpan.core.config import RunConfig, Section, TrainConfig, Value, setting
-from gpan.core.contracts import Scorer, Step
+from gpan.core.config import RunConfig, Value
 from gpan.core.dataset import Queries
 from gpan.core.dropout import Dropout
-from gpan.core.optimizer import Table
-from gpan.core.ranking import PIECE_SCORES, piece_rows
+from gpan.core.embedding import ItemEncoder, unit_length
+from gpan.core.model import Scorer
+from gpan.core.ranking import CHUNK_SCORES, chunk_rows
 from gpan.core.scores import Entries, Scores, Shortlist
+from gpan.core.softmax import GPU_LOGITS, Bonus, softmax_loss
 from gpan.sessions.batch import SessionBatch
-from gpan.sessions.blend import SEEN_WINDOW, Blend, NetworkScores, exam, lessons
+from gpan.sessions.blend import SEEN_WINDOW, Blend, NetworkScores
+from gpan.sessions.calibration import calibration_set
+from gpan.sessions.collate import TrainingBatch
+from gpan.sessions.config import NeuralConfig, SessionDataConfig, SoftmaxTrainConfig
 from gpan.sessions.data import Examples
-from gpan.sessions.softmax import GPU_LOGITS, Bonus, Candidates, softmax_loss
-from gpan.sessions.task import SessionModel
+from gpan.sessions.model import SessionModel
 
 ENCODE_AT_ONCE = 1024
 AROUND = (-3, -2, -1, 1, 2, 3)
 FREQUENT_CLICKS, SMALLEST_SHORTLIST = 5, 8192
 
 
-@dataclass(frozen=True)
-class SoftmaxTrainConfig(TrainConfig):
-    negatives: int = setting(2048, at_least=0)
-
-
-@dataclass(frozen=True)
-class NeuralConfig(Section):
-    dim: int = setting(100, at_least=1, at_most=4096)
-    window: int = setting(30, at_least=1, at_most=512)
-    init_std: float = setting(0.05, above=0)
-    input_dropout: bool = True
-    dropout: float = setting(0.2, at_least=0, below=1)
-    cosine: float = setting(12.0, at_least=0)
-    blend: bool = True
-    repeat_unknown: bool = True
-    shortlist: bool = True
-
-
-@dataclass(frozen=True)
-class PlainConfig(NeuralConfig):
-    """As the baselines' papers have it: plain products, and no dropout unless a model says so."""
-
-    dropout: float = setting(0.0, at_least=0, below=1)
-    cosine: float = setting(0.0, at_least=0)
-    blend: bool = False
-
-
 class NeuralSessionModel(SessionModel):
+    """A subclass supplies `encode`. Item vectors, the loss, the blend and scoring are done here."""
+
+    defaults = RunConfig("neural", NeuralConfig(), SoftmaxTrainConfig(), SessionDataConfig())
+    search_space: ClassVar[Mapping[str, Mapping[str, Any]]] = {
+        "model.dropout": {"low": 0.0, "high": 0.5},
+        "train.lr": {"low": 0.001, "high": 0.02, "log": True},
+        "train.lr_decay": {"low": 0.003, "high": 0.5, "log": True},
+        "train.l2": {"low": 0.001, "high": 0.5, "log": True},
+    }
     presets: ClassVar[Mapping[str, Mapping[str, Value]]] = {
         "recipe": {
             "model.cosine": NeuralConfig.cosine,
@@ -71,25 +57,26 @@ class NeuralSessionModel(SessionModel):
         self.window = max(shape.window, SEEN_WINDOW) if shape.blend else shape.window
         self.repeats_unknown = shape.blend and shape.repeat_unknown
         self.blend = Blend(sizes["items"], self.repeats_unknown) if shape.blend else None
-        self.negatives = cast(SoftmaxTrainConfig, config.train).negatives
         # Adam on the rows in use is not the papers' Adam: a rare item moves less, and hardly meets the L2.
-        sparse = self.negatives > 0 and config.train.optimizer != "adam"
-        self.items = Table(sizes["items"], shape.dim, shape.init_std, sparse=sparse)
-        self.inputs = None if self.tied else Table(sizes["items"], shape.dim, shape.init_std, sparse=sparse)
+        sparse = cast(SoftmaxTrainConfig, config.train).negatives > 0 and config.train.optimizer != "adam"
+        encoder = partial(
+            ItemEncoder, sizes["items"], shape.dim, shape.init_std, sparse=sparse, normalize=shape.cosine > 0
+        )
+        self.items = encoder()
+        self.inputs = None if self.tied else encoder()
         self.dropout = Dropout(shape.dropout)
 
     @abstractmethod
     def encode(self, clicks: Tensor, batch: SessionBatch) -> tuple[Tensor, Tensor | None]:
-        """[clicks, dim] -> [prefixes, dim], and [clicks] to add to the clicked items' scores, if any."""
+        """Turn the vectors of a batch's clicks, [clicks, dim], into one for each prefix, [prefixes, dim].
 
-    def observe(self, train: Examples) -> None:
-        super().observe(train)
-        self._host_lengths = train.prefixes.last(self.shape.window).lengths.cpu()
+        Also returns [clicks] amounts to add to the scores of the clicked items, or None.
+        """
+
+    def fit_statistics(self, train: Examples) -> None:
+        super().fit_statistics(train)
         if self.blend:
-            self.blend.observe(train)
-
-    def lessons(self, train: Examples) -> Tensor:
-        return lessons(train).nonzero()[:, 0].cpu() if self.blend else super().lessons(train)
+            self.blend.fit_statistics(train)
 
     @torch.no_grad()
     def initialize_items(self, train: Examples, new: Tensor) -> None:
@@ -102,35 +89,29 @@ class NeuralSessionModel(SessionModel):
         closeness = 1 / (around - at)[linked].abs()
         for table in filter(None, (self.items, self.inputs)):
             rows = table.weight
-            pulls = torch.zeros_like(rows).index_add_(0, own, _unit(rows[other]) * closeness[:, None])
-            rows[new] = 0.7 * rows[new] + _unit(pulls[new]) * rows[new].norm(dim=1, keepdim=True)
+            pulls = torch.zeros_like(rows).index_add_(0, own, unit_length(rows[other]) * closeness[:, None])
+            rows[new] = 0.7 * rows[new] + unit_length(pulls[new]) * rows[new].norm(dim=1, keepdim=True)
 
     def calibrate(self, train: Examples) -> None:
         if self.blend:
-            queries, targets = exam(train, self.sizes["items"], self.repeats_unknown)
+            queries, targets = calibration_set(train, self.sizes["items"], self.repeats_unknown)
             if queries:
                 self.blend.fit(self.network_scorer()(queries), queries, targets, train)
 
-    def forward(self, train: Examples, step: Step) -> Tensor:
-        prefixes = train.prefixes[step.examples].last(self.shape.window)
-        targets = train.targets[step.examples].long()
-        lengths = prefixes.lengths if step.on_host is None else self._host_lengths[step.on_host]
-        batch = SessionBatch.of(prefixes[step.share], lengths[step.share])
-        if not self.negatives:
-            rows = self._scaled(self.items.weight)
-            queries, bonus = self._queries(batch, self._clicks(batch, rows), batch.item)
-            return softmax_loss(queries, rows, targets[step.share], bonus, None)
-        clicked = prefixes.entries(int(lengths.sum()))[1]  # of the whole batch, on every worker
-        sample = Candidates.draw(torch.cat([clicked, targets]), self.sizes["items"], self.negatives, step.rng)
-        rows = self._scaled(self.items.take(sample.items))
-        column = sample.column(batch.item)
+    def forward(self, batch: TrainingBatch) -> Tensor:
+        prefixes, sample = batch.prefixes, batch.candidates
+        if sample is None or batch.clicked is None:
+            rows = self.items.all()
+            queries, bonus = self._queries(prefixes, self._clicks(prefixes, rows), prefixes.item)
+            return softmax_loss(queries, rows, batch.targets, bonus, None)
+        rows, column = self.items(sample.items), sample.column(prefixes.item)
         if self.inputs is None:
             clicks = rows.index_select(0, column)
         else:
-            distinct = clicked.unique()
-            clicks = self._scaled(self.inputs.take(distinct))[torch.searchsorted(distinct, batch.item)]
-        queries, bonus = self._queries(batch, clicks, column)
-        return softmax_loss(queries, rows, sample.column(targets[step.share]), bonus, sample)
+            distinct = batch.clicked.unique()
+            clicks = self.inputs(distinct)[torch.searchsorted(distinct, prefixes.item)]
+        queries, bonus = self._queries(prefixes, clicks, column)
+        return softmax_loss(queries, rows, sample.column(batch.targets), bonus, sample)
 
     def session_scorer(self) -> Scorer:
         network, blend = self.network_scorer(), self.blend
@@ -139,10 +120,10 @@ class NeuralSessionModel(SessionModel):
         return lambda queries: (piece.scores for piece in network(queries))
 
     def network_scorer(self) -> Callable[[Queries], Iterator[NetworkScores]]:
-        catalogue = self._scaled(self.items.weight.detach())
+        catalogue = self.items.all().detach()
         shortlist = Shortlist.of(self.popularity, self._shortlist_size())
         items = catalogue.index_select(0, shortlist.items) if len(shortlist.rest) else catalogue
-        rows = piece_rows(len(items), PIECE_SCORES if items.is_cpu else GPU_LOGITS)
+        rows = chunk_rows(len(items), CHUNK_SCORES if items.is_cpu else GPU_LOGITS)
 
         @torch.no_grad()
         def score(queries: Queries) -> Iterator[NetworkScores]:
@@ -172,22 +153,16 @@ class NeuralSessionModel(SessionModel):
         frequent = int((self.popularity * self.sizes["clicks"] > FREQUENT_CLICKS - 0.5).sum())
         return max(SMALLEST_SHORTLIST, 2 * frequent)
 
-    def _scaled(self, rows: Tensor) -> Tensor:
-        return _unit(rows) if self.shape.cosine else rows
-
     def _clicks(self, batch: SessionBatch, catalogue: Tensor) -> Tensor:
         if self.inputs is None:
             return catalogue.index_select(0, batch.item)
-        return self._scaled(self.inputs.weight.index_select(0, batch.item))
+        clicks: Tensor = self.inputs(batch.item)
+        return clicks
 
     def _queries(self, batch: SessionBatch, clicks: Tensor, column: Tensor) -> tuple[Tensor, Bonus | None]:
         if self.shape.input_dropout:
             clicks = self.dropout(clicks)
         vectors, extra = self.encode(clicks, batch)
         if self.shape.cosine:
-            vectors = _unit(vectors) * self.shape.cosine
+            vectors = unit_length(vectors) * self.shape.cosine
         return vectors, None if extra is None else Bonus(batch.prefix, column, extra * batch.latest)
-
-
-def _unit(rows: Tensor) -> Tensor:
-    return rows * (rows.square().sum(1, keepdim=True) + 1e-12).rsqrt()

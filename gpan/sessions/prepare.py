@@ -9,10 +9,9 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from gpan.cleaning.events import MINUTE, EventTable, is_coarse
-from gpan.cleaning.rules import Account
 from gpan.core.dataset import hash_ids
 from gpan.core.errors import InputError
+from gpan.core.event_table import MINUTE, CleaningSummary, EventTable, is_coarse
 from gpan.core.sorting import by_pieces, grouped_order, last_places, taken
 from gpan.sessions.config import SessionDataConfig
 from gpan.sessions.data import Sessions
@@ -22,7 +21,7 @@ Integers = NDArray[np.int64]
 
 
 @dataclass(frozen=True)
-class Visits:
+class Sessionized:
     """Sessions in the order of their last clicks."""
 
     sessions: Sessions
@@ -31,7 +30,7 @@ class Visits:
     note: str
 
 
-def visits(table: EventTable, idle_minutes: float) -> Visits:
+def sessionize(table: EventTable, idle_minutes: float) -> Sessionized:
     """Group the rows by `session`, or else by `user` with a cut at every longer pause.
 
     The rows must be in order of time. It uses the table up, so that its memory is free for the sessions.
@@ -56,7 +55,7 @@ def visits(table: EventTable, idle_minutes: float) -> Visits:
     clicks = taken(columns.pop("item"), rows)
     moments = taken(columns.pop("time"), rows) if timed else rows.astype(np.int64)
     columns.clear()
-    return Visits(Sessions(table.item_ids, clicks, lengths, moments=moments, timed=timed), owners, note)
+    return Sessionized(Sessions(table.item_ids, clicks, lengths, moments=moments, timed=timed), owners, note)
 
 
 def _cut_at_pauses(user: NDArray[Any], users: int, times: Integers, pause: float) -> NDArray[np.int32]:
@@ -69,10 +68,10 @@ def _cut_at_pauses(user: NDArray[Any], users: int, times: Integers, pause: float
     return session
 
 
-def prepare(tables: Sequence[EventTable], config: SessionDataConfig, account: Account) -> SessionLog:
+def prepare(tables: Sequence[EventTable], config: SessionDataConfig, summary: CleaningSummary) -> SessionLog:
     """Drop one-click sessions and set the test part aside, unless it is the second of the `tables`."""
     roles = [table.owner_role for table in tables]
-    found = [visits(table, config.idle_minutes) for table in tables]
+    found = [sessionize(table, config.idle_minutes) for table in tables]
     with ThreadPoolExecutor(1) as pool:
         digest = pool.submit(digest_of, *(own.sessions for own in found))
         parts = [_identified(own, table).without_singles() for own, table in zip(found, tables, strict=True)]
@@ -96,16 +95,16 @@ def prepare(tables: Sequence[EventTable], config: SessionDataConfig, account: Ac
         tables[0].name,
         past,
         later.capped(config.max_share),
-        {**account.notes, "sessions": f"{count:,}, {found[0].note}", "test": how},
-        {**account.dropped, SINGLE: count - len(past) - len(later)},
+        {**summary.notes, "sessions": f"{count:,}, {found[0].note}", "test": how},
+        {**summary.dropped, SINGLE: count - len(past) - len(later)},
         digest.result(),
         raw=True,
         max_share=config.max_share,
-        cleaned=account.dirt,
+        cleaned=summary.dirt,
     )
 
 
-def _identified(found: Visits, table: EventTable) -> Sessions:
+def _identified(found: Sessionized, table: EventTable) -> Sessions:
     """Without exact times, only its id tells a session that a model has learned from a new one."""
     sessions = found.sessions
     if sessions.timed and sessions.moments is not None and not is_coarse(sessions.moments):

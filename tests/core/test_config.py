@@ -1,7 +1,8 @@
 import pytest
 
-from gpan.catalog.models import MODELS, configure
+from gpan.catalog.models import configure
 from gpan.core.errors import InputError
+from tests.toys import MODELS
 
 
 @pytest.mark.parametrize(

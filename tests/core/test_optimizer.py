@@ -2,14 +2,15 @@ import pytest
 import torch
 
 from gpan.core.config import TrainConfig
-from gpan.core.group import Group
-from gpan.core.optimizer import RowAdam, Table, learning_rate
+from gpan.core.distributed_context import DistributedContext
+from gpan.core.embedding import SparseEmbedding
+from gpan.core.optimizer import RowAdam, learning_rate
 
 
 @pytest.mark.parametrize("decoupled", [True, False])
 def test_row_adam_equals_torch_adam_on_each_row_alone(decoupled):
     torch.manual_seed(0)
-    table = Table(6, 3, 1.0, sparse=True)
+    table = SparseEmbedding(6, 3, 1.0, sparse=True)
     untouched = table.weight[5].clone()
     twins = [row.clone().requires_grad_() for row in table.weight]
     fast = RowAdam(table, 0.1, decoupled=decoupled)
@@ -18,7 +19,7 @@ def test_row_adam_equals_torch_adam_on_each_row_alone(decoupled):
         rows, pull = torch.randperm(5)[:2], torch.randn(2, 3)
         (table.take(rows) - pull).square().sum().backward()
         (torch.stack([twins[row] for row in rows]) - pull).square().sum().backward()
-        fast.step(0.05, Group())
+        fast.step(0.05, DistributedContext())
         slow.step()
         slow.zero_grad()
     torch.testing.assert_close(table.weight.data, torch.stack(twins).data)

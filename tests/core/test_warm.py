@@ -1,16 +1,16 @@
 import torch
 
 from gpan.core.dataset import Vocabulary
-from gpan.core.trainer import build
-from gpan.core.warm import inherit
+from gpan.core.trainer import build_model
+from gpan.core.warm_start import warm_start
 from gpan.sessions.models.gpan import GPAN
 from tests.toys import small
 
 
 def test_rows_follow_their_ids_and_what_is_new_stays_fresh():
-    earlier = build(GPAN, small(seed=1), {"items": 3})
-    model, fresh = (build(GPAN, small(model__layers=2), {"items": 3}) for _ in range(2))
-    inherit(model, {"items": Vocabulary("cxa")}, earlier, {"items": Vocabulary("abc")})
+    earlier = build_model(GPAN, small(seed=1), {"items": 3})
+    model, fresh = (build_model(GPAN, small(model__layers=2), {"items": 3}) for _ in range(2))
+    warm_start(model, {"items": Vocabulary("cxa")}, earlier, {"items": Vocabulary("abc")})
     rows = [earlier.items.weight[2], fresh.items.weight[1], earlier.items.weight[0]]
     assert torch.equal(model.items.weight, torch.stack(rows))
     assert torch.equal(model.blocks[0].qkv.weight, earlier.blocks[0].qkv.weight)

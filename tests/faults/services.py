@@ -12,7 +12,7 @@ import boto3
 import requests
 import yaml
 
-from gpan.ops.loopback import ray_environment
+from gpan.distributed.local import ray_environment
 from tests.commands import BIN, ROOT, background, free_port, head_command, listens, until
 
 BUCKET = "your-bucket"

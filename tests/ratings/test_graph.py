@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from gpan.ratings import similar
+from gpan.ratings import similarity as similar
 from gpan.ratings.graph import Graph
 from gpan.ratings.layers import LEAK, SHRINK, Layer, Nodes
 from gpan.ratings.models.gat import Attention
@@ -72,7 +72,7 @@ def test_a_layer_never_makes_an_edges_by_dim_tensor():
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
             out = func(*args, **(kwargs or {}))
             made = out if isinstance(out, tuple) else (out,)
-            sizes.extend(t.numel() for t in made if isinstance(t, torch.Tensor) and t.layout == torch.strided)
+            sizes.extend(t.numel() for t in made if isinstance(t, torch.Tensor) and t.groups == torch.strided)
             return out
 
     layer, h = Layer(16, LEVELS, Attention(16, LEVELS)), torch.randn(80, 16, requires_grad=True)
@@ -101,7 +101,7 @@ def test_a_neighbourhood_answers_as_the_whole_graph_without_the_hidden_ratings(r
 
 
 def test_sampling_is_capped_even_and_the_same_in_any_company():
-    graph, heard = graph_of([(user, 23, 0) for user in range(23)], 24), Counter()
+    graph, aggregated = graph_of([(user, 23, 0) for user in range(23)], 24), Counter()
 
     def drawn(nodes, key):
         around = graph.around(torch.tensor(nodes), [5], torch.tensor([], dtype=torch.long), key)
@@ -111,8 +111,8 @@ def test_sampling_is_capped_even_and_the_same_in_any_company():
     for key in range(23):
         assert drawn([23], key) == drawn([4, 23, 7], key)
         assert len(set(drawn([23], key))) == 5
-        heard.update(drawn([23], key))
-    assert heard == dict.fromkeys(range(23), 5)
+        aggregated.update(drawn([23], key))
+    assert aggregated == dict.fromkeys(range(23), 5)
 
 
 def test_timing_is_the_standardised_mean_spread_and_share_of_distinct_days():
@@ -144,7 +144,7 @@ def paths_by_hand(ratings, user, item, *, own_baskets):
 def similar_of(ratings):
     user, item, level = torch.tensor(ratings).T
     start = F.pad(user.bincount(minlength=USERS).cumsum(0), (1, 0))
-    return similar.Similar(start, (item - USERS).int(), level.int(), level.float(), ITEMS)
+    return similar.ItemSimilarity(start, (item - USERS).int(), level.int(), level.float(), ITEMS)
 
 
 @given(RATINGS)

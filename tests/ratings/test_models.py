@@ -8,13 +8,12 @@ import pytest
 import torch
 from sklearn.linear_model import Ridge
 
-from gpan.catalog.models import MODELS as CATALOG
 from gpan.catalog.models import configure
+from gpan.catalog.names import MODELS as CATALOG
 from gpan.core.errors import InputError
-from gpan.core.group import Group
-from gpan.core.trainer import build, fit
-from gpan.ratings.data import RatingLog
+from gpan.core.trainer import build_model, fit
 from gpan.ratings.demo import generated
+from gpan.ratings.log import RatingLog
 from gpan.ratings.rows import DAY
 from gpan.recommender import Recommender
 from tests.ratings.toys import MODELS, log_of, settings, table, trained, triples
@@ -54,9 +53,9 @@ def test_a_loaded_model_predicts_what_was_measured(name, tmp_path):
     loaded = Recommender.load(tmp_path)
     users, items, ratings = zip(*triples(data, data.test), strict=True)
     predicted = loaded.predict([user or "new" for user in users], [item or "new" for item in items])
-    measured = recommender.model.evaluate(data.test, Group())
+    measured = recommender.model.evaluate(data.test).metrics
     assert np.sqrt(np.mean((predicted - ratings) ** 2)) == pytest.approx(measured["rmse"])
-    assert loaded.model.evaluate(data.test, Group()) == measured
+    assert loaded.model.evaluate(data.test).metrics == measured
 
 
 @every_model
@@ -128,18 +127,20 @@ def test_choosing_by_an_undefined_metric_is_refused():
     config = settings("bias")
     data = log_of(table().assign(rating=5.0)).split(config)
     with pytest.raises(InputError, match="val/auc is undefined"):
-        list(fit(build(CATALOG["bias"], config, data.sizes), data, metric="val/auc"))
+        list(fit(build_model(CATALOG["bias"], config, data.sizes), data, metric="val/auc"))
 
 
 def test_the_cut_comes_from_validation_reaches_a_refit_and_has_a_sensible_default():
     log = RatingLog.of("demo", generated())
     model, data, history = trained(configure("bias"), log)
-    chosen = model.evaluate(data.test, Group())
+    chosen = model.evaluate(data.test).metrics
     assert model.cut == history.best.metrics["val/cut"]
-    refit, *_ = trained(configure("bias", {"data.validation": 0} | model.settled(history.best.metrics)), log)
+    refit, *_ = trained(
+        configure("bias", {"data.validation": 0} | model.task.refit_overrides(history.best.metrics)), log
+    )
     assert refit.cut == model.cut
     plain, data, _ = trained(configure("bias", {"data.validation": 0}), log)
-    assert plain.evaluate(data.test, Group())["f1"] == pytest.approx(chosen["f1"], abs=0.02)
+    assert plain.evaluate(data.test).metrics["f1"] == pytest.approx(chosen["f1"], abs=0.02)
 
 
 def test_bias_is_ridge_regression():
@@ -166,8 +167,8 @@ def fixed_gat():
     data = log_of(pd.DataFrame(rows, columns=["user", "item", "rating", "time"]), order="random").split(
         config
     )
-    model = build(CATALOG["gat"], config, data.sizes).eval()
-    model.observe(data.train)
+    model = build_model(CATALOG["gat"], config, data.sizes).eval()
+    model.fit_statistics(data.train)
     for _, parameter in model.named_parameters():
         parameter.data.copy_(torch.arange(parameter.numel()).square().sin().view_as(parameter) / 5)
     return Recommender(model, data.vocabularies, {}), data.report.fingerprint

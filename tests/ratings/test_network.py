@@ -11,13 +11,13 @@ from torch import multiprocessing
 
 from gpan.catalog.models import configure
 from gpan.core.checkpoint import Checkpoint
-from gpan.core.contracts import Step
-from gpan.core.group import Group
-from gpan.core.trainer import build, fit
-from gpan.ratings.data import RatingLog
+from gpan.core.distributed_context import DistributedContext
+from gpan.core.trainer import build_model, fit
 from gpan.ratings.demo import generated
+from gpan.ratings.log import RatingLog
 from gpan.ratings.models.gat import GAT
 from tests.ratings.toys import log_of, settings, table, trained
+from tests.toys import loss_of
 
 SAMPLED = {"train__sample_above": 0, "train__neighbours": 5}
 VARIANTS = {
@@ -37,8 +37,8 @@ def test_a_training_prediction_does_not_depend_on_its_own_rating(sampled):
 
     def loss(example, rating):
         train = replace(data.train, rating=data.train.rating.index_fill(0, example, rating))
-        model.observe(train)
-        return (model(train, Step(example, slice(0, 1), np.random.default_rng(0))) / model.spread**2).item()
+        model.fit_statistics(train)
+        return (loss_of(model, train, example, slice(0, 1)) / model.spread**2).item()
 
     for example in torch.arange(0, len(data.train), 97).split(1):
         assert loss(example, 1) - 2 * loss(example, 3) + loss(example, 5) == pytest.approx(2 * 2**2, abs=1e-4)
@@ -48,20 +48,20 @@ def test_shuffled_ratings_teach_nothing():
     rows = generated()
     shuffled = replace(rows, rating=np.random.default_rng(0).permutation(rows.rating))
     model, data, history = trained(configure("gat", {"train.epochs": 4}), RatingLog.of("noise", shuffled))
-    assert model.evaluate(data.test, Group())["auc"] == pytest.approx(0.5, abs=0.03)
+    assert model.evaluate(data.test).metrics["auc"] == pytest.approx(0.5, abs=0.03)
     assert history.epochs[-1].metrics["train/loss"] > 0.95 * rows.rating.var()
 
 
 def test_a_sampled_step_touches_only_its_batch_and_a_bounded_neighbourhood():
     config = settings("gat", **SAMPLED)
     data = RatingLog.of("demo", generated()).split(config)
-    model, heard = build(GAT, config, data.sizes), []
-    model.observe(data.train)
+    model, aggregated = build_model(GAT, config, data.sizes), []
+    model.fit_statistics(data.train)
     for layer in model.layers:
-        layer.register_forward_pre_hook(lambda _, inputs: heard.append(len(inputs[1].edges.source)))
-    model(data.train, Step(torch.tensor([5, 900, 7000, 20000]), slice(0, 2), np.random.default_rng(0)))
+        layer.register_forward_pre_hook(lambda _, inputs: aggregated.append(len(inputs[1].edges.source)))
+    loss_of(model, data.train, torch.tensor([5, 900, 7000, 20000]), slice(0, 2))
     assert len(model.ids.taken[0]) <= 2 * 4
-    assert heard[1] <= 2 * 2 * 5 and heard[0] <= 2 * 2 * (1 + 5) * 2
+    assert aggregated[1] <= 2 * 2 * 5 and aggregated[0] <= 2 * 2 * (1 + 5) * 2
 
 
 @pytest.mark.parametrize("preset", [None, "paper"])
@@ -90,7 +90,7 @@ def test_each_studied_setting_acts_and_f1_is_known_by_epoch(preset, change):
 def test_a_resumed_run_ends_where_an_unbroken_one_does(variant, tmp_path):
     config = VARIANTS[variant]
     unbroken, data, _ = trained(config)
-    first, second = (build(type(unbroken), config, data.sizes) for _ in range(2))
+    first, second = (build_model(type(unbroken), config, data.sizes) for _ in range(2))
     next(fit(first, data)).save(tmp_path / "checkpoint")
     list(fit(second, data, resume=Checkpoint.load(tmp_path / "checkpoint")))
     torch.testing.assert_close(second.state_dict(), unbroken.state_dict(), atol=0, rtol=0)
@@ -108,12 +108,12 @@ def work(rank, folder):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{folder}/rendezvous", rank=rank, world_size=2)
-    torch.save(outcomes(Group(rank, 2)), folder / f"{rank}.pt")
+    torch.save(outcomes(DistributedContext(rank, 2)), folder / f"{rank}.pt")
     dist.destroy_process_group()
 
 
 def test_two_workers_end_where_one_does(tmp_path):
     multiprocessing.spawn(work, (tmp_path,), nprocs=2)
-    alone = outcomes(Group())
+    alone = outcomes(DistributedContext())
     for rank in range(2):
         torch.testing.assert_close(torch.load(tmp_path / f"{rank}.pt"), alone, atol=1e-4, rtol=1e-3)

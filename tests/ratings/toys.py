@@ -3,11 +3,11 @@
 import pandas as pd
 import torch
 
-from gpan.catalog.models import configure, model_kind
-from gpan.core.group import Group
-from gpan.core.trainer import build, fit
-from gpan.ratings.data import RatingLog
+from gpan.catalog.models import configure, model_class
+from gpan.core.distributed_context import SINGLE_PROCESS
+from gpan.core.trainer import build_model, fit
 from gpan.ratings.demo import generated
+from gpan.ratings.log import RatingLog
 from gpan.ratings.rows import DAY, Rows
 
 MODELS = ("gat", "gcn", "mf", "svd", "bias", "mean")
@@ -31,9 +31,9 @@ def settings(name, preset=None, **overrides):
     )
 
 
-def trained(config, log=None, group=Group()):  # noqa: B008 (frozen)
+def trained(config, log=None, group=SINGLE_PROCESS):
     data = (log or log_of(table())).split(config)
-    model = build(model_kind(config.name), config, data.sizes)
+    model = build_model(model_class(config.name), config, data.sizes)
     *_, last = fit(model, data, group)
     return model.eval(), data, last.history
 

@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn import functional as F
 
-from gpan.catalog.models import configure, model_kind
-from gpan.core.trainer import build
+from gpan.catalog.models import configure, model_class
+from gpan.core.trainer import build_model
 from gpan.sessions.batch import SessionBatch
 from gpan.sessions.models.fgnn import Edges
 from tests.sessions.test_gpan import ITEMS, SESSIONS, loss_of
@@ -86,7 +86,7 @@ MORE = {
 
 def random_model(twin, negatives=0):
     config = configure(twin.__name__, PLAIN | MORE.get(twin, {}) | {"train.negatives": negatives})
-    model = build(model_kind(config.name), config, {"items": ITEMS}).double()
+    model = build_model(model_class(config.name), config, {"items": ITEMS}).double()
     for layer in getattr(model, "layers", ()):
         layer.a_count.data.fill_(0.7)
     return model
@@ -119,8 +119,8 @@ LOGS = st.lists(st.lists(st.integers(0, ITEMS - 2), min_size=2, max_size=6), min
 
 def counted(name, log, overrides):
     config = configure(name, overrides)
-    model = build(model_kind(name), config, {"items": ITEMS, "clicks": sum(map(len, log))})
-    model.observe(whole(log, ITEMS))
+    model = build_model(model_class(name), config, {"items": ITEMS, "clicks": sum(map(len, log))})
+    model.fit_statistics(whole(log, ITEMS))
     return model
 
 

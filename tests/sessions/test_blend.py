@@ -6,9 +6,10 @@ import torch
 from hypothesis import given
 from sklearn.linear_model import LogisticRegression
 
-from gpan.core.group import Group
 from gpan.core.scores import Scores, Shortlist
-from gpan.sessions import blend, pairs
+from gpan.sessions import blend
+from gpan.sessions import statistics as pairs
+from gpan.sessions.calibration import gets_gradient, held_out
 from gpan.sessions.data import Sessions
 from gpan.sessions.log import SessionLog
 from tests.sessions.test_baselines import LOGS
@@ -68,7 +69,7 @@ def test_blended_scores_equal_a_count_by_hand(log, sessions):
         ):
             patch.setattr(module, name, value)
         mixer = blend.Blend(items, repeats_unknown=True)
-        mixer.observe(whole(log, items))
+        mixer.fit_statistics(whole(log, items))
         mixer.weights.copy_(weights := torch.linspace(0.3, 1.1, len(blend.PRIOR)))
         network = torch.linspace(-2, 2, len(sessions) * items).view(-1, items)
         pieces = (
@@ -86,7 +87,7 @@ def test_blended_scores_equal_a_count_by_hand(log, sessions):
 
 def test_an_item_keeps_only_its_strongest_partners(monkeypatch):
     monkeypatch.setattr(pairs, "PARTNERS", 2)
-    counts = pairs.Counts.of(whole([[0, 1], [0, 2], [0, 3], [0, 1], [0, 1], [0, 3]], 4).whole(), 4)
+    counts = pairs.ClickStatistics.of(whole([[0, 1], [0, 2], [0, 3], [0, 1], [0, 1], [0, 3]], 4).whole(), 4)
     assert counts.partner[: counts.first[1]].tolist() == [1, 3]
 
 
@@ -96,13 +97,13 @@ def test_the_fit_is_a_logistic_regression():
     lead = signals[:, 1] - signals[:, 0]
     chosen = (rng.logistic(size=400) < lead @ [1, -0.3, 2]).astype(int)
     slow = LogisticRegression(C=1 / blend.PRIOR_STRENGTH, fit_intercept=False, tol=1e-9).fit(lead, chosen)
-    fast = blend.likeliest(torch.from_numpy(signals), torch.from_numpy(chosen), torch.zeros(3))
+    fast = blend.fit_softmax_regression(torch.from_numpy(signals), torch.from_numpy(chosen), torch.zeros(3))
     assert fast.tolist() == pytest.approx(slow.coef_[0], abs=1e-3)
 
 
 def test_the_sessions_that_choose_the_weights_are_in_neither_the_gradient_nor_their_own_counts():
     config, log = small(data__validation=0), walks(900)
-    held = blend.held_out(whole(log, 300)).tolist()
+    held = held_out(whole(log, 300)).tolist()
     logs = log, [session[::-1] if out else session for session, out in zip(log, held, strict=True)]
     one, other = (trained(config, SessionLog("x", Sessions.of(own), Sessions.of([])))[0] for own in logs)
     torch.testing.assert_close(dict(one.named_parameters()), dict(other.named_parameters()), rtol=0, atol=0)
@@ -114,7 +115,7 @@ def test_the_sessions_that_choose_the_weights_are_in_neither_the_gradient_nor_th
 @given(LOGS)
 def test_whole_sessions_are_held_out_and_never_most(log):
     train = whole(log, ITEMS)
-    taught = blend.lessons(train)
+    taught = gets_gradient(train)
     assert not set(train.session[taught].tolist()) & set(train.session[~taught].tolist())
     assert taught.double().mean() >= 0.7
 
@@ -127,7 +128,7 @@ def test_items_that_only_the_latest_sessions_have_are_learned():
     found = {}
     for blended in (False, True):
         model, data, _ = trained(small(model__blend=blended, data__validation=0, train__lr=0.01), log)
-        found[blended] = model.evaluate(data.test, Group())["mrr_at_20"]
+        found[blended] = model.evaluate(data.test).metrics["mrr_at_20"]
     assert found[True] > 0.95 * found[False] > 0.3
 
 
@@ -135,6 +136,6 @@ def test_the_blend_rescues_a_network_that_has_learned_nothing():
     found = {}
     for blended in (False, True):
         model, data, _ = trained(small(model__blend=blended, train__lr=1e-9), toy_log(1200))
-        found[blended] = model.evaluate(data.test, Group())["new_mrr_at_20"]
+        found[blended] = model.evaluate(data.test).metrics["new_mrr_at_20"]
     assert found[False] < 0.1 < 0.5 < found[True]
     assert abs(model.blend.weights[0]) < 0.2

@@ -6,11 +6,12 @@ from hypothesis import strategies as st
 from torch.nn import functional as F
 
 from gpan.catalog.models import configure
-from gpan.core.contracts import Step
-from gpan.core.group import Group
+from gpan.core.distributed_context import DistributedContext
 from gpan.core.optimizer import Optimizer, RowAdam
-from gpan.core.trainer import build
+from gpan.core.task import BatchIndices
+from gpan.core.trainer import build_model
 from gpan.sessions.models.gpan import GPAN
+from tests import toys
 from tests.sessions import reference
 from tests.toys import all_scores, numbered
 
@@ -32,7 +33,7 @@ def random_model(variant, **more):
     config = configure(
         "gpan", plain | {"train.negatives": 0, "model.blend": False} | overrides | more, preset
     )
-    model = build(GPAN, config, {"items": ITEMS}).double()
+    model = build_model(GPAN, config, {"items": ITEMS}).double()
     for name, parameter in model.named_parameters():
         if name.endswith("bias"):
             parameter.data.copy_(torch.linspace(-0.3, 0.5, len(parameter)))
@@ -40,8 +41,7 @@ def random_model(variant, **more):
 
 
 def loss_of(model, sessions):
-    step = Step(torch.arange(len(sessions)), slice(None), np.random.default_rng(0))
-    return model.train()(numbered(sessions, ITEMS), step)
+    return toys.loss_of(model.train(), numbered(sessions, ITEMS), torch.arange(len(sessions)))
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -90,24 +90,24 @@ def test_a_step_never_reads_a_value_from_its_device(negatives):
     """Meta tensors have shapes and no values, so whatever would make the host wait for a GPU fails here."""
     model, meta = random_model("default", **{"train.negatives": negatives}).float(), torch.device("meta")
     train, examples = numbered([[1, 2, 1, 3], [4, 5], [6, 6, 6]], ITEMS), torch.tensor([2, 0])
-    model.observe(train)
-    step = Step(examples.to(meta), slice(None), np.random.default_rng(0), on_host=examples)
-    model.to(meta).train()(train.to(meta), step).backward()
+    model.fit_statistics(train)
+    step = BatchIndices(examples.to(meta), slice(None), np.random.default_rng(0), on_host=examples)
+    model.to(meta).train()(model.task.collator(model, train.to(meta), train)(step)).backward()
     assert model.w4.weight.grad.is_meta
     if negatives:
         rows = RowAdam(model.items, 0.1, decoupled=True)
-        rows.step(0.1, Group(device=meta))
+        rows.step(0.1, DistributedContext(device=meta))
         assert model.items.taken is None
 
 
 def test_the_papers_preset_trains_with_torchs_adam_also_when_it_samples():
     fast, slow = (random_model("paper", **{"train.negatives": 2}) for _ in range(2))
-    ours = Optimizer(fast, fast.config.train, fast.weight_decay)
+    ours = Optimizer(fast, fast.config.train, fast.config.train.l2)
     theirs = torch.optim.Adam(slow.parameters(), lr=1e-3, weight_decay=1e-5)
     for sessions in ([[1, 2, 1, 3]], [[4, 5]], [[6, 6, 0]]):
         for model in (fast, slow):
             loss_of(model, sessions).backward()
-        ours.step(1e-3, Group())
+        ours.step(1e-3, DistributedContext())
         theirs.step()
         theirs.zero_grad()
     torch.testing.assert_close(fast.state_dict(), slow.state_dict())

@@ -8,7 +8,7 @@ from gpan.catalog.data import load
 from gpan.catalog.models import configure
 from gpan.core import learned
 from gpan.core.holdout import hold_out
-from gpan.core.learned import Learned
+from gpan.core.learned import LearnedEvents
 from tests.logs import day, days
 
 CONFIG = configure("pop", {"data.validation": 0, "data.test": 0})
@@ -17,7 +17,7 @@ SECOND, START = 10**9, 1_700_000_000
 
 def unlearned(earlier, now):
     log = load(now, CONFIG)
-    return log, ~Learned.of(load(earlier, CONFIG).events, with_test=True).holds(log.events)
+    return log, ~LearnedEvents.of(load(earlier, CONFIG).events, with_test=True).holds(log.events)
 
 
 def asked(held):

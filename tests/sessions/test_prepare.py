@@ -7,11 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpan.catalog.models import configure
-from gpan.cleaning.events import EventTable
-from gpan.cleaning.rules import Account
 from gpan.core.errors import InputError
+from gpan.core.event_table import MINUTE, CleaningSummary, EventTable
 from gpan.sessions.config import SessionDataConfig
-from gpan.sessions.prepare import MINUTE, prepare, visits
+from gpan.sessions.prepare import prepare, sessionize
 
 EVENT = st.fixed_dictionaries(
     {
@@ -38,7 +37,9 @@ def events(rows):
 
 
 def prepared(rows, config, test=None, dropped=None):
-    return prepare([events(own) for own in (rows, test) if own is not None], config, Account(dropped or {}))
+    return prepare(
+        [events(own) for own in (rows, test) if own is not None], config, CleaningSummary(dropped or {})
+    )
 
 
 def spelled(sessions):
@@ -78,12 +79,12 @@ def slow_visits(rows, owner):
 )
 def test_sessions_match_a_plain_loop(rows, owner, absent):
     rows = [{key: value for key, value in row.items() if key not in absent} for row in rows]
-    assert spelled(visits(events(table(rows, owner)), 30).sessions) == slow_visits(rows, owner)
+    assert spelled(sessionize(events(table(rows, owner)), 30).sessions) == slow_visits(rows, owner)
 
 
 def test_the_pause_that_cuts_is_a_setting():
     rows = table({"who": 0, "item": list("abc"), "time": [0, 30 * MINUTE, 60 * MINUTE + 1]}, "user")
-    assert [spelled(visits(events(rows), idle).sessions) for idle in (29, 30, 31)] == [
+    assert [spelled(sessionize(events(rows), idle).sessions) for idle in (29, 30, 31)] == [
         list("abc"),
         ["ab", "c"],
         ["abc"],

@@ -6,12 +6,14 @@ import pytest
 import torch
 
 from gpan.catalog.models import configure
+from gpan.core.distributed_context import SINGLE_PROCESS
 from gpan.core.errors import TrainingError
-from gpan.core.group import Group
+from gpan.core.ranking import rank_metrics
 from gpan.sessions.data import Sessions
 from gpan.sessions.demo import demo_log
+from gpan.sessions.evaluation import rank_targets
 from gpan.sessions.log import SessionLog
-from gpan.sessions.task import SESSIONS, rank_metrics
+from gpan.sessions.task import SESSIONS
 from tests.toys import all_scores, small, toy_log, trained, walks
 
 
@@ -42,9 +44,11 @@ def test_a_sampled_model_is_ranked_against_the_whole_catalogue():
     scores, targets = all_scores(model, data.test.prefixes)[known], data.test.targets[known]
     assert scores.shape[1] == len(data.vocabularies["items"])
     ranks = 1.0 + (scores > scores.gather(1, targets[:, None])).sum(1)
-    assert torch.equal(model.rank(data.test, Group()).ranks[known], ranks.where(ranks <= 20, torch.inf))
+    assert torch.equal(
+        rank_targets(model, data.test, SINGLE_PROCESS).ranks[known], ranks.where(ranks <= 20, torch.inf)
+    )
     loss = torch.nn.functional.cross_entropy(scores, targets.long()).item()
-    assert model.evaluate(data.test, Group())["loss"] == pytest.approx(loss, rel=1e-5)
+    assert model.evaluate(data.test).metrics["loss"] == pytest.approx(loss, rel=1e-5)
 
 
 def test_equal_scores_do_no_better_than_chance():
@@ -52,24 +56,24 @@ def test_equal_scores_do_no_better_than_chance():
     hot = [[f"{i:04}", f"{i + 1:04}"] for i in range(19)]
     past = hot * 5 + [[f"{i:04}", f"{i + 1:04}"] for i in range(20, 1000)]
     model, data, _ = trained(configure("pop"), SessionLog("ties", Sessions.of(past), Sessions.of(hot)))
-    assert model.evaluate(data.test, Group())["hit_at_20"] == 1
+    assert model.evaluate(data.test).metrics["hit_at_20"] == 1
     model.popularity.fill_(0.5)
-    assert model.evaluate(data.test, Group())["hit_at_20"] <= 2 / 19
+    assert model.evaluate(data.test).metrics["hit_at_20"] <= 2 / 19
 
 
 def test_one_nan_score_fails_the_evaluation():
     model, data, _ = trained(small(train__epochs=1))
     model.items.weight.data[7, 0] = torch.nan
     with pytest.raises(TrainingError, match="NaN"):
-        model.evaluate(data.test, Group())
+        model.evaluate(data.test)
 
 
 def test_targets_that_only_the_future_has_are_misses_and_repeats_stand_apart():
     past = Sessions.of([["a", "b"], ["a", "c"], ["a", "b"]])
     test = Sessions.of([["b", "c", "b"], ["x", "x"], ["x", "a"], ["c", "y"]], last_only=True)
     model, data, _ = trained(configure("recent", {"data.validation": 0}), SessionLog("few", past, test))
-    assert model.rank(data.test, Group()).ranks.tolist() == [2, 1, 2, math.inf]
-    metrics = model.evaluate(data.test, Group())
+    assert rank_targets(model, data.test, SINGLE_PROCESS).ranks.tolist() == [2, 1, 2, math.inf]
+    metrics = model.evaluate(data.test).metrics
     assert (metrics["hit_at_20"], metrics["unknown_targets"]) == (0.75, 0.25)
     assert (metrics["repeated_mrr_at_20"], metrics["new_mrr_at_20"]) == (0.75, 0.25)
 

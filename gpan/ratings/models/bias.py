@@ -7,16 +7,16 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from gpan.core.config import RunConfig, Section, TrainConfig, setting
+from gpan.core.config import ConfigSection, RunConfig, TrainConfig, setting
 from gpan.ratings.config import RatingDataConfig
+from gpan.ratings.model import Factors, RatingModel
 from gpan.ratings.rows import Ratings
-from gpan.ratings.task import Factors, RatingModel
 
 ROUNDS = 15
 
 
 @dataclass(frozen=True)
-class BiasConfig(Section):
+class BiasConfig(ConfigSection):
     user_shrink: float = setting(4.0, at_least=0)
     item_shrink: float = setting(6.0, at_least=0)
 
@@ -29,9 +29,9 @@ class Bias(RatingModel):
         super().__init__(config, sizes)
         self.register_buffer("bias", torch.zeros(self.nodes))
 
-    def observe(self, train: Ratings) -> None:
+    def fit_statistics(self, train: Ratings) -> None:
         """Ridge regression, solved for the items and the users in turn."""
-        super().observe(train)
+        super().fit_statistics(train)
         shape, rating = cast(BiasConfig, self.config.model), self.standard(train.rating).double()
         user_count, item_count = (
             ids.bincount(minlength=self.sizes[side]).clamp(min=1) + shrink

@@ -7,11 +7,11 @@ from torch.nn import functional as F
 from gpan.core.config import RunConfig
 from gpan.ratings.config import RatingDataConfig
 from gpan.ratings.graph import Hop
-from gpan.ratings.layers import LEAK, Weighting
+from gpan.ratings.layers import LEAK, EdgeWeighting
 from gpan.ratings.network import TRAINING, GraphModel, NetworkConfig
 
 
-class Attention(Weighting):
+class Attention(EdgeWeighting):
     """softmax over j of LeakyReLU(a . [W h_i, W h_j]), with a learned term for the edge's rating."""
 
     def __init__(self, dim: int, levels: int) -> None:
@@ -30,5 +30,5 @@ class Attention(Weighting):
 class GAT(GraphModel):
     defaults = RunConfig("gat", NetworkConfig(), TRAINING, RatingDataConfig())
 
-    def weighting(self, dim: int, levels: int) -> Weighting:
+    def weighting(self, dim: int, levels: int) -> EdgeWeighting:
         return Attention(dim, levels)

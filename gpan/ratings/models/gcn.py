@@ -5,11 +5,11 @@ from torch import Tensor
 from gpan.core.config import RunConfig
 from gpan.ratings.config import RatingDataConfig
 from gpan.ratings.graph import Hop
-from gpan.ratings.layers import Weighting
+from gpan.ratings.layers import EdgeWeighting
 from gpan.ratings.network import TRAINING, GraphModel, NetworkConfig
 
 
-class ByDegree(Weighting):
+class ByDegree(EdgeWeighting):
     """1 / sqrt(degree of i * degree of j). Sampled edges are weighted up to stand for the rest."""
 
     def forward(self, h: Tensor, w: Tensor, hop: Hop, degree: Tensor) -> Tensor:
@@ -21,5 +21,5 @@ class ByDegree(Weighting):
 class GCN(GraphModel):
     defaults = RunConfig("gcn", NetworkConfig(), TRAINING, RatingDataConfig())
 
-    def weighting(self, dim: int, levels: int) -> Weighting:
+    def weighting(self, dim: int, levels: int) -> EdgeWeighting:
         return ByDegree()

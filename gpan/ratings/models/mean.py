@@ -1,12 +1,12 @@
 """The mean training rating, whoever asks about whatever."""
 
-from gpan.core.config import RunConfig, Section, TrainConfig
+from gpan.core.config import ConfigSection, RunConfig, TrainConfig
 from gpan.ratings.config import RatingDataConfig
-from gpan.ratings.task import Factors, RatingModel
+from gpan.ratings.model import Factors, RatingModel
 
 
 class Mean(RatingModel):
-    defaults = RunConfig("mean", Section(), TrainConfig(), RatingDataConfig())
+    defaults = RunConfig("mean", ConfigSection(), TrainConfig(), RatingDataConfig())
 
     def factors(self) -> Factors:
         nothing = self.mean.new_zeros(self.nodes)

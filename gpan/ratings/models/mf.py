@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from gpan.core.config import RunConfig, TrainConfig, setting
-from gpan.core.contracts import Step
-from gpan.core.optimizer import Table
+from gpan.core.embedding import ItemEncoder
+from gpan.ratings.collate import RatingBatch
 from gpan.ratings.config import RatingDataConfig
+from gpan.ratings.model import Factors
 from gpan.ratings.models.bias import Bias, BiasConfig
 from gpan.ratings.rows import Ratings
-from gpan.ratings.task import Factors
 
 INIT_STD = 0.03
 
@@ -36,21 +36,21 @@ class MF(Bias):
     def __init__(self, config: RunConfig, sizes: Mapping[str, int]) -> None:
         super().__init__(config, sizes)
         self.shape = cast(MFConfig, config.model)
-        self.table = Table(self.nodes, 1 + self.shape.dim, INIT_STD, sparse=True, holds=("users", "items"))
+        self.table = ItemEncoder(
+            self.nodes, 1 + self.shape.dim, INIT_STD, sparse=True, holds=("users", "items")
+        )
         self.table.weight[:, 0] = 0
 
-    def observe(self, train: Ratings) -> None:
-        super().observe(train)
+    def fit_statistics(self, train: Ratings) -> None:
+        super().fit_statistics(train)
         self._degree = torch.cat([train.user, train.item + self.users]).bincount(minlength=self.nodes)
 
-    def forward(self, train: Ratings, step: Step) -> Tensor:
-        ends = torch.stack([train.user[step.examples], train.item[step.examples] + self.users])
-        nodes, row = ends.unique(return_inverse=True)  # of the whole batch, on every worker
-        ends, row = ends[:, step.share], row[:, step.share]
-        rows = self.table.take(nodes).index_select(0, row.flatten()).unflatten(0, row.shape)
+    def forward(self, batch: RatingBatch) -> Tensor:
+        ends, pairs = batch.nodes[batch.pairs], batch.pairs
+        rows = self.table(batch.nodes).index_select(0, pairs.flatten()).unflatten(0, pairs.shape)
         bias, vectors = self.bias[ends] + rows[..., 0], rows[..., 1:]
         predicted = bias.sum(0) + (vectors[0] * vectors[1]).sum(1)
-        error = predicted - self.standard(train.rating[step.examples[step.share]])
+        error = predicted - self.standard(batch.ratings)
         shrink = torch.where(ends < self.users, self.shape.user_shrink, self.shape.item_shrink)
         # A node's ratings share its penalty, so that over an epoch it is paid once.
         penalty = (shrink * bias**2 + self.config.train.l2 * (vectors**2).sum(2)) / self._degree[ends]

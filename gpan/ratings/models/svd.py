@@ -13,9 +13,9 @@ from torch import Tensor
 
 from gpan.core.config import RunConfig, TrainConfig, setting
 from gpan.ratings.config import RatingDataConfig
+from gpan.ratings.model import Factors
 from gpan.ratings.models.bias import Bias, BiasConfig
 from gpan.ratings.rows import Ratings
-from gpan.ratings.task import Factors
 
 
 @dataclass(frozen=True)
@@ -32,8 +32,8 @@ class SVD(Bias):
         super().__init__(config, sizes)
         self.register_buffer("vectors", torch.zeros(self.nodes, cast(SVDConfig, config.model).dim))
 
-    def observe(self, train: Ratings) -> None:
-        super().observe(train)
+    def fit_statistics(self, train: Ratings) -> None:
+        super().fit_statistics(train)
         shape = cast(SVDConfig, self.config.model)
         left, user, item = (t.cpu().numpy() for t in (self.residuals(train).double(), train.user, train.item))
         matrix = csr_array((left, (user, item)), shape=(self.users, self.sizes["items"]))

@@ -11,9 +11,9 @@ from torch.nn import functional as F
 from gpan.core.config import RunConfig, setting
 from gpan.core.segments import grouped_softmax
 from gpan.sessions.batch import SessionBatch
-from gpan.sessions.config import SessionDataConfig
+from gpan.sessions.config import PlainConfig, SessionDataConfig, SoftmaxTrainConfig
 from gpan.sessions.graphs import node_columns, transitions
-from gpan.sessions.neural import NeuralSessionModel, PlainConfig, SoftmaxTrainConfig
+from gpan.sessions.neural import NeuralSessionModel
 
 LEAK = 0.2
 

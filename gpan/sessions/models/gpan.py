@@ -13,9 +13,9 @@ from gpan.core.dataset import Queries
 from gpan.core.dropout import Dropout
 from gpan.core.errors import InputError
 from gpan.sessions.batch import SessionBatch
-from gpan.sessions.config import SessionDataConfig
+from gpan.sessions.config import NeuralConfig, SessionDataConfig, SoftmaxTrainConfig
 from gpan.sessions.graphs import RELATIONS, SessionGraphs
-from gpan.sessions.neural import NeuralConfig, NeuralSessionModel, SoftmaxTrainConfig
+from gpan.sessions.neural import NeuralSessionModel
 
 LEAK = 0.2
 

@@ -9,11 +9,11 @@ import torch
 from scipy.sparse import csr_array
 from torch import Tensor
 
-from gpan.core.config import RunConfig, Section, TrainConfig, setting
-from gpan.core.contracts import Scorer
+from gpan.core.config import ConfigSection, RunConfig, TrainConfig, setting
 from gpan.core.dataset import Queries
+from gpan.core.model import Scorer
 from gpan.sessions.config import SessionDataConfig
-from gpan.sessions.counting import Matrix, above_popularity, holds, only, rows_of, strongest
+from gpan.sessions.counting import Matrix, above_popularity, incidence_matrix, only, rows_of, top_per_row
 from gpan.sessions.data import Examples
 from gpan.sessions.models.pop import Pop
 
@@ -21,7 +21,7 @@ ITEMS_AT_ONCE = 1024
 
 
 @dataclass(frozen=True)
-class ItemKNNConfig(Section):
+class ItemKNNConfig(ConfigSection):
     neighbours: int = setting(100, at_least=1, at_most=1000)
     shrink: float = setting(20.0, at_least=0)
     damping: float = setting(0.5, at_least=0, at_most=1)
@@ -40,17 +40,17 @@ class ItemKNN(Pop):
         self.register_buffer("similarity", torch.zeros(sizes["items"], self.shape.neighbours))
         self.register_buffer("neighbour", torch.zeros_like(self.similarity, dtype=torch.int32))
 
-    def observe(self, train: Examples) -> None:
+    def fit_statistics(self, train: Examples) -> None:
         """Shared sessions, over a geometric mean of the two items' own sessions plus `shrink`."""
-        super().observe(train)
-        sessions = holds(train.whole(), self.sizes["items"])
+        super().fit_statistics(train)
+        sessions = incidence_matrix(train.whole(), self.sizes["items"])
         by_item, support = sessions.T.tocsr(), sessions.sum(0) + self.shape.shrink
         for first in range(0, len(support), ITEMS_AT_ONCE):
             shared = by_item[first : first + ITEMS_AT_ONCE] @ sessions
             item, other = rows_of(shared) + first, shared.indices
             shared.data /= support[item] ** (1 - self.shape.damping) * support[other] ** self.shape.damping
             shared = only(shared, item != other)
-            best = only(shared, strongest(shared, self.shape.neighbours))
+            best = only(shared, top_per_row(shared, self.shape.neighbours))
             places = rows_of(best) + first, np.arange(best.nnz) - best.indptr[rows_of(best)]
             self.neighbour[places] = torch.from_numpy(best.indices).to(self.neighbour)
             self.similarity[places] = torch.from_numpy(best.data).to(self.similarity)

@@ -2,24 +2,24 @@
 
 from collections.abc import Iterator
 
-from gpan.core.config import RunConfig, Section, TrainConfig
-from gpan.core.contracts import Scorer
+from gpan.core.config import ConfigSection, RunConfig, TrainConfig
 from gpan.core.dataset import Queries
-from gpan.core.ranking import piece_rows
+from gpan.core.model import Scorer
+from gpan.core.ranking import chunk_rows
 from gpan.core.scores import Scores, Shortlist
 from gpan.sessions.config import SessionDataConfig
-from gpan.sessions.task import SessionModel
+from gpan.sessions.model import SessionModel
 
 SHORTLIST = 256
 """It changes no list, since the rest of the catalogue follows in order of popularity too."""
 
 
 class Pop(SessionModel):
-    defaults = RunConfig("pop", Section(), TrainConfig(), SessionDataConfig())
+    defaults = RunConfig("pop", ConfigSection(), TrainConfig(), SessionDataConfig())
 
     def session_scorer(self) -> Scorer:
         shortlist = Shortlist.of(self.popularity, SHORTLIST)
-        popularity, rows = self.popularity[shortlist.items], piece_rows(8 * SHORTLIST)
+        popularity, rows = self.popularity[shortlist.items], chunk_rows(8 * SHORTLIST)
 
         def score(queries: Queries) -> Iterator[Scores]:
             for start in range(0, len(queries), rows):

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import cast
 
-from gpan.core.config import RunConfig, Section, TrainConfig
-from gpan.core.contracts import Scorer
+from gpan.core.config import ConfigSection, RunConfig, TrainConfig
 from gpan.core.dataset import Queries
+from gpan.core.model import Scorer
 from gpan.core.scores import Entries, Scores, pair_keys, pairs_of
 from gpan.sessions.config import SessionDataConfig
 from gpan.sessions.models.pop import Pop
@@ -15,7 +15,7 @@ WINDOW = 200
 
 
 @dataclass(frozen=True)
-class RecentConfig(Section):
+class RecentConfig(ConfigSection):
     repeat_unknown: bool = True
 
 

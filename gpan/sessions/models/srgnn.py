@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from gpan.core.config import RunConfig, setting
 from gpan.sessions.batch import SessionBatch
-from gpan.sessions.config import SessionDataConfig
+from gpan.sessions.config import PlainConfig, SessionDataConfig, SoftmaxTrainConfig
 from gpan.sessions.graphs import node_columns, transitions
-from gpan.sessions.neural import NeuralSessionModel, PlainConfig, SoftmaxTrainConfig
+from gpan.sessions.neural import NeuralSessionModel
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from gpan.core.config import RunConfig
 from gpan.sessions.batch import SessionBatch
-from gpan.sessions.config import SessionDataConfig
-from gpan.sessions.neural import NeuralSessionModel, PlainConfig, SoftmaxTrainConfig
+from gpan.sessions.config import PlainConfig, SessionDataConfig, SoftmaxTrainConfig
+from gpan.sessions.neural import NeuralSessionModel
 
 
 class STAMP(NeuralSessionModel):

@@ -9,17 +9,17 @@ import torch
 from scipy.sparse import csr_array
 from torch import Tensor
 
-from gpan.core.config import RunConfig, Section, TrainConfig, setting
-from gpan.core.contracts import Scorer
+from gpan.core.config import ConfigSection, RunConfig, TrainConfig, setting
 from gpan.core.dataset import Queries
+from gpan.core.model import Scorer
 from gpan.sessions.config import SessionDataConfig
-from gpan.sessions.counting import Matrix, above_popularity, holds, only, rows_of, strongest
+from gpan.sessions.counting import Matrix, above_popularity, incidence_matrix, only, rows_of, top_per_row
 from gpan.sessions.data import Examples
 from gpan.sessions.models.pop import Pop
 
 
 @dataclass(frozen=True)
-class VSKNNConfig(Section):
+class VSKNNConfig(ConfigSection):
     neighbours: int = setting(100, at_least=1)
     sample: int = setting(1000, at_least=1)
     window: int = setting(30, at_least=1, at_most=50)
@@ -38,9 +38,9 @@ class VSKNN(Pop):
         self.window = self.shape.window
         self.register_buffer("clicks", torch.full((2, sizes["clicks"]), -1, dtype=torch.int32))
 
-    def observe(self, train: Examples) -> None:
-        super().observe(train)
-        found = holds(train.whole(), self.sizes["items"])
+    def fit_statistics(self, train: Examples) -> None:
+        super().fit_statistics(train)
+        found = incidence_matrix(train.whole(), self.sizes["items"])
         entries = np.stack([found.shape[0] - 1 - rows_of(found), found.indices])
         self.clicks[:, : found.nnz] = torch.from_numpy(entries)
 
@@ -51,7 +51,7 @@ class VSKNN(Pop):
         by_item = sessions.T.tocsr()
         rarity = np.log(1 + sessions.shape[0] / np.diff(by_item.indptr).clip(min=1)) ** shape.idf
         # A session among the latest that share any item is also among the latest of each item it shares.
-        by_item = only(by_item, strongest(by_item, shape.sample))
+        by_item = only(by_item, top_per_row(by_item, shape.sample))
 
         def votes(queries: Queries) -> Matrix:
             query, item, back = (entries.cpu().numpy() for entries in queries.last(shape.window).entries())
@@ -61,8 +61,8 @@ class VSKNN(Pop):
             # One product gives two sums over the shared items: of their weights, which rise with their
             # position, and of 2 ** -back, whose exponent tells how far back the latest of them is.
             both = csr_array((length - back + 1j * 0.5**back, where), shape=(len(queries), items)) @ by_item
-            both = only(both, strongest(both, shape.sample, np.zeros(both.nnz)))
-            both = only(both, strongest(both, shape.neighbours, both.data.real))
+            both = only(both, top_per_row(both, shape.sample, np.zeros(both.nnz)))
+            both = only(both, top_per_row(both, shape.neighbours, both.data.real))
             similarity = both.data.real / np.bincount(where[0], length - back)[rows_of(both)]
             weights = similarity / (2.0 - np.frexp(both.data.imag)[1]) ** shape.decay
             scores: Matrix = csr_array((weights, both.indices, both.indptr), shape=both.shape) @ sessions

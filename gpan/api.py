@@ -1,0 +1,343 @@
+"""Every command as a function. Each imports its work when it is called, so that importing gpan is instant.
+
+Keywords are named after the command's flags, with `overrides={KEY: VALUE}` for `--set`. `progress` is shown
+in a notebook or on a terminal, unless it is set to True or False.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import fields
+from functools import partial, wraps
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
+
+from gpan.core.errors import InputError, unknown
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from gpan.catalog.data import Data
+    from gpan.core.dataset import DataReport
+    from gpan.core.ids import Columns
+    from gpan.core.model import Model
+    from gpan.locations import Location
+    from gpan.recommender import Recommender
+    from gpan.workflows.request import Request
+    from gpan.workflows.result import Result
+    from gpan.workflows.retrain.manual import ChampionChange
+    from gpan.workflows.retrain.policy import Decision
+    from gpan.workflows.study.workflow import StudyResult
+
+    ModelSpec = str | type[Model[Any]]
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def _command(function: Callable[P, T]) -> Callable[P, T]:
+    """Turn a keyword that `function` lacks into an InputError that says how to give a setting."""
+    known = inspect.signature(function).parameters
+
+    @wraps(function)
+    def checked(*arguments: P.args, **keywords: P.kwargs) -> T:
+        for key in sorted(keywords.keys() - known.keys()):
+            hint = " A setting is given as in overrides={'train.epochs': 5}." * ("overrides" in known)
+            raise InputError(f"{unknown(f'gpan.{function.__name__} keyword', key, known)}{hint}")
+        return function(*arguments, **keywords)
+
+    return checked
+
+
+@_command
+def load(ref: Location) -> Recommender:
+    """Open a saved folder or its URL, the model of an MLflow run id, or `models:/NAME@champion`."""
+    from gpan.serving.loading import load_recommender
+
+    return load_recommender(ref)
+
+
+@_command
+def data(
+    data: Data = "demo",
+    *,
+    task: str | None = None,
+    test: Data | None = None,
+    columns: Columns = None,
+    overrides: Mapping[str, object] | None = None,
+) -> DataReport:
+    """Read `data` (a name, a path, a URL or a DataFrame), and report what was dropped and how it is split."""
+    from gpan.catalog.data import infer_task
+    from gpan.catalog.names import MAIN_MODEL
+    from gpan.core.ids import columns_text
+
+    request = _request(locals(), MAIN_MODEL[infer_task(data, columns_text(columns), task)])
+    config = request.run_config()
+    return request.source(config).split(config).report
+
+
+@_command
+def train(
+    model: ModelSpec,
+    data: Data = "demo",
+    *,
+    test: Data | None = None,
+    columns: Columns = None,
+    overrides: Mapping[str, object] | None = None,
+    config: Location | None = None,
+    preset: str | None = None,
+    seed: int | None = None,
+    metric: str | None = None,
+    workers: int = 1,
+    cpus: float | None = None,
+    gpus: float | None = None,
+    name: str | None = None,
+    out: Location | None = None,
+    storage: Location | None = None,
+    progress: bool | None = None,
+) -> Result:
+    """Train one model, test it, bring it up to the end of the log, and save it.
+
+    `model` is a name such as "gpan" or "gat", a class of your own, or its "package.module:Class".
+    `gpan.load(result.model)` opens what was saved.
+    """
+    from gpan.workflows.console import showing_progress
+    from gpan.workflows.train import train as run
+
+    request = _request(locals(), model)
+    with showing_progress(progress) as shown:
+        return run(request, shown)
+
+
+@_command
+def tune(
+    model: ModelSpec,
+    data: Data = "demo",
+    *,
+    test: Data | None = None,
+    columns: Columns = None,
+    trials: int | None = None,
+    time_budget: str | float | None = None,
+    space: Location | Mapping[str, Any] | None = None,
+    parallel: int | None = None,
+    overrides: Mapping[str, object] | None = None,
+    config: Location | None = None,
+    preset: str | None = None,
+    seed: int | None = None,
+    metric: str | None = None,
+    workers: int = 1,
+    cpus: float | None = None,
+    gpus: float | None = None,
+    name: str | None = None,
+    out: Location | None = None,
+    storage: Location | None = None,
+    progress: bool | None = None,
+) -> Result:
+    """Search settings on validation, then refit the winner, test it once and save it.
+
+    `space` is a search space file, or a dict such as the one that `gpan.space(model)` returns.
+    """
+    from gpan.workflows.console import showing_progress
+    from gpan.workflows.request import SearchOptions
+    from gpan.workflows.tune.workflow import tune as run
+
+    request = _request(locals(), model)
+    with showing_progress(progress) as shown:
+        return run(request, SearchOptions(trials, time_budget, space, parallel), shown)
+
+
+@_command
+def space(model: ModelSpec) -> dict[str, Any]:
+    """The search space that `tune` uses for `model`, to edit and pass back as `space`."""
+    from gpan.catalog.models import model_name
+    from gpan.workflows.tune.default_space import space_entries
+
+    return space_entries(None, model_name(model))
+
+
+@_command
+def study(
+    study: str,
+    data: Data = "demo",
+    *,
+    task: str | None = None,
+    test: Data | None = None,
+    columns: Columns = None,
+    models: Sequence[ModelSpec] = (),
+    seeds: int = 1,
+    only: Sequence[ModelSpec] | None = None,
+    parallel: int | None = None,
+    overrides: Mapping[str, object] | None = None,
+    config: Location | None = None,
+    preset: str | None = None,
+    seed: int | None = None,
+    metric: str | None = None,
+    workers: int = 1,
+    cpus: float | None = None,
+    gpus: float | None = None,
+    name: str | None = None,
+    out: Location | None = None,
+    storage: Location | None = None,
+    progress: bool | None = None,
+) -> StudyResult:
+    """Run one of the papers' experiments on `data`, and write its report.
+
+    `models` are classes of your own that join the `baselines` study. `only` picks the variants to run now.
+    """
+    from gpan.catalog.models import model_name
+    from gpan.catalog.plugins import is_import_path
+    from gpan.core.ids import columns_text
+    from gpan.workflows.console import showing_progress
+    from gpan.workflows.study.workflow import StudyScope, choose
+    from gpan.workflows.study.workflow import study as run
+
+    picked = None if only is None else [model_name(variant) for variant in _as_list(only)]
+    own = [*map(model_name, _as_list(models)), *filter(is_import_path, picked or ())]
+    design = choose(study, task, data, columns_text(columns), own)
+    request = _request(locals(), design.model)
+    with showing_progress(progress) as shown:
+        return run(design, request, StudyScope(seeds, picked, parallel), shown)
+
+
+@_command
+def evaluate(
+    ref: Location,
+    data: Data = "demo",
+    *,
+    test: Data | None = None,
+    columns: Columns = None,
+    progress: bool | None = None,
+) -> Result:
+    """Test a saved model, beside the baselines, on the events of `data` that it has not learned."""
+    from gpan.core.ids import columns_text
+    from gpan.workflows.console import showing_progress
+    from gpan.workflows.evaluate import evaluate as run
+
+    with showing_progress(progress) as shown:
+        return run(ref, data, test, columns_text(columns), shown)
+
+
+@_command
+def recommend(
+    ref: Location,
+    queries: Iterable[Any] | pd.DataFrame,
+    k: int = 20,
+    *,
+    exclude_seen: bool | None = None,
+    allow: Iterable[Any] | None = None,
+    exclude: Iterable[Any] | None = None,
+    columns: Columns = None,
+) -> pd.DataFrame:
+    """Open a saved model and call its `recommend`. To ask more than once, keep the model from `load`."""
+    return load(ref).recommend(
+        queries, k, exclude_seen=exclude_seen, allow=allow, exclude=exclude, columns=columns
+    )
+
+
+@_command
+def recommend_file(
+    ref: Location,
+    input: Location,
+    output: Location,
+    k: int = 20,
+    *,
+    exclude_seen: bool | None = None,
+    allow: Iterable[Any] | None = None,
+    exclude: Iterable[Any] | None = None,
+    columns: Columns = None,
+    progress: bool | None = None,
+) -> int:
+    """Write the best `k` items for each session or user in the file `input`. Returns the number of rows."""
+    from gpan.serving import bulk
+    from gpan.workflows.console import showing_progress
+
+    with showing_progress(progress) as shown:
+        return bulk.recommend_file(
+            load(ref),
+            str(input),
+            output,
+            k=k,
+            exclude_seen=exclude_seen,
+            allow=allow,
+            exclude=exclude,
+            columns=columns,
+            on_progress=partial(shown.advance, "Recommending"),
+            on_note=shown.say,
+        )
+
+
+@_command
+def retrain(
+    name: str,
+    data: Data = "demo",
+    *,
+    model: ModelSpec | None = None,
+    columns: Columns = None,
+    window: str | None = None,
+    holdout: int | None = None,
+    margin: float | None = None,
+    warm: bool | None = None,
+    accept_change: bool = False,
+    max_age: str | None = None,
+    trials: int | None = None,
+    time_budget: str | float | None = None,
+    space: Location | Mapping[str, Any] | None = None,
+    parallel: int | None = None,
+    overrides: Mapping[str, object] | None = None,
+    config: Location | None = None,
+    preset: str | None = None,
+    seed: int | None = None,
+    workers: int = 1,
+    cpus: float | None = None,
+    gpus: float | None = None,
+    storage: Location | None = None,
+    progress: bool | None = None,
+) -> Decision:
+    """Train a challenger on the latest data, and make it the champion of `name` if it passes the gate.
+
+    Keeping the champion is no error: the result's `decision` says why. Any of `trials`, `time_budget`,
+    `space` and `parallel` starts a search.
+    """
+    from gpan.workflows.console import showing_progress
+    from gpan.workflows.request import SearchOptions
+    from gpan.workflows.retrain.policy import RetrainPolicy
+    from gpan.workflows.retrain.workflow import retrain as run
+
+    request = _request(locals() | {"name": None}, model or "")
+    search = SearchOptions(trials, time_budget, space, parallel)
+    policy = RetrainPolicy(window, holdout, margin, warm, accept_change, max_age)
+    with showing_progress(progress) as shown:
+        return run(name, request, search if search != SearchOptions() else None, policy, shown)
+
+
+@_command
+def rollback(name: str) -> ChampionChange:
+    """Give the champion alias back to the version that had it before, and hold it there until `promote`."""
+    from gpan.workflows.retrain import manual
+
+    return manual.rollback(name)
+
+
+@_command
+def promote(name: str, version: int | None = None) -> ChampionChange:
+    """Make a version the champion (by default the newest that passed the gate), and lift any hold."""
+    from gpan.workflows.retrain import manual
+
+    return manual.promote(name, version)
+
+
+def _request(arguments: Mapping[str, Any], model: ModelSpec) -> Request:
+    """The Request that a command's `arguments` make."""
+    from gpan.catalog.models import model_name
+    from gpan.core.ids import columns_text
+    from gpan.workflows.request import Request
+
+    given = {f.name: arguments[f.name] for f in fields(Request) if arguments.get(f.name) is not None}
+    given |= {"model": model_name(model), "columns": columns_text(given.get("columns"))}
+    return Request(**given)
+
+
+def _as_list(models: Sequence[ModelSpec] | ModelSpec) -> Sequence[ModelSpec]:
+    if isinstance(models, str):
+        return [name.strip() for name in models.split(",")]
+    return [models] if isinstance(models, type) else models

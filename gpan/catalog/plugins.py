@@ -1,0 +1,111 @@
+"""Users' own model classes, named `package.module:Class`, and the rule for when they may be imported.
+
+A stored model names its class, and must not be able to run code by doing so. Its class is used only if
+the user has named it before under this GPAN_HOME or lists it in GPAN_MODELS, an installed package offers it
+as a `gpan.models` entry point, or its module is already imported.
+"""
+
+import hashlib
+import inspect
+import os
+import re
+import sys
+from contextlib import suppress
+from importlib import import_module, metadata
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from gpan.core.errors import InputError, describe_error
+from gpan.core.files import home, replacing
+from gpan.core.model import Model
+
+ENTRY_POINTS, TRUSTED = "gpan.models", "GPAN_MODELS"
+_registered: dict[str, type[Model[Any]]] = {}
+
+
+def is_import_path(name: str) -> bool:
+    return ":" in name
+
+
+def import_path(model: object) -> str:
+    if not isinstance(model, type):
+        raise InputError(f"A model is a name or a class, not a {type(model).__name__}.")
+    return f"{model.__module__}:{model.__qualname__}"
+
+
+def register(model: str | type[Model[Any]]) -> str:
+    """Import a class that the user names, and remember that they did. Returns its import path."""
+    found = _checked(_import(model), model) if isinstance(model, str) else _checked(model, import_path(model))
+    name = import_path(found)
+    _registered[name] = found
+    if source := source_of(found):
+        with suppress(OSError), replacing(_record(name)) as scratch:
+            scratch.write_text(str(source))
+    return name
+
+
+def trusted_class(name: str) -> type[Model[Any]]:
+    """The class that a stored model, run or champion names, if the rule above allows it."""
+    if name in _registered:
+        return _registered[name]
+    module, _, attribute = name.partition(":")
+    # Not getattr, which some modules answer by importing more.
+    if module in sys.modules and attribute in vars(sys.modules[module]):
+        return _checked(vars(sys.modules[module])[attribute], name)
+    listed = [entry.strip() for entry in os.environ.get(TRUSTED, "").split(",")]
+    installed = [entry.value for entry in metadata.entry_points(group=ENTRY_POINTS)]
+    if name in listed + installed or _named_before(name):
+        return _checked(_import(name), name)
+    raise InputError(
+        f"This model's class is {name}, and opening a model does not import code that you have not asked "
+        f"for. If you trust it, import it first, or set {TRUSTED}={name}."
+    )
+
+
+def source_of(model: type) -> Path | None:
+    """The top-level package or module that holds a class. None for one from a script or a notebook."""
+    module = sys.modules.get(model.__module__)
+    if model.__module__ == "__main__" or not (file := getattr(module, "__file__", None)):
+        return None
+    path, depth = Path(file).resolve(), model.__module__.count(".")
+    depth += path.name == "__init__.py"
+    return path.parents[depth - 1] if depth else path
+
+
+def _named_before(name: str) -> bool:
+    """Whether the user has named it, and importing it would find the same files. Makes them importable."""
+    if not _record(name).is_file():
+        return False
+    source = Path(_record(name).read_text())
+    if spec := find_spec(re.split("[.:]", name)[0]):
+        places = [spec.origin, *(spec.submodule_search_locations or ())]
+        return any(place and Path(place).resolve() == source for place in places)
+    if source.exists():
+        sys.path.append(str(source.parent))
+    return source.exists()
+
+
+def _record(name: str) -> Path:
+    return home() / "trusted-models" / hashlib.sha256(name.encode()).hexdigest()[:32]
+
+
+def _import(name: str) -> object:
+    module, _, attribute = name.partition(":")
+    if not all(part.isidentifier() for part in [*module.split("."), attribute]):
+        raise InputError(f"{name!r} is no import path. Write package.module:Class, as in shop.models:Mine.")
+    if not find_spec(module.partition(".")[0]):
+        sys.path.append(str(Path.cwd()))  # `python` looks there by itself, and a console script does not
+    try:
+        return getattr(import_module(module), attribute)
+    except Exception as error:  # it runs the user's code
+        raise InputError(f"Cannot import the model {name}: {describe_error(error)}.") from error
+
+
+def _checked(found: object, name: str) -> type[Model[Any]]:
+    if not (isinstance(found, type) and issubclass(found, Model)):
+        raise InputError(f"{name} is no model. Subclass a class of gpan.models, such as NeuralSessionModel.")
+    missing = [member for member in ("task", "defaults") if not hasattr(found, member)]
+    if inspect.isabstract(found) or missing:
+        raise InputError(f"{name} must define {', '.join([*sorted(found.__abstractmethods__), *missing])}.")
+    return found

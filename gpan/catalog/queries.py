@@ -1,0 +1,39 @@
+"""Reads the sessions or users to recommend for, from a file or a DataFrame of events."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, cast
+
+import numpy as np
+import pandas as pd
+
+from gpan.catalog.tables import event_table, strictness
+from gpan.cleaning.config import CleaningConfig
+from gpan.core.config import RunConfig
+from gpan.core.task import TableQueries, Task
+from gpan.ingest.events import Data, read_events, source_name
+
+
+def read_queries(
+    data: Data, task: Task[Any, Any], config: RunConfig, columns: str | None, on_note: Callable[[str], None]
+) -> TableQueries:
+    """`on_note` is told of rows that are dropped."""
+    settings = cast(CleaningConfig, config.data)
+    types = task.event_types(settings)
+    events = read_events(data, task.query_columns, columns, types=types, cached=False, **strictness(settings))
+    for reason, rows in events.dropped.items():
+        on_note(f"Dropped as {reason}, {rows:,} rows: {events.notes[reason]}.")
+    queries = task.queries_in(event_table(source_name(data), events), settings)
+    label = events.labels.get(str(queries.owners.name))
+    if isinstance(data, pd.DataFrame) and label in data.columns:
+        return replace(queries, owners=_as_in_frame(queries.owners, data[label]))
+    return queries
+
+
+def _as_in_frame(ids: "pd.Index[Any]", column: "pd.Series[Any]") -> "pd.Index[Any]":
+    """The ids as the user's `column` has them, in value and type, so that the two can be joined."""
+    distinct = column.dropna().drop_duplicates()
+    texts = distinct.astype("str").str.strip()
+    texts = texts.str.removesuffix(".0") if distinct.dtype.kind == "f" else texts
+    places = pd.Index(texts).get_indexer(ids) if texts.is_unique else np.array([-1])
+    return ids if (places < 0).any() else pd.Index(distinct.iloc[places], name=ids.name)

@@ -1,0 +1,139 @@
+"""Results, on standard output."""
+
+import json
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from gpan.core.metrics import metric_label
+from gpan.core.redaction import printable
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from gpan.core.dataset import DataReport
+    from gpan.workflows.result import Result
+    from gpan.workflows.retrain.policy import Decision
+    from gpan.workflows.study.workflow import StudyResult
+
+LEADERBOARD_ROWS = 15
+
+
+def print_json(content: dict[str, Any]) -> None:
+    print(json.dumps(content, allow_nan=False))
+
+
+def print_report(report: "DataReport") -> None:
+    rows = [("data", report.source), ("task", report.task), ("fingerprint", report.fingerprint)]
+    rows += [("rows", f"{report.rows:,}"), ("items", f"{report.items:,}")]
+    rows += [("dropped", f"{count:,}: {reason}") for reason, count in report.dropped.items()]
+    rows += [("examples", ", ".join(f"{count:,} {name}" for name, count in report.examples.items()))]
+    _print_pairs([*rows, *report.notes.items()])
+
+
+def print_result(result: "Result") -> None:
+    if result.trials:
+        names = [name for name in result.trials[0] if name not in ("run_id", "error", "seconds")]
+        shown = result.trials[:LEADERBOARD_ROWS]
+        title = "Leaderboard" + f" (the best {len(shown)} of {len(result.trials)})" * (shown != result.trials)
+        cells = [[_cell(row[n], ".4f" if n.startswith("val/") else ".3g") for n in names] for row in shown]
+        _print_table(title, list(map(metric_label, names)), cells)
+    print_scores(result)
+    winner = [("Config", result.winner)] if result.winner else []
+    print()
+    _print_pairs(
+        [
+            ("Run", f"{result.name} ({result.run_id}), {result.seconds:.0f} s"),
+            ("Model", result.model),
+            *winner,
+            ("Use it", f"gpan recommend {result.run_id} ID..."),
+            ("Compare", "gpan ui"),
+        ]
+    )
+
+
+def print_scores(result: "Result") -> None:
+    from gpan.catalog.models import model_class
+
+    model = str(result.config["model"])
+    headline = model_class(model).task.headline
+    rows = {model: result.metrics} | {name: m for name, m in result.baselines.items() if name != model}
+    for part, title in (("val", "Validation"), ("test", "Test")):
+        if names := [name for name in headline if f"{part}/{name}" in result.metrics]:
+            cells = [[who, *(_cell(m.get(f"{part}/{n}"), ".4f") for n in names)] for who, m in rows.items()]
+            _print_table(title, ["model", *(metric_label(name) for name in names)], cells)
+    if share := result.metrics.get("test/unknown_targets"):
+        print(f"{share:.1%} of the test targets are unknown to the model, and count as misses.")
+    if result.figures:
+        print(result.figures)
+
+
+def print_study(result: "StudyResult") -> None:
+    from gpan.experiments.tables import sections
+
+    for section in sections(result.design, result.rows, result.baselines):
+        _print_table(section.title, list(section.cells.columns), section.cells.to_numpy().tolist())
+    print()
+    _print_pairs(
+        [
+            ("Run", f"{result.name} ({result.run_id}), {result.seconds:.0f} s"),
+            ("Report", result.report),
+            ("Compare", "gpan ui"),
+        ]
+    )
+
+
+def print_decision(name: str, decision: "Decision") -> None:
+    age = decision.data_age_seconds
+    pairs = [
+        (
+            "Decision",
+            f"promoted version {decision.version}"
+            if decision.promoted
+            else f"promoted nothing ({decision.decision})",
+        ),
+        ("Reason", decision.reason),
+        (
+            "Champion",
+            f"version {decision.champion}: models:/{name}@champion" if decision.champion else "none",
+        ),
+        ("Lag", decision.lag and f"the champion is {decision.lag} behind the log"),
+        ("Data age", age is not None and f"its last event was {age / 3600:,.1f} hours ago"),
+        ("Run", decision.run_id),
+    ]
+    _print_pairs([(label, value) for label, value in pairs if value])
+
+
+def print_answer(answer: "pd.DataFrame") -> None:
+    if answer.empty:
+        print("The filters leave no item.")
+        return
+    rows = zip(answer["rank"], answer["item"], answer["score"], strict=True)
+    _print_table("Recommendations", ["rank", "item", "score"], [[str(r), i, f"{s:.4f}"] for r, i, s in rows])
+    if answer["fallback"].any():
+        print("Fallback: the model knows none of the ids given, so this list is the same for everyone.")
+
+
+def _cell(value: object, floats: str) -> str:
+    return "-" if value is None else format(value, floats if isinstance(value, float) else "")
+
+
+def _print_pairs(pairs: Sequence[tuple[str, str]]) -> None:
+    width = max(len(name) for name, _ in pairs)
+    for name, value in pairs:
+        print(f"{name:<{width}}  {printable(value)}")
+
+
+def _print_table(title: str, names: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for name in names:
+        table.add_column(name, justify="left" if name in ("model", "variant", "item", "outcome") else "right")
+    for row in rows:
+        table.add_row(*map(printable, row))
+    # Wide enough never to cut a figure or an id short; ids are not markup.
+    console = Console(width=10_000, markup=False, highlight=False, emoji=False)
+    console.print(f"\n{title}", style="bold")
+    console.print(table)

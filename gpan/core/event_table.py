@@ -1,0 +1,105 @@
+"""A log's rows as the cleaning rules read them, and what a rule finds."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from gpan.core.sorting import is_sorted, stable_order
+
+SECOND = 10**9
+MINUTE, DAY = 60 * SECOND, 86_400 * SECOND
+NAMED = 3
+"""How many ids or values a note names."""
+
+
+@dataclass
+class EventTable:
+    """It is changed in place, a column at a time: a large log has no room for a copy."""
+
+    name: str
+    columns: dict[str, NDArray[Any]]
+    """First `session` or `user`, and `item`, as numbers; perhaps time, order, type and rating."""
+    owner_ids: "pd.Index[Any]"
+    """What the first column's numbers stand for: text, or integers that spell the same."""
+    item_ids: NDArray[np.object_]
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    @property
+    def owner_role(self) -> str:
+        return next(iter(self.columns))
+
+    @property
+    def owners(self) -> NDArray[Any]:
+        return self.columns[self.owner_role]
+
+    @property
+    def items(self) -> NDArray[Any]:
+        return self.columns["item"]
+
+    @property
+    def times(self) -> NDArray[np.int64] | None:
+        return self.columns.get("time")
+
+    def keep(self, rows: NDArray[Any]) -> None:
+        for role in self.columns:
+            self.columns[role] = self.columns[role][rows]
+
+    def sort_by_time(self) -> None:
+        """Equal times go by `order`, and then stay as they are."""
+        if "time" in self.columns and "order" in self.columns:
+            self.keep(np.argsort(self.columns["order"], kind="stable"))
+        if "time" in self.columns and not is_sorted(self.columns["time"]):
+            self.keep(stable_order(self.columns["time"]))
+
+    def owner_texts(self, owners: NDArray[Any] | slice) -> NDArray[np.object_]:
+        return self.owner_ids[owners].astype("str").to_numpy(object, na_value="")
+
+    def owner_name(self, owner: int) -> str:
+        return f"{self.owner_role} {str(self.owner_ids[owner])[:60]!r}"
+
+    def first_of(self, rows: NDArray[np.bool_]) -> str:
+        """The first of these rows, in words that let the user find it."""
+        row = int(rows.argmax())
+        when = "" if self.times is None else f" at {moment(self.times[row])}"
+        return f"{self.owner_name(self.owners[row])}, item {self.item_ids[self.items[row]][:60]!r}{when}"
+
+
+@dataclass(frozen=True)
+class Finding:
+    rows: NDArray[np.bool_]
+    """Those to drop."""
+    note: str
+    """Which they are, and the setting that keeps them."""
+
+
+def moment(nanoseconds: int) -> str:
+    return f"{pd.Timestamp(nanoseconds):%Y-%m-%d %H:%M:%S}"
+
+
+def listed(names: Sequence[str], count: int) -> str:
+    """The first few of `count` things."""
+    return ", ".join(names[:NAMED]) + f" and {count - NAMED:,} more" * (count > NAMED)
+
+
+def is_coarse(times: NDArray[np.int64]) -> bool:
+    """Whether the times are rounded to minutes, or further."""
+    return not (times[:1000] % MINUTE).any() and not (times % MINUTE).any()
+
+
+Rule = Callable[[EventTable, Any], Finding | None]
+
+
+@dataclass(frozen=True)
+class CleaningSummary:
+    """What reading and cleaning made of a log's rows."""
+
+    dropped: Mapping[str, int] = field(default_factory=dict)
+    notes: Mapping[str, str] = field(default_factory=dict)
+    dirt: tuple[str, ...] = ()
+    """The reasons for dropping a row that mean something is wrong with it."""

@@ -1,0 +1,87 @@
+"""What the workflows need of a task's events: splitting them, holding some out, and updating on the rest."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from gpan.core.config import RunConfig
+from gpan.core.dataset import Dataset, Split, Vocabulary
+from gpan.core.learned import EventKeys, LearnedEvents
+
+CHECK_EXAMPLES = 2000
+
+
+@dataclass(frozen=True)
+class UpdateData:
+    """What brings a model from its training part up to the end of its log."""
+
+    train: Split
+    """The whole log."""
+    vocabularies: Mapping[str, Vocabulary]
+    sizes: Mapping[str, int]
+    new: Tensor
+    """The numbers of the examples that were not in the training part."""
+    latest: Callable[[Mapping[str, Vocabulary]], Split]
+    """About CHECK_EXAMPLES of those, to measure a model with these vocabularies on."""
+
+
+@dataclass(frozen=True)
+class EventGroups:
+    """How a log's events belong together. Each has an entry for every event."""
+
+    group: NDArray[np.int64]
+    """What is held out whole, such as a session; ascending, and the latest last."""
+    unit: NDArray[np.integer]
+    """The session or user."""
+    is_example: NDArray[np.bool_]
+
+
+class Log(Protocol):
+    """Events as read, with their test part set aside."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def fingerprint(self) -> str: ...
+
+    @property
+    def dropped(self) -> Mapping[str, int]:
+        """The rows that are in no part, by reason."""
+
+    @property
+    def raw(self) -> bool:
+        """Whether it is the user's own, and no benchmark."""
+
+    @property
+    def test_is_given(self) -> bool:
+        """Whether the test part came ready-made. Then no model ever learns it."""
+
+    @property
+    def max_share(self) -> float:
+        """Of a figure's examples, the most that one session or user may have."""
+
+    @property
+    def events(self) -> EventKeys: ...
+
+    @property
+    def groups(self) -> EventGroups: ...
+
+    def split(self, config: RunConfig) -> Dataset[Any]:
+        """Cut validation from training. The ids known are training's."""
+
+    def test_examples(self, config: RunConfig, vocabularies: Mapping[str, Vocabulary]) -> Split:
+        """The test part, for a saved model."""
+
+    def update(self, config: RunConfig) -> UpdateData | None:
+        """None where the training part of `split` is already all there is."""
+
+    def with_test(self, train: NDArray[np.bool_], test: NDArray[np.bool_], asked: NDArray[np.int64]) -> Self:
+        """The log cut anew, from flags on its events. Only the events at `asked` are test examples."""
+
+    def without_learned_test(self, learned: LearnedEvents) -> Self:
+        """Without the examples of a ready-made test part that a model has learned."""

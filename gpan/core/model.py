@@ -1,0 +1,89 @@
+"""The contract of a model: what the trainer, the tuner and the saved format ask of it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, ClassVar, Generic, Protocol, final, runtime_checkable
+
+import torch
+from torch import Tensor, nn
+
+from gpan.core.config import RunConfig, Value
+from gpan.core.dataset import Queries, S
+from gpan.core.distributed_context import SINGLE_PROCESS, DistributedContext
+from gpan.core.intervals import PerExampleMetric
+from gpan.core.scores import Scores
+from gpan.core.task import Evaluation, Task
+
+Scorer = Callable[[Queries], Iterator[Scores]]
+"""Scores for the whole catalogue, a few queries at a time and in their order.
+
+The caller may overwrite a chunk, and the next chunk may reuse its memory. An empty query gets the
+task's fallback.
+"""
+
+
+class Model(nn.Module, ABC, Generic[S]):
+    """A recommender whose whole state is its `state_dict`. One without parameters only counts."""
+
+    task: ClassVar[Task[Any, Any]]
+    defaults: ClassVar[RunConfig]
+    presets: ClassVar[Mapping[str, Mapping[str, Value]]] = {}
+    search_space: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
+    """What `gpan tune` searches, spelt as in a search space file, unless search_spaces/ has a file for it."""
+    calibrated: ClassVar[tuple[str, ...]] = ()
+    """The buffers that are fitted on held-out examples. An update has none, and keeps these as they are."""
+    l2_in_loss: ClassVar[bool] = False
+    """Whether `forward` adds the `train.l2` penalty itself. Otherwise it is the optimiser's weight decay."""
+
+    window: int | None = None
+    """How many of a query's last known ids its scores depend on, if not all."""
+    repeats_unknown: bool = False
+    """Whether it can recommend an item that it knows only from the query."""
+
+    def __init__(self, config: RunConfig, sizes: Mapping[str, int]) -> None:
+        """`sizes` has the number of `items`, and whatever else the task counts."""
+        super().__init__()
+        self.config = config
+        self.sizes = dict(sizes)
+
+    @abstractmethod
+    def fit_statistics(self, train: S) -> None:
+        """Take from the training split whatever needs no gradient: counts, a graph, a closed-form fit."""
+
+    def forward(self, batch: Any) -> Tensor:
+        """The loss, summed over this worker's share of a batch from the task's collator."""
+        raise NotImplementedError
+
+    @abstractmethod
+    def scorer(self) -> Scorer:
+        """A scorer for the present weights, with everything that queries share worked out once."""
+
+    def calibrate(self, train: S) -> None:
+        """Fit the `calibrated` buffers on the training examples that got no gradient step."""
+
+    def initialize_items(self, train: S, new: Tensor) -> None:
+        """In an update, give the items that `new` flags a better start than random weights."""
+
+    @final
+    def calibration(self) -> dict[str, Tensor]:
+        """The `calibrated` buffers that this model has, by name."""
+        return {name: buffer for name, buffer in self.named_buffers() if name in self.calibrated}
+
+    @final
+    def evaluate(self, split: S, context: DistributedContext = SINGLE_PROCESS) -> Evaluation:
+        """The task's metrics for this model on `split`."""
+        with torch.no_grad():
+            return self.task.evaluate(self, split, context)
+
+    @final
+    def evaluate_per_example(self, split: S) -> PerExampleMetric:
+        """The task's default objective, example by example."""
+        return self.evaluate(split).per_example[self.task.metric.removeprefix("val/")]
+
+
+@runtime_checkable
+class RatingPredictor(Protocol):
+    """A model that also predicts ratings."""
+
+    def predictor(self) -> Callable[[Tensor, Tensor], Tensor]:
+        """([n] users, [n] items, either may be UNKNOWN) -> [n] ratings"""

@@ -1,0 +1,16 @@
+"""How a run tells its caller what is happening."""
+
+from gpan.core.checkpoint import Epoch
+from gpan.core.dataset import DataReport
+
+
+class Progress:
+    """Silent. The command line overrides it."""
+
+    def say(self, text: str) -> None: ...
+
+    def data(self, report: DataReport) -> None: ...
+
+    def advance(self, what: str, done: int, total: int) -> None: ...
+
+    def epoch(self, epoch: Epoch, metric: str) -> None: ...

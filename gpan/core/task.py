@@ -1,0 +1,158 @@
+"""The contract of a task: its data, its batches, its metrics and the form of its queries."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+import pandas as pd
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from gpan.core.config import Value
+from gpan.core.dataset import Queries, S, Vocabulary
+from gpan.core.distributed_context import DistributedContext
+from gpan.core.event_table import CleaningSummary, EventTable, Rule
+from gpan.core.intervals import PerExampleMetric
+from gpan.core.log import Log
+from gpan.core.metrics import Metrics
+
+M = TypeVar("M")
+"""What the task needs of its models."""
+Vocabularies = Mapping[str, Vocabulary]
+
+
+@dataclass(frozen=True)
+class BatchIndices:
+    """The examples of one step. All workers get the same `examples` and `rng`, and each its own `share`."""
+
+    examples: Tensor
+    share: slice
+    rng: np.random.Generator
+    on_host: Tensor | None = None
+    """A CPU copy of `examples` where those are on a GPU, so that shapes are known without waiting for it."""
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """A model's metrics on one split, without a prefix such as `val/`."""
+
+    metrics: Metrics
+    per_example: dict[str, PerExampleMetric]
+    """The metrics that get confidence intervals, before averaging."""
+
+
+@dataclass(frozen=True)
+class EncodedQueries:
+    queries: Queries
+    unknown_items: NDArray[np.object_]
+    """The ids behind item numbers past the catalogue, which the model may recommend as repeats."""
+    fallback: NDArray[np.bool_]
+    """For each query, whether the model knows none of its ids."""
+
+
+@dataclass(frozen=True)
+class TableQueries:
+    """The queries in a table of events."""
+
+    owners: "pd.Index[Any]"
+    """The session or user that each query belongs to. The index is named after that role."""
+    lookup: Callable[[slice], list[Any]]
+    """Some of the queries, as `Recommender.recommend` takes them."""
+
+
+class Task(ABC, Generic[S, M]):
+    """A kind of recommendation problem. The rest of gpan calls these methods, and never tests its name."""
+
+    name: str
+    objectives: Mapping[str, int]
+    """The metrics that a run may optimise, the default first: 1 where more is better, -1 where less is."""
+    headline: tuple[str, ...]
+    """The metrics that a result table shows."""
+    baselines: tuple[str, ...]
+    """The no-training models that stand beside every result, the most trivial first."""
+    must_beat: tuple[str, ...]
+    """The baselines that a retrained model must clearly beat."""
+    margin: float
+    """The share by which it may trail the champion: about the noise between two good models."""
+    exclude_seen: bool
+    """Whether recommendations leave out what the query has seen, unless told otherwise."""
+    cleaning_rules: Mapping[str, Rule]
+    query_columns: str
+    """The set of columns that the reader looks for in a file of queries."""
+
+    @property
+    def metric(self) -> str:
+        """The default objective."""
+        return next(iter(self.objectives))
+
+    # Data
+
+    @abstractmethod
+    def demo(self) -> Log:
+        """Generated data, on which a model can beat the trivial baseline."""
+
+    @abstractmethod
+    def prepare(self, tables: Sequence[EventTable], config: Any, summary: CleaningSummary) -> Log:
+        """Make a log of a user's cleaned events. A second table is its ready-made test part."""
+
+    def event_types(self, config: Any) -> Sequence[str]:
+        """The types of event to read, by the `data.*` settings. None at all means every type."""
+        return ()
+
+    # Training
+
+    def train_indices(self, model: M, train: S) -> Tensor:
+        """The training examples that get gradient steps, on the CPU. The others calibrate the model."""
+        return torch.arange(len(train))
+
+    @abstractmethod
+    def collator(self, model: M, train: S, on_host: S | None = None) -> Callable[[BatchIndices], Any]:
+        """A function that samples and assembles what `model.forward` takes.
+
+        `on_host` is a CPU copy of `train`, where that is on another device.
+        """
+
+    # Metrics
+
+    @abstractmethod
+    def evaluate(self, model: M, split: S, context: DistributedContext) -> Evaluation:
+        """Score `split`. The result is the same on every worker, and for any number of workers."""
+
+    def validate(self, model: M, split: S, context: DistributedContext) -> Metrics:
+        """Score the validation split, after choosing on it any threshold that the model keeps."""
+        return self.evaluate(model, split, context).metrics
+
+    def refit_overrides(self, metrics: Metrics) -> dict[str, Value]:
+        """What `validate` chose, read from its `val/` metrics, as settings for a refit without validation."""
+        return {}
+
+    def evaluation_overrides(self, model: M) -> dict[str, Value]:
+        """Settings under which later data is read as the model's training data was."""
+        return {}
+
+    # Queries
+
+    @abstractmethod
+    def encode_queries(
+        self, model: M, vocabularies: Vocabularies, queries: Iterable[Any], *, in_full: bool
+    ) -> EncodedQueries:
+        """Check and number a caller's queries. Unless `in_full`, ids that cannot affect a score may go."""
+
+    @abstractmethod
+    def seen_items(self, model: M, queries: Queries) -> tuple[Tensor, Tensor]:
+        """The (query, item) pairs that `exclude_seen` removes."""
+
+    @abstractmethod
+    def parse_query(self, vocabularies: Vocabularies, words: Sequence[str]) -> Any:
+        """The one query that the ids on a command line stand for."""
+
+    @abstractmethod
+    def queries_in(self, table: EventTable, config: Any) -> TableQueries:
+        """One query for each session or user in `table`, in order of first appearance."""
+
+    @abstractmethod
+    def example_queries(self, vocabularies: Vocabularies, count: int) -> list[Any]:
+        """Up to `count` valid queries of known ids."""

@@ -1,0 +1,1 @@
+"""Ray: connecting, resources, DDP workers and running many trials."""

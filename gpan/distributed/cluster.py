@@ -1,0 +1,193 @@
+"""Joining or starting Ray, and finding out whether a run can ever be placed on it."""
+
+import logging
+import os
+import socket
+import sys
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+from urllib.parse import urlsplit
+
+import psutil
+import ray
+from ray.util import placement_group, remove_placement_group
+
+from gpan.catalog.plugins import source_of
+from gpan.core.environment import LOOPBACK, environment
+from gpan.core.errors import InputError, TrainingError
+from gpan.core.progress import Progress
+from gpan.core.redaction import redacted
+from gpan.core.version import PACKAGE
+from gpan.distributed.checkpoint_store import CheckpointStore
+from gpan.distributed.local import USER_HOME, ray_environment
+from gpan.distributed.ray_internals import is_launching_nodes, keeping_loopback, node_address_option
+from gpan.distributed.resources import MAX_THREADS, Resources
+
+LAUNCH_SECONDS = 20
+"""An autoscaler that has launched nothing by then is absent or at its limit."""
+WAIT_SECONDS = 15 * 60
+CAPACITY_CHECK_SECONDS = 10
+RESTARTS = 3
+TOO_MANY_RESTARTS = f"Its process died {RESTARTS + 1} times: out of memory, or gpan is missing on its node."
+
+_RAY_SETTINGS = {
+    "RAY_AIR_NEW_OUTPUT": "0",  # the newer reporter prints a banner even when told to be silent
+    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
+    "TUNE_DISABLE_SIGINT_HANDLER": "1",
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
+    "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "300",
+}
+
+
+@dataclass(frozen=True)
+class Cluster:
+    own: bool
+    """Started by this process, and so unable to grow."""
+
+    @property
+    def nodes(self) -> list[Mapping[str, float]]:
+        return [node["Resources"] for node in ray.nodes() if node["Alive"]]
+
+    def workers_that_fit(self, resources: Resources) -> int:
+        needs = resources.bundle.items()
+        return sum(min(int(node.get(kind, 0) / n + 1e-6) for kind, n in needs) for node in self.nodes)
+
+    def provide(self, asked: Resources, progress: Progress, *, side_by_side: bool) -> Resources:
+        """`asked` with its gaps filled from the hardware, once the cluster has room for it."""
+        if asked.gpus is None:
+            asked = replace(asked, gpus=float(any(node.get("GPU") for node in self.nodes)))
+        if self.workers_that_fit(asked) < asked.workers:
+            self._await_nodes(asked, progress)
+        elif not self.own and _in_use(asked):
+            progress.say("The cluster is busy; this run starts when there is room for it.")
+        if asked.cpus is None and not side_by_side:
+            fits = (replace(asked, cpus=cpus) for cpus in range(MAX_THREADS, 0, -1))
+            return next(wide for wide in fits if self.workers_that_fit(wide) >= asked.workers)
+        return asked
+
+    def _await_nodes(self, asked: Resources, progress: Progress) -> None:
+        reason = "" if self.own else self._wait(asked, progress)
+        if self.workers_that_fit(asked) < asked.workers:
+            has = " and ".join(f"{sum(n.get(k, 0) for n in self.nodes):g} {k}s" for k in ("CPU", "GPU"))
+            raise InputError(
+                f"Cannot place {asked}: {'this machine' if self.own else 'the cluster'} has {has}{reason}. "
+                "Lower --workers, --cpus or --gpus."
+            )
+
+    def _wait(self, asked: Resources, progress: Progress) -> str:
+        """Show the demand to the autoscaler, if there is one. Returns why waiting ended, if in vain."""
+        progress.say(f"Asking for {asked}; nodes that launch are awaited for {WAIT_SECONDS // 60} minutes.")
+        demand = placement_group([asked.bundle] * asked.workers)
+        started = last_launch = time.monotonic()
+        try:
+            while self.workers_that_fit(asked) < asked.workers:
+                if is_launching_nodes():
+                    last_launch = time.monotonic()
+                if time.monotonic() - last_launch > LAUNCH_SECONDS:
+                    return ", and is launching no node"
+                if time.monotonic() - started > WAIT_SECONDS:
+                    return f" after {WAIT_SECONDS // 60} minutes of waiting"
+                time.sleep(1)
+        finally:
+            remove_placement_group(demand)
+        return ""
+
+
+class CapacityWatchdog:
+    """Fails a run whose nodes have been gone for 15 minutes; Ray itself would wait for ever."""
+
+    def __init__(self, cluster: Cluster, resources: Resources) -> None:
+        self.cluster, self.resources = cluster, resources
+        self.looked = self.had_room = time.monotonic()
+
+    def check(self) -> None:
+        if (now := time.monotonic()) - self.looked > CAPACITY_CHECK_SECONDS:
+            self.looked = now
+            if self.cluster.workers_that_fit(self.resources) >= self.resources.workers:
+                self.had_room = now
+            elif now - self.had_room > WAIT_SECONDS:
+                raise TrainingError(
+                    f"The cluster has lost the nodes for {self.resources}. Resume when they are back."
+                )
+
+
+def reachable_store(storage: CheckpointStore, driver: str) -> CheckpointStore | None:
+    """`storage`, if this node can use it: it is shared, or this is the node `driver`."""
+    return storage if storage.shared or ray.get_runtime_context().get_node_id() == driver else None
+
+
+def _in_use(asked: Resources) -> bool:
+    free = ray.available_resources()
+    return any(free.get(kind, 0) < amount * asked.workers for kind, amount in asked.bundle.items())
+
+
+@contextmanager
+def connect() -> Iterator[Cluster]:
+    """The cluster that this process is in or was submitted to, else a local one for the block."""
+    address = os.environ.get("RAY_ADDRESS") or "local"
+    with ExitStack() as stack:
+        stack.enter_context(environment(_RAY_SETTINGS))
+        if ray.is_initialized():
+            yield Cluster(own=False)
+            return
+        options: dict[str, Any] = {}
+        if address == "local":
+            options = {"include_dashboard": False, **node_address_option(LOOPBACK)}
+            stack.enter_context(environment(ray_environment()))
+        else:
+            _check_answers(address)
+        if address == "local" or _only_on_loopback(address):
+            stack.enter_context(keeping_loopback())
+        real_home = {"HOME": os.environ[USER_HOME]} if USER_HOME in os.environ else {}
+        stack.callback(ray.shutdown)
+        try:
+            ray.init(
+                address,
+                runtime_env={"env_vars": real_home} if real_home else None,
+                log_to_driver=False,
+                logging_level=logging.ERROR,
+                **options,
+            )
+        except ConnectionError as error:
+            raise _no_cluster(address) from error
+        os.environ.update(real_home)  # for cloud credentials
+        yield Cluster(own=address == "local")
+
+
+def _check_answers(address: str) -> None:
+    """Ray itself would keep trying for a quarter of an hour."""
+    if address.startswith("http"):
+        raise InputError(
+            "RAY_ADDRESS names a job server. Submit a job to it, or move it to RAY_API_SERVER_ADDRESS."
+        )
+    try:
+        place = urlsplit(address if "://" in address else f"//{address}")
+        if place.port:  # `auto` has none
+            socket.create_connection((place.hostname, place.port), timeout=10).close()
+    except (OSError, ValueError) as error:
+        raise _no_cluster(address) from error
+
+
+def _only_on_loopback(address: str) -> bool:
+    host, _, port = address.rpartition(":")
+    if host not in (LOOPBACK, "localhost"):
+        return False
+    listening = [c.laddr for c in psutil.net_connections() if c.status == psutil.CONN_LISTEN]
+    return any(place and str(place[1]) == port and place[0].endswith(LOOPBACK) for place in listening)
+
+
+def _no_cluster(address: str) -> InputError:
+    return InputError(redacted(f"No Ray cluster answers at RAY_ADDRESS={address}. Start it, or unset that."))
+
+
+def ship_by_value(model_class: type) -> None:
+    """Have Ray send a user's model code to the workers, which can import only installed packages."""
+    source = source_of(model_class)
+    if source and source != PACKAGE.resolve() and "site-packages" not in source.parts:
+        module = sys.modules.get(
+            model_class.__module__.partition(".")[0], sys.modules[model_class.__module__]
+        )
+        ray.cloudpickle.register_pickle_by_value(module)

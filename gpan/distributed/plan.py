@@ -1,0 +1,65 @@
+"""One training, ready to run wherever its resources are."""
+
+from collections.abc import Generator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gpan.core.checkpoint import Checkpoint
+from gpan.core.config import RunConfig
+from gpan.core.dataset import Dataset
+from gpan.core.distributed_context import DistributedContext
+from gpan.core.errors import InputError
+from gpan.core.memory import memory_limit
+from gpan.core.model import Model
+from gpan.core.trainer import OnStep, build_model, fit
+from gpan.distributed.resources import Resources
+
+TABLE_COPIES = 6
+"""Of an embedding table in training: its weights, Adam's two moments, the best epoch's, and two to score."""
+
+
+@dataclass(frozen=True)
+class TrainingPlan:
+    model_class: type[Model[Any]]
+    config: RunConfig
+    data: Dataset[Any]
+    metric: str
+    resources: Resources
+    on_workers: bool
+    """Whether Ray Train runs it, and not the calling process."""
+    initial: dict[str, Tensor] | None = None
+    """Weights to start from, in place of random ones."""
+    only: Tensor | None = None
+    """The training examples that an update learns from."""
+
+    def __post_init__(self) -> None:
+        assert self.data.test is None, "training never sees the test part"
+
+    def check_memory(self) -> None:
+        """Refuse a model whose embedding tables cannot be trained in this process's memory."""
+        dim, ids = getattr(self.config.model, "dim", 0), sum(map(len, self.data.vocabularies.values()))
+        if (needed := TABLE_COPIES * 4 * dim * ids) > (limit := memory_limit()):
+            raise InputError(
+                f"Training {ids:,} embeddings with model.dim={dim} takes about {needed / 2**30:,.1f} GiB, "
+                "and "
+                f"this process may use {limit / 2**30:,.1f}. Lower model.dim, or give it more memory."
+            )
+
+    def model(self) -> Model[Any]:
+        model = build_model(self.model_class, self.config, self.data.sizes)
+        if self.initial:
+            model.load_state_dict(self.initial)
+        return model
+
+    def fit(
+        self, context: DistributedContext, resume: Checkpoint | None, on_step: OnStep | None
+    ) -> Generator[Checkpoint]:
+        torch.set_num_threads(self.resources.threads)
+        self.check_memory()
+        model = self.model()
+        return fit(
+            model, self.data, context, metric=self.metric, resume=resume, on_step=on_step, only=self.only
+        )

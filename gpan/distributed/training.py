@@ -1,0 +1,35 @@
+"""Runs a plan in this process or on DDP workers, saving a checkpoint after each epoch."""
+
+from collections.abc import Generator
+from contextlib import closing
+
+import torch
+
+from gpan.core.checkpoint import Checkpoint
+from gpan.core.distributed_context import DistributedContext
+from gpan.core.trainer import OnStep
+from gpan.distributed.checkpoint_store import CheckpointStore
+from gpan.distributed.plan import TrainingPlan
+
+
+def run_epochs(
+    plan: TrainingPlan, storage: CheckpointStore | None, on_step: OnStep | None = None
+) -> Generator[Checkpoint]:
+    """Each epoch's checkpoint, saved before it is yielded. A run that `storage` holds goes on from there."""
+    resume = storage.load() if storage else None
+    if resume and resume.history.finished:
+        yield resume
+        return
+    if plan.on_workers:
+        from gpan.distributed.ddp import fit_on_workers  # a lone worker never pays for importing Ray Train
+
+        stream = fit_on_workers(plan, resume, on_step)
+    else:
+        stream = plan.fit(
+            DistributedContext(device=torch.device("cuda" if plan.resources.gpus else "cpu")), resume, on_step
+        )
+    with closing(stream):
+        for checkpoint in stream:
+            if storage:
+                storage.save(checkpoint)
+            yield checkpoint

@@ -1,0 +1,104 @@
+"""One trial as Ray Tune runs it, an epoch a step, and the messages between it and the driver."""
+
+import base64
+from collections.abc import Generator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any, cast
+
+import ray
+import torch
+from ray import cloudpickle, tune
+
+from gpan.core.checkpoint import History
+from gpan.core.config import RunConfig
+from gpan.core.errors import describe_error
+from gpan.core.model import Model
+from gpan.core.task import Evaluation
+from gpan.distributed.checkpoint_store import CheckpointStore
+from gpan.distributed.cluster import reachable_store
+from gpan.distributed.plan import TrainingPlan
+from gpan.distributed.resources import Resources
+from gpan.distributed.training import run_epochs
+
+
+@dataclass(frozen=True)
+class TrialSpec:
+    name: str
+    """Unique among its siblings. It also names the trial's checkpoint."""
+    model_class: type[Model[Any]]
+    config: RunConfig
+    dataset: int = 0
+    """Its place among the shared datasets. If that one has a test split, it is scored at the end."""
+
+
+@dataclass(frozen=True)
+class EpochReport:
+    history: History
+    tested: Evaluation | None = None
+
+
+@dataclass(frozen=True)
+class TrialContext:
+    """What all trials share."""
+
+    datasets: Sequence[Any]
+    """References into Ray's object store, so that each dataset is sent once, and only where it is used."""
+    metric: str
+    resources: Resources
+    checkpoints: CheckpointStore
+    driver_node: str
+
+
+def to_text(message: object) -> str:
+    """Serialise a message between our own processes. Tune's configs and results must be plain JSON."""
+    return base64.b64encode(cloudpickle.dumps(message)).decode()
+
+
+def from_text(text: str) -> Any:
+    return cloudpickle.loads(base64.b64decode(text))
+
+
+class TrialActor(tune.Trainable):
+    """Trains in its own process, or starts Ray Train workers. Tune reuses it from trial to trial."""
+
+    def setup(self, config: dict[str, Any], shared: TrialContext) -> None:  # type: ignore[override]
+        self._shared, self._dataset = shared, lru_cache(1)(lambda number: ray.get(shared.datasets[number]))
+        self._reports = self._run(config)
+
+    def reset_config(self, new_config: dict[str, Any]) -> bool:
+        self._reports.close()
+        self._reports = self._run(new_config)
+        return True
+
+    def step(self) -> dict[str, Any]:
+        """Run an epoch. A trial's own failure is a result: Tune's retries are kept for actors that die."""
+        try:
+            return {"report": to_text(next(self._reports))}
+        except Exception as error:
+            return {"failure": describe_error(error)}
+
+    def cleanup(self) -> None:
+        self._reports.close()
+
+    def _run(self, config: dict[str, Any]) -> Generator[EpochReport]:
+        spec, shared = cast(TrialSpec, from_text(config["spec"])), self._shared
+        data, resources = self._dataset(spec.dataset), shared.resources
+        plan = TrainingPlan(
+            spec.model_class,
+            spec.config,
+            data.without_test(),
+            shared.metric,
+            resources,
+            resources.workers > 1,
+        )
+        checkpoints = reachable_store(shared.checkpoints.child(spec.name), shared.driver_node)
+        with closing(run_epochs(plan, checkpoints)) as stream:
+            for checkpoint in stream:
+                if checkpoint.history.finished and data.test:
+                    break
+                yield EpochReport(checkpoint.history)
+        torch.set_num_threads(resources.threads)
+        model = replace(plan, initial=checkpoint.best_weights).model().eval()
+        yield EpochReport(checkpoint.history, model.evaluate(data.test))

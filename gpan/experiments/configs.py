@@ -1,0 +1,56 @@
+"""One set of the user's settings, shared out among a study's variants."""
+
+from collections.abc import Collection, Mapping
+
+from gpan.catalog.models import DEFAULT_PRESET, configure, model_class
+from gpan.core.config import RunConfig
+from gpan.core.errors import InputError, unknown
+from gpan.core.migrations import FORMAT
+from gpan.experiments.designs import Study
+
+
+def variant_configs(
+    study: Study,
+    models: Collection[str],
+    preset: str | None,
+    from_file: Mapping[str, object],
+    given: Mapping[str, object],
+    format: int = FORMAT,
+) -> dict[str, RunConfig]:
+    """By label, for the variants of `models`.
+
+    A preset or a key goes to the models that have it, and a variant's own keys come last.
+    A file that names a model is for that model alone, but for its seed and data keys: all are tested alike.
+    """
+    kinds = {variant.model: model_class(variant.model) for variant in study.variants}
+    presets = {DEFAULT_PRESET, *(name for kind in kinds.values() for name in kind.presets)}
+    if preset and preset not in presets:
+        raise unknown("preset", preset, presets)
+    owner = from_file.get("model")
+    if owner is not None and owner not in kinds:
+        raise InputError(f"These settings are for the model {owner!r}, which {study.name} does not run.")
+    keys = dict.fromkeys(key for kind in kinds.values() for key in kind.defaults.flat())
+    for key in [*from_file, *given]:
+        if key not in keys:
+            raise unknown(f"{study.name} key", key, keys)
+    for key in given:
+        if key == "model" or all(key in variant.overrides for variant in study.variants):
+            raise InputError(f"{study.name} sets {key} itself. Leave it out, or choose variants with --only.")
+
+    configs = {}
+    for variant in (variant for variant in study.variants if variant.model in models):
+        kind, its_file = kinds[variant.model], owner in (None, variant.model)
+        filed = {k: v for k, v in from_file.items() if its_file or k == "seed" or k.startswith("data.")}
+        own = {k: v for k, v in {**filed, **given}.items() if k in kind.defaults.flat()}
+        try:
+            configs[variant.label] = configure(
+                variant.model,
+                {**own, **variant.overrides},
+                preset if preset in kind.presets else None,
+                format,
+            )
+        except InputError as error:
+            raise InputError(f"For {variant.model}: {error}") from error
+    if study.by_epoch and not all(config.data.validation for config in configs.values()):
+        raise InputError(f"{study.name} draws its curves on validation, so data.validation must be above 0.")
+    return configs

@@ -1,0 +1,143 @@
+"""Each experiment as data: named overrides, and what its figure shows."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+from gpan.catalog.models import model_class, short_name
+from gpan.catalog.names import MAIN_MODEL, MODELS
+from gpan.core.config import Value
+from gpan.core.errors import InputError
+
+
+@dataclass(frozen=True)
+class Variant:
+    name: str
+    model: str
+    overrides: Mapping[str, Value] = field(default_factory=dict)
+    level: int | None = None
+    """Its place on the study's axis."""
+
+    @property
+    def label(self) -> str:
+        """Unique in its study."""
+        return self.name if self.level is None or self.name != self.model else f"{self.name}-{self.level}"
+
+
+@dataclass(frozen=True)
+class Study:
+    name: str
+    task: str
+    question: str
+    variants: tuple[Variant, ...]
+    """Cheapest first."""
+    full: str
+    """The variant that the others are compared with, at their own level if it has one there."""
+    axis: str | None = None
+    """What the variants' levels are."""
+    by_epoch: bool = False
+    """Whether the figure shows validation curves."""
+
+    @property
+    def model(self) -> str:
+        return MAIN_MODEL[self.task]
+
+    def joined_by(self, models: Sequence[str]) -> Self:
+        """This study with a variant for each of the user's own `models`, named after its class."""
+        variants = list(self.variants)
+        for model in dict.fromkeys(model for model in models if all(v.model != model for v in variants)):
+            if self.name != "baselines" or model_class(model).task.name != self.task:
+                raise InputError(
+                    f"{model} can join only the baselines study of {model_class(model).task.name}."
+                )
+            name = short_name(model)
+            taken = any(variant.name.lower() == name.lower() for variant in variants)
+            variants.append(Variant(model.replace(":", ".") if taken else name, model))
+        return replace(self, variants=tuple(variants))
+
+    def place(self, variant: Variant) -> dict[str, Any]:
+        """What tells it apart, in its row of a table and among its runs' parameters."""
+        level = {self.axis: variant.level} if self.axis else {}
+        return {"variant": variant.name, "model": variant.model, **level}
+
+    @property
+    def as_listed(self) -> list[Variant]:
+        """The variants in a table's order: the main model last, and levels upwards."""
+        models = [variant.model for variant in self.variants]
+        return sorted(
+            self.variants, key=lambda v: (v.model == self.model, models.index(v.model), v.level or 0)
+        )
+
+
+def _models(*names: str) -> tuple[Variant, ...]:
+    return tuple(Variant(name, name) for name in names)
+
+
+STUDIES = (
+    Study(
+        "baselines",
+        "sessions",
+        "Is GPAN worth it, against simpler models? Table 2 of its paper.",
+        _models(*MODELS["sessions"]),
+        full="gpan",
+    ),
+    Study(
+        "ablation",
+        "sessions",
+        "What do the position layer (not in GPAN-N) and the undirected graph (not in GPAN-S) add? "
+        "Figure 4 of GPAN's paper.",
+        tuple(
+            Variant(name, "gpan", {"model.position": name != "GPAN-N", "model.undirected": name != "GPAN-S"})
+            for name in ("GPAN-N", "GPAN-S", "GPAN")
+        ),
+        full="GPAN",
+    ),
+    Study(
+        "depth",
+        "sessions",
+        "How many self-attention blocks does GPAN need? Table 3 of its paper, which chooses four.",
+        tuple(Variant(f"K{k}", "gpan", {"model.layers": k}, k) for k in range(1, 6)),
+        full="K4",
+        axis="K",
+    ),
+    Study(
+        "baselines",
+        "ratings",
+        "Is the GAT worth it, against simpler models? Table 1 of its paper.",
+        _models(*MODELS["ratings"]),
+        full="gat",
+    ),
+    Study(
+        "sparsity",
+        "ratings",
+        "What does it cost to remove a percentage of the training ratings? Figure 2 of the GAT's paper.",
+        tuple(
+            Variant(name, name, {"data.sparsity": percent / 100}, percent)
+            for name in MODELS["ratings"]
+            for percent in range(90, 0, -10)
+        ),
+        full="gat",
+        axis="sparsity",
+    ),
+    Study(
+        "updates",
+        "ratings",
+        "How should the GAT's layers pass their embeddings on? Figure 3 of its paper.",
+        tuple(Variant(name, "gat", {"model.update": name}) for name in ("static", "attention", "layerwise")),
+        full="layerwise",
+        by_epoch=True,
+    ),
+    Study(
+        "regularization",
+        "ratings",
+        "What do L2 and dropout do for the GAT? Figures 4 and 5 of its paper.",
+        (
+            Variant("none", "gat", {"train.l2": 0.0, "model.dropout": 0.0}),
+            Variant("l2", "gat", {"model.dropout": 0.0}),
+            Variant("dropout", "gat", {"train.l2": 0.0}),
+            Variant("both", "gat"),
+        ),
+        full="both",
+        by_epoch=True,
+    ),
+)

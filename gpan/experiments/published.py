@@ -1,0 +1,68 @@
+"""The papers' printed figures. They go with a data set's fingerprint, never with its name."""
+
+from collections.abc import Mapping, Sequence
+
+from gpan.core.metrics import Metrics
+from gpan.experiments.designs import Study
+
+DIGINETICA, NOWPLAYING, TMALL = "0cdb03a4d75b0af7", "c2f74afd2ad2f7b5", "a4c537f4029b9af0"
+AMAZON = ("cd6b9a3a0faaf6e1", "bb386f5ac8294ace")
+
+# GPAN's paper, in percent, for Diginetica, Nowplaying and Tmall. P@10, P@20, MRR@10, MRR@20:
+_TABLE_2 = {
+    "pop": ((0.76, 1.18, 0.26, 0.28), (1.86, 2.28, 0.83, 0.86), (1.67, 2.00, 0.88, 0.90)),
+    "itemknn": ((25.07, 35.77, 10.77, 11.57), (10.96, 15.94, 4.55, 4.91), (6.65, 9.15, 3.11, 3.31)),
+    "fpmc": ((15.43, 26.53, 6.20, 6.95), (5.28, 7.36, 2.68, 2.82), (13.10, 16.06, 7.12, 7.32)),
+    "gru4rec": ((17.93, 29.45, 7.33, 8.33), (6.74, 7.92, 4.40, 4.48), (9.47, 10.93, 5.78, 5.89)),
+    "narm": ((35.44, 49.70, 15.13, 16.17), (13.60, 18.59, 6.62, 6.93), (19.17, 23.30, 10.42, 10.70)),
+    "stamp": ((33.98, 45.64, 14.26, 14.32), (13.22, 17.66, 6.57, 6.88), (22.63, 26.47, 13.12, 13.36)),
+    "srgnn": ((36.86, 50.73, 15.52, 17.59), (14.17, 18.87, 7.15, 7.47), (23.41, 27.57, 13.45, 13.72)),
+    "fgnn": ((37.72, 50.58, 15.95, 16.84), (13.89, 18.78, 6.80, 7.15), (20.67, 25.24, 10.07, 10.39)),
+    "gpan": ((40.82, 53.96, 17.94, 18.84), (17.14, 22.64, 7.23, 7.66), (23.78, 28.27, 13.57, 13.86)),
+}
+# P@20, MRR@20:
+_TABLE_3 = {
+    "K1": ((53.85, 18.79), (21.23, 7.26)),
+    "K2": ((53.89, 18.76), (22.12, 7.51)),
+    "K3": ((53.94, 18.82), (22.53, 7.69)),
+    "K4": ((53.96, 18.84), (22.64, 7.66)),
+    "K5": ((53.94, 18.80), (22.15, 7.48)),
+}
+# The GAT's paper. Precision, recall, F1, AUC:
+_TABLE_1 = {
+    "svd": (0.65, 0.69, 0.67, 0.70),
+    "mf": (0.68, 0.71, 0.69, 0.71),
+    "gcn": (0.72, 0.74, 0.73, 0.77),
+    "gat": (0.75, 0.78, 0.76, 0.85),
+}
+# The points of its figures that its text puts a number on:
+_F1 = {
+    "sparsity": {"gat-90": 0.58},
+    "updates": {"static": 0.75, "attention": 0.74, "layerwise": 0.78},
+    "regularization": {"none": 0.63, "both": 0.78},
+}
+
+
+def published(study: Study, fingerprint: str) -> dict[str, Metrics]:
+    """By a variant's label, as fractions. Other data has none."""
+    if fingerprint in AMAZON:
+        if study.name == "baselines":
+            names = ("precision", "recall", "f1", "auc")
+            return {model: dict(zip(names, row, strict=True)) for model, row in _TABLE_1.items()}
+        return {label: {"f1": f1} for label, f1 in _F1[study.name].items()}
+    if study.name == "depth":
+        rows = _for(fingerprint, _TABLE_3, ("hit_at_20", "mrr_at_20"))
+    else:
+        rows = _for(fingerprint, _TABLE_2, ("hit_at_10", "hit_at_20", "mrr_at_10", "mrr_at_20"))
+    return {study.full: rows["gpan"]} if study.name == "ablation" and rows else rows
+
+
+def _for(
+    fingerprint: str, table: Mapping[str, Sequence[Sequence[float]]], names: Sequence[str]
+) -> dict[str, Metrics]:
+    return {
+        label: {name: round(percent / 100, 4) for name, percent in zip(names, figures, strict=True)}
+        for label, row in table.items()
+        for data, figures in zip((DIGINETICA, NOWPLAYING, TMALL), row, strict=False)
+        if data == fingerprint
+    }

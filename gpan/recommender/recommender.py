@@ -1,0 +1,166 @@
+"""Recommendations and predicted ratings: the one border between the user's ids and the model's numbers."""
+
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from gpan.core.dataset import UNKNOWN, Vocabulary
+from gpan.core.errors import InputError
+from gpan.core.ids import Columns, as_ids, columns_text
+from gpan.core.model import Model, RatingPredictor, Scorer
+from gpan.core.task import TableQueries
+from gpan.recommender.folder import read_model, write_model
+from gpan.recommender.record import TrainingRecord
+
+
+class Recommender:
+    """A trained model with its vocabularies. Get one from `gpan.load`."""
+
+    def __init__(
+        self,
+        model: Model[Any],
+        vocabularies: Mapping[str, Vocabulary],
+        trained_on: Mapping[str, Any],
+        record: TrainingRecord | None = None,
+    ) -> None:
+        self.model = model.cpu().eval()
+        self.vocabularies = vocabularies
+        self.trained_on = trained_on
+        self.record = record
+
+    def __repr__(self) -> str:
+        sizes = ", ".join(f"{len(ids):,} {name}" for name, ids in self.vocabularies.items())
+        return f"<Recommender {self.model.config.name}: {sizes}>"
+
+    @classmethod
+    def load(cls, path: str | Path) -> Self:
+        """Open a saved folder."""
+        return cls(*read_model(Path(path)))
+
+    def save(self, path: str | Path) -> None:
+        """Write the model to a folder. An earlier model there stays whole until this one is."""
+        write_model(Path(path), self.model, self.vocabularies, self.trained_on, self.record)
+
+    @torch.inference_mode()
+    def recommend(
+        self,
+        queries: Iterable[Any],
+        k: int = 20,
+        *,
+        exclude_seen: bool | None = None,
+        allow: Iterable[Any] | None = None,
+        exclude: Iterable[Any] | None = None,
+        columns: Columns = None,
+    ) -> pd.DataFrame:
+        """The best `k` items for each session (a list of item ids, oldest first) or each user.
+
+        Returns the columns query (its position), rank (from 1), item, score and fallback (true where
+        nothing in the query is known). An item of the query can come back as a repeat even if training never
+        saw it. The filters apply before the top k, so a list is short only when
+        they leave fewer than `k` items. `exclude_seen` defaults to false for sessions and true for users.
+
+        `queries` may be a DataFrame of events, which is read as a log is, with `columns` where its names do
+        not tell. The first column is then `session` or `user`, and holds the frame's own ids.
+        """
+        if isinstance(queries, pd.DataFrame):
+            table = self.read_queries(queries, columns, warnings.warn)
+            return self.recommend_for(
+                table, slice(None), k, exclude_seen=exclude_seen, allow=allow, exclude=exclude
+            )
+        if not isinstance(k, int | np.integer) or k < 1:
+            raise InputError(f"k must be a whole number of at least 1, not {k!r}.")
+        task = self.model.task
+        exclude_seen = task.exclude_seen if exclude_seen is None else exclude_seen
+        encoded = task.encode_queries(self.model, self.vocabularies, queries, in_full=exclude_seen)
+        asked, unknown = encoded.queries, encoded.unknown_items
+        items, barred = self.vocabularies["items"], self._barred(allow, exclude, unknown)
+        k, rows = min(int(k), len(items) + min(len(unknown), self.model.window or 0)), slice(0, 0)
+        scores, best = torch.full((len(asked), k), -torch.inf), torch.empty(len(asked), k, dtype=torch.long)
+        for piece in self._scorer(asked) if len(asked) else ():
+            rows = slice(rows.stop, rows.stop + len(piece))
+            found = piece.best(k, barred, task.seen_items(self.model, asked[rows]) if exclude_seen else None)
+            scores[rows, : found[0].shape[1]], best[rows, : found[0].shape[1]] = found
+        query, place = np.nonzero(scores.numpy() > -np.inf)
+        numbers = best.numpy()[query, place]
+        ids = items.ids.take(numbers, mode="clip")
+        ids[numbers >= len(items)] = unknown[numbers[numbers >= len(items)] - len(items)]
+        answer = {
+            "query": query,
+            "rank": place + 1,
+            "item": pd.array(ids, dtype="str"),
+            "score": scores.numpy()[query, place].astype(float),
+            "fallback": encoded.fallback[query],
+        }
+        return pd.DataFrame(answer, copy=False)
+
+    def read_queries(
+        self, events: str | Path | pd.DataFrame, columns: Columns, on_note: Callable[[str], None]
+    ) -> TableQueries:
+        """The sessions or users in a file or a DataFrame, for `recommend_for`."""
+        from gpan.catalog.queries import read_queries  # serving lists of ids does not need the reader
+
+        return read_queries(events, self.model.task, self.model.config, columns_text(columns), on_note)
+
+    def recommend_for(self, queries: TableQueries, rows: slice, k: int, **filters: Any) -> pd.DataFrame:
+        """`recommend` for some `rows` of `queries`, with their sessions or users in place of `query`."""
+        answer = self.recommend(queries.lookup(rows), k, **filters)
+        answer.insert(0, str(queries.owners.name), queries.owners[rows][answer.pop("query").to_numpy()])
+        return answer
+
+    @torch.no_grad()
+    def predict(self, users: Iterable[Any], items: Iterable[Any]) -> NDArray[np.float64]:
+        """The rating that each user would give the item beside it. `known` tells which are fallbacks."""
+        predictor = self._rating_predictor()
+        return np.asarray(predictor(*self._pairs(users, items)), dtype=np.float64)
+
+    def known(self, users: Iterable[Any], items: Iterable[Any]) -> NDArray[np.bool_]:
+        """Whether the model was trained on both the user and the item of each pair."""
+        self._rating_predictor()
+        user, item = self._pairs(users, items)
+        return np.asarray((user != UNKNOWN) & (item != UNKNOWN))
+
+    @cached_property
+    def _scorer(self) -> Scorer:
+        return self.model.scorer()
+
+    @cached_property
+    def _predictor(self) -> Callable[[Tensor, Tensor], Tensor] | None:
+        with torch.no_grad():
+            return self.model.predictor() if isinstance(self.model, RatingPredictor) else None
+
+    def _rating_predictor(self) -> Callable[[Tensor, Tensor], Tensor]:
+        if self._predictor is None:
+            raise InputError(f"{self.model.config.name} ranks items and predicts no ratings. Use recommend.")
+        return self._predictor
+
+    def _pairs(self, users: Iterable[Any], items: Iterable[Any]) -> tuple[Tensor, Tensor]:
+        user, item = self._numbers("users", users, "users"), self._numbers("items", items, "items")
+        if len(user) != len(item):
+            raise InputError(f"Give one item for each user, not {len(item)} for {len(user)}.")
+        return user, item
+
+    def _numbers(self, vocabulary: str, ids: Iterable[Any], what: str) -> Tensor:
+        return torch.from_numpy(self.vocabularies[vocabulary].encode(as_ids(ids, what)))
+
+    def _barred(
+        self, allow: Iterable[Any] | None, exclude: Iterable[Any] | None, unknown: NDArray[np.object_]
+    ) -> Tensor | None:
+        """A flag for each item of the catalogue, and then for each of the queries' `unknown` ones."""
+        if allow is None and exclude is None:
+            return None
+        items = self.vocabularies["items"]
+        barred = np.full(len(items) + len(unknown), allow is not None)
+        for name, ids in (("allow", allow), ("exclude", exclude)):
+            if ids is not None:
+                numbers, others = items.extend(as_ids(ids, name))
+                barred[numbers[numbers < len(items)]] = name == "exclude"
+                barred[len(items) :][Vocabulary(others).encode(unknown) != UNKNOWN] = name == "exclude"
+        return torch.from_numpy(barred)

@@ -1,0 +1,116 @@
+"""A file of sessions or users -> a file of recommendations, a batch at a time."""
+
+import csv
+import re
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import pyarrow as pa
+from fsspec.utils import glob_translate
+from pyarrow import parquet
+
+from gpan.core.errors import InputError
+from gpan.core.files import replacing
+from gpan.core.ids import Columns
+from gpan.core.redaction import shown
+from gpan.locations import Location, is_url, reaching, uploading
+from gpan.recommender.recommender import Recommender
+
+BATCH_QUERIES, BATCH_ROWS = 4096, 200_000
+FORMATS = (".csv", ".tsv", ".jsonl", ".parquet")
+
+
+def recommend_file(
+    recommender: Recommender,
+    input: str,
+    output: Location,
+    *,
+    k: int = 20,
+    exclude_seen: bool | None = None,
+    allow: Iterable[Any] | None = None,
+    exclude: Iterable[Any] | None = None,
+    columns: Columns = None,
+    on_progress: Callable[[int, int], None] | None = None,
+    on_note: Callable[[str], None] = lambda _: None,
+) -> int:
+    """Write the best `k` items for each session or user in `input`, and return the number of rows.
+
+    `on_progress` gets the queries done and their total. `output` appears whole or not at all.
+    """
+    kind = Path(shown(output)).suffix.lower()
+    if kind not in FORMATS or Path(output).is_dir():
+        raise InputError(
+            f"The output {shown(output)} must be a file whose name ends in one of {', '.join(FORMATS)}."
+        )
+    _refuse_overwriting(input, output)
+    # Every batch uses the filters again, and an iterator would be spent after the first.
+    allow, exclude = (list(ids) if isinstance(ids, Iterator) else ids for ids in (allow, exclude))
+    recommender.recommend([], k, allow=allow, exclude=exclude)  # refuses bad arguments before a long read
+    queries = recommender.read_queries(input, columns, on_note)
+    total = len(queries.owners)
+    step = max(1, min(BATCH_QUERIES, BATCH_ROWS // min(k, len(recommender.vocabularies["items"]))))
+
+    def batches() -> Iterator[pd.DataFrame]:
+        for start in range(0, total, step):
+            rows = slice(start, start + step)
+            yield recommender.recommend_for(
+                queries, rows, k, exclude_seen=exclude_seen, allow=allow, exclude=exclude
+            )
+            if on_progress:
+                on_progress(min(rows.stop, total), total)
+
+    try:
+        with uploading(str(output)) if is_url(output) else replacing(Path(output)) as scratch:
+            return _write(batches(), scratch, kind)
+    except OSError as error:
+        raise InputError(f"Cannot write {shown(output)}: {error.strerror or error}.") from error
+
+
+def _refuse_overwriting(input: str, output: Location) -> None:
+    """The output must not be the input, lie in its folder or match its glob."""
+    with reaching(output, "write to"):
+        source, target = (
+            shown(at).rstrip("/") if is_url(at) else str(Path(at).expanduser().resolve())
+            for at in (input, output)
+        )
+    pattern = glob_translate(source) if not Path(source).exists() else re.escape(source)
+    if any(
+        re.fullmatch(pattern, target[:end]) for end in range(len(target) + 1) if target[end : end + 1] in "/"
+    ):
+        raise InputError(
+            f"{shown(output)} is the input too, or would become part of it. Choose another output."
+        )
+
+
+def _write(batches: Iterator[pd.DataFrame], path: Path, kind: str) -> int:
+    rows, writer = 0, None
+    with path.open("wb") as file:
+        try:
+            for number, batch in enumerate(batches):
+                rows += len(batch)
+                if kind == ".parquet":
+                    table = pa.Table.from_pandas(batch, preserve_index=False)
+                    writer = writer or parquet.ParquetWriter(file, table.schema)
+                    writer.write_table(table)
+                elif kind == ".jsonl" and len(batch):
+                    file.write(batch.to_json(orient="records", lines=True, force_ascii=False).encode())
+                elif kind != ".jsonl":
+                    safe = batch.assign(**{name: _inert(batch[name]) for name in (batch.columns[0], "item")})
+                    mark = "\t" if kind == ".tsv" else ","
+                    # A lone carriage return ends a row for most readers, and the writer would not quote it.
+                    breaks = any(safe[name].str.contains("\r").any() for name in (batch.columns[0], "item"))
+                    quoting: Any = csv.QUOTE_NONNUMERIC if breaks else csv.QUOTE_MINIMAL
+                    safe.to_csv(
+                        file, sep=mark, index=False, header=not number, float_format="%.9g", quoting=quoting
+                    )
+        finally:
+            if writer:
+                writer.close()
+    return rows
+
+
+def _inert(ids: "pd.Series[str]") -> "pd.Series[str]":
+    """An apostrophe before whatever a spreadsheet would run. A negative whole number is no formula."""
+    return ids.mask(ids.str.match(r"[\x00-\x20]*[=+\-@]") & ~ids.str.fullmatch(r"-\d+"), "'" + ids)

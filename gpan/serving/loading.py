@@ -1,0 +1,44 @@
+"""REF -> a saved model: a folder, an MLflow run id, runs:/ID/PATH, or models:/NAME@ALIAS."""
+
+import re
+import tempfile
+from pathlib import Path
+
+from gpan.core.errors import InputError
+from gpan.recommender import Recommender
+from gpan.recommender.folder import MANIFEST, file_names
+from gpan.recommender.mlflow_layout import SAVED
+
+
+def load_recommender(ref: str | Path, *, patient: bool = False) -> Recommender:
+    """A run is `patient`: it waits for a store that is down as long as its own writes do."""
+    folder = Path(ref).expanduser()
+    if re.fullmatch(r"runs:/\w+/.+|models:/[^/@]+[/@][^/@]+", str(ref)):
+        return _from_mlflow(str(ref), patient)
+    if "://" in str(ref):
+        return _from_url(str(ref))
+    if folder.exists():
+        return Recommender.load(folder / SAVED if (folder / "MLmodel").exists() else folder)
+    if re.fullmatch("[0-9a-f]{32}", str(ref)):
+        return _from_mlflow(str(ref), patient)
+    raise InputError(
+        f"No model at {str(ref)!r}. Give a saved folder, an MLflow run id, or models:/NAME@champion."
+    )
+
+
+def _from_url(url: str) -> Recommender:
+    from gpan.locations import fetch_folder
+
+    with tempfile.TemporaryDirectory() as scratch:
+        fetch_folder(url, [MANIFEST], Path(scratch))
+        try:
+            fetch_folder(url, file_names(Path(scratch)), Path(scratch))
+            return Recommender.load(scratch)
+        except InputError as error:
+            raise InputError(str(error).replace(scratch, url)) from None
+
+
+def _from_mlflow(ref: str, patient: bool) -> Recommender:
+    from gpan.tracking.models import download_model  # a folder opens without importing MLflow
+
+    return download_model(ref, patient)

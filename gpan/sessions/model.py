@@ -1,0 +1,52 @@
+"""The base class of session models."""
+
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from gpan.core.config import RunConfig
+from gpan.core.dataset import Queries
+from gpan.core.model import Model, Scorer
+from gpan.core.scores import Scores
+from gpan.sessions.data import Examples
+from gpan.sessions.task import SESSIONS
+
+
+class SessionModel(Model[Examples]):
+    """Counts popularity, which is the fallback for a session with no known item."""
+
+    task = SESSIONS
+    popularity: Tensor
+
+    def __init__(self, config: RunConfig, sizes: Mapping[str, int]) -> None:
+        super().__init__(config, sizes)
+        self.register_buffer("popularity", torch.zeros(sizes["items"]))
+
+    def fit_statistics(self, train: Examples) -> None:
+        clicks = train.prefixes.values
+        self.popularity.copy_(clicks.bincount(minlength=len(self.popularity)) / max(1, len(clicks)))
+
+    @abstractmethod
+    def session_scorer(self) -> Scorer:
+        """As `scorer`, but the catalogue's scores for a session with no known item are replaced.
+
+        Its queries hold unknown items only if the model `repeats_unknown`.
+        """
+
+    def scorer(self) -> Scorer:
+        score = self.session_scorer()
+
+        def with_fallback(queries: Queries) -> Iterator[Scores]:
+            known, done = queries.known(self.sizes["items"]), 0
+            for piece in score(queries if self.repeats_unknown else known):
+                if (empty := known[done : done + len(piece)].lengths == 0).any():
+                    piece.dense[empty.nonzero()[:, 0]] = self.popularity[piece.shortlist.items]
+                    if own := piece.extra:  # such a session's own items come first, in the model's order
+                        own.value.copy_(torch.where(empty[own.row], 2 + F.softsign(own.value), own.value))
+                done += len(piece)
+                yield piece
+
+        return with_fallback

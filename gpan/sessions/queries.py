@@ -1,0 +1,56 @@
+"""Sessions as queries: from lists of ids, or from a table of events."""
+
+from collections.abc import Iterable
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from gpan.core.dataset import UNKNOWN, Queries, Vocabulary
+from gpan.core.event_table import EventTable
+from gpan.core.ids import as_ids, as_list
+from gpan.core.task import EncodedQueries, TableQueries
+from gpan.sessions.prepare import sessionize
+
+LONG_SESSION = 2
+"""In windows. A longer session is cut short before its ids are looked up."""
+_EACH_QUERY = "Each query, as in [['a', 'b'], ['c']],"
+
+
+def encode_sessions(
+    sessions: Iterable[Any], items: Vocabulary, window: int | None, keep_unknown: bool
+) -> EncodedQueries:
+    """Number each session's items. With a `window`, only that many known ones at its end are sure to stay."""
+    lists = [as_list(session, _EACH_QUERY) for session in as_list(sessions, "queries")]
+    for at, ids in enumerate(lists):
+        if window and len(ids) > LONG_SESSION * window:
+            end = as_ids(ids[-LONG_SESSION * window :], _EACH_QUERY)
+            ids = end if np.count_nonzero(items.encode(end) != UNKNOWN) >= window else ids
+        lists[at] = [text for text in as_ids(ids, _EACH_QUERY) if text]
+    numbers, unknown = items.extend(list(chain.from_iterable(lists)))
+    queries = Queries.of(numbers, map(len, lists))
+    known = queries.known(len(items))
+    fallback = (known.lengths == 0).numpy()
+    return (
+        EncodedQueries(queries, unknown, fallback)
+        if keep_unknown
+        else EncodedQueries(known, unknown[:0], fallback)
+    )
+
+
+def sessions_in(table: EventTable, idle_minutes: float) -> TableQueries:
+    """Each session, or each visitor's latest, in the order in which the table first names them."""
+    role, named = table.owner_role, pd.unique(table.owners)
+    table.sort_by_time()
+    found, latest = sessionize(table, idle_minutes), np.zeros(len(table.owner_ids), np.int64)
+    sessions = found.sessions
+    latest[found.owners] = np.arange(len(sessions))
+    ends = np.cumsum(sessions.lengths)[latest[named]]
+    starts = ends - sessions.lengths[latest[named]]
+
+    def lookup(rows: slice) -> list[Any]:
+        edges = zip(starts[rows], ends[rows], strict=True)
+        return [sessions.ids[sessions.clicks[start:end]].tolist() for start, end in edges]
+
+    return TableQueries(pd.Index(table.owner_texts(named), dtype="str", name=role), lookup)

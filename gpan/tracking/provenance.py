@@ -1,0 +1,49 @@
+"""What it takes to repeat a run, beside its config and its data."""
+
+import json
+import platform
+import subprocess
+from contextlib import suppress
+from importlib import metadata
+
+import psutil
+import torch
+
+from gpan.core.version import PACKAGE, __version__
+
+LIBRARIES = ("torch", "numpy", "pandas", "ray", "optuna", "mlflow")
+
+
+def provenance() -> dict[str, str]:
+    """Versions, commit and the driver's hardware, as MLflow tags."""
+    tags = {"version.gpan": __version__, "version.python": platform.python_version()}
+    tags |= {f"version.{name}": metadata.version(name) for name in LIBRARIES}
+    cpu = torch.cpu.get_capabilities().get("cpu_name") or platform.machine()
+    memory = psutil.virtual_memory().total / 2**30
+    tags["hardware.cpu"] = f"{cpu}, {psutil.cpu_count()} cores, {memory:.0f} GiB"
+    if torch.cuda.is_available():
+        tags["hardware.gpu"] = torch.cuda.get_device_name()
+    return tags | _commit()
+
+
+def _commit() -> dict[str, str]:
+    """Of gpan's checkout, or of the git URL that it was installed from; not of the user's own repository."""
+    root = PACKAGE.parent
+    with suppress(OSError, subprocess.CalledProcessError):
+        if (root / ".git").exists():
+            describe = [
+                "git",
+                "-C",
+                str(root),
+                "describe",
+                "--always",
+                "--abbrev=40",
+                "--dirty",
+                "--exclude=*",
+            ]
+            return {"mlflow.source.git.commit": subprocess.check_output(describe, text=True).strip()}
+    with suppress(metadata.PackageNotFoundError):
+        origin = metadata.distribution("gpan").read_text("direct_url.json") or "{}"
+        if commit := json.loads(origin).get("vcs_info", {}).get("commit_id"):
+            return {"mlflow.source.git.commit": commit}
+    return {}

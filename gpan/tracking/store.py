@@ -1,0 +1,268 @@
+"""MLflow runs, written in order by one background thread, so that training never waits for the store."""
+
+import json
+import os
+import queue
+import re
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, TypeVar
+
+import sqlalchemy
+from filelock import FileLock
+from mlflow import MlflowClient, entities
+from mlflow.artifacts import download_artifacts
+
+from gpan.core.checkpoint import Epoch
+from gpan.core.dataset import DataReport
+from gpan.core.errors import InputError, TrainingError
+from gpan.core.files import home
+from gpan.core.persistence import require_persistent
+from gpan.core.redaction import redacted
+from gpan.tracking.retries import BRIEF_SECONDS, OUTAGE_SECONDS, TRANSIENT_STATUS, http_status, retrying
+from gpan.tracking.settings import mlflow_settings, tracking_uri
+
+T = TypeVar("T")
+
+TOKEN = "gpan.token"
+
+
+ROLE, OUTCOME, ERROR, PARENT = "gpan.role", "gpan.outcome", "gpan.error", "mlflow.parentRunId"
+
+STATUS = {"finished": "FINISHED", "pruned": "KILLED", "interrupted": "KILLED", "failed": "FAILED"}
+
+CLOSE_SECONDS = 20
+
+
+def new_client() -> MlflowClient:
+    """A client of a store that is known to exist."""
+    return MlflowClient(tracking_uri(), tracking_uri())
+
+
+def open_client() -> MlflowClient:
+    """A client of the store, which is created if it is new and refused at once if it does not answer."""
+    uri = tracking_uri()
+    try:
+        home().mkdir(parents=True, exist_ok=True)
+        if uri.startswith(("postgresql", "mysql", "mssql")):  # MLflow itself would keep trying for minutes
+            sqlalchemy.create_engine(uri, poolclass=sqlalchemy.NullPool).connect().close()
+        with FileLock(home() / "mlflow.lock"):  # two processes that create a SQLite store both fail
+            client = new_client()
+            probe = partial(client.search_experiments, max_results=1)
+            retrying(probe, BRIEF_SECONDS, lambda error: http_status(error) in TRANSIENT_STATUS)
+    except Exception as error:  # MLflow passes on the errors of whichever driver it uses
+        raise InputError(
+            redacted(
+                f"Cannot use the MLflow store at {uri} (check MLFLOW_TRACKING_URI and GPAN_HOME): {error}"
+            )
+        ) from None
+    return client
+
+
+class TrackingStore:
+    """One experiment: MLFLOW_EXPERIMENT_NAME, else `gpan`."""
+
+    def __init__(self) -> None:
+        with ExitStack() as stack:
+            stack.enter_context(mlflow_settings())
+            self.client = open_client()
+            name = os.environ.get("MLFLOW_EXPERIMENT_NAME") or "gpan"
+            self.experiment_id = retrying(partial(self._experiment, name), BRIEF_SECONDS)
+            self._settings = stack.pop_all()
+        self._calls: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
+        self._failure: Exception | None = None
+        threading.Thread(target=self._serve, daemon=True).start()
+
+    def submit(self, call: Callable[[], T]) -> Future[T]:
+        future: Future[T] = Future()
+        self._calls.put((call, future))
+        return future
+
+    @property
+    def healthy(self) -> bool:
+        """Whether every write that has had its turn has succeeded."""
+        return self._failure is None
+
+    def submit_if_healthy(self, call: Callable[[], object]) -> None:
+        """As `submit`, for a call that is right only if everything before it was written."""
+        self.submit(lambda: self.healthy and call())
+
+    def flush(self, seconds: float | None = None) -> None:
+        """Wait until everything so far is written. Raises if anything could not be."""
+        self.submit(lambda: None).result(seconds)
+        if self._failure:
+            raise self._failure
+
+    def close(self) -> None:
+        self._calls.put(None)
+        self._settings.close()
+
+    def start(self, name: str, role: str, tags: Mapping[str, str]) -> "Run":
+        tags, sent = {ROLE: role, TOKEN: uuid.uuid4().hex, **tags}, False
+        now = int(time.time() * 1000)
+
+        def create() -> entities.Run:
+            nonlocal sent
+            again, sent = sent, True  # a server may have died after creating it, and before replying
+            made = again and self.client.search_runs(
+                [self.experiment_id], f"tags.`{TOKEN}` = '{tags[TOKEN]}'"
+            )
+            return (
+                made[0] if made else self.client.create_run(self.experiment_id, now, tags=tags, run_name=name)
+            )
+
+        return Run(self, self.submit(create), name)
+
+    def find(self, **equal: str) -> list["Run"]:
+        """The runs with this `name`, `parent`, `role` or `status`, oldest first."""
+        tags = {"name": "mlflow.runName", "parent": PARENT, "role": ROLE}
+        keys = {key: f"tags.`{tag}`" for key, tag in tags.items()} | {"status": "attributes.status"}
+        assert not any(re.search("['\"\\\\]", value) for value in equal.values())
+        query = " and ".join(f"{keys[key]} = '{value}'" for key, value in equal.items())
+        search = partial(self.client.search_runs, [self.experiment_id], query, max_results=50_000)
+        found = sorted(self.submit(search).result(), key=lambda run: run.info.start_time)
+        return [Run(self, _done(run), run.info.run_name, resumed=True) for run in found]
+
+    def _experiment(self, name: str) -> str:
+        served = tracking_uri().startswith(("http", "databricks"))
+        with FileLock(home() / "mlflow.lock"):
+            found = self.client.get_experiment_by_name(name)
+            if found and found.lifecycle_stage != "active":
+                raise InputError(
+                    f"The MLflow experiment {name!r} was deleted. Restore it (mlflow experiments restore -x "
+                    f"{found.experiment_id}) or set MLFLOW_EXPERIMENT_NAME."
+                )
+            if found:
+                return str(found.experiment_id)
+            # Left to itself, a store without a server would put artifacts under the working directory.
+            artifacts = None if served else require_persistent(home() / "artifacts", "GPAN_HOME").as_uri()
+            kind = {"mlflow.experimentKind": "custom_model_development"}
+            return self.client.create_experiment(name, artifacts, kind)
+
+    def _serve(self) -> None:
+        patience = OUTAGE_SECONDS
+        while entry := self._calls.get():
+            call, future = entry
+            try:
+                future.set_result(retrying(call, patience))
+            except Exception as error:
+                patience = 0
+                cause = redacted(str(error).partition("\n[SQL")[0])
+                self._failure = self._failure or TrainingError(f"MLflow failed: {cause}")
+                future.set_exception(self._failure)
+
+
+class Run:
+    def __init__(
+        self, store: TrackingStore, created: Future[entities.Run], name: str, *, resumed: bool = False
+    ) -> None:
+        self.store, self.name, self._created, self.resumed = store, name, created, resumed
+        self._epochs = int(self.found.data.metrics.get("epoch", 0)) if resumed else 0
+
+    @property
+    def found(self) -> entities.Run:
+        """The run as it stood when it was created or found."""
+        return self._created.result()
+
+    @property
+    def id(self) -> str:
+        return str(self.found.info.run_id)
+
+    @property
+    def outcome(self) -> str | None:
+        """How a found run had ended, if it had."""
+        return None if self.found.info.status == "RUNNING" else self.found.data.tags.get(OUTCOME)
+
+    def log(
+        self,
+        metrics: Mapping[str, float] | None = None,
+        *,
+        params: Mapping[str, object] | None = None,
+        tags: Mapping[str, object] | None = None,
+        step: int = 0,
+    ) -> None:
+        now = int(time.time() * 1000)
+        batch = (
+            [entities.Metric(key, value, now, step) for key, value in (metrics or {}).items()],
+            [entities.Param(key, str(value)) for key, value in (params or {}).items()],
+            [entities.RunTag(key, str(value)) for key, value in (tags or {}).items()],
+        )
+        self.store.submit(lambda: self.store.client.log_batch(self.id, *batch))
+
+    def log_epochs(self, epochs: tuple[Epoch, ...]) -> None:
+        """Log those that are new: a resumed run brings its whole history."""
+        for epoch in epochs[self._epochs :]:
+            speed = {"epoch": epoch.number, "train/examples_per_second": epoch.examples / epoch.seconds}
+            self.log(epoch.metrics | speed, step=epoch.number)
+        self._epochs = max(self._epochs, len(epochs))
+
+    def log_dataset(self, report: DataReport) -> None:
+        source = redacted(report.source)
+        profile = json.dumps({"num_rows": report.rows, "items": report.items, **report.examples})
+        name = source.rstrip("/").rsplit("/", 1)[-1][:200]
+        dataset = entities.Dataset(
+            name, report.fingerprint, "local", json.dumps({"uri": source}), None, profile
+        )
+        used = entities.DatasetInput(dataset, [entities.InputTag("mlflow.data.context", "training")])
+        self.store.submit(lambda: self.store.client.log_inputs(self.id, [used]))
+
+    def log_text(self, name: str, text: str) -> None:
+        self.store.submit(lambda: self.store.client.log_text(self.id, text, name))
+
+    def log_folder(self, folder: Path, name: str | None = None) -> None:
+        """Returns when the files are stored."""
+        self.store.submit(lambda: self.store.client.log_artifacts(self.id, str(folder), name)).result()
+
+    def read_json(self, name: str) -> Any:
+        def read() -> bytes:
+            with TemporaryDirectory() as scratch:
+                uri = f"{self.found.info.artifact_uri}/{name}"
+                path = download_artifacts(uri, dst_path=scratch, tracking_uri=tracking_uri())
+                return Path(path).read_bytes()
+
+        return json.loads(self.store.submit(read).result())
+
+    def reopen(self) -> None:
+        self.store.submit(lambda: self.store.client.update_run(self.id, "RUNNING"))
+        self.log(tags={OUTCOME: "running"})
+
+    def end(self, outcome: str, error: str = "") -> None:
+        """After a failed write, a run counts as interrupted, so that resuming stores its results."""
+        client, now = self.store.client, int(time.time() * 1000)
+
+        def write() -> None:
+            ended = outcome if self.store.healthy or outcome == "failed" else "interrupted"
+            if error:
+                client.set_tag(self.id, ERROR, redacted(error)[:4000])
+            client.set_tag(self.id, OUTCOME, ended)
+            client.set_terminated(self.id, STATUS[ended], now)
+
+        self.store.submit(write)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """End the run with the block: finished, failed or interrupted."""
+        try:
+            self.reopen()
+            yield
+            self.store.flush()
+        except BaseException as error:
+            self.end(*(("failed", str(error)) if isinstance(error, Exception) else ("interrupted",)))
+            with suppress(Exception):
+                self.store.flush(CLOSE_SECONDS)
+            raise
+        self.end("finished")
+        self.store.flush()
+
+
+def _done(value: T) -> Future[T]:
+    future: Future[T] = Future()
+    future.set_result(value)
+    return future

@@ -1,0 +1,87 @@
+"""Shows progress: a bar on a terminal, a counter in a notebook, plain lines in a job's log."""
+
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rich import progress as bars
+from rich.console import Console
+
+from gpan.core.checkpoint import Epoch
+from gpan.core.dataset import DataReport
+from gpan.core.metrics import metric_label
+from gpan.core.progress import Progress
+from gpan.core.redaction import printable
+
+LOG_EVERY_SECONDS, REDRAW_SECONDS = 60, 0.5
+
+
+class _Terminal(Progress):
+    def __init__(self, display: bars.Progress) -> None:
+        self._display, self._logged = display, time.monotonic()
+        self._task: tuple[str, bars.TaskID] | None = None
+
+    def say(self, text: str) -> None:
+        self._display.console.print(printable(text), soft_wrap=True)
+
+    def data(self, report: DataReport) -> None:
+        parts = ", ".join(f"{count:,} {name}" for name, count in report.examples.items())
+        dropped = ", ".join(f"{count:,} ({reason})" for reason, count in report.dropped.items())
+        lost = f" Of {report.rows:,} rows, dropped: {dropped}." if dropped else ""
+        self.say(f"Data {report.source}: {report.items:,} items; examples: {parts}.{lost}")
+        for topic in ("columns", "encoding", "files passed over", "parsed on"):
+            if report.notes.get(topic, "utf-8") != "utf-8":
+                self.say(f"{topic.capitalize()}: {report.notes[topic]}.")
+        for rule, rows in report.cleaned.items():
+            for note in filter(None, (report.notes.get(rule), report.notes.get(f"test {rule}"))):
+                self.say(f"Dropped as {rule}, {rows:,} rows: {note}.")
+
+    def advance(self, what: str, done: int, total: int) -> None:
+        if not self._task or self._task[0] != what:
+            if self._task:
+                self._display.remove_task(self._task[1])
+            self._task = what, self._display.add_task(what)
+        self._display.update(self._task[1], completed=done, total=total)
+        if self._display.disable and time.monotonic() - self._logged > LOG_EVERY_SECONDS:
+            self._logged = time.monotonic()
+            self.say(f"{what}: {done:,} of {total:,}")
+
+    def epoch(self, epoch: Epoch, metric: str) -> None:
+        shown = [
+            f"{metric_label(name)} {epoch.metrics[name]:.4f}"
+            for name in ("train/loss", metric)
+            if name in epoch.metrics
+        ]
+        self.say(f"Epoch {epoch.number}: {', '.join([*shown, f'{epoch.seconds:.1f} s'])}")
+
+
+class _Notebook(_Terminal):
+    """Plain text that every front end shows: rich's bar would need ipywidgets."""
+
+    _counter = ""
+
+    def say(self, text: str) -> None:
+        print("\r" * bool(self._counter) + printable(text).ljust(len(self._counter)), flush=True)
+        self._counter = ""
+
+    def advance(self, what: str, done: int, total: int) -> None:
+        if time.monotonic() - self._logged > REDRAW_SECONDS:
+            self._logged, self._counter = (
+                time.monotonic(),
+                f"{what}: {done:,} of {total:,}".ljust(len(self._counter)),
+            )
+            print(f"\r{self._counter}", end="", flush=True)
+
+
+@contextmanager
+def showing_progress(wanted: bool | None) -> Iterator[Progress]:
+    """Progress for a block. With None, it is shown only in a notebook or on a terminal."""
+    console = Console(file=sys.stderr, markup=False, highlight=False, emoji=False)
+    if wanted is False or not (wanted or console.is_jupyter or console.is_terminal):
+        yield Progress()
+    elif console.is_jupyter:
+        yield _Notebook(bars.Progress(disable=True))
+    else:
+        with bars.Progress(console=console, transient=True, disable=not console.is_terminal) as display:
+            yield _Terminal(display)

@@ -1,0 +1,140 @@
+"""What a user asks for, checked before anything is started."""
+
+import math
+import re
+import secrets
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from gpan.catalog.data import Data
+from gpan.catalog.models import configure, model_class, short_name
+from gpan.core.config import RunConfig
+from gpan.core.errors import InputError, unknown
+from gpan.core.migrations import FORMAT
+from gpan.core.task import Task
+from gpan.distributed.parsing import load_log
+from gpan.distributed.resources import Resources
+from gpan.workflows.data_source import DataSource
+from gpan.workflows.settings_files import flattened, read_yaml
+
+DEFAULT_TRIALS, MAX_TRIALS = 12, 10_000
+_NAME = re.compile(r"\w[\w.-]{0,99}")
+
+
+@dataclass(frozen=True)
+class Request:
+    """The arguments that `train`, `tune` and `study` share. Each is the flag of the same name."""
+
+    model: str
+    data: Data = "demo"
+    test: Data | None = None
+    columns: str | None = None
+    overrides: Mapping[str, object] = field(default_factory=dict)
+    config: str | Path | None = None
+    preset: str | None = None
+    seed: int | None = None
+    metric: str | None = None
+    workers: int = 1
+    cpus: float | None = None
+    gpus: float | None = None
+    name: str | None = None
+    out: str | Path | None = None
+    storage: str | Path | None = None
+    base: RunConfig | None = None
+    """With `prepared`: the config and the data as a retraining has already settled them."""
+    prepared: DataSource | None = None
+    format: int = FORMAT
+    """The format whose defaults apply: an older one, for a run that was begun in it."""
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.overrides, Mapping):
+            raise InputError(
+                f"overrides must be a dict such as {{'train.epochs': 5}}, not {self.overrides!r}."
+            )
+
+    @property
+    def task(self) -> Task[Any, Any]:
+        return model_class(self.model).task
+
+    @property
+    def resources(self) -> Resources:
+        return Resources(self.workers, self.cpus, self.gpus)
+
+    def from_file(self) -> dict[str, object]:
+        return flattened(read_yaml(self.config, "config file")) if self.config else {}
+
+    def given(self) -> dict[str, object]:
+        return {**self.overrides, **({} if self.seed is None else {"seed": self.seed})}
+
+    def settings(self) -> dict[str, object]:
+        """What the user has set: the config file, then the overrides and the seed."""
+        return self.from_file() | self.given()
+
+    def run_config(self) -> RunConfig:
+        return self.base or configure(self.model, self.settings(), self.preset, self.format)
+
+    def objective(self) -> str:
+        metric = (self.metric or self.task.metric).lower().replace("@", "_at_")
+        if metric.startswith("test/"):
+            raise InputError(
+                f"Test data decides nothing: optimise {metric.replace('test/', 'val/')} instead."
+            )
+        metric = metric if "/" in metric else f"val/{metric}"
+        if metric not in self.task.objectives:
+            raise unknown("metric", metric, self.task.objectives)
+        return metric
+
+    def source(self, config: RunConfig) -> DataSource:
+        return self.prepared or DataSource(load_log(self.data, config, test=self.test, columns=self.columns))
+
+    def run_name(self, stem: str | None = None) -> str:
+        if self.name is None:
+            stem = stem or short_name(self.model).lower()
+            return f"{stem}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+        return checked_name(self.name)
+
+
+@dataclass(frozen=True)
+class SearchOptions:
+    """The arguments that only `tune` has."""
+
+    trials: int | None = None
+    time_budget: str | float | None = None
+    space: str | Path | Mapping[str, Any] | None = None
+    parallel: int | None = None
+
+    def __post_init__(self) -> None:
+        for flag, value in (("--trials", self.trials), ("--parallel", self.parallel)):
+            if value is not None and not 1 <= value <= MAX_TRIALS:
+                raise InputError(f"{flag} must be from 1 to {MAX_TRIALS:,}, not {value}.")
+
+    @property
+    def count(self) -> int:
+        return self.trials or (DEFAULT_TRIALS if self.time_budget is None else MAX_TRIALS)
+
+    def seconds(self) -> float:
+        return math.inf if self.time_budget is None else duration(self.time_budget, "--time-budget")
+
+
+def duration(given: str | float, flag: str) -> float:
+    """In seconds, which is also what a bare number means."""
+    text = str(given).strip()
+    try:
+        spelt = f"{text}s" if re.fullmatch(r"[\d.]+", text) else re.sub(r"d\b", "D", text.lower())
+        seconds = pd.Timedelta(spelt).total_seconds()
+    except ValueError:
+        seconds = 0
+    if not seconds > 0 or re.search(r"\dM\b", text):  # months, or minutes?
+        raise InputError(f"{flag} must be a time such as 90s, 30m, 2h or 7d, not {text!r}.")
+    return seconds
+
+
+def checked_name(name: str) -> str:
+    if not _NAME.fullmatch(name):
+        raise InputError(f"The name {name!r} must be at most 100 letters, digits, '_', '.' and '-'.")
+    return name

@@ -1,0 +1,44 @@
+"""What `train`, `tune` and `evaluate` return."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from gpan.catalog.models import model_class
+from gpan.core.config import Value
+from gpan.core.metrics import Metrics, metric_label
+
+
+@dataclass(frozen=True, repr=False)
+class Result:
+    """What `train`, `tune` and `evaluate` return, and print with --json."""
+
+    run_id: str
+    config: dict[str, Value]
+    metrics: Metrics
+    baselines: dict[str, Metrics]
+    seconds: float
+    model: str
+    """Where the saved model is; `gpan.load` takes it."""
+    model_uri: str | None = None
+    """Its `runs:/` address in MLflow."""
+    name: str | None = None
+    examples_per_second: float | None = None
+    trials: list[dict[str, Any]] = field(default_factory=list)
+    """A search's leaderboard, best first."""
+    winner: str | None = None
+    """Where a search's best config is, as a file that --config takes."""
+    figures: str | None = None
+    """Which model the figures belong to, in words."""
+    update: dict[str, Any] | None = None
+    """How the saved model was brought up to the end of the log, if it was."""
+
+    def __repr__(self) -> str:
+        headline = model_class(str(self.config["model"])).task.headline[:2]
+        keys = [
+            key
+            for split in ("test", "val")
+            for name in headline
+            if (key := f"{split}/{name}") in self.metrics
+        ]
+        figures = "".join(f", {metric_label(key)} {self.metrics[key]:.4f}" for key in keys[:2])
+        return f"<Result {self.config['model']}, run {self.run_id}{figures}>"

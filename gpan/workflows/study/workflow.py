@@ -1,0 +1,159 @@
+"""A study from start to end: a run for each variant and seed, then the tables, the figure and the report."""
+
+import time
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass
+
+from gpan.catalog.data import Data, infer_task
+from gpan.catalog.models import model_class
+from gpan.catalog.plugins import is_import_path
+from gpan.core.errors import InputError, TrainingError, unknown
+from gpan.core.metrics import Metrics
+from gpan.core.migrations import without_implied
+from gpan.core.progress import Progress
+from gpan.core.trainer import steps_per_epoch
+from gpan.distributed.checkpoint_store import CheckpointStore
+from gpan.distributed.cluster import connect
+from gpan.distributed.trials import run_trials
+from gpan.experiments.configs import variant_configs
+from gpan.experiments.designs import STUDIES, Study, Variant
+from gpan.experiments.report import FILES, PAGE, check_report_folder
+from gpan.experiments.summary import Row
+from gpan.tracking.provenance import provenance
+from gpan.workflows.outputs import Output
+from gpan.workflows.request import Request
+from gpan.workflows.runs import active_run, identity, named_run, resume_hint, run_lock, with_original_defaults
+from gpan.workflows.study.publish import publish
+from gpan.workflows.study.variant_runs import VariantRun, VariantRuns
+
+MAX_SEEDS = 100
+
+
+@dataclass(frozen=True)
+class StudyScope:
+    """How much of a study to run now. The same name takes another scope, and keeps what has finished."""
+
+    seeds: int = 1
+    only: Sequence[str] | None = None
+    parallel: int | None = None
+
+    def __post_init__(self) -> None:
+        if not 1 <= self.seeds <= MAX_SEEDS:
+            raise InputError(f"--seeds must be from 1 to {MAX_SEEDS}, not {self.seeds}.")
+        if self.parallel is not None and self.parallel < 1:
+            raise InputError(f"--parallel must be at least 1, not {self.parallel}.")
+
+    def variants(self, study: Study) -> list[Variant]:
+        names = {variant.name.lower(): variant.name for variant in study.variants}
+        names |= {
+            variant.model.lower(): variant.name for variant in study.variants if is_import_path(variant.model)
+        }
+        asked = names if self.only is None else self.only
+        wanted = [name.strip().lower() for name in asked if name.strip()]
+        if not wanted:
+            raise InputError(f"--only names no variant. Choose from {', '.join(names.values())}.")
+        for name in wanted:
+            if name not in names:
+                raise unknown(f"{study.name} variant", name, names.values())
+        return [variant for variant in study.variants if variant.name in [names[name] for name in wanted]]
+
+
+@dataclass(frozen=True, repr=False)
+class StudyResult:
+    """What `study` returns, and prints with --json."""
+
+    run_id: str
+    name: str
+    rows: list[Row]
+    baselines: dict[str, Metrics]
+    """The no-training models on the same split, unless they are among the rows."""
+    report: str
+    seconds: float
+    design: Study
+    """The study that was run. --json leaves it out."""
+
+    def __repr__(self) -> str:
+        return f"<StudyResult {self.name}: {len(self.rows)} rows, in {self.report}>"
+
+
+def choose(name: str, task: str | None, data: Data, columns: str | None, models: Sequence[str] = ()) -> Study:
+    """The study of this name, joined by the user's own `models`.
+
+    The data tells the task only where several tasks have such a study.
+    """
+    named = {study.task: study for study in STUDIES if study.name == name.lower()}
+    if not named:
+        raise unknown("study", name, dict.fromkeys(study.name for study in STUDIES))
+    task = task or (model_class(models[0]).task.name if models else None)
+    task = infer_task(data, columns, task) if task or len(named) > 1 else next(iter(named))
+    if task not in named:
+        others = ", ".join(study.name for study in STUDIES if study.task == task)
+        raise InputError(f"{name} is no study of {task}. Those are: {others}.")
+    return named[task].joined_by(models)
+
+
+def study(design: Study, request: Request, scope: StudyScope, progress: Progress) -> StudyResult:
+    started, request = time.monotonic(), with_original_defaults(request)
+    variants, metric = scope.variants(design), request.objective()
+    models = {variant.model for variant in variants}
+    configs = variant_configs(
+        design, models, request.preset, request.from_file(), request.given(), request.format
+    )
+    wanted = [  # every variant's first seed, then their second: a study cut short has a whole table
+        VariantRun(variant, configs[variant.label].override({"seed": configs[variant.label].seed + more}))
+        for more in range(scope.seeds)
+        for variant in variants
+    ]
+    name, storage = request.run_name(design.name), CheckpointStore.open(request.storage)
+    out = Output.of(request.out, check_report_folder, FILES)
+    config = wanted[-1].config
+    source = request.source(config)
+    for child in wanted:
+        steps_per_epoch(
+            len(source.split(child.config).train), child.config.train.batch_size, request.resources.workers
+        )
+    data = source.split(config)
+    if not data.test:
+        raise InputError(f"{data.report.source} has no test part. Raise data.test, or give --test FILE.")
+    progress.data(data.report)
+    varied = design.variants[0].overrides
+    shared = {k: v for k, v in config.flat().items() if k.startswith("data.") and k not in varied}
+    with run_lock(name, None) as store:
+        digest = identity(design.name, without_implied(shared), metric)
+        parent = named_run(store, name, "study", data.report.fingerprint, digest, shared, None)
+        runs = VariantRuns(parent, design, configs, wanted, source, storage.child(parent.id), progress)
+        with active_run(parent, shared, data.report, shared | {"model": design.model, "study": design.name}):
+            _run(runs, request, scope, progress)
+            if runs.finished:
+                rows, rivals, folder = publish(runs, source, data.report, out)
+            if failures := runs.failures:
+                page = f" The others are in {folder}/{PAGE}." if runs.finished else ""
+                raise TrainingError(f"{len(failures)} of {len(wanted)} runs failed. {failures[0]}{page}")
+    return StudyResult(parent.id, name, rows, rivals, f"{folder}/{PAGE}", time.monotonic() - started, design)
+
+
+def _run(runs: VariantRuns, request: Request, scope: StudyScope, progress: Progress) -> None:
+    """Run the variants that have not finished."""
+    if not (left := len(runs.waiting)):
+        progress.say(f"Every run asked of {runs.parent.name} has already finished.")
+        return
+    with connect() as cluster, closing(runs.children):
+        resources = cluster.provide(request.resources, progress, side_by_side=True)
+        at_once = scope.parallel or cluster.workers_that_fit(resources) // resources.workers
+        progress.say(
+            f"Runs to do: {left}, {at_once} at a time, each on {resources}."
+            + resume_hint(runs.parent.name, None)
+        )
+        runs.tags = provenance() | {"gpan.resources": str(resources)}
+        runs.parent.log(tags={"gpan.resources": resources})
+        run_trials(
+            runs,
+            runs.datasets(),
+            at_most=left,
+            at_once=at_once,
+            metric=request.objective(),
+            checkpoints=runs.storage,
+            cluster=cluster,
+            resources=resources,
+        )

@@ -1,0 +1,32 @@
+"""The search space that a model has by default."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import yaml
+
+from gpan.catalog.models import configure, model_class
+from gpan.catalog.plugins import is_import_path
+from gpan.core.errors import InputError
+from gpan.core.version import PACKAGE
+from gpan.locations import Location
+from gpan.workflows.settings_files import read_yaml
+
+
+def default_space_text(model: str) -> str:
+    """As YAML: the model's file in search_spaces/, else the `search_space` of its class."""
+    for folder in () if is_import_path(model) else (PACKAGE, PACKAGE.parent):  # in a wheel, in a checkout
+        if (path := folder / "search_spaces" / f"{configure(model).name}.yaml").is_file():
+            return path.read_text()
+    if not (space := model_class(model).search_space):
+        raise InputError(f"{model} has nothing to tune. Run `gpan train {model}`, or give --space FILE.")
+    return yaml.safe_dump(
+        {key: dict(entry) for key, entry in space.items()}, default_flow_style=None, sort_keys=False
+    )
+
+
+def space_entries(given: Location | Mapping[str, Any] | None, model: str) -> dict[str, Any]:
+    """The entries of a search space file, of a dict that is spelt like one, or of the model's default."""
+    if isinstance(given, Mapping):
+        return dict(given)
+    return read_yaml(given, "search space") if given else dict(yaml.safe_load(default_space_text(model)))

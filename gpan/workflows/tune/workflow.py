@@ -1,0 +1,164 @@
+"""A search from start to end: trials on validation, then the winner refitted, tested once and saved."""
+
+import json
+import shutil
+import tempfile
+import time
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+import pandas as pd
+import yaml
+from optuna.distributions import distribution_to_json
+
+from gpan.catalog.models import model_class
+from gpan.core.config import RunConfig
+from gpan.core.errors import InputError, TrainingError
+from gpan.core.files import home, replacing
+from gpan.core.progress import Progress
+from gpan.core.trainer import steps_per_epoch
+from gpan.distributed.checkpoint_store import CheckpointStore
+from gpan.distributed.cluster import connect
+from gpan.distributed.plan import TrainingPlan
+from gpan.distributed.resources import Resources
+from gpan.distributed.trials import run_trials
+from gpan.serving.loading import load_recommender
+from gpan.tracking.models import MODEL, local_artifact
+from gpan.tracking.store import Run
+from gpan.workflows.baselines import baselines, flat_baselines
+from gpan.workflows.data_source import DataSource
+from gpan.workflows.outputs import Output
+from gpan.workflows.request import Request, SearchOptions
+from gpan.workflows.result import Result
+from gpan.workflows.runs import (
+    active_run,
+    config_identity,
+    format_of,
+    named_run,
+    resume_hint,
+    run_lock,
+    with_original_defaults,
+)
+from gpan.workflows.train import allocate_resources, run_training
+from gpan.workflows.tune.plots import save_plots
+from gpan.workflows.tune.space import read_space
+from gpan.workflows.tune.trial_runs import TrialRuns
+from gpan.workflows.tune.trials import Trial, Trials
+
+WINNER = "winner.yaml"
+
+
+def tune(
+    request: Request, search: SearchOptions, progress: Progress, parent_run: Run | None = None
+) -> Result:
+    started, request = time.monotonic(), with_original_defaults(request)
+    config, asked, deadline = request.run_config(), request.resources, started + search.seconds()
+    trials = _no_trials_yet(request, search, config, progress)
+    name, out, storage = request.run_name(), Output.of(request.out), CheckpointStore.open(request.storage)
+    source = request.source(config)
+    data = source.split(config)
+    steps_per_epoch(len(data.train), config.train.batch_size, asked.workers)
+    progress.data(data.report)
+    with run_lock(name, parent_run) as store, connect() as cluster:
+        resources = cluster.provide(asked, progress, side_by_side=True)
+        at_once = search.parallel or cluster.workers_that_fit(resources) // resources.workers
+        space = {key: json.loads(distribution_to_json(values)) for key, values in trials.space.items()}
+        fixed = {key: value for key, value in config.flat().items() if key not in space}
+        digest, params = config_identity(config, trials.metric, space), fixed | {"metric": trials.metric}
+        parent = named_run(store, name, "search", data.report.fingerprint, digest, params, parent_run)
+        with active_run(parent, config.flat(), data.report, params):
+            parent.log(tags={"gpan.resources": resources, "gpan.space": json.dumps(space)})
+            runs = TrialRuns(
+                parent, trials, data.report, storage.child(parent.id), search.count, deadline, progress
+            )
+            progress.say(
+                f"Searching {', '.join(space)}: {at_once} at a time, a trial on {resources}."
+                + resume_hint(name, parent_run)
+            )
+            with closing(runs.children):
+                run_trials(
+                    runs,
+                    [data.without_test()],
+                    at_most=runs.remaining(),
+                    at_once=at_once,
+                    metric=trials.metric,
+                    checkpoints=runs.storage,
+                    cluster=cluster,
+                    resources=resources,
+                )
+            winner = trials.ranked()[0]
+            if winner.outcome != "finished" or not winner.history:
+                raise TrainingError(
+                    f"All {len(trials.all)} trials failed. Trial {winner.number}: {winner.error}"
+                )
+            refit = _refit(runs, winner, source, replace(asked, gpus=resources.gpus), progress)
+            validated = baselines(request.task, data.without_test())
+            result = replace(
+                refit,
+                run_id=parent.id,
+                name=name,
+                config=config.override(winner.params).flat(),
+                metrics=winner.history.best.metrics | refit.metrics,
+                baselines={rival: validated[rival] | tested for rival, tested in refit.baselines.items()},
+                seconds=time.monotonic() - started,
+                trials=[trials.row(t) | {"run_id": runs.run_id(t)} for t in trials.ranked()],
+                winner=str(local_artifact(parent, WINNER) or home() / "winners" / f"{parent.id}.yaml"),
+            )
+            _summarise(runs, winner, result)
+        runs.storage.clear()
+    if out:
+        with out.folder() as folder:
+            load_recommender(result.model).save(folder)
+            (folder / WINNER).write_text(yaml.safe_dump(result.config, sort_keys=False))
+        return replace(result, model=str(out), winner=f"{out}/{WINNER}")
+    return result
+
+
+def _no_trials_yet(request: Request, search: SearchOptions, config: RunConfig, progress: Progress) -> Trials:
+    if not config.data.validation:
+        raise InputError("A search compares trials on validation, so data.validation must be above 0.")
+    space = read_space(search.space, config)
+    if pinned := [key for key in space if key in request.overrides]:
+        if len(pinned) == len(space):
+            raise InputError("--set fixes every key of the search space. Use `gpan train`, or free a key.")
+        progress.say(f"Fixed by --set, and so not searched: {', '.join(pinned)}.")
+    metric = request.objective()
+    return Trials(
+        config, {k: v for k, v in space.items() if k not in pinned}, metric, request.task.objectives[metric]
+    )
+
+
+def _refit(
+    runs: TrialRuns, winner: Trial, source: DataSource, asked: Resources, progress: Progress
+) -> Result:
+    """Train the winner on training and validation together."""
+    assert winner.history
+    best, trials, parent = winner.history.best, runs.trials, runs.parent
+    kind = model_class(trials.base.name)
+    from_validation, tolerance = kind.task.refit_overrides(best.metrics), kind.task.margin / 2
+    epochs = trials.epochs_to_refit(winner, tolerance) if format_of(parent) > 2 else best.number
+    config = trials.base.override(
+        {**winner.params, **from_validation, "train.epochs": epochs, "data.validation": 0}
+    )
+    data = source.split(config)
+    with allocate_resources(asked, progress) as (resources, on_workers):
+        progress.say(f"Refitting trial {winner.number} on training and validation, on {resources}.")
+        name, digest = f"refit-{winner.number}", config_identity(config)
+        run = named_run(parent.store, name, "refit", data.report.fingerprint, digest, config.flat(), parent)
+        plan = TrainingPlan(kind, config, data.without_test(), trials.metric, resources, on_workers)
+        return run_training(run, plan, data, source, runs.storage.child(name), progress)
+
+
+def _summarise(runs: TrialRuns, winner: Trial, result: Result) -> None:
+    tags = {f"winner.{key}": value for key, value in {"trial": winner.number, **winner.params}.items()}
+    runs.parent.log(result.metrics | flat_baselines(result.baselines), tags=tags | {MODEL: result.model_uri})
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        (folder / WINNER).write_text(yaml.safe_dump(result.config, sort_keys=False))
+        pd.DataFrame(result.trials).to_csv(folder / "trials.csv", index=False)
+        save_plots(runs.trials, folder)
+        runs.parent.log_folder(folder)
+        if not local_artifact(runs.parent, WINNER):
+            with replacing(Path(str(result.winner))) as copy:
+                shutil.copy(folder / WINNER, copy)

@@ -1,0 +1,131 @@
+import re
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import pytest
+from bs4 import BeautifulSoup
+
+from gpan.catalog.data import load
+from gpan.catalog.models import configure
+from gpan.core.checkpoint import Epoch, History
+from gpan.core.errors import InputError
+from gpan.core.intervals import PerExampleMetric, paired_gain
+from gpan.experiments.configs import variant_configs
+from gpan.experiments.designs import STUDIES
+from gpan.experiments.published import AMAZON, DIGINETICA, TMALL, published
+from gpan.experiments.report import write_report
+from gpan.experiments.summary import VariantResult, summarise
+from gpan.experiments.tables import sections
+from tests.toys import MODELS
+
+NAMED = {(study.name, study.task): study for study in STUDIES}
+BASELINES, ABLATION, DEPTH = (NAMED[name, "sessions"] for name in ("baselines", "ablation", "depth"))
+SPARSITY, REGULARIZATION = (NAMED[name, "ratings"] for name in ("sparsity", "regularization"))
+
+
+def made_up(study, seeds=2):
+    """Runs that get better from variant to variant, and with each step of the level."""
+    rng, runs, configs = np.random.default_rng(0), [], variant_configs(study, MODELS, None, {}, {})
+    names = ("hit_at_20", "mrr_at_20") if study.task == "sessions" else ("rmse", "f1")
+    epochs = tuple(
+        Epoch(n, {"val/f1": n / 9, "val/rmse": 1 / n, "train/loss": 2 / n}, 9, 1.5) for n in (1, 2)
+    )
+    for place, variant in enumerate(study.variants):
+        for seed in range(seeds):
+            outcomes = {
+                name: PerExampleMetric(rng.random(60) + place / 10, np.arange(60) // 3, 0) for name in names
+            }
+            tested = {name: own.metric for name, own in outcomes.items()}
+            config = configs[variant.label].override({"seed": seed})
+            runs.append(VariantResult(variant, config, History(epochs, epochs[1], True), tested, outcomes))
+    return runs
+
+
+@pytest.mark.parametrize("study", STUDIES, ids=lambda study: f"{study.name}-{study.task}")
+def test_every_study_has_distinct_variants_and_a_page_that_needs_no_other_file(study, tmp_path):
+    assert len(set(variant_configs(study, MODELS, None, {}, {}).values())) == len(study.variants)
+    runs, source = made_up(study), "<script>alert(1)</script>.csv"
+    rows = summarise(study, runs, DIGINETICA if study.task == "sessions" else AMAZON[0])
+    write_report(tmp_path, study, runs, rows, {}, {"data": source})
+    page = BeautifulSoup((tmp_path / "report.html").read_text(), "html.parser")
+    assert [tag["src"][:22] for tag in page.select("[src], [href], script")] == ["data:image/png;base64,"]
+    assert source in page.text
+    assert "Ours / the paper's" in page.text
+    assert not re.search(r"\bnan\b", page.text + (tmp_path / "table.md").read_text(), re.I)
+    table = pd.read_csv(tmp_path / "table.csv")
+    assert sorted(table["variant"]) == sorted(v.name for v in study.variants)
+    assert table["model"].iloc[-1] == study.model
+    assert not study.axis or table.groupby("model")[study.axis].is_monotonic_increasing.all()
+
+
+def test_the_baselines_are_every_model():
+    assert {v.model for study in STUDIES if study.name == "baselines" for v in study.variants} == set(MODELS)
+
+
+def test_a_row_has_the_mean_the_spread_and_the_interval_of_its_seeds():
+    runs = made_up(ABLATION)
+    first, _, full = summarise(ABLATION, runs, "other data")
+    a, b, *_, c, d = (run.outcomes["hit_at_20"] for run in runs)
+    gap = paired_gain(*(replace(x, values=(x.values + y.values) / 2) for x, y in ((a, b), (c, d))), 1)
+    assert [
+        first[f"{kind}/hit_at_20"] for kind in ("test", "std", "gap", "gap_low", "gap_high")
+    ] == pytest.approx(
+        [(a.metric + b.metric) / 2, abs(a.metric - b.metric) / 2**0.5, gap.value, gap.low, gap.high]
+    )
+    assert (first["seeds"], first["train_seconds"]) == (2, 3)
+    assert not [key for key in full if key.startswith(("gap", "published"))]
+
+
+@pytest.mark.parametrize("sessions", [1, 19, 20])
+def test_an_interval_needs_twenty_sessions(sessions):
+    runs, units = made_up(ABLATION), np.arange(60) % sessions
+    runs = [
+        replace(run, outcomes={k: replace(v, units=units) for k, v in run.outcomes.items()}) for run in runs
+    ]
+    first, *_ = rows = summarise(ABLATION, runs, "other data")
+    assert ("gap/hit_at_20" in first, "gap_low/hit_at_20" in first) == (True, sessions == 20)
+    assert ("no interval" in sections(ABLATION, rows, {})[1].markdown()) == (sessions < 20)
+
+
+def test_a_baseline_is_compared_with_the_gat_at_its_own_sparsity():
+    rows = {(row["model"], row["sparsity"]): row for row in summarise(SPARSITY, made_up(SPARSITY, 1), "")}
+    assert sorted(level for model, level in rows if model == "gat") == list(range(10, 100, 10))
+    assert rows["mf", 30]["gap/f1"] == pytest.approx(rows["mf", 30]["test/f1"] - rows["gat", 30]["test/f1"])
+
+
+def test_settings_go_to_the_models_that_have_them():
+    from_file = {"model": "gpan", "train.lr": 0.5, "data.validation": 0.3}
+    configs = variant_configs(BASELINES, MODELS, "paper", from_file, {"model.dim": 8})
+    shared = {"data.validation": 0.3}
+    assert configs["gpan"] == configure("gpan", from_file | {"model.dim": 8}, "paper")
+    assert configs["narm"] == configure("narm", shared | {"model.dim": 8})
+    assert configs["pop"] == configure("pop", shared)
+    strength = variant_configs(REGULARIZATION, MODELS, None, {}, {"train.l2": 3})
+    assert {name: c.train.l2 for name, c in strength.items()} == {"none": 0, "l2": 3, "dropout": 0, "both": 3}
+
+
+@pytest.mark.parametrize(
+    ("study", "preset", "from_file", "given", "message"),
+    [
+        (DEPTH, None, {}, {"model.layers": 2}, "sets model.layers itself"),
+        (BASELINES, None, {}, {"model.dimm": 2}, "Did you mean 'model.dim'"),
+        (BASELINES, None, {}, {"model.window": 100}, "For vsknn: model.window must"),
+        (BASELINES, "papre", {}, {}, "Did you mean 'paper'"),
+        (ABLATION, None, {"model": "gat"}, {}, "does not run"),
+        (REGULARIZATION, None, {}, {"data.validation": 0}, "curves on validation"),
+    ],
+)
+def test_settings_that_cannot_apply_are_refused(study, preset, from_file, given, message):
+    with pytest.raises(InputError, match=message):
+        variant_configs(study, MODELS, preset, from_file, given)
+
+
+def test_published_figures_follow_the_data_and_not_its_name(real_data):
+    def fingerprint(data, model):
+        return load(data, configure(model)).split(configure(model)).report.fingerprint
+
+    for name, figure in (("diginetica", 0.5396), ("nowplaying", 0.2264), ("tmall", 0.2827)):
+        assert published(BASELINES, fingerprint(real_data / name, "gpan"))["gpan"]["hit_at_20"] == figure
+    assert tuple(fingerprint(f"amazon-{name}", "gat") for name in ("music", "toys")) == AMAZON
+    assert not published(DEPTH, TMALL)
