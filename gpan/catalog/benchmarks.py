@@ -76,6 +76,7 @@ class PreparedData:
 
 
 def session_benchmark(name: str, folder: Path) -> Log:
+    """Read a folder of pickled sessions as a log with a ready-made test split."""
     read, notes = read_benchmark(folder), {"test": "the benchmark's own; nothing is filtered"}
     return SessionLog(name, Sessions.of(read.sessions), Sessions.of(read.test, last_only=True), notes)
 

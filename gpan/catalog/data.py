@@ -28,7 +28,7 @@ DEMO = "demo"
 
 
 def infer_task(data: Data, columns: str | None = None, given: str | None = None) -> str:
-    """The name of the task that `data` is for, where no model says: the one `given`, if any."""
+    """The name of the task that `data` is for, where no model is named: the one `given`, if any."""
     if given:
         return task_named(given).name
     prepared = _prepared(data, next(iter(TASKS)))
@@ -43,7 +43,7 @@ def load(
     columns: str | None = None,
     spread: Spread | None = None,
 ) -> Log:
-    """Read `data` as `config`'s model needs it. `test` is a ready-made test part.
+    """Read `data` as `config`'s model needs it. `test` is a ready-made test split.
 
     `spread` parses remote files on other machines.
     """

@@ -16,6 +16,8 @@ TIMEOUT_SECONDS = 30
 
 @dataclass(frozen=True)
 class Pinned:
+    """A data set's files, with their URL and checksums."""
+
     name: str
     url: str
     """Of the folder that holds the files."""

@@ -15,7 +15,7 @@ from gpan.core.model import Model
 from gpan.core.task import Task
 
 DEFAULT_PRESET = "default"
-"""Changes nothing. In a retraining it takes the place of the champion's preset."""
+"""The preset without overrides. In a retraining it takes the place of the champion's preset."""
 
 
 def task_named(name: str) -> Task[Any, Any]:

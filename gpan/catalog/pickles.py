@@ -15,13 +15,15 @@ Lists = list[list[str]]
 
 @dataclass(frozen=True)
 class Benchmark:
+    """A benchmark's training sessions and test examples."""
+
     sessions: Lists
     test: Lists
     """Each a prefix followed by its answer."""
 
 
 class _PlainData(pickle.Unpickler):
-    """A pickle can run code only through a global, so none is ever looked up."""
+    """An unpickler that refuses every global, which is the only way for a pickle to run code."""
 
     def find_class(self, module: str, name: str) -> NoReturn:
         raise pickle.UnpicklingError(f"it asks for {module}.{name}, and only plain lists are read")
@@ -49,6 +51,7 @@ def read_benchmark(folder: Path) -> Benchmark:
 
 
 def read_examples(path: Path) -> Lists:
+    """Read a pickled (prefixes, targets) pair as lists of a prefix followed by its target."""
     pair = _load(path)
     if not (_is_list(pair) and len(pair) == 2 and all(map(_is_list, pair)) and len(pair[0]) == len(pair[1])):
         raise InputError(f"{path} must hold a pair of equally long lists: prefixes, and their next items.")
@@ -72,8 +75,10 @@ def _is_list(value: object) -> bool:
 def _lists(value: Any, path: Path) -> Lists:
     if not (_is_list(value) and value and all(_is_list(row) and row for row in value)):
         raise InputError(f"{path} must hold lists of item ids, none of them empty.")
-    if strange := set(map(type, chain.from_iterable(value))) - {int, str}:
-        raise InputError(f"{path} has an item id of type {strange.pop().__name__}; ids are integers or text.")
+    if bad_types := set(map(type, chain.from_iterable(value))) - {int, str}:
+        raise InputError(
+            f"{path} has an item id of type {bad_types.pop().__name__}; ids are integers or text."
+        )
     return [list(map(str, row)) for row in value]
 
 

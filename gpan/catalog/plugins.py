@@ -40,7 +40,7 @@ def register(model: str | type[Model[Any]]) -> str:
     name = import_path(found)
     _registered[name] = found
     if source := source_of(found):
-        with suppress(OSError), replacing(_record(name)) as scratch:
+        with suppress(OSError), replacing(_trust_record(name)) as scratch:
             scratch.write_text(str(source))
     return name
 
@@ -55,7 +55,7 @@ def trusted_class(name: str) -> type[Model[Any]]:
         return _checked(vars(sys.modules[module])[attribute], name)
     listed = [entry.strip() for entry in os.environ.get(TRUSTED, "").split(",")]
     installed = [entry.value for entry in metadata.entry_points(group=ENTRY_POINTS)]
-    if name in listed + installed or _named_before(name):
+    if name in listed + installed or _previously_registered(name):
         return _checked(_import(name), name)
     raise InputError(
         f"This model's class is {name}, and opening a model does not import code that you have not asked "
@@ -73,11 +73,11 @@ def source_of(model: type) -> Path | None:
     return path.parents[depth - 1] if depth else path
 
 
-def _named_before(name: str) -> bool:
+def _previously_registered(name: str) -> bool:
     """Whether the user has named it, and importing it would find the same files. Makes them importable."""
-    if not _record(name).is_file():
+    if not _trust_record(name).is_file():
         return False
-    source = Path(_record(name).read_text())
+    source = Path(_trust_record(name).read_text())
     if spec := find_spec(re.split("[.:]", name)[0]):
         places = [spec.origin, *(spec.submodule_search_locations or ())]
         return any(place and Path(place).resolve() == source for place in places)
@@ -86,7 +86,7 @@ def _named_before(name: str) -> bool:
     return source.exists()
 
 
-def _record(name: str) -> Path:
+def _trust_record(name: str) -> Path:
     return home() / "trusted-models" / hashlib.sha256(name.encode()).hexdigest()[:32]
 
 

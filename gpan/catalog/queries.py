@@ -17,7 +17,7 @@ from gpan.ingest.events import Data, read_events, source_name
 def read_queries(
     data: Data, task: Task[Any, Any], config: RunConfig, columns: str | None, on_note: Callable[[str], None]
 ) -> TableQueries:
-    """`on_note` is told of rows that are dropped."""
+    """One query for each session or user in `data`. `on_note` gets a message about dropped rows."""
     settings = cast(CleaningConfig, config.data)
     types = task.event_types(settings)
     events = read_events(data, task.query_columns, columns, types=types, cached=False, **strictness(settings))

@@ -11,32 +11,33 @@ from numpy.typing import NDArray
 
 from gpan.cleaning.config import KEEP, CleaningConfig
 from gpan.core.event_table import DAY, NAMED, SECOND, EventTable, Finding, is_coarse, listed
-from gpan.core.sorting import by_pieces, counts_of, grouped_order
+from gpan.core.sorting import counts_of, grouped_order, map_chunks
 
-FEWEST_FOR_PACE, FEWEST_FOR_RELOADS, FEWEST_FOR_SIZE = 30, 50, 100
+MIN_EVENTS_FOR_PACE, MIN_EVENTS_FOR_RELOADS, MIN_EVENTS_FOR_SIZE = 30, 50, 100
 SAMPLE_ROWS = 200_000
 FASTEST_GAP = 3 * SECOND
-MOST_SHARE = 0.05
+MAX_EVENT_SHARE = 0.05
 
 
 def bots(table: EventTable, config: CleaningConfig) -> Finding | None:
+    """The cleaning rule for sessions or users with too many, too fast or too repetitive events."""
     if (
         config.bots == KEEP
-        or (counts := counts_of(table.owners, len(table.owner_ids))).max() < FEWEST_FOR_PACE
+        or (counts := counts_of(table.owners, len(table.owner_ids))).max() < MIN_EVENTS_FOR_PACE
     ):
         return None
     sampled = np.flatnonzero(counts)[:: math.ceil(len(table) / SAMPLE_ROWS)]
-    chosen = counts >= FEWEST_FOR_PACE
+    chosen = counts >= MIN_EVENTS_FOR_PACE
     chosen[sampled] = True
     found = _activity(table, chosen)
-    sample, found = found.loc[sampled], found[found["total"] >= FEWEST_FOR_PACE]
-    usual, daily = _usual(sample["total"]), max(300, 30 * _usual(sample["daily"]))
-    total = max(FEWEST_FOR_SIZE, 20 * usual, MOST_SHARE * len(table))
+    sample, found = found.loc[sampled], found[found["total"] >= MIN_EVENTS_FOR_PACE]
+    usual, daily = _percentile_90(sample["total"]), max(300, 30 * _percentile_90(sample["daily"]))
+    total = max(MIN_EVENTS_FOR_SIZE, 20 * usual, MAX_EVENT_SHARE * len(table))
     if table.owner_role == "session" or table.times is None:  # a user's history may span years
         total = min(total, max(1000, 100 * usual))
     exact = table.times is not None and "rating" not in table.columns and not is_coarse(table.times)
     fastest = min(FASTEST_GAP, np.nan_to_num(sample["gap"].median()) / 10) if exact else 0
-    reloading = (found["reloads"] > 0.9) & (found["total"] >= FEWEST_FOR_RELOADS)
+    reloading = (found["reloads"] > 0.9) & (found["total"] >= MIN_EVENTS_FOR_RELOADS)
     evidence = {
         "reloading the same pages": reloading & (sample["reloads"].median() < 0.7),
         "faster than a person": found["gap"] < fastest,
@@ -53,8 +54,8 @@ def bots(table: EventTable, config: CleaningConfig) -> Finding | None:
     return Finding(is_bot[table.owners], f"{listed(names, len(why))}; data.bots=keep keeps them")
 
 
-def _usual(counts: "pd.Series[int]") -> float:
-    """What nine owners in ten stay under."""
+def _percentile_90(counts: "pd.Series[int]") -> float:
+    """The count that nine sessions or users in ten stay under."""
     return float(counts.quantile(0.9, interpolation="lower"))
 
 
@@ -77,4 +78,4 @@ def _activity(table: EventTable, chosen: NDArray[np.bool_]) -> pd.DataFrame:
         )
         return pd.DataFrame({"total": sizes, "daily": daily, "gap": gaps, "reloads": reloads}, owners[some])
 
-    return pd.concat(by_pieces(measure, lengths))
+    return pd.concat(map_chunks(measure, lengths))

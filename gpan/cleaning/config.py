@@ -9,6 +9,8 @@ DROP, KEEP, AUTO = "drop", "keep", "auto"
 
 @dataclass(frozen=True)
 class CleaningConfig(DataConfig):
+    """The `data.*` settings of the cleaning rules."""
+
     missing_ids: str = setting(DROP, choices=(DROP, KEEP))
     max_bad_rows: float = setting(0.05, at_least=0, at_most=1)
     stray_times: str = setting(AUTO, choices=(AUTO, DROP, KEEP))

@@ -9,15 +9,16 @@ from numpy.typing import NDArray
 
 from gpan.cleaning.config import KEEP, CleaningConfig
 from gpan.core.event_table import DAY, EventTable, Finding, is_coarse
-from gpan.core.sorting import PIECE, by_pieces
+from gpan.core.sorting import CHUNK_SIZE, map_chunks
 
-MOST_TIES = 0.1
-"""Where more of a session's different clicks share their time, times cannot tell a repeat from a copy."""
-FEWEST_COPIED, LEAST_COPIED = 10, 0.15
+MAX_TIE_SHARE = 0.1
+"""The share of a session's distinct clicks with equal times above which a repeat looks like a copy."""
+MIN_COPIED_SESSIONS, MIN_COPIED_SHARE = 10, 0.15
 """The number and the share of a day's sessions that are too many to repeat every row by chance."""
 
 
 def duplicates(table: EventTable, config: CleaningConfig) -> Finding | None:
+    """The cleaning rule for duplicate rows. Without exact times, only copies of whole sessions count."""
     if config.duplicates == KEEP or not (rows := _repeats(table.columns)).any():
         return None
     if "rating" in table.columns or _times_tell_clicks_apart(table, int(rows.sum())):
@@ -34,7 +35,7 @@ def _times_tell_clicks_apart(table: EventTable, repeats: int) -> bool:
     if not when or (when == ["time"] and is_coarse(table.columns["time"])):
         return False
     ties = _repeats({role: table.columns[role] for role in (table.owner_role, *when)}).sum() - repeats
-    return bool(ties <= MOST_TIES * (len(table) - repeats))
+    return bool(ties <= MAX_TIE_SHARE * (len(table) - repeats))
 
 
 def _copies_of_sessions(table: EventTable) -> NDArray[np.bool_]:
@@ -51,23 +52,23 @@ def _copies_of_sessions(table: EventTable) -> NDArray[np.bool_]:
     np.gcd.at(copies, session[first], count[first])
     session_day[session] = day
     usual = np.ones(day.max() + 1, np.int64)
-    telling = np.bincount(session[first]) > 1
-    for number, found in pd.Series(copies[telling]).groupby(session_day[telling]):
-        if (found > 1).sum() >= max(FEWEST_COPIED, LEAST_COPIED * len(found)):
+    multi_row = np.bincount(session[first]) > 1
+    for number, found in pd.Series(copies[multi_row]).groupby(session_day[multi_row]):
+        if (found > 1).sum() >= max(MIN_COPIED_SESSIONS, MIN_COPIED_SHARE * len(found)):
             usual[number] = found[found > 1].mode()[0]
     n = np.where(copies % usual[session_day], 1, usual[session_day])[session]
     # Copies stand in blocks (a file given twice) or side by side (a join). Either way, the order stays.
-    beside = (np.arange(len(row)) - first[row] == 1)[nth == 1].mean() > 0.8
-    return np.asarray(nth % n > 0 if beside else nth >= count // n)
+    interleaved = (np.arange(len(row)) - first[row] == 1)[nth == 1].mean() > 0.8
+    return np.asarray(nth % n > 0 if interleaved else nth >= count // n)
 
 
 def _repeats(columns: Mapping[str, NDArray[Any]]) -> NDArray[np.bool_]:
     """pandas' `duplicated`, many times as fast, for rows that are in order of `time` if they have one.
 
-    Equal rows then lie in one piece of time, and a sort of their digests leaves few of them to compare.
+    Equal rows then lie in one chunk of time, and a sort of their digests leaves few of them to compare.
     """
     count, times = len(next(iter(columns.values()))), columns.get("time")
-    edges = [0] if times is None else np.unique(np.searchsorted(times, times[::PIECE]))
+    edges = [0] if times is None else np.unique(np.searchsorted(times, times[::CHUNK_SIZE]))
     repeats = np.zeros(count, bool)
 
     def mark(_: slice, rows: slice) -> None:
@@ -77,8 +78,10 @@ def _repeats(columns: Mapping[str, NDArray[Any]]) -> NDArray[np.bool_]:
             digest *= 0x5E3779B97F4A7C15
         ordered = np.sort(digest)
         if len(twice := ordered[1:][ordered[1:] == ordered[:-1]]):
-            suspects = rows.start + np.flatnonzero(pd.Series(digest, copy=False).isin(twice))
-            repeats[suspects] = pd.DataFrame({role: c[suspects] for role, c in columns.items()}).duplicated()
+            candidates = rows.start + np.flatnonzero(pd.Series(digest, copy=False).isin(twice))
+            repeats[candidates] = pd.DataFrame(
+                {role: c[candidates] for role, c in columns.items()}
+            ).duplicated()
 
-    list(by_pieces(mark, np.diff(edges, append=count)))
+    list(map_chunks(mark, np.diff(edges, append=count)))
     return repeats

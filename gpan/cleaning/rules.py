@@ -19,7 +19,7 @@ RULES: Mapping[str, Rule] = {
 def clean(
     table: EventTable, config: CleaningConfig, rules: Mapping[str, Rule] = RULES
 ) -> tuple[dict[str, int], dict[str, str]]:
-    """Sort `table` by time and drop its dirt. Returns the rows that each rule dropped, and notes on them."""
+    """Sort `table` by time and drop its bad rows. Returns how many each rule dropped, and notes on them."""
     dropped, notes = dict.fromkeys(rules, 0), {}
     table.sort_by_time()
     for name, rule in rules.items():

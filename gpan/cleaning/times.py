@@ -10,19 +10,20 @@ from gpan.core.errors import InputError
 from gpan.core.event_table import DAY, EventTable, Finding, moment
 
 FEW, MANY = 0.01, 0.25
-"""Shares of the rows. Under `auto`, more than MANY are dropped only on the user's word."""
+"""Shares of the rows. Under `auto`, more than MANY are dropped only if the user says so."""
 GAP_DAYS_FOR_FEW, GAP_DAYS = 7, 120
 """The shortest pause that sets rows apart. It must also be twice as long as the rest of the log."""
-MOST_EARLY = 0.05
+MAX_EARLY_SHARE = 0.05
 """More early rows than this are taken for an earlier season. They are only trained on, so they do no harm."""
 
 
 def latest_possible() -> int:
-    """A day from now, since a local time without its offset is read as UTC."""
+    """The latest valid timestamp: a day from now, since a local time without its offset is read as UTC."""
     return time.time_ns() + DAY
 
 
 def stray_times(table: EventTable, config: CleaningConfig) -> Finding | None:
+    """The cleaning rule for rows dated in the future, or far from the rest of the log."""
     times = table.times
     if times is None or config.stray_times == KEEP:
         return None
@@ -30,7 +31,7 @@ def stray_times(table: EventTable, config: CleaningConfig) -> Finding | None:
     past = int(np.searchsorted(times, horizon, side="right"))
     if 2 * past < len(times):  # the log's dates have been shifted, or this machine's clock is wrong
         past = len(times)
-    low, high = _usual_rows(times[:past])
+    low, high = _main_range(times[:past])
     if high - low == len(times):
         return None
     rows = np.ones(len(times), bool)
@@ -48,18 +49,18 @@ def stray_times(table: EventTable, config: CleaningConfig) -> Finding | None:
     return Finding(rows, f"{which} (data.stray_times=keep keeps them)")
 
 
-def _usual_rows(times: NDArray[np.int64]) -> tuple[int, int]:
+def _main_range(times: NDArray[np.int64]) -> tuple[int, int]:
     """Where the log proper starts and ends among the ascending `times`."""
     starts = np.searchsorted(times, np.arange(times[0] // DAY + 1, times[-1] // DAY + 1) * DAY)
     day = np.flatnonzero(np.diff(starts, prepend=0, append=len(times)))
     ends = starts[day[:-1]]
     share_up_to, gap = ends / len(times), np.diff(day)
 
-    def apart(share_beyond: NDArray[np.float64], span: NDArray[np.int64]) -> NDArray[np.bool_]:
+    def is_long_gap(share_beyond: NDArray[np.float64], span: NDArray[np.int64]) -> NDArray[np.bool_]:
         return gap > np.maximum(2 * span, np.where(share_beyond <= FEW, GAP_DAYS_FOR_FEW, GAP_DAYS))
 
     # The span on the near side of a gap is measured to the median, and doubled: strays cannot stretch that.
     median = day[np.searchsorted(share_up_to, 0.5)]
-    late = apart(1 - share_up_to, 2 * (day[:-1] - median)) & (day[:-1] >= median)
-    early = apart(share_up_to, 2 * (median - day[1:])) & (share_up_to <= MOST_EARLY)
+    late = is_long_gap(1 - share_up_to, 2 * (day[:-1] - median)) & (day[:-1] >= median)
+    early = is_long_gap(share_up_to, 2 * (median - day[1:])) & (share_up_to <= MAX_EARLY_SHARE)
     return int(ends[early][-1]) if early.any() else 0, int(ends[late][0]) if late.any() else len(times)

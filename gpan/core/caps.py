@@ -3,16 +3,19 @@
 import numpy as np
 from numpy.typing import NDArray
 
-SMALLEST_CAP = 50
+MIN_CAP = 50
 
 
 def cap(sizes: NDArray[np.int64], share: float, total: float = np.inf) -> int:
-    """`share` of the examples that count, up to `total`; but never less than five times a usual unit has."""
+    """The most examples that one session or user may contribute to a metric.
+
+    It is `share` of the examples kept (counting at most `total`), but at least 5 times the 90th percentile.
+    """
     sizes = sizes[sizes > 0]
-    if share >= 1 or sizes.max(initial=0) <= SMALLEST_CAP:
+    if share >= 1 or sizes.max(initial=0) <= MIN_CAP:
         return int(sizes.max(initial=0))
-    least, limit = max(SMALLEST_CAP, 5 * int(np.quantile(sizes, 0.9, method="lower"))), int(sizes.max())
-    while (lower := max(least, int(share * min(total, sizes.clip(max=limit).sum())))) < limit:
+    floor, limit = max(MIN_CAP, 5 * int(np.quantile(sizes, 0.9, method="lower"))), int(sizes.max())
+    while (lower := max(floor, int(share * min(total, sizes.clip(max=limit).sum())))) < limit:
         limit = lower
     return limit
 

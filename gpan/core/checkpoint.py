@@ -18,6 +18,8 @@ FORMAT = 1
 
 @dataclass(frozen=True)
 class Epoch:
+    """The metrics and timings of one epoch."""
+
     number: int
     metrics: dict[str, float]
     examples: int
@@ -28,6 +30,8 @@ class Epoch:
 
 @dataclass(frozen=True)
 class History:
+    """A run's epochs so far, and the best of them."""
+
     epochs: tuple[Epoch, ...]
     best: Epoch
     finished: bool
@@ -60,7 +64,7 @@ class Checkpoint:
 
     def save(self, path: Path) -> None:
         groups = {"weights": self.weights, "optimizer": self.optimizer, "earlier_best": self.earlier_best}
-        tensors = {f"{group}:{k}": t for group, held in groups.items() for k, t in held.items()}
+        tensors = {f"{group}:{k}": t for group, members in groups.items() for k, t in members.items()}
         save_tensors(tensors, path, {"format": str(FORMAT), "history": json.dumps(asdict(self.history))})
 
     @classmethod
@@ -81,6 +85,7 @@ class Checkpoint:
 
 
 def save_tensors(tensors: Mapping[str, Tensor], path: Path, header: dict[str, str] | None = None) -> None:
+    """Write a safetensors file atomically."""
     with replacing(path) as scratch:
         scratch.touch()
         mode = scratch.stat().st_mode

@@ -38,6 +38,8 @@ class ConfigSection:
 
 @dataclass(frozen=True)
 class TrainConfig(ConfigSection):
+    """The `train.*` settings: optimiser, schedule and early stopping."""
+
     epochs: int = setting(3, at_least=1, at_most=10_000)
     batch_size: int = setting(512, at_least=1)
     lr: float = setting(4e-3, above=0)
@@ -53,11 +55,15 @@ class TrainConfig(ConfigSection):
 
 @dataclass(frozen=True)
 class DataConfig(ConfigSection):
+    """The `data.*` settings that every task has."""
+
     validation: float = setting(0.1, at_least=0, below=1)
 
 
 @dataclass(frozen=True)
 class RunConfig:
+    """All settings of a run: the model's name, a section each for model, training and data, and the seed."""
+
     name: str
     model: ConfigSection
     train: TrainConfig
@@ -78,6 +84,7 @@ class RunConfig:
         return _checked(key, known[key][1], value)
 
     def override(self, overrides: Mapping[str, object]) -> Self:
+        """A copy with these `section.key` values, each parsed and checked."""
         changes: dict[str, dict[str, Any]] = {"": {}, "model": {}, "train": {}, "data": {}}
         for key, value in overrides.items():
             if key != "model":

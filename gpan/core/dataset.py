@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional as F
 
-from gpan.core.sorting import PIECE
+from gpan.core.sorting import CHUNK_SIZE
 
 UNKNOWN = -1
 
@@ -26,7 +26,7 @@ class Vocabulary:
 
     @classmethod
     def shuffled(cls, ids: Iterable[str]) -> Self:
-        """Distinct `ids` in one fixed pseudo-random order, so that a tie says nothing of age or sales."""
+        """Distinct `ids` in a fixed pseudo-random order, so that ties favour neither old nor popular ids."""
         given = np.array(list(ids), dtype=object)
         return cls(given[np.argsort(pd.util.hash_array(given, hash_key="gpan.tie.order.1"), kind="stable")])
 
@@ -72,7 +72,7 @@ class Queries(Tensors):
 
     @classmethod
     def of(cls, numbers: NDArray[np.int64], lengths: Iterable[int]) -> Self:
-        """From queries that stand end to end."""
+        """Build from concatenated queries and their lengths."""
         edges = torch.from_numpy(np.cumsum([0, *lengths]))
         return cls(torch.from_numpy(numbers), edges[:-1], edges[1:])
 
@@ -169,12 +169,13 @@ def fingerprint(*arrays: NDArray[Any] | tuple[NDArray[Any], NDArray[Any]]) -> st
     for array in arrays:
         values, codes = array if isinstance(array, tuple) else (None, array)
         digest.update(len(codes).to_bytes(8, "little"))
-        for piece in (codes[at : at + PIECE] for at in range(0, len(codes), PIECE)):
-            digest.update(np.ascontiguousarray(piece if values is None else values.take(piece)).data)
+        for chunk in (codes[at : at + CHUNK_SIZE] for at in range(0, len(codes), CHUNK_SIZE)):
+            digest.update(np.ascontiguousarray(chunk if values is None else values.take(chunk)).data)
     return digest.hexdigest()[:16]
 
 
 def hash_ids(ids: NDArray[np.object_]) -> NDArray[np.uint64]:
+    """A 64-bit hash of each id, the same in every process."""
     return pd.util.hash_array(ids, categorize=False)
 
 

@@ -9,14 +9,14 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class DistributedContext:
-    """The default is a lone worker on the CPU. Several need torch's default process group."""
+    """A worker's rank, world size and device. Several workers need torch's default process group."""
 
     rank: int = 0
     size: int = 1
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
 
     def share(self, count: int) -> slice:
-        """This worker's run of `count` things. The runs, in rank order, cover each thing once."""
+        """This worker's shard of `count` elements. In rank order, the shards cover each element once."""
         return slice(count * self.rank // self.size, count * (self.rank + 1) // self.size)
 
     def sum_(self, tensor: Tensor) -> Tensor:
@@ -25,11 +25,11 @@ class DistributedContext:
             dist.all_reduce(tensor)
         return tensor
 
-    def gather(self, mine: Tensor, count: int) -> Tensor:
+    def gather(self, local: Tensor, count: int) -> Tensor:
         """[this worker's share of count, ...] -> [count, ...]"""
-        whole = mine.new_zeros((count, *mine.shape[1:]))
-        whole[self.share(count)] = mine
-        return self.sum_(whole)
+        gathered = local.new_zeros((count, *local.shape[1:]))
+        gathered[self.share(count)] = local
+        return self.sum_(gathered)
 
 
 SINGLE_PROCESS = DistributedContext()

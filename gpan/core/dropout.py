@@ -7,10 +7,14 @@ LEVELS = 1 << 16
 
 
 class Dropout(nn.Dropout):
+    """`nn.Dropout` that draws 16 random bits for each value on a CPU."""
+
     def forward(self, input: Tensor) -> Tensor:
         if not (self.training and self.p and input.is_cpu):
             return super().forward(input)
-        words = torch.empty(-(-input.numel() // 4), dtype=torch.long).random_(-(2**63), None)
-        dice = words.view(torch.int16)[: input.numel()].view(input.shape)
-        dropped = min(round(self.p * LEVELS), LEVELS - 1)
-        return input * (dice >= dropped - LEVELS // 2).to(input.dtype).mul_(LEVELS / (LEVELS - dropped))
+        random_bits = torch.empty(-(-input.numel() // 4), dtype=torch.long).random_(-(2**63), None)
+        uniform = random_bits.view(torch.int16)[: input.numel()].view(input.shape)
+        threshold = min(round(self.p * LEVELS), LEVELS - 1)
+        return input * (uniform >= threshold - LEVELS // 2).to(input.dtype).mul_(
+            LEVELS / (LEVELS - threshold)
+        )

@@ -9,6 +9,7 @@ LOOPBACK = "127.0.0.1"
 
 @contextmanager
 def environment(variables: Mapping[str, str]) -> Iterator[None]:
+    """Set `variables` inside the block, and restore the earlier values after it."""
     before = {name: os.environ[name] for name in variables if name in os.environ}
     os.environ.update(variables)
     try:

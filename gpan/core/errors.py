@@ -26,5 +26,5 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:
 
 
 def describe_error(error: Exception) -> str:
-    """Our own errors explain themselves; any other needs its type."""
+    """The message of one of our own errors, or the type and message of any other."""
     return str(error) if isinstance(error, InputError | TrainingError) else f"{type(error).__name__}: {error}"

@@ -18,7 +18,7 @@ NAMED = 3
 
 @dataclass
 class EventTable:
-    """It is changed in place, a column at a time: a large log has no room for a copy."""
+    """A log's events as columns. It is changed in place, since a large log has no room for a copy."""
 
     name: str
     columns: dict[str, NDArray[Any]]
@@ -72,18 +72,21 @@ class EventTable:
 
 @dataclass(frozen=True)
 class Finding:
+    """The result of a cleaning rule."""
+
     rows: NDArray[np.bool_]
-    """Those to drop."""
+    """The rows to drop."""
     note: str
     """Which they are, and the setting that keeps them."""
 
 
 def moment(nanoseconds: int) -> str:
+    """Format a timestamp for a message."""
     return f"{pd.Timestamp(nanoseconds):%Y-%m-%d %H:%M:%S}"
 
 
 def listed(names: Sequence[str], count: int) -> str:
-    """The first few of `count` things."""
+    """Join the first few of `count` names for a message, and say how many are left out."""
     return ", ".join(names[:NAMED]) + f" and {count - NAMED:,} more" * (count > NAMED)
 
 
@@ -101,5 +104,5 @@ class CleaningSummary:
 
     dropped: Mapping[str, int] = field(default_factory=dict)
     notes: Mapping[str, str] = field(default_factory=dict)
-    dirt: tuple[str, ...] = ()
+    cleaning_reasons: tuple[str, ...] = ()
     """The reasons for dropping a row that mean something is wrong with it."""

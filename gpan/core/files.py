@@ -22,7 +22,7 @@ def sha256(path: Path) -> str:
 
 
 def make_writable(folder: Path, what: str) -> None:
-    """Find out now, and not after the work, whether `what` can be saved in `folder`."""
+    """Create `folder` and check that `what` can be saved in it, before any work is done."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         TemporaryFile(dir=folder).close()
@@ -32,7 +32,7 @@ def make_writable(folder: Path, what: str) -> None:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """A scratch file that becomes `path` if the block ends well, and is removed if it does not."""
+    """Write atomically: yields a temporary file that replaces `path` only if the block succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = path.with_name(f".{uuid.uuid4().hex[:8]}.{path.name}")
     try:

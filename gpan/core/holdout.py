@@ -1,4 +1,4 @@
-"""A log cut so that its test part is events that some model has not learned."""
+"""A log cut so that its test split is events that some model has not learned."""
 
 from dataclasses import dataclass, replace
 
@@ -13,13 +13,15 @@ from gpan.core.learned import EventKeys
 from gpan.core.log import Log
 
 DEFAULT_SIZE, DEFAULT_SHARE = 2000, 0.1
-"""Enough to tell models apart, and few enough to leave the challenger the rest."""
+"""Default holdout size: enough to tell models apart, while leaving most new events to train on."""
 
 
 @dataclass(frozen=True)
 class Holdout:
+    """A log whose test split is held-out events, and which events those are."""
+
     log: Log
-    """With the holdout as its test part."""
+    """With the holdout as its test split."""
     events: EventKeys
     """Of the whole log, with those before the window."""
     positions: NDArray[np.int64]
@@ -37,47 +39,53 @@ def hold_out(log: Log, unlearned: NDArray[np.bool_] | None, count: int | None, w
     if window and not events.timed:
         raise InputError(f"--window needs times, and {log.name} has none.")
     ends = np.full(groups.group.max() + 1, np.iinfo(np.int64).min)
-    np.maximum.at(ends, groups.group, events.moments)
+    np.maximum.at(ends, groups.group, events.timestamps)
     recent = ends >= events.latest - window if window else np.ones(len(ends), bool)
     if recent.sum() < 2:
-        raise _too_little(log.name, window, events.latest)
-    inside = recent[groups.group]
-    asked = np.flatnonzero(groups.is_example & inside & (True if unlearned is None else unlearned))
-    examples = int((groups.is_example & inside).sum())
+        raise _too_little_data(log.name, window, events.latest)
+    in_window = recent[groups.group]
+    selected = np.flatnonzero(groups.is_example & in_window & (True if unlearned is None else unlearned))
+    examples = int((groups.is_example & in_window).sum())
     if count and count > examples / 2:
         raise InputError(f"--holdout {count} is over half of the {examples:,} examples. Lower it.")
     size = count or max(1, min(DEFAULT_SIZE, int(DEFAULT_SHARE * examples)))
-    asked = asked[last_of_each(groups.unit[asked], cap(np.bincount(groups.unit[asked]), log.max_share, size))]
+    selected = selected[
+        last_of_each(groups.unit[selected], cap(np.bincount(groups.unit[selected]), log.max_share, size))
+    ]
     if not count:  # long histories fill the usual size with too few units to judge on
-        firsts = np.sort(np.unique(groups.unit[asked][::-1], return_index=True)[1])
+        firsts = np.sort(np.unique(groups.unit[selected][::-1], return_index=True)[1])
         enough = firsts[: 2 * MIN_UNITS][-1:].sum() + 1
         size = max(size, min(enough, int(2 * DEFAULT_SHARE * examples)))
-    if len(asked):  # whole groups, latest first
-        asked = asked[groups.group[asked] >= groups.group[asked[-size:][0]]]
-    if len(np.unique(groups.group[asked])) == recent.sum():
-        raise _too_little(log.name, window, events.latest)
-    return _holding(log, asked, inside, window)
+    if len(selected):  # whole groups, latest first
+        selected = selected[groups.group[selected] >= groups.group[selected[-size:][0]]]
+    if len(np.unique(groups.group[selected])) == recent.sum():
+        raise _too_little_data(log.name, window, events.latest)
+    return _make_holdout(log, selected, in_window, window)
 
 
 def hold_out_exactly(log: Log, positions: NDArray[np.int64]) -> Holdout:
-    """All these events, as far as they are examples and one unit may count."""
+    """Hold out the events at `positions` that are examples, up to the cap for each session or user."""
     groups = log.groups
-    asked = positions[groups.is_example[positions]]
-    asked = asked[last_of_each(groups.unit[asked], cap(np.bincount(groups.unit[asked]), log.max_share))]
-    return _holding(log, asked, np.ones(len(groups.unit), bool), None)
+    selected = positions[groups.is_example[positions]]
+    selected = selected[
+        last_of_each(groups.unit[selected], cap(np.bincount(groups.unit[selected]), log.max_share))
+    ]
+    return _make_holdout(log, selected, np.ones(len(groups.unit), bool), None)
 
 
-def _holding(log: Log, asked: NDArray[np.int64], inside: NDArray[np.bool_], window: int | None) -> Holdout:
-    held_out = np.isin(log.groups.group, log.groups.group[asked])
-    cut = log.with_test(inside & ~held_out, held_out, asked)
-    units = len(np.unique(log.groups.unit[asked]))
-    return Holdout(cut, replace(log.events, held_out=held_out), asked, units, int(inside.sum()), window)
+def _make_holdout(
+    log: Log, selected: NDArray[np.int64], in_window: NDArray[np.bool_], window: int | None
+) -> Holdout:
+    held_out = np.isin(log.groups.group, log.groups.group[selected])
+    cut = log.with_test(in_window & ~held_out, held_out, selected)
+    units = len(np.unique(log.groups.unit[selected]))
+    return Holdout(cut, replace(log.events, held_out=held_out), selected, units, int(in_window.sum()), window)
 
 
-def _too_little(name: str, window: int | None, latest: int) -> InputError:
+def _too_little_data(name: str, window: int | None, latest: int) -> InputError:
     if not window:
         return InputError(f"{name} has too little to train on and to hold out. Give more data.")
     return InputError(
         f"{name} has too little in the window, which ends at its latest event, {pd.Timestamp(latest)}. "
-        "Widen --window or, if that time is wrong, mend its row."
+        "Widen --window or, if that time is wrong, correct its row."
     )

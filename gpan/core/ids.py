@@ -10,12 +10,14 @@ from gpan.core.errors import InputError
 
 
 def as_list(values: Iterable[Any], what: str) -> list[Any]:
+    """`values` as a list. Strings, mappings and frames are refused; `what` names the argument."""
     if isinstance(values, str | bytes | Mapping | pd.DataFrame) or not isinstance(values, Iterable):
         raise InputError(f"{what} must be a list, not {type(values).__name__}.")
     return list(values)
 
 
 def as_ids(ids: Iterable[Any], what: str) -> list[str]:
+    """`ids` as a list of stripped strings; `what` names the argument in an error."""
     return [value.strip() if isinstance(value, str) else _number_text(value) for value in as_list(ids, what)]
 
 

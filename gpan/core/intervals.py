@@ -51,19 +51,17 @@ class Gain:
 
 def resampled(runs: Sequence[PerExampleMetric]) -> NDArray[np.float64]:
     """[runs, RESAMPLES]: each run's metric on the same resamples of the units."""
-    assert all(np.array_equal(run.units, runs[0].units) for run in runs), (
-        "all must have met the same examples"
-    )
+    assert all(np.array_equal(run.units, runs[0].units) for run in runs), "runs must share their examples"
     unit = np.unique(runs[0].units, return_inverse=True)[1]
     sums = np.array([[np.bincount(unit, column) for column in (run.values, run.counts)] for run in runs])
     rng, count, means = np.random.default_rng(0), sums.shape[2], []
     for _ in range(RESAMPLES):
-        drawn = sums.reshape(-1, count) @ np.bincount(rng.integers(count, size=count), minlength=count)
-        means.append(drawn[::2] / drawn[1::2].clip(min=np.finfo(float).tiny))
+        totals = sums.reshape(-1, count) @ np.bincount(rng.integers(count, size=count), minlength=count)
+        means.append(totals[::2] / totals[1::2].clip(min=np.finfo(float).tiny))
     return np.asarray((np.array(means) ** [run.power for run in runs]).T)
 
 
-def paired_gain(model: PerExampleMetric, rival: PerExampleMetric, sign: int) -> Gain:
-    """`sign` is 1 if more of the metric is better, -1 if less is."""
-    ours, theirs = resampled([model, rival])
-    return Gain.of(sign * (model.metric - rival.metric), sign * (ours - theirs))
+def paired_gain(model: PerExampleMetric, baseline: PerExampleMetric, sign: int) -> Gain:
+    """How much better `model` is than `baseline`, with its interval. `sign` is -1 if less is better."""
+    ours, theirs = resampled([model, baseline])
+    return Gain.of(sign * (model.metric - baseline.metric), sign * (ours - theirs))

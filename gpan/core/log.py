@@ -17,14 +17,14 @@ CHECK_EXAMPLES = 2000
 
 @dataclass(frozen=True)
 class UpdateData:
-    """What brings a model from its training part up to the end of its log."""
+    """What brings a model from its training split up to the end of its log."""
 
     train: Split
     """The whole log."""
     vocabularies: Mapping[str, Vocabulary]
     sizes: Mapping[str, int]
     new: Tensor
-    """The numbers of the examples that were not in the training part."""
+    """The numbers of the examples that were not in the training split."""
     latest: Callable[[Mapping[str, Vocabulary]], Split]
     """About CHECK_EXAMPLES of those, to measure a model with these vocabularies on."""
 
@@ -41,7 +41,7 @@ class EventGroups:
 
 
 class Log(Protocol):
-    """Events as read, with their test part set aside."""
+    """Events as read, with their test split set aside."""
 
     @property
     def name(self) -> str: ...
@@ -51,7 +51,7 @@ class Log(Protocol):
 
     @property
     def dropped(self) -> Mapping[str, int]:
-        """The rows that are in no part, by reason."""
+        """The rows that are in no split, by reason."""
 
     @property
     def raw(self) -> bool:
@@ -59,7 +59,7 @@ class Log(Protocol):
 
     @property
     def test_is_given(self) -> bool:
-        """Whether the test part came ready-made. Then no model ever learns it."""
+        """Whether the test split came ready-made. Then no model ever learns it."""
 
     @property
     def max_share(self) -> float:
@@ -75,13 +75,15 @@ class Log(Protocol):
         """Cut validation from training. The ids known are training's."""
 
     def test_examples(self, config: RunConfig, vocabularies: Mapping[str, Vocabulary]) -> Split:
-        """The test part, for a saved model."""
+        """The test split, for a saved model."""
 
     def update(self, config: RunConfig) -> UpdateData | None:
-        """None where the training part of `split` is already all there is."""
+        """The data for updating a model on the whole log, or None if `split` already trains on all of it."""
 
-    def with_test(self, train: NDArray[np.bool_], test: NDArray[np.bool_], asked: NDArray[np.int64]) -> Self:
-        """The log cut anew, from flags on its events. Only the events at `asked` are test examples."""
+    def with_test(
+        self, train: NDArray[np.bool_], test: NDArray[np.bool_], positions: NDArray[np.int64]
+    ) -> Self:
+        """The log split anew by masks on its events. Only the events at `positions` are test examples."""
 
     def without_learned_test(self, learned: LearnedEvents) -> Self:
-        """Without the examples of a ready-made test part that a model has learned."""
+        """Without the examples of a ready-made test split that a model has learned."""

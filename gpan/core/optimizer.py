@@ -12,7 +12,7 @@ from gpan.core.embedding import SparseEmbedding
 
 BETAS, EPS = (0.9, 0.999), 1e-8
 UPDATE_EPS = 1e-4
-"""For a trained model. Adam starts without moments, and would take full steps on the faintest gradient."""
+"""Adam's epsilon in fine-tuning. Without moments yet, it would take full steps on tiny gradients."""
 MOMENTS = ("exp_avg", "exp_avg_sq", "step")
 WARM_UP = 0.03
 STEP_EPOCHS = 3
@@ -44,8 +44,8 @@ class RowAdam:
         step.add_(1)
         for state, new in zip(self.state.values(), updated, strict=True):
             state.index_copy_(0, rows, new)
-        spread = square.div_(1 - BETAS[1] ** step).sqrt_().add_(self.eps)
-        values.addcdiv_(mean.mul_(-lr / (1 - BETAS[0] ** step)), spread)
+        denominator = square.div_(1 - BETAS[1] ** step).sqrt_().add_(self.eps)
+        values.addcdiv_(mean.mul_(-lr / (1 - BETAS[0] ** step)), denominator)
         self.table.weight.index_copy_(0, rows, values)
 
 
@@ -115,5 +115,5 @@ def learning_rate(config: TrainConfig, step: int, steps_per_epoch: int) -> float
     if config.schedule == "step":
         return config.lr * config.lr_decay ** (step // steps_per_epoch // STEP_EPOCHS)
     steps = config.epochs * steps_per_epoch
-    warm = min(1.0, (step + 1) / (WARM_UP * steps))
-    return config.lr * warm * (1 - (1 - config.lr_decay) * step / max(1, steps - 1))
+    warm_up = min(1.0, (step + 1) / (WARM_UP * steps))
+    return config.lr * warm_up * (1 - (1 - config.lr_decay) * step / max(1, steps - 1))

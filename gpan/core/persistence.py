@@ -10,7 +10,7 @@ _KUBERAY = ("RAY_CLUSTER_NAME", "RAY_USAGE_STATS_KUBERAY_IN_USE")
 
 
 def require_persistent(path: Path, what: str) -> Path:
-    """`path`, absolute, unless it would vanish with this job's working copy or its pod."""
+    """Return `path` resolved; raise if it would vanish with this job's working copy or its pod."""
     path = path.expanduser().resolve()
     if {"runtime_resources", "working_dir_files"} <= set(path.parts):
         raise InputError(

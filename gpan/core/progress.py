@@ -5,7 +5,7 @@ from gpan.core.dataset import DataReport
 
 
 class Progress:
-    """Silent. The command line overrides it."""
+    """Progress callbacks. These do nothing; the command line overrides them."""
 
     def say(self, text: str) -> None: ...
 

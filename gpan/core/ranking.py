@@ -55,7 +55,7 @@ def _without_nan(scores: Tensor) -> Tensor:
 
 
 def rank_metrics(ranks: Tensor) -> Metrics:
-    """Means over all examples; a miss counts 0."""
+    """Hit rate, MRR and NDCG from the targets' ranks, averaged over all examples; a miss counts 0."""
     ranks = ranks.double()
     gains = {"hit": torch.ones_like(ranks), "mrr": 1 / ranks, "ndcg": 1 / torch.log2(ranks + 1)}
     named = {name: name.split("_at_") for name in RANK_METRICS}

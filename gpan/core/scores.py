@@ -17,6 +17,8 @@ NO_COLUMN = -1
 
 @dataclass(frozen=True)
 class Shortlist:
+    """The items that are scored for every query, and the order of the others."""
+
     items: Tensor
     """[columns], ascending"""
     rest: Tensor
@@ -54,6 +56,8 @@ class Entries:
 
 @dataclass(frozen=True)
 class Scores:
+    """The scores of a chunk of queries: dense for the shortlist, sparse for other items."""
+
     dense: Tensor
     """fp32 [queries, shortlist]"""
     shortlist: Shortlist
@@ -75,16 +79,16 @@ class Scores:
         return replace(self, extra=extra)
 
     def best(
-        self, k: int, barred: Tensor | None = None, seen: tuple[Tensor, Tensor] | None = None
+        self, k: int, excluded: Tensor | None = None, seen: tuple[Tensor, Tensor] | None = None
     ) -> tuple[Tensor, Tensor]:
         """Up to `k` scores and items for each query, best first. A list that ends early is padded with -inf.
 
-        It leaves out the items that `barred` flags and the (row, item) pairs in `seen`, by overwriting them.
+        It leaves out the `excluded` items and the (row, item) pairs in `seen`, by overwriting them.
         """
         extra, shortlist = self.extra, self.shortlist
-        if barred is not None:
-            self.dense.masked_fill_(barred.index_select(0, shortlist.items), -torch.inf)
-            extra = extra and extra[~barred[extra.item]]
+        if excluded is not None:
+            self.dense.masked_fill_(excluded.index_select(0, shortlist.items), -torch.inf)
+            extra = extra and extra[~excluded[extra.item]]
         if seen is not None:
             column = shortlist.column(seen[1])
             self.dense[seen[0][column != NO_COLUMN], column[column != NO_COLUMN]] = -torch.inf
@@ -93,18 +97,23 @@ class Scores:
         best = scores, shortlist.items[columns]
         if extra is not None:
             beaten = (extra.value < scores[extra.row, -1]) & (scores.shape[1] == k)
-            best = _merged(*best, extra[~beaten], k)
+            best = _merge_extra(*best, extra[~beaten], k)
         if len(shortlist.rest) and (best[0].shape[1] < k or best[0][:, -1].isinf().any()):
-            return self._filled(*best, k, barred, seen)
+            return self._fill_with_popular(*best, k, excluded, seen)
         return best
 
-    def _filled(
-        self, scores: Tensor, items: Tensor, k: int, barred: Tensor | None, seen: tuple[Tensor, Tensor] | None
+    def _fill_with_popular(
+        self,
+        scores: Tensor,
+        items: Tensor,
+        k: int,
+        excluded: Tensor | None,
+        seen: tuple[Tensor, Tensor] | None,
     ) -> tuple[Tensor, Tensor]:
         """Lists that are short of `k` items, continued with the rest of the catalogue."""
         rest, popularity = self.shortlist.rest, self.shortlist.rest_popularity
-        if barred is not None:
-            rest, popularity = rest[~barred[rest]], popularity[~barred[rest]]
+        if excluded is not None:
+            rest, popularity = rest[~excluded[rest]], popularity[~excluded[rest]]
         rows, listed = torch.arange(len(self), device=items.device)[:, None], scores > -torch.inf
         taken = torch.cat([pair_keys(rows, items)[listed], *([pair_keys(*seen)] if seen else [])])
         enough = k + int(pairs_of(taken)[0].bincount(minlength=1).max())
@@ -126,7 +135,7 @@ def pairs_of(keys: Tensor) -> tuple[Tensor, Tensor]:
     return keys >> 32, keys & 0xFFFFFFFF
 
 
-def _merged(scores: Tensor, items: Tensor, extra: Entries, k: int) -> tuple[Tensor, Tensor]:
+def _merge_extra(scores: Tensor, items: Tensor, extra: Entries, k: int) -> tuple[Tensor, Tensor]:
     """The best `k` of each row's `items` and its `extra` ones."""
     extra = extra[extra.row.argsort(stable=True)]
     counts = extra.row.bincount(minlength=len(scores))

@@ -5,8 +5,8 @@ from torch import Tensor
 
 def grouped_softmax(scores: Tensor, group: Tensor, groups: int) -> Tensor:
     """[n, ...], [n] -> [n, ...], adding up to 1 over the rows of each group."""
-    places = group.view(-1, *[1] * (scores.dim() - 1)).expand_as(scores)
+    index = group.view(-1, *[1] * (scores.dim() - 1)).expand_as(scores)
     totals = scores.new_zeros(groups, *scores.shape[1:])
-    highest = totals.scatter_reduce(0, places, scores.detach(), "amax", include_self=False)
-    raised = (scores - highest.index_select(0, group)).exp()
-    return raised / totals.scatter_add(0, places, raised).index_select(0, group)
+    maxima = totals.scatter_reduce(0, index, scores.detach(), "amax", include_self=False)
+    exps = (scores - maxima.index_select(0, group)).exp()
+    return exps / totals.scatter_add(0, index, exps).index_select(0, group)

@@ -10,7 +10,7 @@ from gpan.core.ranking import chunk_rows
 from gpan.core.sampling import Candidates
 
 CPU_LOGITS, GPU_LOGITS = 1 << 23, 1 << 27
-"""In a piece. More than scoring takes, since every piece also adds to the whole table's gradient."""
+"""Logits in a chunk. More than in scoring, since every chunk also adds to the whole table's gradient."""
 
 
 @dataclass(frozen=True)
@@ -21,12 +21,12 @@ class Bonus:
     column: Tensor
     value: Tensor
 
-    def add_to(self, piece: Tensor, first_row: int) -> tuple[Tensor, Tensor]:
-        """Add what falls in `piece`. Returns each entry's flat place in it, and whether it has one."""
+    def add_to(self, chunk: Tensor, first_row: int) -> tuple[Tensor, Tensor]:
+        """Add what falls in `chunk`. Returns each entry's flat place in it, and whether it has one."""
         row = self.row - first_row
-        inside = (row >= 0) & (row < len(piece))
-        place = (row * piece.shape[1] + self.column) * inside
-        piece.view(-1).index_add_(0, place, (self.value * inside).to(piece.dtype))
+        inside = (row >= 0) & (row < len(chunk))
+        place = (row * chunk.shape[1] + self.column) * inside
+        chunk.view(-1).index_add_(0, place, (self.value * inside).to(chunk.dtype))
         return place, inside
 
 
@@ -43,7 +43,7 @@ def softmax_loss(
 
 
 class _Loss(torch.autograd.Function):
-    """Works out the gradients in the forward pass, while each piece of logits is still in the cache."""
+    """Works out the gradients in the forward pass, while each chunk of logits is still in the cache."""
 
     @staticmethod
     def forward(
@@ -56,28 +56,28 @@ class _Loss(torch.autograd.Function):
         sample: Candidates | None,
     ) -> Tensor:
         rows = chunk_rows(len(items), CPU_LOGITS if queries.is_cpu else GPU_LOGITS)
-        exact = torch.promote_types(queries.dtype, torch.float32)
+        accum_dtype = torch.promote_types(queries.dtype, torch.float32)
         buffer = queries.new_empty(min(rows, len(queries)), len(items))
         d_queries, d_items = torch.empty_like(queries), torch.empty_like(items)
         d_bonus = torch.zeros_like(bonus.value) if bonus else None
-        chances = queries.new_empty(len(queries), 1, dtype=exact)
+        target_probs = queries.new_empty(len(queries), 1, dtype=accum_dtype)
         for start in range(0, len(queries), rows):
-            part = slice(start, start + rows)
-            target = targets[part, None]
-            piece = torch.mm(queries[part], items.T, out=buffer[: len(target)]).to(exact)
+            batch = slice(start, start + rows)
+            target = targets[batch, None]
+            chunk = torch.mm(queries[batch], items.T, out=buffer[: len(target)]).to(accum_dtype)
             if sample:
-                piece += sample.log_weights
-            added = bonus.add_to(piece, start) if bonus else None
-            torch.softmax(piece, 1, out=piece)
-            chances[part] = piece.gather(1, target)
-            piece.scatter_(1, target, chances[part] - 1)
+                chunk += sample.log_weights
+            added = bonus.add_to(chunk, start) if bonus else None
+            torch.softmax(chunk, 1, out=chunk)
+            target_probs[batch] = chunk.gather(1, target)
+            chunk.scatter_(1, target, target_probs[batch] - 1)
             if added and d_bonus is not None:
-                d_bonus += piece.view(-1)[added[0]] * added[1]
-            piece = piece.to(queries.dtype)
-            torch.mm(piece, items, out=d_queries[part])
-            d_items.addmm_(piece.T, queries[part], beta=1 if start else 0)
+                d_bonus += chunk.view(-1)[added[0]] * added[1]
+            chunk = chunk.to(queries.dtype)
+            torch.mm(chunk, items, out=d_queries[batch])
+            d_items.addmm_(chunk.T, queries[batch], beta=1 if start else 0)
         ctx.gradients = d_queries, d_items, d_bonus
-        return -chances.clamp(min=torch.finfo(exact).tiny).log().sum()
+        return -target_probs.clamp(min=torch.finfo(accum_dtype).tiny).log().sum()
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from scipy.sparse import csr_array
 
 T = TypeVar("T")
-PIECE = 1 << 17
-"""Events that are worked on at once, so that the work stays in the cache."""
+CHUNK_SIZE = 1 << 17
+"""Events in one chunk, so that the work stays in the cache."""
 
 
 def is_sorted(keys: NDArray[Any]) -> bool:
@@ -22,7 +22,7 @@ def stable_order(keys: NDArray[Any]) -> NDArray[np.int64]:
     """`np.argsort(keys, kind="stable")` for integers, several times as fast.
 
     NumPy sorts values far faster than it finds their order, so each key carries its position in its low
-    bits. A key too wide for the rest is sorted in pieces, the lowest first.
+    bits. A key too wide for the rest is sorted in passes, low bits first.
     """
     if is_sorted(keys):
         return np.arange(len(keys))
@@ -52,32 +52,32 @@ def grouped_order(keys: NDArray[Any], count: int) -> tuple[NDArray[np.int32], ND
 
 
 def counts_of(keys: NDArray[Any], count: int) -> NDArray[np.int64]:
-    """`np.bincount`, which would first copy 32-bit keys to 64 bits."""
+    """`np.bincount`, without its copy of 32-bit keys to 64 bits."""
     counts = np.zeros(count, np.int64)
     np.add.at(counts, keys, 1)
     return counts
 
 
-def by_pieces(work: Callable[[slice, slice], T], lengths: NDArray[np.int64]) -> Iterator[T]:
-    """`work` on runs of whole groups that stand end to end: it gets a slice of them, and of their events."""
+def map_chunks(work: Callable[[slice, slice], T], lengths: NDArray[np.int64]) -> Iterator[T]:
+    """Run `work(groups, events)` on chunks of whole groups, on two threads. Both arguments are slices."""
     ends = np.concatenate([[0], np.cumsum(lengths)])
-    edges = np.unique([*np.searchsorted(ends, np.arange(0, ends[-1], PIECE)), len(lengths)])
+    edges = np.unique([*np.searchsorted(ends, np.arange(0, ends[-1], CHUNK_SIZE)), len(lengths)])
     with ThreadPoolExecutor(2) as pool:  # NumPy works without the interpreter's lock
         yield from pool.map(lambda at: work(slice(*at), slice(ends[at[0]], ends[at[1]])), pairwise(edges))
 
 
-def taken(values: NDArray[Any], places: NDArray[Any]) -> NDArray[Any]:
-    """`values[places]` on two threads. NumPy is slow with 32-bit places, unless it gets few at a time."""
-    found = np.empty(len(places), values.dtype)
-    pieces = np.diff([*range(0, len(places), PIECE), len(places)])
-    list(by_pieces(lambda _, at: values.take(places[at], out=found[at], mode="clip"), pieces))
+def parallel_take(values: NDArray[Any], indices: NDArray[Any]) -> NDArray[Any]:
+    """`values[indices]` on two threads. NumPy is slow with 32-bit places, unless it gets few at a time."""
+    found = np.empty(len(indices), values.dtype)
+    chunks = np.diff([*range(0, len(indices), CHUNK_SIZE), len(indices)])
+    list(map_chunks(lambda _, at: values.take(indices[at], out=found[at], mode="clip"), chunks))
     return found
 
 
 def last_places(keys: NDArray[Any], count: int) -> NDArray[np.int32]:
-    """Where each key from 0 to below `count` comes last, or -1."""
+    """The index of the last occurrence of each key in `range(count)`, or -1."""
     last = np.full(count, -1, np.int32)
-    for first in range(0, len(keys), PIECE):
-        piece = keys[first : first + PIECE].astype(np.intp)
-        last[piece] = np.arange(first, first + len(piece), dtype=np.int32)  # of several, the last one stays
+    for first in range(0, len(keys), CHUNK_SIZE):
+        chunk = keys[first : first + CHUNK_SIZE].astype(np.intp)
+        last[chunk] = np.arange(first, first + len(chunk), dtype=np.int32)  # of several, the last one stays
     return last

@@ -46,6 +46,8 @@ class Evaluation:
 
 @dataclass(frozen=True)
 class EncodedQueries:
+    """A caller's queries, as the model's numbers."""
+
     queries: Queries
     unknown_items: NDArray[np.object_]
     """The ids behind item numbers past the catalogue, which the model may recommend as repeats."""
@@ -76,7 +78,7 @@ class Task(ABC, Generic[S, M]):
     must_beat: tuple[str, ...]
     """The baselines that a retrained model must clearly beat."""
     margin: float
-    """The share by which it may trail the champion: about the noise between two good models."""
+    """The share by which a retrained model may trail the champion: about the noise between good models."""
     exclude_seen: bool
     """Whether recommendations leave out what the query has seen, unless told otherwise."""
     cleaning_rules: Mapping[str, Rule]
@@ -96,7 +98,7 @@ class Task(ABC, Generic[S, M]):
 
     @abstractmethod
     def prepare(self, tables: Sequence[EventTable], config: Any, summary: CleaningSummary) -> Log:
-        """Make a log of a user's cleaned events. A second table is its ready-made test part."""
+        """Make a log of a user's cleaned events. A second table is its ready-made test split."""
 
     def event_types(self, config: Any) -> Sequence[str]:
         """The types of event to read, by the `data.*` settings. None at all means every type."""

@@ -24,7 +24,7 @@ OnStep = Callable[[int, int], None]
 """Called with the steps done and the steps planned, over all epochs."""
 
 CHECK_LOSS_EVERY = 100
-"""Steps between looks at the loss. Each look makes the host wait for a GPU."""
+"""Steps between checks for a non-finite loss. Each check makes the host wait for a GPU."""
 
 
 def build_model(model_class: type[Model[Any]], config: RunConfig, sizes: Mapping[str, int]) -> Model[Any]:
@@ -35,7 +35,7 @@ def build_model(model_class: type[Model[Any]], config: RunConfig, sizes: Mapping
 
 
 def steps_per_epoch(examples: int, batch_size: int, workers: int = 1) -> int:
-    """An epoch is cut into equal batches of at most `batch_size`, so that none is a stub."""
+    """The number of batches in an epoch. They are of equal size, at most `batch_size`, so none is tiny."""
     steps = math.ceil(examples / batch_size)
     if examples // steps < workers:
         raise InputError(
@@ -46,7 +46,7 @@ def steps_per_epoch(examples: int, batch_size: int, workers: int = 1) -> int:
 
 
 def uses_bf16(precision: str, device: torch.device) -> bool:
-    """`auto` takes bf16 only where the hardware has it: emulated, it is several times slower than fp32."""
+    """Whether to train in bf16. `auto` needs hardware support: emulation is far slower than fp32."""
     if precision != "auto":
         return precision == "bf16"
     if device.type == "cuda":
@@ -92,12 +92,12 @@ def fit(
         optimizer.restore(resume.optimizer)
         history, best_weights = resume.history, _copy(resume.best_weights)
     wrapped = context.size > 1 and any(p.requires_grad for p in model.parameters())
-    loss_of = DistributedDataParallel(model, forward_sync_buffers=False) if wrapped else model
+    loss_fn = DistributedDataParallel(model, forward_sync_buffers=False) if wrapped else model
 
     while not (history and history.finished):
         past = history.epochs if history else ()
         number, started = len(past) + 1, time.perf_counter()
-        loss = _train_epoch(model, loss_of, optimizer, collate, train_indices, number, context, on_step)
+        loss = _train_epoch(model, loss_fn, optimizer, collate, train_indices, number, context, on_step)
         seconds = time.perf_counter() - started
         if only is None and (val or number >= config.epochs):
             with torch.no_grad():
@@ -118,7 +118,7 @@ def fit(
 
 def _train_epoch(
     model: Model[Any],
-    loss_of: Callable[[Any], Tensor],
+    loss_fn: Callable[[Any], Tensor],
     optimizer: Optimizer,
     collate: Callable[[BatchIndices], Any],
     train_indices: Tensor,
@@ -140,18 +140,18 @@ def _train_epoch(
         for step, (examples, on_host) in enumerate(batches, start=(number - 1) * steps):
             batch = collate(BatchIndices(examples, context.share(len(examples)), rng, on_host))
             with autocast:
-                loss = loss_of(batch)
+                loss = loss_fn(batch)
             (loss * (context.size / len(examples))).backward()
             optimizer.step(learning_rate(config, step, steps), context)
             total += loss.detach()
             if (step + 1) % CHECK_LOSS_EVERY == 0:
-                _finite(context.sum_(total.clone()), number)
+                _require_finite(context.sum_(total.clone()), number)
             if on_step:
                 on_step(step + 1, config.epochs * steps)
-    return _finite(context.sum_(total), number) / len(train_indices)
+    return _require_finite(context.sum_(total), number) / len(train_indices)
 
 
-def _finite(loss: Tensor, epoch: int) -> float:
+def _require_finite(loss: Tensor, epoch: int) -> float:
     if not math.isfinite(value := loss.item()):
         raise TrainingError(f"The loss became {value} in epoch {epoch}. Lower train.lr or train.l2.")
     return value

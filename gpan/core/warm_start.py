@@ -13,7 +13,7 @@ from gpan.core.task import Vocabularies
 
 @torch.no_grad()
 def warm_start(
-    model: Model[Any], known: Vocabularies, earlier: Model[Any], earlier_known: Vocabularies
+    model: Model[Any], vocabularies: Vocabularies, earlier: Model[Any], earlier_vocabularies: Vocabularies
 ) -> None:
     """Copy the parameters that fit. Table rows are matched by id, and a new id keeps its fresh row."""
     tables = {
@@ -23,16 +23,16 @@ def warm_start(
     for name, parameter in model.named_parameters():
         old = inherited.get(name)
         if old is not None and name in tables and old.shape[1:] == parameter.shape[1:]:
-            rows = torch.from_numpy(_earlier_rows(tables[name], known, earlier_known))
+            rows = torch.from_numpy(_earlier_rows(tables[name], vocabularies, earlier_vocabularies))
             parameter[rows != UNKNOWN] = old[rows[rows != UNKNOWN]]
         elif old is not None and name not in tables and old.shape == parameter.shape:
             parameter.copy_(old)
 
 
-def _earlier_rows(holds: tuple[str, ...], known: Vocabularies, earlier: Vocabularies) -> np.ndarray:
+def _earlier_rows(holds: tuple[str, ...], vocabularies: Vocabularies, earlier: Vocabularies) -> np.ndarray:
     rows, first = [], 0
     for name in holds:
-        numbers = earlier[name].encode(known[name].ids)
+        numbers = earlier[name].encode(vocabularies[name].ids)
         rows.append(np.where(numbers == UNKNOWN, UNKNOWN, first + numbers))
         first += len(earlier[name])
     return np.concatenate(rows)

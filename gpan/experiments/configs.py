@@ -22,14 +22,14 @@ def variant_configs(
     A preset or a key goes to the models that have it, and a variant's own keys come last.
     A file that names a model is for that model alone, but for its seed and data keys: all are tested alike.
     """
-    kinds = {variant.model: model_class(variant.model) for variant in study.variants}
-    presets = {DEFAULT_PRESET, *(name for kind in kinds.values() for name in kind.presets)}
+    classes = {variant.model: model_class(variant.model) for variant in study.variants}
+    presets = {DEFAULT_PRESET, *(name for cls in classes.values() for name in cls.presets)}
     if preset and preset not in presets:
         raise unknown("preset", preset, presets)
     owner = from_file.get("model")
-    if owner is not None and owner not in kinds:
+    if owner is not None and owner not in classes:
         raise InputError(f"These settings are for the model {owner!r}, which {study.name} does not run.")
-    keys = dict.fromkeys(key for kind in kinds.values() for key in kind.defaults.flat())
+    keys = dict.fromkeys(key for cls in classes.values() for key in cls.defaults.flat())
     for key in [*from_file, *given]:
         if key not in keys:
             raise unknown(f"{study.name} key", key, keys)
@@ -39,14 +39,14 @@ def variant_configs(
 
     configs = {}
     for variant in (variant for variant in study.variants if variant.model in models):
-        kind, its_file = kinds[variant.model], owner in (None, variant.model)
-        filed = {k: v for k, v in from_file.items() if its_file or k == "seed" or k.startswith("data.")}
-        own = {k: v for k, v in {**filed, **given}.items() if k in kind.defaults.flat()}
+        cls, its_file = classes[variant.model], owner in (None, variant.model)
+        file_keys = {k: v for k, v in from_file.items() if its_file or k == "seed" or k.startswith("data.")}
+        own = {k: v for k, v in {**file_keys, **given}.items() if k in cls.defaults.flat()}
         try:
             configs[variant.label] = configure(
                 variant.model,
                 {**own, **variant.overrides},
-                preset if preset in kind.presets else None,
+                preset if preset in cls.presets else None,
                 format,
             )
         except InputError as error:

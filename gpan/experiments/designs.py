@@ -12,6 +12,8 @@ from gpan.core.errors import InputError
 
 @dataclass(frozen=True)
 class Variant:
+    """One configuration in a study: a model and its overrides."""
+
     name: str
     model: str
     overrides: Mapping[str, Value] = field(default_factory=dict)
@@ -26,6 +28,8 @@ class Variant:
 
 @dataclass(frozen=True)
 class Study:
+    """An experiment: the variants that it trains, and how they are compared."""
+
     name: str
     task: str
     question: str
@@ -56,7 +60,7 @@ class Study:
         return replace(self, variants=tuple(variants))
 
     def place(self, variant: Variant) -> dict[str, Any]:
-        """What tells it apart, in its row of a table and among its runs' parameters."""
+        """The columns that identify `variant` in a table and among its runs' parameters."""
         level = {self.axis: variant.level} if self.axis else {}
         return {"variant": variant.name, "model": variant.model, **level}
 

@@ -24,7 +24,7 @@ CURVES = {
 
 
 def draw(study: Study, rows: Sequence[Row], runs: Sequence[VariantResult]) -> bytes:
-    """A PNG."""
+    """The study's figure as PNG bytes: bars, lines over its axis, or validation curves."""
     style, table = STYLES[study.task], pd.DataFrame(rows)
     names = list(CURVES) if study.by_epoch else [name for name in style.drawn if f"test/{name}" in table]
     height = 3.8 if study.by_epoch or study.axis else 1.5 + 0.32 * len(rows)
@@ -65,8 +65,8 @@ def _lines(axes: Axes, study: Study, shown: pd.DataFrame) -> None:
     level, colours = str(study.axis), iter(LINES)
     for model, own in shown.groupby("model", sort=False):
         line, colour = own.sort_values(level), FULL if model == study.model else next(colours)
-        spread = line["std"].fillna(0)
-        axes.errorbar(line[level], line["test"], spread, fmt="o-", color=colour, ms=4, label=model)
+        std = line["std"].fillna(0)
+        axes.errorbar(line[level], line["test"], std, fmt="o-", color=colour, ms=4, label=model)
         if line["published"].count() > 1:  # a lone point is no curve, and is in the table
             axes.plot(line[level], line["published"], "D--", color=PAPER, markersize=5, label="the paper")
     axes.set(xlabel=level + " (%)" * (level == "sparsity"), xticks=shown[level].unique())

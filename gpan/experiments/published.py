@@ -44,20 +44,20 @@ _F1 = {
 
 
 def published(study: Study, fingerprint: str) -> dict[str, Metrics]:
-    """By a variant's label, as fractions. Other data has none."""
+    """The paper's metrics by variant label, as fractions. Empty for data that the paper did not use."""
     if fingerprint in AMAZON:
         if study.name == "baselines":
             names = ("precision", "recall", "f1", "auc")
             return {model: dict(zip(names, row, strict=True)) for model, row in _TABLE_1.items()}
         return {label: {"f1": f1} for label, f1 in _F1[study.name].items()}
     if study.name == "depth":
-        rows = _for(fingerprint, _TABLE_3, ("hit_at_20", "mrr_at_20"))
+        rows = _rows_for_dataset(fingerprint, _TABLE_3, ("hit_at_20", "mrr_at_20"))
     else:
-        rows = _for(fingerprint, _TABLE_2, ("hit_at_10", "hit_at_20", "mrr_at_10", "mrr_at_20"))
+        rows = _rows_for_dataset(fingerprint, _TABLE_2, ("hit_at_10", "hit_at_20", "mrr_at_10", "mrr_at_20"))
     return {study.full: rows["gpan"]} if study.name == "ablation" and rows else rows
 
 
-def _for(
+def _rows_for_dataset(
     fingerprint: str, table: Mapping[str, Sequence[Sequence[float]]], names: Sequence[str]
 ) -> dict[str, Metrics]:
     return {

@@ -30,7 +30,7 @@ th:first-child, td:first-child, .facts td { text-align: left } .facts td { white
 
 
 def check_report_folder(folder: Path) -> None:
-    """A report replaces an earlier report, and nobody else's files."""
+    """Refuse a folder that is not writable, or where a report would overwrite unrelated files."""
     make_writable(folder, "a report")
     ours = (folder / PAGE).is_file() and f"<title>{TITLE}: ".encode() in (folder / PAGE).read_bytes()
     if not ours and (taken := [name for name in FILES if (folder / name).exists()]):
@@ -45,7 +45,7 @@ def write_report(
     baselines: Mapping[str, Metrics],
     facts: Mapping[str, str],
 ) -> None:
-    """`facts` say what the study ran on."""
+    """Write the CSV, Markdown, figure and HTML page. `facts` describe the data and the hardware."""
     tables, picture = sections(study, rows, baselines), draw(study, rows, runs)
     pd.DataFrame(rows).to_csv(folder / CSV, index=False)
     (folder / MARKDOWN).write_text("\n".join(table.markdown() for table in tables), "utf-8")

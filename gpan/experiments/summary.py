@@ -29,16 +29,17 @@ class VariantResult:
 
 
 def summarise(study: Study, runs: Sequence[VariantResult], fingerprint: str) -> list[Row]:
+    """A row for each variant: its means over seeds, its gap to the reference, and published figures."""
     seeds = {v.label: own for v in study.as_listed if (own := [run for run in runs if run.variant == v])}
     rows = {label: _means(study, own) for label, own in seeds.items()}
     for name in [name for name in runs[0].outcomes if all(name in run.outcomes for run in runs)]:
-        # Averaged over its seeds, a variant has one figure on each resample of the test part.
+        # Averaged over its seeds, a variant has one figure on each resample of the test split.
         every = resampled([run.outcomes[name] for own in seeds.values() for run in own])
         parts = np.split(every, np.cumsum([len(own) for own in seeds.values()])[:-1])
         draws = {label: part.mean(0) for label, part in zip(seeds, parts, strict=True)}
         enough = runs[0].outcomes[name].unit_count >= MIN_UNITS
         for label, (first, *_) in seeds.items():
-            if (full := _full(study, first.variant)) != label and full in rows:
+            if (full := _reference_label(study, first.variant)) != label and full in rows:
                 key = f"test/{name}"
                 gap = Gain.of(rows[label][key] - rows[full][key], draws[label] - draws[full])
                 rows[label][f"gap/{name}"] = gap.value
@@ -62,6 +63,6 @@ def _means(study: Study, runs: Sequence[VariantResult]) -> Row:
     return row
 
 
-def _full(study: Study, variant: Variant) -> str:
+def _reference_label(study: Study, variant: Variant) -> str:
     full = [other for other in study.variants if other.name == study.full]
     return next((other for other in full if other.level == variant.level), full[0]).label

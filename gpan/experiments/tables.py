@@ -25,8 +25,8 @@ class Style:
 
     main: tuple[str, ...]
     drawn: tuple[str, ...]
-    apart_title: str
-    apart: tuple[str, ...]
+    breakdown_title: str
+    breakdown: tuple[str, ...]
     units: str
     paper_note: str
 
@@ -55,6 +55,8 @@ STYLES = {
 
 @dataclass(frozen=True)
 class Section:
+    """One table of a report, with its title and note."""
+
     title: str
     note: str
     cells: pd.DataFrame
@@ -67,7 +69,7 @@ class Section:
 
 
 def sections(study: Study, rows: Sequence[Row], baselines: Mapping[str, Metrics]) -> list[Section]:
-    """`baselines` are the no-training models that the study itself does not run."""
+    """The report's tables. `baselines` are the no-training models that the study itself does not run."""
     style = STYLES[study.task]
     places = {v.label: study.place(v) for v in study.variants}
     every = [
@@ -76,8 +78,8 @@ def sections(study: Study, rows: Sequence[Row], baselines: Mapping[str, Metrics]
     ]
 
     def mean(row: Row, name: str) -> str:
-        spread = f" ± {number(row[f'std/{name}'])}" if f"std/{name}" in row else ""
-        return number(row[f"test/{name}"]) + spread
+        std = f" ± {number(row[f'std/{name}'])}" if f"std/{name}" in row else ""
+        return number(row[f"test/{name}"]) + std
 
     def gap(row: Row, name: str) -> str:
         if f"gap_low/{name}" not in row:
@@ -85,7 +87,7 @@ def sections(study: Study, rows: Sequence[Row], baselines: Mapping[str, Metrics]
         value, low, high = (number(row[f"{part}/{name}"], "+") for part in ("gap", "gap_low", "gap_high"))
         return f"{value} ({low} to {high})"
 
-    def beside(row: Row, name: str) -> str:
+    def ours_and_published(row: Row, name: str) -> str:
         scale, digits = (100, 2) if name in PAPER_LABELS else (1, DIGITS)
         ours = f"{row[f'test/{name}'] * scale:.{digits}f}" if f"test/{name}" in row else "-"
         return f"{ours} / {row[f'published/{name}'] * scale:.2f}"
@@ -116,11 +118,11 @@ def sections(study: Study, rows: Sequence[Row], baselines: Mapping[str, Metrics]
             "not that of the seeds. One that holds 0 shows no difference.",
             table(style.main, "gap", gap),
         ),
-        Section(style.apart_title, "", table(style.apart, "test", mean)),
+        Section(style.breakdown_title, "", table(style.breakdown, "test", mean)),
         Section(
             "Ours / the paper's",
             style.paper_note,
-            table(style.main, "published", beside).rename(
+            table(style.main, "published", ours_and_published).rename(
                 columns={metric_label(k): v for k, v in PAPER_LABELS.items()}
             ),
         ),

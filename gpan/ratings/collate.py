@@ -12,7 +12,7 @@ from gpan.core.task import BatchIndices
 from gpan.ratings.graph import Graph, Neighbourhood
 from gpan.ratings.rows import Ratings
 
-MOST_HIDDEN = 0.2
+MAX_HIDDEN_SHARE = 0.2
 """The share of the graph that may be hidden at once. A larger batch is predicted in several subgraphs."""
 
 
@@ -53,6 +53,7 @@ class RatingBatch:
 
 
 def collate_ratings(model: Model[Ratings], train: Ratings, indices: BatchIndices) -> RatingBatch:
+    """The batch of one step, with sampled subgraphs if the model reads the graph."""
     examples, share = indices.examples, indices.share
     ends = torch.stack([train.user[examples], train.item[examples] + model.sizes["users"]])
     nodes, pairs = ends.unique(return_inverse=True)
@@ -62,7 +63,7 @@ def collate_ratings(model: Model[Ratings], train: Ratings, indices: BatchIndices
     graph, key, subgraphs = model.rating_graph(), int(indices.rng.integers(2**31)), []
     if model.embeds_neighbours:
         nodes = graph.around(nodes, model.fan_outs, examples[:0], key).nodes
-    most = max(1, int(MOST_HIDDEN * len(train)))
+    most = max(1, int(MAX_HIDDEN_SHARE * len(train)))
     for first in range(0, len(examples), most):
         own = slice(max(first, share.start), min(first + most, share.stop))
         if own.start < own.stop:

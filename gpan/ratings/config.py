@@ -14,6 +14,8 @@ _NUMBER = r"(-?\d+(?:\.\d+)?(?:e[+-]\d+)?)"
 
 @dataclass(frozen=True)
 class RatingDataConfig(CleaningConfig):
+    """Adds the rating scale, the thresholds for "liked", and how the ratings are split and thinned."""
+
     sparsity: float = setting(0.0, at_least=0, below=1)
     liked: str = AUTO
     cut: str = AUTO

@@ -25,7 +25,7 @@ class Hop:
 
 @dataclass(frozen=True)
 class Neighbourhood:
-    """The nodes asked for come first, and each hop's targets are the first of its sources."""
+    """A sampled subgraph. The seed nodes come first, and each hop's targets are the first of its sources."""
 
     nodes: Tensor
     hops: list[Hop]
@@ -37,7 +37,10 @@ class Neighbourhood:
 
 
 class Graph:
-    """Nodes are the users, then the items. Rating r is an edge each way, and edge r leads to its user."""
+    """The bipartite rating graph.
+
+    Nodes are the users, then the items. Rating r is an edge each way, and edge r leads to its user.
+    """
 
     def __init__(self, user: Tensor, item: Tensor, rating: Tensor, level: Tensor, nodes: int, levels: int):
         """[ratings] each, in order of user; `item` holds node numbers."""
@@ -70,8 +73,8 @@ class Graph:
         span = int(day.max()) + 1
         visits = ((target * span + days).unique() // span).bincount(minlength=len(count))
         mean = self.edges.total(days.double()) / count
-        spread = (self.edges.total((days - mean[target]) ** 2) / count).sqrt()
-        columns = torch.stack([mean, (spread + 1).sqrt(), visits / count], 1)
+        std = (self.edges.total((days - mean[target]) ** 2) / count).sqrt()
+        columns = torch.stack([mean, (std + 1).sqrt(), visits / count], 1)
         return ((columns - columns.mean(0)) / columns.std(0).clamp(min=1e-6)).clamp(-4, 4).float()
 
     def whole(self, hops: int) -> Neighbourhood:
@@ -84,12 +87,12 @@ class Graph:
     def around(self, nodes: Tensor, fan_outs: Sequence[int], hidden: Tensor, key: int) -> Neighbourhood:
         """What the distinct `nodes` reach in a hop for each of `fan_outs`, without the `hidden` ratings.
 
-        In a hop, a node hears at most that many neighbours (0: all). Which ones depends on the node and `key`
-        alone, so it is the same whichever worker asks.
+        In a hop, a node aggregates at most that many neighbours (0: all). Which ones depends on the node and
+        `key` alone, so it is the same whichever worker asks.
         """
-        gone = torch.cat([hidden, self._reverse[hidden]])
+        hidden_edges = torch.cat([hidden, self._reverse[hidden]])
         found: list[Hop] = []
-        self._visible[gone] = False
+        self._visible[hidden_edges] = False
         for limit in fan_outs:
             target, edge = self._sample(nodes, limit, key)
             targets, (nodes, source) = (
@@ -98,13 +101,13 @@ class Graph:
             )
             edges = Edges.of(target, source, targets, len(nodes))
             found.insert(0, Hop(edges, self.rating.index_select(0, edge), self.level.index_select(0, edge)))
-        self._visible[gone] = True
+        self._visible[hidden_edges] = True
 
-        place = self.places(self.edges.target[gone], nodes)
-        gone, place = gone[place >= 0], place[place >= 0]
+        place = self.places(self.edges.target[hidden_edges], nodes)
+        hidden_edges, place = hidden_edges[place >= 0], place[place >= 0]
         counts, totals = self.counts.index_select(0, nodes), self.totals.index_select(0, nodes)
-        counts.index_put_((place, self.level[gone].long()), counts.new_full((), -1), accumulate=True)
-        totals.index_add_(0, place, self.rating[gone].double(), alpha=-1)
+        counts.index_put_((place, self.level[hidden_edges].long()), counts.new_full((), -1), accumulate=True)
+        totals.index_add_(0, place, self.rating[hidden_edges].double(), alpha=-1)
         return Neighbourhood(nodes, found, counts, totals.float())
 
     def places(self, wanted: Tensor, nodes: Tensor) -> Tensor:

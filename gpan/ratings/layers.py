@@ -10,12 +10,12 @@ from gpan.ratings.graph import Hop
 
 LEAK = 0.2
 SHRINK = 4.0
-"""A node's mean counts this many imagined ratings at the global mean."""
+"""Shrinkage of a node's mean: this many pseudo-ratings at the global mean."""
 
 
 @dataclass(frozen=True)
 class Nodes:
-    """What the visible ratings say of each node before anything is learned. All are [nodes]."""
+    """Each node's statistics over its visible ratings. All are [nodes]."""
 
     is_user: Tensor
     degree: Tensor
@@ -24,7 +24,7 @@ class Nodes:
 
 
 class EdgeWeighting(nn.Module):
-    """How much a node listens to each neighbour."""
+    """The weight of each neighbour in a node's aggregation."""
 
     def forward(self, h: Tensor, w: Tensor, hop: Hop, degree: Tensor) -> Tensor:
         """[sources, dim] and the layer's W -> [edges]"""
@@ -40,9 +40,14 @@ class NodeFeatures(nn.Module):
 
     def forward(self, counts: Tensor, timing: Tensor, nodes: Nodes) -> Tensor:
         """[nodes, levels], [nodes, 3] -> [nodes, dim]. The constants bring each to about unit size."""
-        doubt = 1 / (nodes.degree + SHRINK)
-        columns = [2 * nodes.mean, nodes.degree.log1p() - 2, SHRINK * doubt, torch.ones_like(doubt)]
-        x = torch.cat([counts * (2 * doubt[:, None]), torch.stack(columns, 1), timing / 2], 1)
+        inverse_degree = 1 / (nodes.degree + SHRINK)
+        columns = [
+            2 * nodes.mean,
+            nodes.degree.log1p() - 2,
+            SHRINK * inverse_degree,
+            torch.ones_like(inverse_degree),
+        ]
+        x = torch.cat([counts * (2 * inverse_degree[:, None]), torch.stack(columns, 1), timing / 2], 1)
         as_user = x * nodes.is_user[:, None]
         h: Tensor = self.w(torch.cat([as_user, x - as_user], 1))
         return h
@@ -79,8 +84,8 @@ class Layer(nn.Module):
         if not self.own:
             return F.leaky_relu(aggregated, LEAK)
         own, degree = h[: edges.targets], nodes.degree[: edges.targets, None]
-        trust = degree / (degree + SHRINK)  # an average of two neighbours says less than one of fifty
-        return own + F.leaky_relu(torch.addcmul(self.own(own), aggregated, trust), LEAK)
+        confidence = degree / (degree + SHRINK)  # a mean of few neighbours is noisy
+        return own + F.leaky_relu(torch.addcmul(self.own(own), aggregated, confidence), LEAK)
 
 
 class ReadOut(nn.Module):

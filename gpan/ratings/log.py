@@ -20,7 +20,7 @@ from gpan.ratings.config import ANY, RatingDataConfig
 from gpan.ratings.rows import Ratings, Rows
 
 TEST_SHARE = 0.1
-MOST_LEVELS = 11
+MAX_LEVELS = 11
 RATED_AGAIN = "pair rated again later"
 _ORDERS = {"random": "at random (seeded)", "time": "by time", "user": "by each user's latest ratings"}
 
@@ -41,14 +41,14 @@ class RatingLog:
     max_share: float = 1.0
     cleaned: tuple[str, ...] = ()
     """The reasons in `dropped` that are cleaning rules."""
-    asked: NDArray[np.bool_] | None = None
+    is_example: NDArray[np.bool_] | None = None
     """The test ratings that are examples, if not all."""
 
     @classmethod
     def of(
         cls, name: str, rows: Rows, test: Rows | None = None, *, order: str = "time", max_share: float = 1.0
     ) -> Self:
-        """Keep one rating a pair, and set the test part aside unless it is given."""
+        """Keep one rating a pair, and set the test split aside unless it is given."""
         rows = replace(rows, row=np.arange(len(rows))) if rows.time is None else rows
         kept, given = rows.latest(), None if test is None else test.latest()
         read = [kept] if given is None else [kept, given]
@@ -63,8 +63,10 @@ class RatingLog:
             past = kept[~pd.Index(kept.pairs()).isin(given.pairs())]
             total, dropped["pair is in the test part"] = len(past), len(kept) - len(past)
             split = f"the test part is given; validation is cut {how}"
-        notes, asked = {"split": split}, _counted(given, max_share)
-        return cls(name, past, given, total, digest, dropped, notes, max_share=max_share, asked=asked)
+        notes, is_example = {"split": split}, _under_user_cap(given, max_share)
+        return cls(
+            name, past, given, total, digest, dropped, notes, max_share=max_share, is_example=is_example
+        )
 
     @property
     def test_is_given(self) -> bool:
@@ -72,9 +74,9 @@ class RatingLog:
 
     @cached_property
     def _timeline(self) -> tuple[Rows, NDArray[np.bool_]]:
-        """All but a ready-made test part, oldest first; and which of those ratings are in the test part."""
+        """All but a ready-made test split, oldest first; and which of those ratings are in the test split."""
         rows = self.past if self.test_is_given else self.past.joined(self.test)
-        order = np.lexsort((rows.pairs(), rows.moments))
+        order = np.lexsort((rows.pairs(), rows.timestamps))
         return rows[order], order >= len(self.past)
 
     @cached_property
@@ -86,32 +88,34 @@ class RatingLog:
         rows = self._timeline[0]
         return EventGroups(np.arange(len(rows)), rows.user, np.ones(len(rows), bool))
 
-    def with_test(self, train: NDArray[np.bool_], test: NDArray[np.bool_], asked: NDArray[np.int64]) -> Self:
+    def with_test(
+        self, train: NDArray[np.bool_], test: NDArray[np.bool_], positions: NDArray[np.int64]
+    ) -> Self:
         rows = self._timeline[0]
         return replace(
             self,
             past=rows[train],
-            test=rows[asked],
-            asked=None,
+            test=rows[positions],
+            is_example=None,
             total=int((train | test).sum()),
             dropped={**self.dropped, "before the window": int((~train & ~test).sum())},
-            notes={**self.notes, "split": f"by time; {len(asked):,} ratings are held out"},
+            notes={**self.notes, "split": f"by time; {len(positions):,} ratings are held out"},
         )
 
     def without_learned_test(self, learned: LearnedEvents) -> Self:
         if (self.test.time is not None) != learned.timed:
             return self
         new = ~learned.holds(_events(self.test, np.ones(len(self.test), bool)))
-        return replace(self, asked=new if self.asked is None else new & self.asked)
+        return replace(self, is_example=new if self.is_example is None else new & self.is_example)
 
     def test_examples(self, config: RunConfig, vocabularies: Mapping[str, Vocabulary]) -> Ratings:
-        asked = self.test if self.asked is None else self.test[self.asked]
-        return asked.examples(vocabularies, self._liked(config))
+        rows = self.test if self.is_example is None else self.test[self.is_example]
+        return rows.examples(vocabularies, self._liked(config))
 
     def split(self, config: RunConfig) -> Dataset[Ratings]:
         data, liked = _data(config), self._liked(config)
         train, val = self._train_and_validation(data)
-        self._check_filled(
+        self._check_not_empty(
             {"test": self.test, "train": train} | ({"validation": val} if data.validation else {}), data
         )
         if (
@@ -124,18 +128,18 @@ class RatingLog:
                 "the rating column (--columns rating=NAME), or train gpan, which reads the rows as clicks."
             )
         known = train.vocabularies()
-        parts = {
+        splits = {
             "train": train.examples(known, liked, only_known=True),
-            "val": val[_counted(val, self.max_share)].examples(known, liked),
+            "val": val[_under_user_cap(val, self.max_share)].examples(known, liked),
             "test": self.test_examples(config, known),
         }
         dropped = {**self.dropped, "removed by data.sparsity": len(self.past) - len(train) - len(val)}
         sizes = _sizes(known, len(train), train)
-        unscored = len(val) + len(self.test) - len(parts["val"]) - len(parts["test"])
+        unscored = len(val) + len(self.test) - len(splits["val"]) - len(splits["test"])
         report = self._report(
-            parts, sizes, liked, {reason: n for reason, n in dropped.items() if n}, unscored
+            splits, sizes, liked, {reason: n for reason, n in dropped.items() if n}, unscored
         )
-        return Dataset(parts["train"], parts["val"] or None, parts["test"], known, sizes, report)
+        return Dataset(splits["train"], splits["val"] or None, splits["test"], known, sizes, report)
 
     def update(self, config: RunConfig) -> UpdateData | None:
         (train, val), liked = self._train_and_validation(_data(config)), self._liked(config)
@@ -150,7 +154,9 @@ class RatingLog:
             known,
             _sizes(known, len(rows), train),  # the levels stay, since they shape the weights
             torch.nonzero(examples.origin[:, 0] >= len(train))[:, 0],
-            lambda vocabularies: latest[_counted(latest, self.max_share)].examples(vocabularies, liked),
+            lambda vocabularies: latest[_under_user_cap(latest, self.max_share)].examples(
+                vocabularies, liked
+            ),
         )
 
     def _train_and_validation(self, data: RatingDataConfig) -> tuple[Rows, Rows]:
@@ -160,11 +166,11 @@ class RatingLog:
     def _liked(self, config: RunConfig) -> float:
         stated, scale = _data(config).rating("liked"), _data(config).stated_scale()
         ratings = self.past.rating if self.past else self.test.rating
-        return _liked_from(np.array(scale) if scale else ratings) if stated is None else stated
+        return _liked_threshold(np.array(scale) if scale else ratings) if stated is None else stated
 
-    def _check_filled(self, parts: Mapping[str, Rows], data: RatingDataConfig) -> None:
-        for name, part in parts.items():
-            if not part:
+    def _check_not_empty(self, splits: Mapping[str, Rows], data: RatingDataConfig) -> None:
+        for name, split in splits.items():
+            if not split:
                 remedy = {"test": "", "train": ", or lower data.validation or data.sparsity"}.get(
                     name, ", or raise data.validation"
                 )
@@ -176,14 +182,14 @@ class RatingLog:
 
     def _report(
         self,
-        parts: Mapping[str, Ratings],
+        splits: Mapping[str, Ratings],
         sizes: Mapping[str, int],
         liked: float,
         dropped: Mapping[str, int],
         unscored: int,
     ) -> DataReport:
-        examples = {name: len(part) for name, part in parts.items()}
-        new = {n: (p.user == UNKNOWN) | (p.item == UNKNOWN) for n, p in parts.items() if p and n != "train"}
+        examples = {name: len(split) for name, split in splits.items()}
+        new = {n: (p.user == UNKNOWN) | (p.item == UNKNOWN) for n, p in splits.items() if p and n != "train"}
         notes = {
             **self.notes,
             "liked": f"a rating of {liked:g} or more",
@@ -192,8 +198,8 @@ class RatingLog:
                 f"{name} {flag.double().mean():.1%}" for name, flag in new.items()
             ),
         }
-        if parts["train"]:
-            notes["scale"] = f"{parts['train'].rating.min():g} to {parts['train'].rating.max():g}"
+        if splits["train"]:
+            notes["scale"] = f"{splits['train'].rating.min():g} to {splits['train'].rating.max():g}"
         if unscored:
             notes["not scored"] = (
                 f"{unscored:,} ratings, so that no one user decides a figure (data.max_share)"
@@ -229,22 +235,24 @@ def _ordered(rows: Rows, order: str) -> tuple[Rows, str]:
         why = f", since by time {unknown:.0%} of the test part would be new users (data.split)" * (
             order == "user"
         )
-    return rows.by_place_in_history() if order == "user" else rows, _ORDERS[order] + why
+    return rows.by_position_in_history() if order == "user" else rows, _ORDERS[order] + why
 
 
-def _counted(rows: Rows, max_share: float) -> NDArray[np.bool_]:
+def _under_user_cap(rows: Rows, max_share: float) -> NDArray[np.bool_]:
     return last_of_each(rows.user, cap(np.bincount(rows.user), max_share))
 
 
 def _events(rows: Rows, held_out: NDArray[np.bool_]) -> EventKeys:
-    """A rating is known by its pair: given anew, it is still an edge of the graph that would predict it."""
+    """Event keys from the (user, item) pair alone: a pair rated again is still an edge that was learned."""
     keys, timed = rows.pairs(), rows.time is not None
-    moments = rows.moments
-    return EventKeys(keys, moments, timed, held_out, fingerprint(keys, rows.rating + 0.0, moments * timed))
+    timestamps = rows.timestamps
+    return EventKeys(
+        keys, timestamps, timed, held_out, fingerprint(keys, rows.rating + 0.0, timestamps * timed)
+    )
 
 
 def _sizes(known: Mapping[str, Vocabulary], ratings: int, graded: Rows) -> dict[str, int]:
-    levels = min(max(2, len(pd.unique(graded.rating))), MOST_LEVELS)
+    levels = min(max(2, len(pd.unique(graded.rating))), MAX_LEVELS)
     return {"users": len(known["users"]), "items": len(known["items"]), "ratings": ratings, "levels": levels}
 
 
@@ -253,7 +261,7 @@ def _data(config: RunConfig) -> RatingDataConfig:
     return config.data
 
 
-def _liked_from(ratings: NDArray[np.float64]) -> float:
-    """4 of 5 and 8 of 10. A scale that this does not fit, such as -1 to 1, has its top quarter liked."""
+def _liked_threshold(ratings: NDArray[np.float64]) -> float:
+    """The lowest liked rating: 4 of 5, 8 of 10, or the top quarter of a scale such as -1 to 1."""
     low, high = float(ratings.min()), float(ratings.max())
     return high * 4 / 5 if 0 <= low < high * 4 / 5 else low + 0.75 * (high - low)

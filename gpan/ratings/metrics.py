@@ -13,16 +13,26 @@ ACTIVITY = {"0": 0, "1_to_4": 1, "5_to_9": 5, "10_to_19": 10, "20_up": 20}
 
 
 def rating_metrics(predicted: Floats, actual: Floats, liked: Flags, cut: float) -> Metrics:
-    """A prediction of `cut` or more says "liked"."""
-    error, said = predicted - actual, predicted >= cut
+    """RMSE, MAE, precision, recall, F1 and AUC. A prediction of `cut` or more counts as liked."""
+    error, predicted_liked = predicted - actual, predicted >= cut
     metrics = {"rmse": float(np.sqrt(np.mean(error**2))), "mae": float(np.mean(np.abs(error)))}
-    right, claims, likes = int((said & liked).sum()), int(said.sum()), int(liked.sum())
-    ratios = {"precision": (right, claims), "recall": (right, likes), "f1": (2 * right, claims + likes)}
-    metrics |= {name: part / whole for name, (part, whole) in ratios.items() if whole}
+    true_positives, predicted_likes, likes = (
+        int((predicted_liked & liked).sum()),
+        int(predicted_liked.sum()),
+        int(liked.sum()),
+    )
+    ratios = {
+        "precision": (true_positives, predicted_likes),
+        "recall": (true_positives, likes),
+        "f1": (2 * true_positives, predicted_likes + likes),
+    }
+    metrics |= {
+        name: numerator / denominator for name, (numerator, denominator) in ratios.items() if denominator
+    }
     if 0 < likes < len(liked):
         _, positives, negatives = _tally(predicted, liked)
-        beaten = np.cumsum(negatives) - negatives / 2  # a tie counts half
-        metrics["auc"] = float(positives @ beaten / (likes * (len(liked) - likes)))
+        negatives_below = np.cumsum(negatives) - negatives / 2  # a tie counts half
+        metrics["auc"] = float(positives @ negatives_below / (likes * (len(liked) - likes)))
     return metrics
 
 
@@ -42,8 +52,8 @@ def by_activity(
 def best_cut(predicted: Floats, liked: Flags, lowest: float) -> float:
     """The cut with the best F1: halfway between two predictions, or `lowest` if all should count as liked."""
     values, positives, negatives = _tally(predicted, liked)
-    right, wrong = (np.cumsum(counts[::-1])[::-1] for counts in (positives, negatives))
-    best = int(np.argmax(right / (right + wrong + right[0])))
+    true_positives, false_positives = (np.cumsum(counts[::-1])[::-1] for counts in (positives, negatives))
+    best = int(np.argmax(true_positives / (true_positives + false_positives + true_positives[0])))
     return float(values[best - 1 : best + 1].mean()) if best else lowest
 
 

@@ -18,12 +18,12 @@ from gpan.ratings.config import RatingDataConfig
 from gpan.ratings.rows import Ratings
 from gpan.ratings.task import RATINGS
 
-PAIRS_AT_ONCE = 1 << 16
+CHUNK_PAIRS = 1 << 16
 
 
 @dataclass(frozen=True)
 class Factors:
-    """Any of the models, ready to answer. Nodes are the users, then the items.
+    """A fitted model as biases and vectors. Nodes are the users, then the items.
 
     A rating's distance from the mean, in standard deviations, is the two biases plus the vectors' product.
     """
@@ -32,8 +32,8 @@ class Factors:
     """[nodes]"""
     vectors: Tensor
     """[nodes, dim], where dim may be 0"""
-    alone: Tensor
-    """[nodes]: the whole distance, where the other side of the pair is unknown."""
+    cold_start: Tensor
+    """[nodes]: the standardised prediction where the other side of the pair is unknown."""
 
     def of_pairs(self, user: Tensor, item: Tensor) -> Tensor:
         """[n], [n] nodes -> [n]"""
@@ -48,7 +48,7 @@ class Factors:
 
 
 class RatingModel(Model[Ratings]):
-    """A subclass supplies `factors`. The scale, the fallback and who rated what are kept here."""
+    """A rating model. A subclass supplies `factors`; the scale, the fallback and the rated items are here."""
 
     task = RATINGS
     calibrated = ("cut",)
@@ -57,6 +57,7 @@ class RatingModel(Model[Ratings]):
     """[2]: the lowest and the highest training rating."""
     mean: Tensor
     spread: Tensor
+    """The standard deviation of the training ratings."""
     cut: Tensor
     """The lowest predicted rating that counts as liked."""
     rated_start: Tensor
@@ -70,7 +71,7 @@ class RatingModel(Model[Ratings]):
         self.register_buffer("scale", torch.zeros(2))
         for name in ("mean", "spread"):
             self.register_buffer(name, torch.zeros(()))
-        self.register_buffer("cut", torch.zeros((), dtype=torch.float64))  # it may part neighbouring floats
+        self.register_buffer("cut", torch.zeros((), dtype=torch.float64))  # may lie between two fp32 values
         self.register_buffer("rated_start", torch.zeros(self.users + 1, dtype=torch.long))
         self.register_buffer("rated_items", torch.zeros(sizes["ratings"], dtype=torch.int32))
 
@@ -80,34 +81,34 @@ class RatingModel(Model[Ratings]):
         self.scale.copy_(torch.tensor([low, high]))
         self.mean.copy_(rating.mean())
         self.spread.fill_(rating.std(correction=0).item() if high > low else 1.0)
-        self.cut.fill_(_even_odds(train) if self.given_cut is None else self.given_cut)
+        self.cut.fill_(_default_cut(train) if self.given_cut is None else self.given_cut)
         self.rated_start[1:] = train.user.bincount(minlength=self.users).cumsum(0)
         self.rated_items.copy_(train.item)
 
-    def standard(self, rating: Tensor) -> Tensor:
+    def standardize(self, rating: Tensor) -> Tensor:
         """Ratings as standard deviations from the mean, so that one set of settings suits every scale."""
         return (rating - self.mean) / self.spread
 
     @abstractmethod
     def factors(self) -> Factors:
-        """The present weights, worked out for every node."""
+        """The biases and vectors of every node, from the current weights."""
 
     @torch.no_grad()
     def predictor(self) -> Callable[[Tensor, Tensor], Tensor]:
         factors = self.factors()
 
-        def some(user: Tensor, item: Tensor) -> Tensor:
+        def predict_chunk(user: Tensor, item: Tensor) -> Tensor:
             has_user, has_item = user != UNKNOWN, item != UNKNOWN
             u, i = user.clamp(min=0), item.clamp(min=0) + self.users
-            one = factors.alone[u] * has_user + factors.alone[i] * has_item
+            one_sided = factors.cold_start[u] * has_user + factors.cold_start[i] * has_item
             return (
-                self.mean + self.spread * torch.where(has_user & has_item, factors.of_pairs(u, i), one)
+                self.mean + self.spread * torch.where(has_user & has_item, factors.of_pairs(u, i), one_sided)
             ).clamp(*self.scale)
 
         def predict(user: Tensor, item: Tensor) -> Tensor:
             predicted = self.mean.new_empty(len(user))
-            for pairs in item.argsort().split(PAIRS_AT_ONCE):  # what an item's pairs share is found once
-                predicted[pairs] = some(user[pairs], item[pairs])
+            for pairs in item.argsort().split(CHUNK_PAIRS):  # what an item's pairs share is found once
+                predicted[pairs] = predict_chunk(user[pairs], item[pairs])
             return predicted
 
         return predict
@@ -116,7 +117,7 @@ class RatingModel(Model[Ratings]):
     def scorer(self) -> Scorer:
         """Predicted ratings before they are clipped to the scale, which would tie the best items."""
         factors = self.factors()
-        fallback, rows = factors.alone[self.users :], chunk_rows(self.sizes["items"])
+        fallback, rows = factors.cold_start[self.users :], chunk_rows(self.sizes["items"])
 
         everything = Shortlist.of(fallback, len(fallback))
 
@@ -124,9 +125,9 @@ class RatingModel(Model[Ratings]):
             users = self._users_of(queries)
             buffer = fallback.new_empty(min(rows, len(users)), len(fallback))
             for user in users.split(rows):
-                piece = factors.of_users(user.clamp(min=0), buffer[: len(user)])
-                piece[(user == UNKNOWN).nonzero()[:, 0]] = fallback
-                yield Scores(piece.mul_(self.spread).add_(self.mean), everything)
+                chunk = factors.of_users(user.clamp(min=0), buffer[: len(user)])
+                chunk[(user == UNKNOWN).nonzero()[:, 0]] = fallback
+                yield Scores(chunk.mul_(self.spread).add_(self.mean), everything)
 
         return score
 
@@ -134,7 +135,7 @@ class RatingModel(Model[Ratings]):
         return torch.where(queries.lengths > 0, F.pad(queries.values, (0, 1))[queries.start], UNKNOWN)
 
 
-def _even_odds(train: Ratings) -> Tensor:
+def _default_cut(train: Ratings) -> Tensor:
     """The cut without validation: an expected rating halfway between a typical like and a typical dislike."""
     if train.liked.all():
         return train.rating.min()

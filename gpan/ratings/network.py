@@ -26,6 +26,8 @@ NETWORK_L2 = 1e-4
 
 @dataclass(frozen=True)
 class NetworkConfig(ConfigSection):
+    """The `model.*` settings of graph models."""
+
     dim: int = setting(16, at_least=1, at_most=4096)
     layers: int = setting(2, at_least=1, at_most=32)
     dropout: float = setting(0.1, at_least=0, below=1)
@@ -36,11 +38,13 @@ class NetworkConfig(ConfigSection):
 
 @dataclass(frozen=True)
 class NetworkTrainConfig(TrainConfig):
+    """Adds neighbour sampling, which is used above `sample_above` training ratings."""
+
     neighbours: int = setting(16, at_least=1)
     sample_above: int = setting(200_000, at_least=0)
 
 
-# A validation figure wanders until the rate has fallen, so the run is not stopped early. Layers this narrow
+# A validation figure is noisy until the rate has decayed, so the run is not stopped early. Layers this narrow
 # gain nothing from bf16.
 TRAINING = NetworkTrainConfig(
     epochs=10, batch_size=2048, lr=0.01, l2=10.0, table_rate=3.0, patience=10, precision="fp32"
@@ -48,6 +52,8 @@ TRAINING = NetworkTrainConfig(
 
 
 class GraphModel(RatingModel):
+    """A graph neural network over the training ratings. A subclass supplies `weighting`."""
+
     presets: ClassVar[Mapping[str, Mapping[str, Value]]] = {
         "paper": {"model.inputs": "ids", "model.dim": 32, "train.l2": 0.3, "train.epochs": 20}
     }
@@ -57,13 +63,13 @@ class GraphModel(RatingModel):
 
     def __init__(self, config: RunConfig, sizes: Mapping[str, int]) -> None:
         super().__init__(config, sizes)
-        self.shape = shape = cast(NetworkConfig, config.model)
-        train, dim = cast(NetworkTrainConfig, config.train), shape.dim
-        hops = 1 if shape.update == "static" else shape.layers
+        self.hparams = hparams = cast(NetworkConfig, config.model)
+        train, dim = cast(NetworkTrainConfig, config.train), hparams.dim
+        hops = 1 if hparams.update == "static" else hparams.layers
         sampled = [train.neighbours] + [math.ceil(train.neighbours / 8)] * (hops - 1)
         self.fan_outs = sampled if sizes["ratings"] > train.sample_above else [0] * hops
-        levels = sizes["levels"] if shape.inputs == "ratings" else 0
-        self.uses_similar = shape.similar and levels > 0
+        levels = sizes["levels"] if hparams.inputs == "ratings" else 0
+        self.uses_similar = hparams.similar and levels > 0
         self.register_buffer("rated_values", torch.zeros(sizes["ratings"]))
         self.register_buffer("rated_days", torch.zeros(sizes["ratings"], dtype=torch.int32))
         self.embeds_neighbours = not levels
@@ -72,11 +78,11 @@ class GraphModel(RatingModel):
         )
         self.features = NodeFeatures(dim, levels) if levels else None
         self.layers = nn.ModuleList(
-            Layer(dim, levels, self.weighting(dim, levels)) for _ in range(shape.layers)
+            Layer(dim, levels, self.weighting(dim, levels)) for _ in range(hparams.layers)
         )
-        self.mix = nn.Linear(dim, 1, bias=False) if shape.update == "attention" else None
-        self.read_out = ReadOut(dim, 1 + GATES * shape.similar) if levels else None
-        self.register_load_state_dict_post_hook(GraphModel._forget)  # type: ignore[no-untyped-call]
+        self.mix = nn.Linear(dim, 1, bias=False) if hparams.update == "attention" else None
+        self.read_out = ReadOut(dim, 1 + GATES * hparams.similar) if levels else None
+        self.register_load_state_dict_post_hook(GraphModel._clear_cache)  # type: ignore[no-untyped-call]
 
     @abstractmethod
     def weighting(self, dim: int, levels: int) -> EdgeWeighting: ...
@@ -85,22 +91,22 @@ class GraphModel(RatingModel):
         super().fit_statistics(train)
         self.rated_values.copy_(train.rating)
         self.rated_days.copy_(train.day)
-        self._forget()
+        self._clear_cache()
         if self.uses_similar:
             self._paths = self._similar.of_training().to(self.mean.device)
 
     def forward(self, batch: RatingBatch) -> Tensor:
         rows, loss = self.ids(batch.nodes), self.mean.new_zeros(())
-        for part in batch.subgraphs:
-            ids = rows.index_select(0, part.embedding_rows)
-            loss = loss + self._loss(part.neighbourhood, ids, part.pairs, part.examples)
+        for subgraph in batch.subgraphs:
+            ids = rows.index_select(0, subgraph.embedding_rows)
+            loss = loss + self._loss(subgraph.neighbourhood, ids, subgraph.pairs, subgraph.examples)
         return loss * self.spread**2
 
     def factors(self) -> Factors:
         factors, gates = self._encode(self.rating_graph().whole(len(self.fan_outs)), self.ids.all())
         if gates is None:
             return factors
-        return FactorsWithSimilarity(factors.bias, factors.vectors, factors.alone, self._similar, gates)
+        return FactorsWithSimilarity(factors.bias, factors.vectors, factors.cold_start, self._similar, gates)
 
     def _loss(self, around: Neighbourhood, ids: Tensor, row: Tensor, examples: Tensor) -> Tensor:
         """`row` is [2, examples]: the user's and the item's position in the neighbourhood."""
@@ -108,19 +114,19 @@ class GraphModel(RatingModel):
         predicted = factors.of_pairs(*row)
         if gates is not None:
             predicted = predicted + correction(self._paths[:, examples], gates[row].sum(0))
-        error = predicted - self.standard(self.rated_values[examples])
-        size = (factors.vectors**2).sum(1)
+        error = predicted - self.standardize(self.rated_values[examples])
+        squared_norm = (factors.vectors**2).sum(1)
         if self.features:
-            size = NETWORK_L2 * size + (ids**2).sum(1)
+            squared_norm = NETWORK_L2 * squared_norm + (ids**2).sum(1)
         # A node's ratings share its penalty, so that over an epoch it is paid once.
-        penalty = (size[row] / self._graph.degree[around.nodes[row]]).sum()
+        penalty = (squared_norm[row] / self._graph.degree[around.nodes[row]]).sum()
         return (error**2).sum() + self.config.train.l2 * penalty
 
     def _encode(self, around: Neighbourhood, ids: Tensor) -> tuple[Factors, Tensor | None]:
         """The factors of the nodes asked for, and their gates for `correction`."""
-        degree, asked = around.counts.sum(1), around.hops[-1].edges.targets
+        degree, targets = around.counts.sum(1), around.hops[-1].edges.targets
         nodes = Nodes(around.nodes < self.users, degree, around.totals / (degree + SHRINK))
-        ids, mean = F.dropout(ids, self.shape.dropout, self.training), nodes.mean[:asked]
+        ids, mean = F.dropout(ids, self.hparams.dropout, self.training), nodes.mean[:targets]
         h = (
             self.features(around.counts, self._timing.index_select(0, around.nodes), nodes)
             if self.features
@@ -129,14 +135,16 @@ class GraphModel(RatingModel):
         h = self._propagate(h, around, nodes)
         if not self.read_out:
             return Factors(torch.zeros_like(mean), h.float(), mean), None
-        scalars, h = self.read_out(h, nodes.is_user[:asked])
-        usual = F.pad((mean * nodes.is_user[:asked])[:, None], (0, GATES - 1))  # where the first gate starts
-        gates = scalars[:, 1:] + usual if self.uses_similar else None
+        scalars, h = self.read_out(h, nodes.is_user[:targets])
+        user_mean = F.pad(
+            (mean * nodes.is_user[:targets])[:, None], (0, GATES - 1)
+        )  # where the first gate starts
+        gates = scalars[:, 1:] + user_mean if self.uses_similar else None
         return Factors(mean + scalars[:, 0], torch.cat([h, ids], 1), mean), gates
 
     def _propagate(self, h: Tensor, around: Neighbourhood, nodes: Nodes) -> Tensor:
         """[nodes, dim] -> [nodes asked for, dim], by one of the three update strategies"""
-        if self.shape.update == "static":
+        if self.hparams.update == "static":
             return torch.stack([layer(h, around.hops[0], nodes) for layer in self.layers]).mean(0)
         outputs = []
         for layer, hop in zip(self.layers, around.hops, strict=True):
@@ -151,11 +159,11 @@ class GraphModel(RatingModel):
         (low, high), levels = self.scale, self.sizes["levels"]
         level = ((self.rated_values - low) / (high - low) * (levels - 1)).nan_to_num().round()
         user, item = torch.repeat_interleave(self.rated_start.diff()), self.rated_items.long() + self.users
-        return Graph(user, item, self.standard(self.rated_values), level, self.nodes, levels)
+        return Graph(user, item, self.standardize(self.rated_values), level, self.nodes, levels)
 
     def rating_graph(self) -> Graph:
         if self._graph.rating.device != self.mean.device:
-            self._forget()
+            self._clear_cache()
         return self._graph
 
     @cached_property
@@ -165,12 +173,12 @@ class GraphModel(RatingModel):
     @cached_property
     def _similar(self) -> ItemSimilarity:
         mean = (self._graph.totals / (self._graph.degree + SHRINK))[self.users :].float()
-        residual = self.standard(self.rated_values) - mean[self.rated_items]
+        residual = self.standardize(self.rated_values) - mean[self.rated_items]
         return ItemSimilarity(
             self.rated_start, self.rated_items, self.rated_days, residual, self.sizes["items"]
         )
 
-    def _forget(self, *_: object) -> None:
-        """Drop what was worked out from the saved ratings."""
+    def _clear_cache(self, *_: object) -> None:
+        """Drop the cached values that derive from the stored ratings."""
         for name in ("_graph", "_timing", "_similar"):
             self.__dict__.pop(name, None)

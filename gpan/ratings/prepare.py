@@ -1,4 +1,4 @@
-"""A table of ratings -> ratings with the latest set aside as the test part."""
+"""A table of ratings -> ratings with the latest set aside as the test split."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -14,10 +14,10 @@ RATING_RULES = {"stray ratings": stray_ratings, **RULES}
 
 
 def prepare(tables: Sequence[EventTable], config: RatingDataConfig, summary: CleaningSummary) -> RatingLog:
-    """`tables` are the log and perhaps its ready-made test part, both cleaned."""
+    """`tables` are the log and perhaps its ready-made test split, both cleaned."""
     log = RatingLog.of(tables[0].name, *map(_rows, tables), order=config.split, max_share=config.max_share)
     dropped, notes = {**summary.dropped, **log.dropped}, {**summary.notes, **log.notes}
-    return replace(log, dropped=dropped, notes=notes, raw=True, cleaned=summary.dirt)
+    return replace(log, dropped=dropped, notes=notes, raw=True, cleaned=summary.cleaning_reasons)
 
 
 def _rows(table: EventTable) -> Rows:

@@ -17,7 +17,7 @@ DAY = 86_400 * 10**9
 
 @dataclass(frozen=True)
 class Ratings(Split):
-    """In order of user, then item. Outside training, either may be UNKNOWN."""
+    """Rating examples, sorted by user and then item. Outside training, either may be UNKNOWN."""
 
     user: Tensor
     item: Tensor
@@ -76,7 +76,7 @@ class Rows:
         return {name: c for name, c in vars(self).items() if c is not None and not name.endswith("_ids")}
 
     def pairs(self) -> NDArray[np.uint64]:
-        """A pseudo-random number for each rating, from its two ids alone: the split's only dice."""
+        """A hash of each rating's (user, item) ids. It is the only source of randomness in a split."""
         return splitmix64(splitmix64(hash_ids(self.user_ids))[self.user] ^ hash_ids(self.item_ids)[self.item])
 
     def latest(self) -> Self:
@@ -87,13 +87,13 @@ class Rows:
         return rows[np.argsort(rows.pairs())]
 
     @property
-    def moments(self) -> NDArray[np.int64]:
+    def timestamps(self) -> NDArray[np.int64]:
         """Each rating's time, or else its row."""
         if self.time is not None:
             return self.time
         return np.arange(len(self)) if self.row is None else self.row
 
-    def by_place_in_history(self) -> Self:
+    def by_position_in_history(self) -> Self:
         """From rows in order of time: every user's first rating first, and each user's latest last.
 
         A user's n ratings stand at even steps of 1 / n from a random start, so any share taken from the end
@@ -115,6 +115,7 @@ class Rows:
         }
 
     def examples(self, known: Mapping[str, Vocabulary], liked: float, *, only_known: bool = False) -> Ratings:
+        """These ratings as tensors, numbered by the `known` vocabularies. `liked` is the threshold."""
         user = known["users"].encode(self.user_ids)[self.user]
         item = known["items"].encode(self.item_ids)[self.item]
         order = np.argsort(user * (len(known["items"]) + 1) + item, kind="stable")

@@ -1,4 +1,4 @@
-"""Ratings that are not on the scale: slips such as 999, and codes for "not rated"."""
+"""Ratings that are not on the scale: typos such as 999, and codes for "not rated"."""
 
 from typing import NoReturn
 
@@ -12,18 +12,19 @@ from gpan.ratings.config import ANY, RatingDataConfig
 Values = NDArray[np.float64]
 Counts = NDArray[np.int64]
 
-MOST_GRADES = 21
+MAX_GRADES = 21
 """With more distinct values a scale is continuous, and its 0 or -1 is no code."""
-MOST_DROPPED = 0.25
-"""A larger share is dropped only on the user's word."""
+MAX_DROPPED_SHARE = 0.25
+"""The largest share of the ratings that is dropped unless the user sets data.scale."""
 
 
 def stray_ratings(table: EventTable, config: RatingDataConfig) -> Finding | None:
+    """The cleaning rule for ratings outside the stated or inferred scale."""
     if config.scale.lower() == ANY:
         return None
     ratings = table.columns["rating"]
     values, counts = np.unique(ratings, return_counts=True)
-    low, high = config.stated_scale() or _usual_scale(table.name, values, counts)
+    low, high = config.stated_scale() or _infer_scale(table.name, values, counts)
     if not (strays := [f"{value:g}" for value in values[(values < low) | (values > high)]]):
         return None
     rows = (ratings < low) | (ratings > high)
@@ -31,36 +32,38 @@ def stray_ratings(table: EventTable, config: RatingDataConfig) -> Finding | None
     return Finding(rows, f"{which}; the first is {table.first_of(rows)} (data.scale=LOW..HIGH states it)")
 
 
-def _usual_scale(name: str, values: Values, counts: Counts) -> tuple[float, float]:
-    def ask(low: float, high: float) -> NoReturn:
+def _infer_scale(name: str, values: Values, counts: Counts) -> tuple[float, float]:
+    """The lowest and highest real grade. Raises where a value may be a grade or a code for "not rated"."""
+
+    def raise_ambiguous(low: float, high: float) -> NoReturn:
         low = min(low, 1) if values[0] <= 0 else low  # a scale starts there, even if nobody gave that grade
-        doubtful = (values < low) | (values > high)
-        names = listed([f"{value:g}" for value in values[doubtful]], int(doubtful.sum()))
+        ambiguous = (values < low) | (values > high)
+        names = listed([f"{value:g}" for value in values[ambiguous]], int(ambiguous.sum()))
         raise InputError(
-            f"{name}: {counts[doubtful].sum():,} of {counts.sum():,} ratings are {names}. "
+            f"{name}: {counts[ambiguous].sum():,} of {counts.sum():,} ratings are {names}. "
             f'If that means "not rated", add --set data.scale={low:g}..{high:g}; if it is a grade, '
             f"--set data.scale={values[0]:g}..{values[-1]:g}."
         )
 
-    inside = _without_far_values(values, counts)
-    grades, often = values[inside], counts[inside]
-    if len(grades) <= MOST_GRADES:
-        kept = _without_slips(grades, often)
-        grades, often, negative = grades[:kept], often[:kept], int((grades < 0).sum())
+    inside = _without_outliers(values, counts)
+    grades, frequency = values[inside], counts[inside]
+    if len(grades) <= MAX_GRADES:
+        kept = _count_real_grades(grades, frequency)
+        grades, frequency, negative = grades[:kept], frequency[:kept], int((grades < 0).sum())
         if 0 < negative <= 2 and len(grades) - negative > 2 and grades[-1] > -2 * grades[0]:
             if grades[negative] == 0 or len(grades) - negative < 5:  # as in -1 to 3, which may be a scale
-                ask(grades[negative], grades[-1])
-            grades, often = grades[negative:], often[negative:]
+                raise_ambiguous(grades[negative], grades[-1])
+            grades, frequency = grades[negative:], frequency[negative:]
         # A lowest grade is no more common than the next. Counts, of plays say, fall from 0 on.
-        stands_out = len(grades) > 2 and often[0] - often[1] > 3 * often[:2].sum() ** 0.5
-        if grades[0] == 0 and stands_out and often[1] <= often[2:].max():
-            ask(grades[1], grades[-1])
-    if often.sum() < (1 - MOST_DROPPED) * counts.sum():
-        ask(grades[0], grades[-1])
+        stands_out = len(grades) > 2 and frequency[0] - frequency[1] > 3 * frequency[:2].sum() ** 0.5
+        if grades[0] == 0 and stands_out and frequency[1] <= frequency[2:].max():
+            raise_ambiguous(grades[1], grades[-1])
+    if frequency.sum() < (1 - MAX_DROPPED_SHARE) * counts.sum():
+        raise_ambiguous(grades[0], grades[-1])
     return grades[0], grades[-1]
 
 
-def _without_slips(grades: Values, counts: Counts) -> int:
+def _count_real_grades(grades: Values, counts: Counts) -> int:
     """How many grades the scale has. Above it stand a few ratings, after a gap or a sheer drop in numbers."""
     for kept in range(4, len(grades)):
         above, steps = counts[kept:].sum(), np.diff(grades[: kept + 1])
@@ -69,8 +72,8 @@ def _without_slips(grades: Values, counts: Counts) -> int:
     return len(grades)
 
 
-def _without_far_values(values: Values, counts: Counts) -> slice:
-    """The scale ends at a gap that is wider than the scale itself, which is on the side of most ratings."""
+def _without_outliers(values: Values, counts: Counts) -> slice:
+    """The slice of `values` on the scale, which ends at a gap wider than the scale itself."""
     share_up_to, gap = counts.cumsum() / counts.sum(), np.diff(values)
 
     def trimmed(first: int, last: int, depth: int) -> tuple[int, int]:
@@ -84,5 +87,5 @@ def _without_far_values(values: Values, counts: Counts) -> slice:
         widest = (values[high] - values[low]) * (1 if high - low > 2 else 20)
         return (low, high) if 0 < widest < gap[at] else (first, last)
 
-    first, last = trimmed(0, len(values) - 1, MOST_GRADES)
+    first, last = trimmed(0, len(values) - 1, MAX_GRADES)
     return slice(first, last + 1)

@@ -1,4 +1,4 @@
-"""What a user thought of the items that resemble the one in question. Items resemble by who rated them.
+"""An item-based neighbourhood correction, from the user's ratings of items that have the same raters.
 
 These are the paths user - item j - another user - item i. They belong to the pair, so the product of two
 short node vectors cannot hold them. Only the first edge's rating is read, and never the pair's own.
@@ -15,21 +15,21 @@ from torch import Tensor
 
 from gpan.ratings.model import Factors
 
-MOST_RATINGS = 64
-"""Of one user. The paths through a user grow with the square of this, so the cap keeps the work linear."""
-PAIRS_AT_ONCE = 1 << 13
+MAX_USER_RATINGS = 64
+"""Ratings used of each user. The paths through a user grow with its square, so the cap keeps work linear."""
+CHUNK_PAIRS = 1 << 13
 NONE = -1
 GATES = 3
-DOUBT = 0.04
-"""The weight at which the similar items are half believed, until the network says otherwise."""
+SHRINKAGE = 0.04
+"""The total similarity at which the correction is halved. The network learns a factor on it."""
 
 
 class ItemSimilarity:
-    """Items meet in baskets: all that a user rated, and all that a user rated on one day.
+    """Item-item similarity from shared baskets: all that a user rated, and all that they rated on one day.
 
     similarity(i, j) is the sum of 1 / size over the baskets with both, over sqrt(i's degree * j's degree).
-    For a pair (u, i), the weight is the sum of similarity(i, j) over u's items j, and the opinion is that
-    sum with each term times u's residual on j. Nothing here is learned, so it runs in SciPy.
+    For a pair (u, i), the weight is the sum of similarity(i, j) over u's items j, and the weighted residual
+    is that sum with each term times u's residual on j. Nothing is learned, so it runs in SciPy.
     """
 
     def __init__(self, start: Tensor, item: Tensor, day: Tensor, residual: Tensor, items: int) -> None:
@@ -38,12 +38,12 @@ class ItemSimilarity:
         self.users, degree = len(starts) - 1, np.diff(starts)
         self._user = user = np.repeat(np.arange(self.users, dtype=np.int32), degree)
         place = np.arange(len(user)) - starts[user]
-        kept = place * MOST_RATINGS % degree[user] < MOST_RATINGS  # evenly spaced
+        kept = place * MAX_USER_RATINGS % degree[user] < MAX_USER_RATINGS  # evenly spaced
         user, column = user[kept], self._item[kept]
         self._item_degree = np.bincount(column, minlength=items)
-        self._start = np.concatenate([[0], np.cumsum(degree.clip(max=MOST_RATINGS))]).astype(np.int32)
+        self._start = np.concatenate([[0], np.cumsum(degree.clip(max=MAX_USER_RATINGS))]).astype(np.int32)
         scaled = self._item_degree[column] ** -0.5
-        self._weight, self._opinion = (
+        self._weight, self._weighted_residual = (
             csr_array((values.astype(np.float32), column, self._start), shape=(self.users, items))
             for values in (scaled, scaled * residuals[kept])
         )
@@ -61,7 +61,7 @@ class ItemSimilarity:
         self._holders = csr_array((self._share[basket], (column, basket)), (items, len(self._share)))
 
     def of_pairs(self, user: Tensor, item: Tensor) -> Tensor:
-        """[n], [n] -> [2, n]: the weights and the opinions"""
+        """[n], [n] -> [2, n]: the weights and the weighted residuals"""
         sums = self._sums(user.cpu().numpy(), item.cpu().numpy(), np.full(len(user), NONE, np.int32))
         return torch.from_numpy(sums).to(user.device)
 
@@ -72,7 +72,7 @@ class ItemSimilarity:
     def of_users(self, user: Tensor) -> Tensor:
         """[n] -> [2, n, items]: `of_pairs` for every item"""
         users = user.cpu().numpy()
-        own = (self._weight[users], self._opinion[users])
+        own = (self._weight[users], self._weighted_residual[users])
         sums = np.stack([(rows @ self._holders @ self._baskets).toarray() for rows in own])
         sums /= np.sqrt(self._item_degree.clip(1), dtype=np.float32)
         return torch.from_numpy(sums).to(user.device)
@@ -82,8 +82,8 @@ class ItemSimilarity:
     ) -> NDArray[np.float32]:
         """Where `visit` is not NONE, the pair is itself in that basket and its user's, and is taken out."""
         sums, order = np.zeros((2, len(user)), np.float32), np.argsort(item, kind="stable")
-        for first in range(0, len(order), PAIRS_AT_ONCE):
-            pairs = order[first : first + PAIRS_AT_ONCE]
+        for first in range(0, len(order), CHUNK_PAIRS):
+            pairs = order[first : first + CHUNK_PAIRS]
             u, i, own_visit = user[pairs], item[pairs], visit[pairs]
             inside, lengths = own_visit != NONE, self._start[u + 1] - self._start[u]
             pair = np.repeat(np.arange(len(pairs)), lengths)  # each pair, once for each of its user's ratings
@@ -95,7 +95,7 @@ class ItemSimilarity:
             shared -= (self._visit[rating] == own_visit[pair]) * self._share[own_visit][pair]
             shared[inside[pair] & (other == i[pair])] = 0
             norm = np.sqrt((self._item_degree[i] - inside).clip(1))
-            for found, own in zip(sums, (self._weight, self._opinion), strict=True):
+            for found, own in zip(sums, (self._weight, self._weighted_residual), strict=True):
                 found[pairs] = np.bincount(pair, shared * own.data[rating], len(pairs)) / norm
         return sums
 
@@ -103,15 +103,19 @@ class ItemSimilarity:
 def correction(sums: Tensor, gates: Tensor) -> Tensor:
     """[2, ...] sums and the user's plus the item's [..., GATES] -> [...] to add to the prediction
 
-    The gates are the user's usual residual, how far to follow a departure from it, and the log of the doubt.
+    The gates are the user's baseline residual, the gain on a deviation from it, and the log-shrinkage.
     """
-    (weight, opinion), (usual, gain, doubt) = sums, gates.unbind(-1)
-    departure: Tensor = (opinion - weight * usual) / (weight + DOUBT * doubt.clamp(-5, 5).exp())
-    return gain * departure
+    (weight, weighted_residual), (baseline, gain, log_shrinkage) = sums, gates.unbind(-1)
+    deviation: Tensor = (weighted_residual - weight * baseline) / (
+        weight + SHRINKAGE * log_shrinkage.clamp(-5, 5).exp()
+    )
+    return gain * deviation
 
 
 @dataclass(frozen=True)
 class FactorsWithSimilarity(Factors):
+    """`Factors` whose predictions include the item-similarity correction."""
+
     similar: ItemSimilarity
     gates: Tensor
     """[nodes, GATES]"""

@@ -51,7 +51,7 @@ class Edges:
 
 
 class _Product(torch.autograd.Function):
-    """`embedding_bag` is torch's fastest CSR product, but its own backward is several times slower."""
+    """A CSR product by `embedding_bag`, torch's fastest, with a backward much faster than its own."""
 
     @staticmethod
     def forward(ctx: Any, weights: Tensor, rows: Tensor, edges: Edges) -> Tensor:

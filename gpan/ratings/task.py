@@ -43,6 +43,8 @@ class FittedRatings(RatingPredictor, Protocol):
 
 
 class RatingTask(Task[Ratings, FittedRatings]):
+    """Rating prediction for (user, item) pairs."""
+
     name = "ratings"
     objectives = {"val/rmse": -1, "val/mae": -1, "val/auc": 1, "val/f1": 1}  # noqa: RUF012
     headline = ("rmse", "mae", "precision", "recall", "f1", "auc")
@@ -72,12 +74,12 @@ class RatingTask(Task[Ratings, FittedRatings]):
         place, user = split.origin.cpu().numpy().T
         order, unknown = place.argsort(), (split.item == UNKNOWN).double().mean().item()
         predicted, liked = _predictions(model, split)
-        errors, said = (predicted - split.rating.cpu().numpy()) ** 2, predicted >= model.cut.item()
+        errors, predicted_liked = (predicted - split.rating.cpu().numpy()) ** 2, predicted >= model.cut.item()
         per_example = {"rmse": PerExampleMetric(errors[order], user[order], unknown, power=0.5)}
-        if (claims_and_likes := 1.0 * said + liked).any():
-            right = 2.0 * (said & liked)
+        if (f1_denominator := 1.0 * predicted_liked + liked).any():
+            f1_numerator = 2.0 * (predicted_liked & liked)
             per_example["f1"] = PerExampleMetric(
-                right[order], user[order], unknown, counts=claims_and_likes[order]
+                f1_numerator[order], user[order], unknown, counts=f1_denominator[order]
             )
         return Evaluation(_metrics(model, split, predicted, liked), per_example)
 

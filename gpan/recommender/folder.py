@@ -30,7 +30,7 @@ _OWN_FILE = re.compile(r"(weights|vocabulary|record)-[0-9a-f]{12}\.(safetensors|
 
 
 def check_writable(folder: Path) -> None:
-    """Refuse a place where `write` would fail, or would replace somebody else's manifest."""
+    """Refuse a folder where `write_model` would fail, or would replace somebody else's manifest."""
     make_writable(folder, "a model")
     if (folder / MANIFEST).exists() and b'"gpan_format"' not in (folder / MANIFEST).read_bytes():
         raise InputError(f"{folder} has a {MANIFEST} that is not a gpan model's. Choose another folder.")
@@ -43,6 +43,7 @@ def write_model(
     trained_on: Mapping[str, Any],
     record: TrainingRecord | None,
 ) -> None:
+    """Save a model to `folder`, replacing any earlier one atomically."""
     check_writable(folder)
     with FileLock(folder / ".lock"):
         save_tensors(model.state_dict(), weights := folder / ".weights.safetensors")

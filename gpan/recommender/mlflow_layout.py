@@ -4,4 +4,4 @@ SAVED = "data/recommender"
 """The saved folder within an MLflow model."""
 
 EVERYTHING = ["*"]
-"""An MLflow parameter cannot default to None, and an empty `allow` must allow nothing."""
+"""The default of `allow`. An MLflow parameter cannot default to None, and an empty list allows nothing."""

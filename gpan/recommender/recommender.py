@@ -80,26 +80,31 @@ class Recommender:
         task = self.model.task
         exclude_seen = task.exclude_seen if exclude_seen is None else exclude_seen
         encoded = task.encode_queries(self.model, self.vocabularies, queries, in_full=exclude_seen)
-        asked, unknown = encoded.queries, encoded.unknown_items
-        items, barred = self.vocabularies["items"], self._barred(allow, exclude, unknown)
+        numbered, unknown = encoded.queries, encoded.unknown_items
+        items, excluded = self.vocabularies["items"], self._excluded(allow, exclude, unknown)
         k, rows = min(int(k), len(items) + min(len(unknown), self.model.window or 0)), slice(0, 0)
-        scores, best = torch.full((len(asked), k), -torch.inf), torch.empty(len(asked), k, dtype=torch.long)
-        for piece in self._scorer(asked) if len(asked) else ():
-            rows = slice(rows.stop, rows.stop + len(piece))
-            found = piece.best(k, barred, task.seen_items(self.model, asked[rows]) if exclude_seen else None)
+        scores, best = (
+            torch.full((len(numbered), k), -torch.inf),
+            torch.empty(len(numbered), k, dtype=torch.long),
+        )
+        for chunk in self._scorer(numbered) if len(numbered) else ():
+            rows = slice(rows.stop, rows.stop + len(chunk))
+            found = chunk.best(
+                k, excluded, task.seen_items(self.model, numbered[rows]) if exclude_seen else None
+            )
             scores[rows, : found[0].shape[1]], best[rows, : found[0].shape[1]] = found
         query, place = np.nonzero(scores.numpy() > -np.inf)
         numbers = best.numpy()[query, place]
         ids = items.ids.take(numbers, mode="clip")
         ids[numbers >= len(items)] = unknown[numbers[numbers >= len(items)] - len(items)]
-        answer = {
+        result = {
             "query": query,
             "rank": place + 1,
             "item": pd.array(ids, dtype="str"),
             "score": scores.numpy()[query, place].astype(float),
             "fallback": encoded.fallback[query],
         }
-        return pd.DataFrame(answer, copy=False)
+        return pd.DataFrame(result, copy=False)
 
     def read_queries(
         self, events: str | Path | pd.DataFrame, columns: Columns, on_note: Callable[[str], None]
@@ -111,9 +116,9 @@ class Recommender:
 
     def recommend_for(self, queries: TableQueries, rows: slice, k: int, **filters: Any) -> pd.DataFrame:
         """`recommend` for some `rows` of `queries`, with their sessions or users in place of `query`."""
-        answer = self.recommend(queries.lookup(rows), k, **filters)
-        answer.insert(0, str(queries.owners.name), queries.owners[rows][answer.pop("query").to_numpy()])
-        return answer
+        result = self.recommend(queries.lookup(rows), k, **filters)
+        result.insert(0, str(queries.owners.name), queries.owners[rows][result.pop("query").to_numpy()])
+        return result
 
     @torch.no_grad()
     def predict(self, users: Iterable[Any], items: Iterable[Any]) -> NDArray[np.float64]:
@@ -150,17 +155,17 @@ class Recommender:
     def _numbers(self, vocabulary: str, ids: Iterable[Any], what: str) -> Tensor:
         return torch.from_numpy(self.vocabularies[vocabulary].encode(as_ids(ids, what)))
 
-    def _barred(
+    def _excluded(
         self, allow: Iterable[Any] | None, exclude: Iterable[Any] | None, unknown: NDArray[np.object_]
     ) -> Tensor | None:
         """A flag for each item of the catalogue, and then for each of the queries' `unknown` ones."""
         if allow is None and exclude is None:
             return None
         items = self.vocabularies["items"]
-        barred = np.full(len(items) + len(unknown), allow is not None)
+        excluded = np.full(len(items) + len(unknown), allow is not None)
         for name, ids in (("allow", allow), ("exclude", exclude)):
             if ids is not None:
                 numbers, others = items.extend(as_ids(ids, name))
-                barred[numbers[numbers < len(items)]] = name == "exclude"
-                barred[len(items) :][Vocabulary(others).encode(unknown) != UNKNOWN] = name == "exclude"
-        return torch.from_numpy(barred)
+                excluded[numbers[numbers < len(items)]] = name == "exclude"
+                excluded[len(items) :][Vocabulary(others).encode(unknown) != UNKNOWN] = name == "exclude"
+        return torch.from_numpy(excluded)

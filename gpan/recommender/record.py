@@ -15,6 +15,8 @@ from gpan.core.learned import LearnedEvents
 
 @dataclass(frozen=True)
 class TrainingRecord:
+    """The events that a model was trained on, its baselines' weights, and its holdout results."""
+
     learned: LearnedEvents
     baselines: Mapping[str, Mapping[str, Tensor]] = field(default_factory=dict)
     """By name, the weights of baselines that know what the model knows; less those that it has itself."""
@@ -28,8 +30,8 @@ class TrainingRecord:
             events, scored = self.holdout
             arrays |= {"events": events, "values": scored.values, "units": scored.units}
             arrays["scalars"] = np.array([scored.unknown_items, scored.power])
-        rivals = {f"{name}:{key}": t for name, state in self.baselines.items() for key, t in state.items()}
-        return {name: torch.tensor(array) for name, array in arrays.items()} | rivals
+        baselines = {f"{name}:{key}": t for name, state in self.baselines.items() for key, t in state.items()}
+        return {name: torch.tensor(array) for name, array in arrays.items()} | baselines
 
     @classmethod
     def of(cls, tensors: Mapping[str, Tensor]) -> Self:

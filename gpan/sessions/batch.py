@@ -16,6 +16,8 @@ from gpan.core.dataset import Queries
 
 @dataclass(frozen=True)
 class SessionBatch:
+    """Session prefixes in both layouts, flat and packed, with the indices and masks that link them."""
+
     lengths: Tensor
     """[prefixes]"""
     prefix: Tensor
@@ -43,17 +45,17 @@ class SessionBatch:
         lengths = prefixes.lengths
         host_lengths = lengths.cpu() if host_lengths is None else host_lengths
         prefix, item, back = prefixes.entries(int(host_lengths.sum()))
-        runs, order = _runs(lengths).sort(descending=True, stable=True)
+        runs, order = _padded_lengths(lengths).sort(descending=True, stable=True)
         first_slot = torch.empty_like(runs).scatter_(0, order, runs.cumsum(0) - runs)
         slot = (first_slot + lengths - 1)[prefix] - back
-        host_runs = _runs(host_lengths)
+        host_runs = _padded_lengths(host_lengths)
         width, used = int(host_runs.max()), int(host_runs.sum())
         slots = torch.arange(-(-used // width) * width, device=slot.device)
 
         click = torch.zeros_like(slots).index_copy_(0, slot, slots[: len(slot)]).view(-1, width)
         owner = (-1 - slots).index_copy_(0, slot, prefix).view(-1, width)
-        together = _equal(owner)
-        same = together & _equal(item[click])
+        together = _pairwise_equal(owner)
+        same = together & _pairwise_equal(item[click])
         count = same.sum(2).flatten()[slot]
         latest = ~same.triu(1).any(2).flatten()[slot]
         return cls(lengths, prefix, item, back, count, latest, slot, click, together, same)
@@ -78,16 +80,16 @@ class SessionBatch:
         """[clicks, dim] -> [prefixes, dim]. An empty prefix gets some other click."""
         return clicks.index_select(0, (self.lengths.cumsum(0) - 1).clamp(min=0))
 
-    def spread(self, prefixes: Tensor) -> Tensor:
+    def broadcast(self, prefixes: Tensor) -> Tensor:
         """[prefixes, dim] -> [clicks, dim]"""
         return prefixes.index_select(0, self.prefix)
 
 
-def _runs(lengths: Tensor) -> Tensor:
+def _padded_lengths(lengths: Tensor) -> Tensor:
     """Each length rounded up to a power of two."""
     return 1 << torch.frexp((lengths - 1).clamp(min=0).float()).exponent.long()
 
 
-def _equal(slots: Tensor) -> Tensor:
+def _pairwise_equal(slots: Tensor) -> Tensor:
     narrow = slots.int()
     return narrow[:, :, None] == narrow[:, None, :]

@@ -1,7 +1,7 @@
 """A network's scores, blended with counts by weights that are fitted on sessions it has not trained on.
 
-A network is too sure of what it has memorised, and knows nothing of what is in fashion. How much to trust
-it differs from log to log, so the weights are no setting.
+A network is overconfident on what it has memorised, and blind to trends. The best mix differs from log to
+log, so the weights are fitted and not configured.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -32,7 +32,7 @@ PRIOR = {
     "network_on_repeats": -0.2,
     "unknown": 0.0,
 }
-"""The signals, and their weights before any evidence."""
+"""The signals, and their weights before fitting."""
 PRIOR_STRENGTH = 10.0
 SEEN_WINDOW, PAIR_WINDOW = 200, 30
 """The last clicks that count as repeats, and those whose partners count."""
@@ -71,23 +71,27 @@ class NetworkScores:
 
 
 class Blend(nn.Module):
+    """A linear blend of a network's scores with trend, repeat and co-click signals."""
+
     weights: Tensor
 
     def __init__(self, items: int, repeats_unknown: bool) -> None:
         super().__init__()
         self.prior = [weight for name, weight in PRIOR.items() if repeats_unknown or name != "unknown"]
         self.register_buffer("weights", torch.tensor(self.prior))
-        nothing = torch.zeros(items + 1).long(), torch.zeros(0).int(), torch.zeros(0, 2).half()
-        self._keep(ClickStatistics(torch.zeros(items), *nothing))
+        no_pairs = torch.zeros(items + 1).long(), torch.zeros(0).int(), torch.zeros(0, 2).half()
+        self._register_statistics(ClickStatistics(torch.zeros(items), *no_pairs))
         self._others: ClickStatistics | None = None
-        self.register_load_state_dict_pre_hook(_make_room)  # type: ignore[no-untyped-call]
+        self.register_load_state_dict_pre_hook(_resize_pair_buffers)  # type: ignore[no-untyped-call]
 
     @property
     def counts(self) -> ClickStatistics:
         return ClickStatistics(*(self.get_buffer(spec.name) for spec in fields(ClickStatistics)))
 
     def fit_statistics(self, train: Examples) -> None:
-        self._keep(ClickStatistics.of(train.whole(), len(self.counts.trend)).to(self.weights.device))
+        self._register_statistics(
+            ClickStatistics.of(train.whole(), len(self.counts.trend)).to(self.weights.device)
+        )
         self._others = None
 
     def scorer(self, network: Callable[[Queries], Iterator[NetworkScores]]) -> Scorer:
@@ -98,7 +102,7 @@ class Blend(nn.Module):
         )
 
     def fit(
-        self, pieces: Iterator[NetworkScores], queries: Queries, targets: Tensor, train: Examples
+        self, chunks: Iterator[NetworkScores], queries: Queries, targets: Tensor, train: Examples
     ) -> None:
         """Choose the weights that best pick each target out of its best candidates.
 
@@ -109,20 +113,20 @@ class Blend(nn.Module):
             self._others = ClickStatistics.of(others, len(self.counts.trend)).to(self.weights.device)
         prior, trend = self.weights.new_tensor(self.prior), F.pad(self._others.trend, (0, 1))
         signals, chosen, done = [], [], 0
-        for piece, keys, values in _blended(pieces, queries, self._others, prior):
-            score, items = piece.best(min(CANDIDATES, len(trend) - 1))
-            wanted = pair_keys(torch.arange(len(piece), device=items.device)[:, None], items)
+        for chunk, keys, values in _blended(chunks, queries, self._others, prior):
+            score, items = chunk.best(min(CANDIDATES, len(trend) - 1))
+            wanted = pair_keys(torch.arange(len(chunk), device=items.device)[:, None], items)
             at = torch.searchsorted(keys, wanted).clamp(max=len(keys) - 1)
             own = values[at] * (keys[at] == wanted)[..., None]
             rest = torch.cat([trend[items.clamp(max=len(trend) - 1), None], own], 2)
             network = (score - rest @ prior[1:]) / prior[0]
-            found, place = (items == targets[done : done + len(piece), None]).max(1)
+            found, place = (items == targets[done : done + len(chunk), None]).max(1)
             signals.append(torch.cat([network[..., None], rest], 2)[found])
             chosen.append(place[found])
-            done += len(piece)
+            done += len(chunk)
         self.weights.copy_(fit_softmax_regression(torch.cat(signals), torch.cat(chosen), prior))
 
-    def _keep(self, counts: ClickStatistics) -> None:
+    def _register_statistics(self, counts: ClickStatistics) -> None:
         for spec in fields(counts):
             self.register_buffer(spec.name, getattr(counts, spec.name))
 
@@ -138,9 +142,9 @@ def fit_softmax_regression(signals: Tensor, chosen: Tensor, prior: Tensor) -> Te
     for _ in range(30):
         weighted = signals * (signals @ weights).softmax(1)[..., None]
         means = weighted.sum(1)
-        slope = means.sum(0) + PRIOR_STRENGTH * (weights - prior)
-        curve = weighted.flatten(0, 1).T @ signals.flatten(0, 1) - means.T @ means
-        step = torch.linalg.solve(curve + PRIOR_STRENGTH * torch.eye(len(prior)).to(curve), slope)
+        gradient = means.sum(0) + PRIOR_STRENGTH * (weights - prior)
+        hessian = weighted.flatten(0, 1).T @ signals.flatten(0, 1) - means.T @ means
+        step = torch.linalg.solve(hessian + PRIOR_STRENGTH * torch.eye(len(prior)).to(hessian), gradient)
         if step.abs().max() < 1e-4:
             break
         before = loss(weights)
@@ -151,27 +155,28 @@ def fit_softmax_regression(signals: Tensor, chosen: Tensor, prior: Tensor) -> Te
 
 
 def _blended(
-    pieces: Iterator[NetworkScores], queries: Queries, counts: ClickStatistics, weights: Tensor
+    chunks: Iterator[NetworkScores], queries: Queries, counts: ClickStatistics, weights: Tensor
 ) -> Iterator[tuple[Scores, Tensor, Tensor]]:
-    """Each blended piece, the ascending `pair_keys` that its sessions say something of, and their signals."""
+    """For each chunk: the blended scores, the ascending `pair_keys` that have signals, and those signals."""
     items, done, lengths = len(counts.trend), 0, queries.lengths.clamp(1, SEEN_WINDOW).log()
     trend, listed_trend = F.pad(counts.trend, (0, 1)) * weights[1], None
-    for network in pieces:
-        piece = network.scores
+    for network in chunks:
+        chunk = network.scores
         if listed_trend is None:
-            listed_trend = trend.index_select(0, piece.shortlist.items)
-        keys, values = _signals(queries[done : done + len(piece)], counts)
-        (row, item), repeated, best = pairs_of(keys), values[:, 0], piece.dense.amax(1)
+            listed_trend = trend.index_select(0, chunk.shortlist.items)
+        keys, values = _signals(queries[done : done + len(chunk)], counts)
+        (row, item), repeated, best = pairs_of(keys), values[:, 0], chunk.dense.amax(1)
         own = network.of_pairs(keys, best)
         more = [repeated * lengths[done + row], repeated * (own - best[row]), item >= items]
         values = torch.column_stack([values, *more])[:, : len(weights) - 2].to(own.dtype)
         blended = weights[0] * own + trend.index_select(0, item.clamp(max=items)) + values @ weights[2:]
-        torch.add(listed_trend, piece.dense, alpha=weights[0].item(), out=piece.dense)
-        done += len(piece)
-        yield piece.with_entries(Entries(row, item, blended)), keys, values
+        torch.add(listed_trend, chunk.dense, alpha=weights[0].item(), out=chunk.dense)
+        done += len(chunk)
+        yield chunk.with_entries(Entries(row, item, blended)), keys, values
 
 
 def _signals(queries: Queries, counts: ClickStatistics) -> tuple[Tensor, Tensor]:
+    """The ascending `pair_keys` of the queries' own and co-clicked items, and [pairs, 6] signals."""
     items = len(counts.trend)
     query, item, back = queries.last(SEEN_WINDOW).entries()
     recency, paired = 1 / (1 + back), (back < PAIR_WINDOW) & (item < items)
@@ -195,14 +200,17 @@ def _signals(queries: Queries, counts: ClickStatistics) -> tuple[Tensor, Tensor]
     own, others = slice(len(item)), slice(len(item), None)
     near, after = counts.shares.index_select(0, pair).to(click_weights.dtype).T / SHARE_UNIT
     late, even = click_weights.index_select(0, click).T
-    times, lately = total(torch.ones_like(recency), own), total(recency, own)
+    times, recency_sum = total(torch.ones_like(recency), own), total(recency, own)
     shares = [total(share, others) * (times == 0) for share in (near * late, after * late, near * even)]
-    signals = [(times > 0).to(times.dtype), *torch.stack([3 * lately, F.relu(times - 1), *shares]).log1p()]
+    signals = [
+        (times > 0).to(times.dtype),
+        *torch.stack([3 * recency_sum, F.relu(times - 1), *shares]).log1p(),
+    ]
     return keys, torch.stack(signals, 1)
 
 
-def _make_room(blend: Blend, state: Mapping[str, Tensor], prefix: str, *_: Any) -> None:
-    """Only the stored model knows how many pairs it has."""
+def _resize_pair_buffers(blend: Blend, state: Mapping[str, Tensor], prefix: str, *_: Any) -> None:
+    """Resize the pair buffers before loading, since their size depends on the training data."""
     for name in ("partner", "shares"):
         if prefix + name in state:
             blend.register_buffer(name, blend.get_buffer(name).new_empty(state[prefix + name].shape))

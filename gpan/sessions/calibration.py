@@ -10,7 +10,7 @@ from gpan.sessions.data import Examples
 
 HELD_OUT, HELD_OUT_SHARE = 5000, 0.1
 
-EVERY = 3
+STRIDE = 3
 
 
 def held_out(train: Examples) -> Tensor:
@@ -21,8 +21,8 @@ def held_out(train: Examples) -> Tensor:
     """
     sizes: Tensor = train.session.unique_consecutive(return_counts=True)[1]
     from_here = sizes.flip(0).cumsum(0).flip(0)
-    latest = from_here <= EVERY * min(HELD_OUT, HELD_OUT_SHARE * len(train))
-    return latest & (torch.arange(len(sizes), 0, -1, device=sizes.device) % EVERY == 0)
+    latest = from_here <= STRIDE * min(HELD_OUT, HELD_OUT_SHARE * len(train))
+    return latest & (torch.arange(len(sizes), 0, -1, device=sizes.device) % STRIDE == 0)
 
 
 def gets_gradient(train: Examples) -> Tensor:
@@ -37,10 +37,10 @@ def calibration_set(train: Examples, items: int, repeats_unknown: bool) -> tuple
     An item that no other session has would be unknown in real use. As a target it is left out, unless the
     model `repeats_unknown`: then it is numbered as an unknown item is, and counts where it is a repeat.
     """
-    taught = train.whole()[~held_out(train)].entries()[1]
-    known = taught.bincount(minlength=items) > 0
-    fair = ~gets_gradient(train) & (known[train.targets] | (train.repeated & repeats_unknown))
-    prefixes, targets = train.prefixes[fair], train.targets[fair]
+    trained_items = train.whole()[~held_out(train)].entries()[1]
+    known = trained_items.bincount(minlength=items) > 0
+    eligible = ~gets_gradient(train) & (known[train.targets] | (train.repeated & repeats_unknown))
+    prefixes, targets = train.prefixes[eligible], train.targets[eligible]
     if not repeats_unknown:
         return prefixes, targets
     number = torch.arange(items, device=known.device) + items * ~known

@@ -16,6 +16,8 @@ from gpan.sessions.data import Examples
 
 @dataclass(frozen=True)
 class TrainingBatch:
+    """The input of a neural session model's `forward`."""
+
     prefixes: SessionBatch
     targets: Tensor
     """[prefixes]. Both are this worker's share."""
@@ -25,6 +27,8 @@ class TrainingBatch:
 
 
 class SessionCollator:
+    """Turns the indices of a step into a `TrainingBatch`."""
+
     def __init__(self, config: RunConfig, items: int, train: Examples, on_host: Examples) -> None:
         self.window = cast(NeuralConfig, config.model).window
         self.negatives = cast(SoftmaxTrainConfig, config.train).negatives

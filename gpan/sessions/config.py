@@ -8,7 +8,7 @@ from gpan.core.config import ConfigSection, TrainConfig, setting
 
 @dataclass(frozen=True)
 class SessionDataConfig(CleaningConfig):
-    """All but `validation` shape a raw log only: a benchmark comes prepared."""
+    """The `data.*` settings. All but `validation` apply to a raw log only: a benchmark comes prepared."""
 
     test: float = setting(0.1, at_least=0, below=1)
     test_days: float = setting(0.0, at_least=0)
@@ -24,11 +24,15 @@ class SessionDataConfig(CleaningConfig):
 
 @dataclass(frozen=True)
 class SoftmaxTrainConfig(TrainConfig):
+    """Adds the number of sampled negatives; 0 is the full softmax."""
+
     negatives: int = setting(2048, at_least=0)
 
 
 @dataclass(frozen=True)
 class NeuralConfig(ConfigSection):
+    """The `model.*` settings that all neural session models have."""
+
     dim: int = setting(100, at_least=1, at_most=4096)
     window: int = setting(30, at_least=1, at_most=512)
     init_std: float = setting(0.05, above=0)
@@ -42,7 +46,7 @@ class NeuralConfig(ConfigSection):
 
 @dataclass(frozen=True)
 class PlainConfig(NeuralConfig):
-    """As the baselines' papers have it: plain products, and no dropout unless a model says so."""
+    """Defaults as in the baselines' papers: dot-product scores, no blend and no dropout."""
 
     dropout: float = setting(0.0, at_least=0, below=1)
     cosine: float = setting(0.0, at_least=0)

@@ -35,26 +35,26 @@ def top_per_row(
     for row in np.flatnonzero(np.diff(matrix.indptr) > count):
         entries = slice(*matrix.indptr[row : row + 2])
         values, columns = strength[entries], matrix.indices[entries]
-        bar = np.partition(values, -count)[-count]
-        above, level = values > bar, values == bar
-        last = np.sort(columns[level])[count - above.sum() - 1]
-        keep[entries] = above | (level & (columns <= last))
+        threshold = np.partition(values, -count)[-count]
+        above, tied = values > threshold, values == threshold
+        last = np.sort(columns[tied])[count - above.sum() - 1]
+        keep[entries] = above | (tied & (columns <= last))
     return keep
 
 
-def only(matrix: Matrix, keep: NDArray[np.bool_]) -> Matrix:
+def filter_entries(matrix: Matrix, keep: NDArray[np.bool_]) -> Matrix:
     """`matrix` with just these of its stored entries."""
     starts = np.concatenate([[0], np.cumsum(keep)])[matrix.indptr]
     return csr_array((matrix.data[keep], matrix.indices[keep], starts), shape=matrix.shape)
 
 
 def above_popularity(
-    pieces: Iterator[Scores], queries: Queries, scores: Callable[[Queries], Matrix]
+    chunks: Iterator[Scores], queries: Queries, scores: Callable[[Queries], Matrix]
 ) -> Iterator[Scores]:
     """Put the items that have a score first: it is added to 1, which no share of the clicks exceeds."""
     done = 0
-    for piece in pieces:
-        found = scores(queries[done : done + len(piece)])
+    for chunk in chunks:
+        found = scores(queries[done : done + len(chunk)])
         columns = rows_of(found), found.indices.astype(np.int64), (1 + found.data).astype(np.float32)
-        done += len(piece)
-        yield piece.with_entries(Entries(*(torch.from_numpy(c).to(piece.dense.device) for c in columns)))
+        done += len(chunk)
+        yield chunk.with_entries(Entries(*(torch.from_numpy(c).to(chunk.dense.device) for c in columns)))

@@ -14,11 +14,11 @@ from torch import Tensor
 from gpan.core.caps import cap, last_of_each
 from gpan.core.dataset import Queries, Split, Vocabulary, fingerprint, hash_ids, splitmix64
 from gpan.core.learned import EventKeys
-from gpan.core.sorting import by_pieces, counts_of, stable_order
+from gpan.core.sorting import counts_of, map_chunks, stable_order
 
-RUN = 6
-"""So many sessions in a row have the same items only if they are the same sessions."""
-_PER_SESSION, _PER_CLICK = ("lengths", "origin", "owners"), ("clicks", "asked", "moments")
+NEIGHBOUR_SESSIONS = 6
+"""Consecutive sessions hashed into one key: enough that equal items imply the same sessions."""
+_PER_SESSION, _PER_CLICK = ("lengths", "origin", "owners"), ("clicks", "is_target", "timestamps")
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Examples(Split):
         return (self.targets >= catalogue) & ~(self.repeated & repeats_unknown)
 
     def whole(self) -> Queries:
-        """A training part's sessions, oldest first, each with its last click."""
+        """A training split's sessions, oldest first, each with its last click."""
         last = self.prefixes[self.session.unique_consecutive(return_counts=True)[1].cumsum(0) - 1]
         return replace(last, end=last.end + 1)
 
@@ -51,11 +51,11 @@ class Sessions:
     ids: NDArray[np.object_]
     clicks: NDArray[np.integer]
     lengths: NDArray[np.int64]
-    asked: NDArray[np.bool_] | None = None
+    is_target: NDArray[np.bool_] | None = None
     """For each click, whether it is an example's target. By default all are, but each session's first."""
     origin: NDArray[np.int64] | None = None
     """For ready-made examples, the visit that each was cut from."""
-    moments: NDArray[np.int64] | None = None
+    timestamps: NDArray[np.int64] | None = None
     """In a raw log, each click's time in nanoseconds if `timed`, and else its row."""
     timed: bool = False
     owners: NDArray[np.uint64] | None = None
@@ -68,10 +68,10 @@ class Sessions:
         lengths = np.array([len(session) for session in sessions], np.int64)
         if not last_only:
             return cls(ids, clicks.astype(np.int64), lengths)
-        asked = np.isin(np.arange(len(clicks)), np.cumsum(lengths) - 1)
+        is_target = np.isin(np.arange(len(clicks)), np.cumsum(lengths) - 1)
         # A visit's examples stand together, each one click longer or shorter than the one before.
-        apart = [one[:-1] != other and other[:-1] != one for one, other in pairwise(sessions)]
-        return cls(ids, clicks.astype(np.int64), lengths, asked, np.cumsum([0, *apart]))
+        starts_visit = [one[:-1] != other and other[:-1] != one for one, other in pairwise(sessions)]
+        return cls(ids, clicks.astype(np.int64), lengths, is_target, np.cumsum([0, *starts_visit]))
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -82,41 +82,44 @@ class Sessions:
         return self._take(slice(count), slice(edge)), self._take(slice(count, None), slice(edge, None))
 
     def only(self, keep: NDArray[np.bool_]) -> Self:
+        """The sessions that `keep` flags."""
         return self if keep.all() else self._take(keep, np.repeat(keep, self.lengths))
 
     def joined(self, later: Self) -> Self:
-        """With more sessions of the same file. All their clicks are asked."""
+        """These sessions, then `later` ones of the same file. All clicks but the first ones are targets."""
         pairs = {name: (getattr(self, name), getattr(later, name)) for name in _PER_SESSION + _PER_CLICK}
         both: dict[str, Any] = {
             name: np.concatenate(pair)
             for name, pair in pairs.items()
-            if pair[0] is not None and name != "asked"
+            if pair[0] is not None and name != "is_target"
         }
-        return replace(self, **both, asked=None)
+        return replace(self, **both, is_target=None)
 
     def without_singles(self) -> Self:
-        """One click is no example: it has no prefix."""
+        """Without the one-click sessions, which give no example."""
         return self.only(self.lengths > 1)
 
     def session_of_clicks(self) -> NDArray[np.int64]:
         return np.repeat(np.arange(len(self)), self.lengths)
 
     def targets(self) -> NDArray[np.bool_]:
-        """`asked`, or its default."""
-        return np.diff(self.session_of_clicks(), prepend=-1) == 0 if self.asked is None else self.asked
+        """`is_target`, or its default."""
+        return (
+            np.diff(self.session_of_clicks(), prepend=-1) == 0 if self.is_target is None else self.is_target
+        )
 
     def capped(self, share: float) -> Self:
-        """With only the last clicks asked of any session that would have over `share` of the examples."""
+        """Keep only the last targets of any session that would have over `share` of the examples."""
         limit = cap(self.lengths - 1, share)
         if limit >= self.lengths.max(initial=1) - 1:
             return self
-        return replace(self, asked=self.targets() & last_of_each(self.session_of_clicks(), limit))
+        return replace(self, is_target=self.targets() & last_of_each(self.session_of_clicks(), limit))
 
     def events(self, held_out_from: int) -> EventKeys:
-        """A key is from the item, its second and the item before or, without exact times, its session."""
+        """A key for each click: a hash of its item, its second, and the previous item or the session's id."""
         item, starts = hash_ids(self.ids)[self.clicks], np.cumsum(self.lengths) - self.lengths
-        moments = np.arange(len(item)) if self.moments is None else self.moments
-        context = (moments // 10**9).view(np.uint64) * np.uint64(self.timed)
+        timestamps = np.arange(len(item)) if self.timestamps is None else self.timestamps
+        context = (timestamps // 10**9).view(np.uint64) * np.uint64(self.timed)
         if self.timed and self.owners is None:
             before = np.roll(item, 1)
             before[starts] = 0
@@ -127,14 +130,14 @@ class Sessions:
             )
         keys, held_out = splitmix64(splitmix64(context) ^ item), np.arange(len(item)) >= held_out_from
         neighbours = None
-        if not self.timed and len(self) >= RUN:
+        if not self.timed and len(self) >= NEIGHBOUR_SESSIONS:
             runs = np.lib.stride_tricks.sliding_window_view(
-                splitmix64(np.add.reduceat(item, starts)), RUN
+                splitmix64(np.add.reduceat(item, starts)), NEIGHBOUR_SESSIONS
             ).sum(1)
-            first = np.arange(len(self)) - np.array([[0], [RUN - 1]])
+            first = np.arange(len(self)) - np.array([[0], [NEIGHBOUR_SESSIONS - 1]])
             neighbours = np.repeat(runs.take(first, mode="clip"), self.lengths, axis=1)
         return EventKeys(
-            keys, moments, self.timed, held_out, fingerprint(keys, self.lengths), self.timed, neighbours
+            keys, timestamps, self.timed, held_out, fingerprint(keys, self.lengths), self.timed, neighbours
         )
 
     def _take(self, sessions: slice | NDArray[np.bool_], clicks: slice | NDArray[np.bool_]) -> Self:
@@ -155,14 +158,14 @@ class Sessions:
         return self.ids[counts_of(self.clicks, len(self.ids)) > 0]
 
     def examples(self, vocabulary: Vocabulary) -> Examples:
-        """Built piece by piece, straight into 32-bit tensors."""
+        """A (prefix, target) example for each target click, built in chunks straight into 32-bit tensors."""
         numbering, ends = vocabulary.extend(self.ids)[0].astype(np.int32), np.cumsum(self.lengths)
-        asked = (
+        counts = (
             self.lengths - 1
-            if self.asked is None
-            else np.add.reduceat(self.asked, ends - self.lengths, dtype=int)
+            if self.is_target is None
+            else np.add.reduceat(self.is_target, ends - self.lengths, dtype=int)
         )
-        before = np.concatenate([[0], np.cumsum(asked)])
+        before = np.concatenate([[0], np.cumsum(counts)])
         values, repeated = np.empty(len(self.clicks), np.int32), np.empty(before[-1], bool)
         start, end, targets, session = (np.empty(before[-1], np.int32) for _ in range(4))
 
@@ -172,15 +175,17 @@ class Sessions:
                 self.lengths[sessions],
             )
             which, starts = np.repeat(np.arange(len(lengths)), lengths), ends[sessions] - lengths
-            is_asked = np.diff(which, prepend=-1) == 0 if self.asked is None else self.asked[clicks]
-            at, rows = np.flatnonzero(is_asked), slice(before[sessions.start], before[sessions.stop])
+            target_mask = (
+                np.diff(which, prepend=-1) == 0 if self.is_target is None else self.is_target[clicks]
+            )
+            at, rows = np.flatnonzero(target_mask), slice(before[sessions.start], before[sessions.stop])
             start[rows], end[rows], targets[rows] = starts[which[at]], clicks.start + at, own[at]
             session[rows], repeated[rows] = (
                 sessions.start + which[at],
                 _repeats(which * (len(vocabulary) + len(self.ids)) + own)[at],
             )
 
-        list(by_pieces(fill, self.lengths))
+        list(map_chunks(fill, self.lengths))
         visit = session if self.origin is None else self.origin[session]
         prefixes = Queries(*map(torch.from_numpy, (values, start, end)))
         return Examples(prefixes, *map(torch.from_numpy, (targets, repeated, visit)))

@@ -19,9 +19,11 @@ CUTOFF = 20
 
 @dataclass(frozen=True)
 class TargetRanks:
+    """The result of ranking the catalogue for every example."""
+
     ranks: Tensor
     """[examples]: the target's place from 1, or infinity if it is not among the best CUTOFF."""
-    shown: Tensor
+    exposure: Tensor
     """[items]: how many lists hold each item."""
     loss: Tensor
     """[2]: the cross-entropy summed over the examples that have one, and their number."""
@@ -30,11 +32,11 @@ class TargetRanks:
 @torch.no_grad()
 def rank_targets(model: Model[Examples], split: Examples, context: DistributedContext) -> TargetRanks:
     """Rank the whole catalogue for every example, each worker taking its share."""
-    mine, catalogue = context.share(len(split)), model.sizes["items"]
-    prefixes, targets = split.prefixes[mine], split.targets[mine]
+    local, catalogue = context.share(len(split)), model.sizes["items"]
+    prefixes, targets = split.prefixes[local], split.targets[local]
     gives_logits, has_input = bool(list(model.parameters())), prefixes.known(catalogue).lengths > 0
     ranks = torch.zeros(len(targets), device=targets.device)
-    shown = ranks.new_zeros(catalogue + 1, dtype=torch.long)  # the last place takes the unknown items
+    exposure = ranks.new_zeros(catalogue + 1, dtype=torch.long)  # the last place takes the unknown items
     loss = ranks.new_zeros(2, dtype=torch.float64)
     rows = slice(0, 0)
     for scores in model.scorer()(prefixes):
@@ -43,19 +45,20 @@ def rank_targets(model: Model[Examples], split: Examples, context: DistributedCo
         listed = best > -torch.inf
         hit, place = ((items == targets[rows, None]) & listed).max(1)
         ranks[rows] = torch.where(hit, place + 1, torch.inf)
-        shown.index_add_(0, items.flatten().clamp(max=catalogue), listed.flatten().long())
+        exposure.index_add_(0, items.flatten().clamp(max=catalogue), listed.flatten().long())
         if gives_logits:
             column = scores.shortlist.column(targets[rows])
             own = scores.dense.sub_(best[:, :1]).gather(1, column[:, None].clamp(min=0))[:, 0]
             losses = (scores.dense.exp_().sum(1).log() - own)[has_input[rows] & (column != NO_COLUMN)]
             loss += torch.stack([losses.double().sum(), loss.new_tensor(len(losses))])
-    return TargetRanks(context.gather(ranks, len(split)), context.sum_(shown)[:-1], context.sum_(loss))
+    return TargetRanks(context.gather(ranks, len(split)), context.sum_(exposure)[:-1], context.sum_(loss))
 
 
 def evaluate_next_item(model: Model[Examples], split: Examples, context: DistributedContext) -> Evaluation:
+    """Ranking metrics, coverage and loss on `split`, also for repeated and new targets separately."""
     ranked, items = rank_targets(model, split, context), model.sizes["items"]
     metrics = rank_metrics(ranked.ranks)
-    metrics["coverage_at_20"] = (ranked.shown > 0).double().mean().item()
+    metrics["coverage_at_20"] = (ranked.exposure > 0).double().mean().item()
     metrics["unknown_targets"] = split.unrankable(items, model.repeats_unknown).double().mean().item()
     if ranked.loss[1]:
         metrics["loss"] = (ranked.loss[0] / ranked.loss[1]).item()

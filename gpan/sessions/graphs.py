@@ -17,6 +17,8 @@ SELF, OUT, IN, BOTH = RELATIONS = range(4)
 
 @dataclass(frozen=True)
 class SessionGraphs:
+    """The adjacency and the edge types of a batch's session graphs."""
+
     linked: Tensor
     """[bins, width, width]: whether the column's node is the row's neighbour, or the row's node itself."""
     relation: Tensor

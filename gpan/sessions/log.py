@@ -31,9 +31,9 @@ class SessionLog:
     test: Sessions
     notes: Mapping[str, str] = field(default_factory=dict)
     dropped: Mapping[str, int] = field(default_factory=dict)
-    """The rows that are in neither part, by reason."""
+    """The rows that are in neither split, by reason."""
     digest: str = ""
-    """The fingerprint of the events as read, where that is more than the two parts hold."""
+    """The fingerprint of the events as read, where that is more than the two splits hold."""
     raw: bool = False
     max_share: float = 1.0
     cleaned: tuple[str, ...] = ()
@@ -49,7 +49,7 @@ class SessionLog:
 
     @cached_property
     def _sessions(self) -> Sessions:
-        """All but a ready-made test part."""
+        """All but a ready-made test split."""
         return self.past if self.test_is_given else self.past.joined(self.test)
 
     @cached_property
@@ -61,11 +61,13 @@ class SessionLog:
         session = self._sessions.session_of_clicks()
         return EventGroups(session, session, np.diff(session, prepend=-1) == 0)
 
-    def with_test(self, train: NDArray[np.bool_], test: NDArray[np.bool_], asked: NDArray[np.int64]) -> Self:
+    def with_test(
+        self, train: NDArray[np.bool_], test: NDArray[np.bool_], positions: NDArray[np.int64]
+    ) -> Self:
         sessions, flags = self._sessions, np.zeros(len(train), bool)
-        flags[asked] = True
+        flags[positions] = True
         starts = np.cumsum(sessions.lengths) - sessions.lengths
-        later = replace(sessions, asked=flags).only(test[starts])
+        later = replace(sessions, is_target=flags).only(test[starts])
         return replace(
             self,
             past=sessions.only(train[starts]),
@@ -80,7 +82,9 @@ class SessionLog:
             return self
         return replace(
             self,
-            test=replace(self.test, asked=self.test.targets() & ~learned.holds(events, vouched_for=True)),
+            test=replace(
+                self.test, is_target=self.test.targets() & ~learned.holds(events, assume_same_keys=True)
+            ),
         )
 
     def test_examples(self, config: RunConfig, vocabularies: Mapping[str, Vocabulary]) -> Examples:
@@ -100,30 +104,32 @@ class SessionLog:
         dropped[RARE] += len(earlier.clicks) - len(frequent.clicks)
         dropped[SINGLE] += len(frequent.clicks) - len(train.clicks)
         items = Vocabulary.shuffled(train.items())
-        parts = {
+        splits = {
             "train": train.examples(items),
             "val": val.capped(self.max_share).examples(items),
             "test": self.test.examples(items),
         }
         for name in ("train", "val") if held_out else ("train",):
-            if not parts[name]:
+            if not splits[name]:
                 raise InputError(
                     f"{self.name}: with data.validation={config.data.validation}, the {name} part has no "
                     "session of two clicks or more. Change data.validation, or give more sessions."
                 )
-        unscored = sum(len(s.clicks) - len(s) - len(parts[n]) for n, s in (("val", val), ("test", self.test)))
+        unscored = sum(
+            len(s.clicks) - len(s) - len(splits[n]) for n, s in (("val", val), ("test", self.test))
+        )
         return Dataset(
-            parts["train"],
-            parts["val"] or None,
-            parts["test"] or None,
+            splits["train"],
+            splits["val"] or None,
+            splits["test"] or None,
             {"items": items},
             {"items": len(items), "clicks": len(train.clicks)},
-            self._report(parts, held_out, dropped, len(items), unscored),
+            self._report(splits, held_out, dropped, len(items), unscored),
         )
 
     def update(self, config: RunConfig) -> UpdateData | None:
         edge = len(self.past) - self._validation_sessions(config)
-        sessions = replace(self._sessions, asked=None)
+        sessions = replace(self._sessions, is_target=None)
         if edge == len(sessions):
             return None
         frequent = self._without_rare(sessions, config)
@@ -151,11 +157,11 @@ class SessionLog:
         return sessions.without_rare(_data(config).min_item_count) if self.raw else sessions
 
     def _report(
-        self, parts: Mapping[str, Examples], held_out: int, dropped: Counter[str], items: int, unscored: int
+        self, splits: Mapping[str, Examples], held_out: int, dropped: Counter[str], items: int, unscored: int
     ) -> DataReport:
-        filled = {name: part for name, part in parts.items() if part}
-        repeated = {name: _share(part.repeated) for name, part in filled.items()}
-        unknown = {name: _share(part.unrankable(items, True)) for name, part in filled.items()}
+        filled = {name: split for name, split in splits.items() if split}
+        repeated = {name: _share(split.repeated) for name, split in filled.items()}
+        unknown = {name: _share(split.unrankable(items, True)) for name, split in filled.items()}
         notes = {
             "validation": f"the latest {held_out:,} of {len(self.past):,} sessions" if held_out else "none",
             "repeated targets": ", ".join(f"{name} {share:.1%}" for name, share in repeated.items()),
@@ -175,15 +181,16 @@ class SessionLog:
             rows=rows,
             dropped=dict(+dropped),
             items=items if self.raw else len(self.past.items()),
-            examples={name: len(part) for name, part in parts.items()},
+            examples={name: len(split) for name, split in splits.items()},
             notes={**self.notes, **notes},
             cleaned={rule: self.dropped.get(rule, 0) for rule in self.cleaned},
             repeats=[*repeated.values()][-1],
         )
 
 
-def digest_of(*parts: Sessions) -> str:
-    return fingerprint(*((hash_ids(s.ids), s.clicks) for s in parts), *(s.lengths for s in parts))
+def digest_of(*splits: Sessions) -> str:
+    """The fingerprint of some splits' sessions."""
+    return fingerprint(*((hash_ids(s.ids), s.clicks) for s in splits), *(s.lengths for s in splits))
 
 
 def _data(config: RunConfig) -> SessionDataConfig:

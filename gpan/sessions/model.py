@@ -16,7 +16,7 @@ from gpan.sessions.task import SESSIONS
 
 
 class SessionModel(Model[Examples]):
-    """Counts popularity, which is the fallback for a session with no known item."""
+    """A next-item model. It counts popularity, the fallback for a session with no known item."""
 
     task = SESSIONS
     popularity: Tensor
@@ -41,12 +41,12 @@ class SessionModel(Model[Examples]):
 
         def with_fallback(queries: Queries) -> Iterator[Scores]:
             known, done = queries.known(self.sizes["items"]), 0
-            for piece in score(queries if self.repeats_unknown else known):
-                if (empty := known[done : done + len(piece)].lengths == 0).any():
-                    piece.dense[empty.nonzero()[:, 0]] = self.popularity[piece.shortlist.items]
-                    if own := piece.extra:  # such a session's own items come first, in the model's order
+            for chunk in score(queries if self.repeats_unknown else known):
+                if (empty := known[done : done + len(chunk)].lengths == 0).any():
+                    chunk.dense[empty.nonzero()[:, 0]] = self.popularity[chunk.shortlist.items]
+                    if own := chunk.extra:  # such a session's own items come first, in the model's order
                         own.value.copy_(torch.where(empty[own.row], 2 + F.softsign(own.value), own.value))
-                done += len(piece)
-                yield piece
+                done += len(chunk)
+                yield chunk
 
         return with_fallback

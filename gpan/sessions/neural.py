@@ -25,13 +25,13 @@ from gpan.sessions.config import NeuralConfig, SessionDataConfig, SoftmaxTrainCo
 from gpan.sessions.data import Examples
 from gpan.sessions.model import SessionModel
 
-ENCODE_AT_ONCE = 1024
-AROUND = (-3, -2, -1, 1, 2, 3)
-FREQUENT_CLICKS, SMALLEST_SHORTLIST = 5, 8192
+ENCODE_BATCH_SIZE = 1024
+CONTEXT_OFFSETS = (-3, -2, -1, 1, 2, 3)
+FREQUENT_CLICKS, MIN_SHORTLIST = 5, 8192
 
 
 class NeuralSessionModel(SessionModel):
-    """A subclass supplies `encode`. Item vectors, the loss, the blend and scoring are done here."""
+    """A neural next-item model. A subclass supplies `encode`; embeddings, loss and scoring are here."""
 
     defaults = RunConfig("neural", NeuralConfig(), SoftmaxTrainConfig(), SessionDataConfig())
     search_space: ClassVar[Mapping[str, Mapping[str, Any]]] = {
@@ -53,18 +53,23 @@ class NeuralSessionModel(SessionModel):
 
     def __init__(self, config: RunConfig, sizes: Mapping[str, int]) -> None:
         super().__init__(config, sizes)
-        self.shape = shape = cast(NeuralConfig, config.model)
-        self.window = max(shape.window, SEEN_WINDOW) if shape.blend else shape.window
-        self.repeats_unknown = shape.blend and shape.repeat_unknown
-        self.blend = Blend(sizes["items"], self.repeats_unknown) if shape.blend else None
-        # Adam on the rows in use is not the papers' Adam: a rare item moves less, and hardly meets the L2.
+        self.hparams = hparams = cast(NeuralConfig, config.model)
+        self.window = max(hparams.window, SEEN_WINDOW) if hparams.blend else hparams.window
+        self.repeats_unknown = hparams.blend and hparams.repeat_unknown
+        self.blend = Blend(sizes["items"], self.repeats_unknown) if hparams.blend else None
+        # Adam on the rows in use is not the papers' Adam: a rare item moves less, and is hardly regularised.
         sparse = cast(SoftmaxTrainConfig, config.train).negatives > 0 and config.train.optimizer != "adam"
         encoder = partial(
-            ItemEncoder, sizes["items"], shape.dim, shape.init_std, sparse=sparse, normalize=shape.cosine > 0
+            ItemEncoder,
+            sizes["items"],
+            hparams.dim,
+            hparams.init_std,
+            sparse=sparse,
+            normalize=hparams.cosine > 0,
         )
         self.items = encoder()
         self.inputs = None if self.tied else encoder()
-        self.dropout = Dropout(shape.dropout)
+        self.dropout = Dropout(hparams.dropout)
 
     @abstractmethod
     def encode(self, clicks: Tensor, batch: SessionBatch) -> tuple[Tensor, Tensor | None]:
@@ -80,17 +85,19 @@ class NeuralSessionModel(SessionModel):
 
     @torch.no_grad()
     def initialize_items(self, train: Examples, new: Tensor) -> None:
-        """Each moves towards the known items that were clicked around it."""
+        """Move each new item's embedding towards those of the known items clicked around it."""
         session, item, _ = train.whole().entries()
         at = new[item].nonzero()
-        around = (at + torch.tensor(AROUND)).clamp(0, len(item) - 1)
+        around = (at + torch.tensor(CONTEXT_OFFSETS)).clamp(0, len(item) - 1)
         linked = (session[around] == session[at]) & ~new[item[around]]
         own, other = item[at].expand_as(around)[linked], item[around][linked]
         closeness = 1 / (around - at)[linked].abs()
         for table in filter(None, (self.items, self.inputs)):
             rows = table.weight
-            pulls = torch.zeros_like(rows).index_add_(0, own, unit_length(rows[other]) * closeness[:, None])
-            rows[new] = 0.7 * rows[new] + unit_length(pulls[new]) * rows[new].norm(dim=1, keepdim=True)
+            context_sum = torch.zeros_like(rows).index_add_(
+                0, own, unit_length(rows[other]) * closeness[:, None]
+            )
+            rows[new] = 0.7 * rows[new] + unit_length(context_sum[new]) * rows[new].norm(dim=1, keepdim=True)
 
     def calibrate(self, train: Examples) -> None:
         if self.blend:
@@ -117,9 +124,10 @@ class NeuralSessionModel(SessionModel):
         network, blend = self.network_scorer(), self.blend
         if blend:
             return blend.scorer(network)
-        return lambda queries: (piece.scores for piece in network(queries))
+        return lambda queries: (chunk.scores for chunk in network(queries))
 
     def network_scorer(self) -> Callable[[Queries], Iterator[NetworkScores]]:
+        """A scorer of the network alone, before the blend."""
         catalogue = self.items.all().detach()
         shortlist = Shortlist.of(self.popularity, self._shortlist_size())
         items = catalogue.index_select(0, shortlist.items) if len(shortlist.rest) else catalogue
@@ -127,31 +135,33 @@ class NeuralSessionModel(SessionModel):
 
         @torch.no_grad()
         def score(queries: Queries) -> Iterator[NetworkScores]:
-            buffer = items.new_empty(min(rows, ENCODE_AT_ONCE, len(queries)), len(items))
+            buffer = items.new_empty(min(rows, ENCODE_BATCH_SIZE, len(queries)), len(items))
             known = queries.known(len(catalogue))
-            for first in range(0, len(queries), ENCODE_AT_ONCE):
-                prefixes = known[first : first + ENCODE_AT_ONCE].last(self.shape.window)
-                vectors, bonus = items.new_zeros(len(prefixes), self.shape.dim), None
+            for first in range(0, len(queries), ENCODE_BATCH_SIZE):
+                prefixes = known[first : first + ENCODE_BATCH_SIZE].last(self.hparams.window)
+                vectors, bonus = items.new_zeros(len(prefixes), self.hparams.dim), None
                 if prefixes.lengths.any():
                     batch = SessionBatch.of(prefixes)
                     vectors, bonus = self._queries(batch, self._clicks(batch, catalogue), batch.item)
                 for start in range(0, len(vectors), rows):
-                    some = vectors[start : start + rows]
-                    scores = Scores(torch.mm(some, items.T, out=buffer[: len(some)]), shortlist)
+                    chunk_vectors = vectors[start : start + rows]
+                    scores = Scores(
+                        torch.mm(chunk_vectors, items.T, out=buffer[: len(chunk_vectors)]), shortlist
+                    )
                     if bonus:
-                        mine = (bonus.row >= start) & (bonus.row < start + rows) & batch.latest
-                        added = Entries(bonus.row - start, bonus.column, bonus.value)[mine]
+                        in_chunk = (bonus.row >= start) & (bonus.row < start + rows) & batch.latest
+                        added = Entries(bonus.row - start, bonus.column, bonus.value)[in_chunk]
                         scores = scores.with_entries(added, add=True)
-                    yield NetworkScores(replace(scores, extra=None), some, catalogue, scores.extra)
+                    yield NetworkScores(replace(scores, extra=None), chunk_vectors, catalogue, scores.extra)
 
         return score
 
     def _shortlist_size(self) -> int:
         """How many items the network scores for every session. The blend brings in others as they matter."""
-        if not (self.blend and self.shape.shortlist):
+        if not (self.blend and self.hparams.shortlist):
             return self.sizes["items"]
         frequent = int((self.popularity * self.sizes["clicks"] > FREQUENT_CLICKS - 0.5).sum())
-        return max(SMALLEST_SHORTLIST, 2 * frequent)
+        return max(MIN_SHORTLIST, 2 * frequent)
 
     def _clicks(self, batch: SessionBatch, catalogue: Tensor) -> Tensor:
         if self.inputs is None:
@@ -160,9 +170,9 @@ class NeuralSessionModel(SessionModel):
         return clicks
 
     def _queries(self, batch: SessionBatch, clicks: Tensor, column: Tensor) -> tuple[Tensor, Bonus | None]:
-        if self.shape.input_dropout:
+        if self.hparams.input_dropout:
             clicks = self.dropout(clicks)
         vectors, extra = self.encode(clicks, batch)
-        if self.shape.cosine:
-            vectors = unit_length(vectors) * self.shape.cosine
+        if self.hparams.cosine:
+            vectors = unit_length(vectors) * self.hparams.cosine
         return vectors, None if extra is None else Bonus(batch.prefix, column, extra * batch.latest)

@@ -1,4 +1,4 @@
-"""A table of clicks -> sessions in order of time, with the latest set aside as the test part."""
+"""A table of clicks -> sessions in order of time, with the latest set aside as the test split."""
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from gpan.core.dataset import hash_ids
 from gpan.core.errors import InputError
 from gpan.core.event_table import MINUTE, CleaningSummary, EventTable, is_coarse
-from gpan.core.sorting import by_pieces, grouped_order, last_places, taken
+from gpan.core.sorting import grouped_order, last_places, map_chunks, parallel_take
 from gpan.sessions.config import SessionDataConfig
 from gpan.sessions.data import Sessions
 from gpan.sessions.log import SINGLE, SessionLog, digest_of
@@ -42,26 +42,28 @@ def sessionize(table: EventTable, idle_minutes: float) -> Sessionized:
         session = _cut_at_pauses(owners, len(table.owner_ids), columns["time"], idle_minutes * MINUTE)
         note = f"each visitor's clicks, cut at pauses of over {idle_minutes:g} minutes (data.idle_minutes)"
     last = last_places(session, session.max() + 1)
-    closing = np.sort(last[last >= 0])
-    rank = last_places(taken(session, closing), len(last))
-    session, owners = taken(rank, session), taken(owners, closing)
+    last_rows = np.sort(last[last >= 0])
+    rank = last_places(parallel_take(session, last_rows), len(last))
+    session, owners = parallel_take(rank, session), parallel_take(owners, last_rows)
     if timed or "order" not in columns:
-        rows, lengths = grouped_order(session, len(closing))
+        rows, lengths = grouped_order(session, len(last_rows))
     else:
         steps = np.argsort(columns["order"], kind="stable")
-        rows, lengths = grouped_order(session[steps], len(closing))
+        rows, lengths = grouped_order(session[steps], len(last_rows))
         rows = steps[rows].astype(np.int32)
     del session
-    clicks = taken(columns.pop("item"), rows)
-    moments = taken(columns.pop("time"), rows) if timed else rows.astype(np.int64)
+    clicks = parallel_take(columns.pop("item"), rows)
+    timestamps = parallel_take(columns.pop("time"), rows) if timed else rows.astype(np.int64)
     columns.clear()
-    return Sessionized(Sessions(table.item_ids, clicks, lengths, moments=moments, timed=timed), owners, note)
+    return Sessionized(
+        Sessions(table.item_ids, clicks, lengths, timestamps=timestamps, timed=timed), owners, note
+    )
 
 
 def _cut_at_pauses(user: NDArray[Any], users: int, times: Integers, pause: float) -> NDArray[np.int32]:
     """Each click's session. The clicks are in order of time."""
     by_user, lengths = grouped_order(user, users)
-    cuts = by_pieces(lambda _, at: np.diff(times[by_user[at]], prepend=0) > pause, lengths)
+    cuts = map_chunks(lambda _, at: np.diff(times[by_user[at]], prepend=0) > pause, lengths)
     starts, session = np.concatenate(list(cuts)), np.empty(len(user), np.int32)
     starts[(np.cumsum(lengths) - lengths)[lengths > 0]] = True
     session[by_user] = np.cumsum(starts, dtype=np.int32)
@@ -69,51 +71,53 @@ def _cut_at_pauses(user: NDArray[Any], users: int, times: Integers, pause: float
 
 
 def prepare(tables: Sequence[EventTable], config: SessionDataConfig, summary: CleaningSummary) -> SessionLog:
-    """Drop one-click sessions and set the test part aside, unless it is the second of the `tables`."""
+    """Drop one-click sessions and set the test split aside, unless it is the second of the `tables`."""
     roles = [table.owner_role for table in tables]
     found = [sessionize(table, config.idle_minutes) for table in tables]
     with ThreadPoolExecutor(1) as pool:
         digest = pool.submit(digest_of, *(own.sessions for own in found))
-        parts = [_identified(own, table).without_singles() for own, table in zip(found, tables, strict=True)]
-    for part, role, table in zip(parts, roles, tables, strict=True):
-        if not part:
+        splits = [
+            _with_id_hashes(own, table).without_singles() for own, table in zip(found, tables, strict=True)
+        ]
+    for split, role, table in zip(splits, roles, tables, strict=True):
+        if not split:
             remedy = (
                 "Check the session column (--columns)" if role == "session" else "Raise data.idle_minutes"
             )
             raise InputError(f"Dropping one-click sessions leaves nothing of {table.name}. {remedy}.")
-    times = [part.moments if part.timed else None for part in parts]
-    if len(parts) == 1:
-        ends = None if times[0] is None else times[0][np.cumsum(parts[0].lengths) - 1]
-        held_out, how = _latest(tables[0].name, len(parts[0]), ends, config)
-        past, later = parts[0].cut(len(parts[0]) - held_out)
+    times = [split.timestamps if split.timed else None for split in splits]
+    if len(splits) == 1:
+        ends = None if times[0] is None else times[0][np.cumsum(splits[0].lengths) - 1]
+        held_out, note = _test_size(tables[0].name, len(splits[0]), ends, config)
+        past, later = splits[0].cut(len(splits[0]) - held_out)
     else:
-        (past, later), how = parts, f"{len(parts[1]):,} sessions, given ready-made"
+        (past, later), note = splits, f"{len(splits[1]):,} sessions, given ready-made"
         if times[0] is not None and times[1] is not None and times[1].max() <= times[0].max():
-            how += "; they end no later than the training data, so the result may be too good"
+            note += "; they end no later than the training data, so the result may be too good"
     count = sum(len(own.sessions) for own in found)
     return SessionLog(
         tables[0].name,
         past,
         later.capped(config.max_share),
-        {**summary.notes, "sessions": f"{count:,}, {found[0].note}", "test": how},
+        {**summary.notes, "sessions": f"{count:,}, {found[0].note}", "test": note},
         {**summary.dropped, SINGLE: count - len(past) - len(later)},
         digest.result(),
         raw=True,
         max_share=config.max_share,
-        cleaned=summary.dirt,
+        cleaned=summary.cleaning_reasons,
     )
 
 
-def _identified(found: Sessionized, table: EventTable) -> Sessions:
-    """Without exact times, only its id tells a session that a model has learned from a new one."""
+def _with_id_hashes(found: Sessionized, table: EventTable) -> Sessions:
+    """Add a hash of each session's id where there are no exact times to recognise its events by."""
     sessions = found.sessions
-    if sessions.timed and sessions.moments is not None and not is_coarse(sessions.moments):
+    if sessions.timed and sessions.timestamps is not None and not is_coarse(sessions.timestamps):
         return sessions
     return replace(sessions, owners=hash_ids(table.owner_texts(found.owners)))
 
 
-def _latest(name: str, count: int, ends: Integers | None, config: SessionDataConfig) -> tuple[int, str]:
-    """How many of `count` sessions, which end at `ends`, are the test part."""
+def _test_size(name: str, count: int, ends: Integers | None, config: SessionDataConfig) -> tuple[int, str]:
+    """How many of `count` sessions, which end at `ends`, are the test split."""
     key = "data.test_days" if config.test_days else "data.test"
     if not config.test_days:
         held_out = max(1, round(config.test * count)) if config.test else 0
@@ -128,7 +132,7 @@ def _latest(name: str, count: int, ends: Integers | None, config: SessionDataCon
         )
     if not held_out:
         return 0, "none"
-    how = f"the latest {held_out:,} of {count:,} sessions of two clicks or more ({key})"
+    note = f"the latest {held_out:,} of {count:,} sessions of two clicks or more ({key})"
     if ends is not None:
-        how += f", which end from {pd.Timestamp(ends[-held_out]):%Y-%m-%d %H:%M:%S} on"
-    return held_out, how
+        note += f", which end from {pd.Timestamp(ends[-held_out]):%Y-%m-%d %H:%M:%S} on"
+    return held_out, note

@@ -24,6 +24,8 @@ from gpan.sessions.queries import encode_sessions, sessions_in
 
 
 class SessionTask(Task[Examples, Model[Examples]]):
+    """Next-item prediction in sessions."""
+
     name = "sessions"
     objectives = {f"val/{name}": 1 for name in (*RANK_METRICS, "coverage_at_20")}  # noqa: RUF012
     headline = ("hit_at_20", "mrr_at_20", "repeated_hit_at_20", "new_hit_at_20", "coverage_at_20")

@@ -145,7 +145,7 @@ def test_a_log_of_nothing_but_dirt_is_refused():
 def test_the_fast_search_for_repeats_is_pandas(rows):
     table = pd.DataFrame(rows, columns=["a", "time", "c"]).astype({"a": "int32", "time": "int64", "c": float})
     table = table.sort_values("time")
-    with patch.object(duplicates, "PIECE", 2), patch.object(sorting, "PIECE", 2):
+    with patch.object(duplicates, "CHUNK_SIZE", 2), patch.object(sorting, "CHUNK_SIZE", 2):
         found = duplicates._repeats({name: table[name].to_numpy() for name in table})
     assert found.tolist() == table.duplicated().tolist()
 

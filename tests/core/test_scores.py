@@ -20,12 +20,12 @@ def test_the_best_equal_a_plain_sort_with_the_rest_of_the_catalogue_last(seed, s
     rng = np.random.default_rng(seed)
     popularity = torch.from_numpy(rng.integers(4, size=ITEMS) / 8).float()
     full = torch.from_numpy(rng.integers(-3, 3, size=(ROWS, ITEMS + UNKNOWN))).float()
-    barred = torch.from_numpy(rng.random(ITEMS + UNKNOWN) < 0.4 * filtered)
+    excluded = torch.from_numpy(rng.random(ITEMS + UNKNOWN) < 0.4 * filtered)
     shortlist = Shortlist.of(popularity, size)
     scores = Scores(full[:, shortlist.items], shortlist).with_entries(
         Entries(*columns(own), full[columns(own)])
     )
-    best, items = scores.best(k, barred if filtered else None, None if seen is None else columns(seen))
+    best, items = scores.best(k, excluded if filtered else None, None if seen is None else columns(seen))
 
     by_popularity = sorted(range(ITEMS), key=lambda item: -popularity[item])
     for row in range(ROWS):
@@ -33,7 +33,7 @@ def test_the_best_equal_a_plain_sort_with_the_rest_of_the_catalogue_last(seed, s
         order = sorted(scored, key=lambda item: -full[row, item]) + [
             i for i in by_popularity if i not in scored
         ]
-        expected = [item for item in order if not barred[item] and (row, item) not in (seen or ())][:k]
+        expected = [item for item in order if not excluded[item] and (row, item) not in (seen or ())][:k]
         assert items[row][best[row] > -torch.inf].tolist() == expected
         assert best[row].tolist() == sorted(best[row].tolist(), reverse=True)
 

@@ -10,9 +10,9 @@ from gpan.core.sampling import Candidates
 from gpan.core.softmax import Bonus, softmax_loss
 
 
-@pytest.mark.parametrize("rows_a_piece", [1, 3, 100])
-def test_the_loss_in_pieces_equals_plain_cross_entropy(monkeypatch, rows_a_piece):
-    monkeypatch.setattr(softmax, "piece_rows", lambda *sizes: rows_a_piece)
+@pytest.mark.parametrize("rows_per_chunk", [1, 3, 100])
+def test_the_loss_in_chunks_equals_plain_cross_entropy(monkeypatch, rows_per_chunk):
+    monkeypatch.setattr(softmax, "chunk_rows", lambda *sizes: rows_per_chunk)
     torch.manual_seed(0)
     inputs = [
         torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in [(7, 5), (20, 5), (4,)]

@@ -132,13 +132,13 @@ def paths_by_hand(ratings, user, item, *, own_baskets):
             baskets.setdefault(name, set()).add(what)
     if not own_baskets:
         baskets = {name: held for name, held in baskets.items() if name[0] != user}
-    degree, weight, opinion = Counter(what for _, what, _ in ratings), 0.0, 0.0
+    degree, weight, weighted_residual = Counter(what for _, what, _ in ratings), 0.0, 0.0
     for other, residual in [(what, level) for who, what, level in ratings if who == user]:
         if own_baskets or other != item:
             shared = sum(1 / len(held) for held in baskets.values() if {item, other} <= held)
             alike = shared / (max(1, degree[item] - (not own_baskets)) * degree[other]) ** 0.5
-            weight, opinion = weight + alike, opinion + alike * residual
-    return [weight, opinion]
+            weight, weighted_residual = weight + alike, weighted_residual + alike * residual
+    return [weight, weighted_residual]
 
 
 def similar_of(ratings):
@@ -150,7 +150,7 @@ def similar_of(ratings):
 @given(RATINGS)
 def test_similar_items_match_paths_counted_by_hand(ratings):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(similar, "PAIRS_AT_ONCE", 7)
+        patch.setattr(similar, "CHUNK_PAIRS", 7)
         paths, every = similar_of(ratings), torch.cartesian_prod(torch.arange(USERS), torch.arange(ITEMS))
         served = [paths_by_hand(ratings, u, USERS + i, own_baskets=True) for u, i in every.tolist()]
         torch.testing.assert_close(paths.of_pairs(*every.T).T, torch.tensor(served))
@@ -160,7 +160,7 @@ def test_similar_items_match_paths_counted_by_hand(ratings):
 
 
 def test_a_busy_user_counts_with_an_even_sample_of_their_ratings(monkeypatch):
-    monkeypatch.setattr(similar, "MOST_RATINGS", 2)
+    monkeypatch.setattr(similar, "MAX_USER_RATINGS", 2)
     others = [(1, USERS, 1), (1, USERS + 1, 2), (2, USERS + 2, 0), (2, USERS + 4, 1)]
     busy = [(0, USERS + item, item % LEVELS) for item in range(4)]
     capped, sampled = (similar_of(own + others).of_users(torch.arange(USERS)) for own in (busy, busy[::2]))

@@ -147,7 +147,7 @@ def test_bias_is_ridge_regression():
     model, data, _ = trained(settings("bias", model__user_shrink=5, model__item_shrink=5))
     one_hot = torch.eye(model.nodes)
     design = one_hot[data.train.user] + one_hot[data.train.item + model.users]
-    ridge = Ridge(5, fit_intercept=False).fit(design, model.standard(data.train.rating))
+    ridge = Ridge(5, fit_intercept=False).fit(design, model.standardize(data.train.rating))
     assert model.bias.numpy() == pytest.approx(ridge.coef_, abs=1e-3)
 
 

@@ -33,7 +33,7 @@ VARIANTS = {
 def test_a_training_prediction_does_not_depend_on_its_own_rating(sampled):
     """The loss is then (prediction - rating)^2 plus a constant, whose second derivative is exactly 2."""
     model, data, _ = trained(settings("gat", train__l2=0, **sampled))
-    model.standard = lambda rating: rating - 3.5  # the global mean and deviation do see every rating
+    model.standardize = lambda rating: rating - 3.5  # the global mean and deviation do see every rating
 
     def loss(example, rating):
         train = replace(data.train, rating=data.train.rating.index_fill(0, example, rating))

@@ -21,8 +21,8 @@ def model():
 @given(st.lists(IDS, max_size=5), st.integers(1, 30), st.booleans(), st.none() | st.lists(IDS), st.lists(IDS))
 def test_filters_apply_before_the_top_k(model, session, k, exclude_seen, allow, exclude):
     everything = model.recommend([session], k=1000)["item"]
-    barred = {*exclude, *(session if exclude_seen else ())}
-    expected = [item for item in everything if item not in barred and (allow is None or item in allow)][:k]
+    excluded = {*exclude, *(session if exclude_seen else ())}
+    expected = [item for item in everything if item not in excluded and (allow is None or item in allow)][:k]
     answer = model.recommend([session], k, exclude_seen=exclude_seen, allow=allow, exclude=exclude)
     assert answer["item"].tolist() == expected
     assert answer["rank"].tolist() == list(range(1, len(expected) + 1))

@@ -44,7 +44,7 @@ def srgnn(model, session):
 
     def mean(nodes):
         return sum(
-            (h[node] / len(nodes) for node in nodes), torch.zeros(model.shape.dim, dtype=torch.float64)
+            (h[node] / len(nodes) for node in nodes), torch.zeros(model.hparams.dim, dtype=torch.float64)
         )
 
     for _ in range(model.steps):

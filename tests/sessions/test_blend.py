@@ -63,7 +63,7 @@ def test_blended_scores_equal_a_count_by_hand(log, sessions):
     with pytest.MonkeyPatch.context() as patch:
         for module, name, value in (
             (pairs, "REACH", 3),
-            (pairs, "CLICKS_AT_ONCE", 7),
+            (pairs, "CHUNK_CLICKS", 7),
             (blend, "SEEN_WINDOW", 8),
             (blend, "PAIR_WINDOW", 4),
         ):
@@ -72,14 +72,14 @@ def test_blended_scores_equal_a_count_by_hand(log, sessions):
         mixer.fit_statistics(whole(log, items))
         mixer.weights.copy_(weights := torch.linspace(0.3, 1.1, len(blend.PRIOR)))
         network = torch.linspace(-2, 2, len(sessions) * items).view(-1, items)
-        pieces = (
+        chunks = (
             blend.NetworkScores(Scores(own.clone(), Shortlist.of(own[0], items)), own, torch.eye(items), None)
             for own in network.split(3)
         )
         fast = []
-        for piece in mixer.scorer(lambda _: pieces)(numbered(sessions, items).prefixes):
-            extra = dict(zip(piece.extra.row.tolist(), piece.extra.value, strict=True)) if piece.extra else {}
-            fast += [[*row, *([extra[n]] if n in extra else [])] for n, row in enumerate(piece.dense)]
+        for chunk in mixer.scorer(lambda _: chunks)(numbered(sessions, items).prefixes):
+            extra = dict(zip(chunk.extra.row.tolist(), chunk.extra.value, strict=True)) if chunk.extra else {}
+            fast += [[*row, *([extra[n]] if n in extra else [])] for n, row in enumerate(chunk.dense)]
         for session, row, found in zip(sessions, network, fast, strict=True):
             slow = slow_signals(log, session[:-1], row.tolist()) @ weights.numpy()
             np.testing.assert_allclose(found, slow, atol=3e-3)
@@ -115,9 +115,9 @@ def test_the_sessions_that_choose_the_weights_are_in_neither_the_gradient_nor_th
 @given(LOGS)
 def test_whole_sessions_are_held_out_and_never_most(log):
     train = whole(log, ITEMS)
-    taught = gets_gradient(train)
-    assert not set(train.session[taught].tolist()) & set(train.session[~taught].tolist())
-    assert taught.double().mean() >= 0.7
+    trained = gets_gradient(train)
+    assert not set(train.session[trained].tolist()) & set(train.session[~trained].tolist())
+    assert trained.double().mean() >= 0.7
 
 
 def test_items_that_only_the_latest_sessions_have_are_learned():

@@ -22,7 +22,7 @@ def unlearned(earlier, now):
 
 def asked(held):
     test = held.log.test
-    return [int(item) for item in test.ids[test.clicks[test.asked]]]
+    return [int(item) for item in test.ids[test.clicks[test.is_target]]]
 
 
 @given(
@@ -38,7 +38,7 @@ def test_the_holdout_is_the_latest_clicks_that_neither_model_has_trained_on(seed
     owner = (moments + np.random.default_rng(seed).integers(30, size=200)) // 6
     table = pd.DataFrame({"session": owner, "item": moments, "time": START + moments})
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(learned, "MOST_KEYS", keys)
+        patch.setattr(learned, "MAX_KEYS", keys)
         held = hold_out(*unlearned(table[: after + 1], table), count, window and window * SECOND)
 
     sessions = sorted((list(s) for _, s in table.groupby("session")["item"] if len(s) > 1), key=max)
@@ -82,7 +82,7 @@ EXPORTS = {
 @pytest.mark.parametrize("keys", [1000, 100_000])
 @pytest.mark.parametrize("export", EXPORTS)
 def test_events_stay_learned_when_they_are_exported_otherwise(monkeypatch, export, keys):
-    monkeypatch.setattr(learned, "MOST_KEYS", keys)
+    monkeypatch.setattr(learned, "MAX_KEYS", keys)
     old = len(days(2))
     _, new = unlearned(WEEK[:old], EXPORTS[export](WEEK))
     assert not new[:old].any()

@@ -22,6 +22,8 @@ class BiasConfig(ConfigSection):
 
 
 class Bias(RatingModel):
+    """The baseline of user and item biases."""
+
     defaults = RunConfig("bias", BiasConfig(), TrainConfig(), RatingDataConfig())
     bias: Tensor
 
@@ -32,12 +34,12 @@ class Bias(RatingModel):
     def fit_statistics(self, train: Ratings) -> None:
         """Ridge regression, solved for the items and the users in turn."""
         super().fit_statistics(train)
-        shape, rating = cast(BiasConfig, self.config.model), self.standard(train.rating).double()
+        hparams, rating = cast(BiasConfig, self.config.model), self.standardize(train.rating).double()
         user_count, item_count = (
             ids.bincount(minlength=self.sizes[side]).clamp(min=1) + shrink
             for ids, side, shrink in (
-                (train.user, "users", shape.user_shrink),
-                (train.item, "items", shape.item_shrink),
+                (train.user, "users", hparams.user_shrink),
+                (train.item, "items", hparams.item_shrink),
             )
         )
         user = item = rating.new_zeros(self.users)
@@ -46,9 +48,9 @@ class Bias(RatingModel):
             user = train.user.bincount(rating - item[train.item], len(user_count)) / user_count
         self.bias.copy_(torch.cat([user, item]))
 
-    def residuals(self, part: Ratings) -> Tensor:
+    def residuals(self, split: Ratings) -> Tensor:
         """What the biases leave unexplained, in standard deviations."""
-        return self.standard(part.rating) - self.bias[part.user] - self.bias[part.item + self.users]
+        return self.standardize(split.rating) - self.bias[split.user] - self.bias[split.item + self.users]
 
     def factors(self) -> Factors:
         return Factors(self.bias, self.bias.new_zeros(self.nodes, 0), self.bias)

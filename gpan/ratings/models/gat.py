@@ -1,4 +1,4 @@
-"""The sparse graph attention network: each node learns how much to listen to each neighbour."""
+"""The sparse graph attention network: each node learns a weight for each neighbour."""
 
 import torch
 from torch import Tensor, nn
@@ -28,6 +28,8 @@ class Attention(EdgeWeighting):
 
 
 class GAT(GraphModel):
+    """A graph model with attention weights on its edges."""
+
     defaults = RunConfig("gat", NetworkConfig(), TRAINING, RatingDataConfig())
 
     def weighting(self, dim: int, levels: int) -> EdgeWeighting:

@@ -19,6 +19,8 @@ class ByDegree(EdgeWeighting):
 
 
 class GCN(GraphModel):
+    """A graph model with degree-normalised edges."""
+
     defaults = RunConfig("gcn", NetworkConfig(), TRAINING, RatingDataConfig())
 
     def weighting(self, dim: int, levels: int) -> EdgeWeighting:

@@ -6,8 +6,10 @@ from gpan.ratings.model import Factors, RatingModel
 
 
 class Mean(RatingModel):
+    """The global-mean baseline."""
+
     defaults = RunConfig("mean", ConfigSection(), TrainConfig(), RatingDataConfig())
 
     def factors(self) -> Factors:
-        nothing = self.mean.new_zeros(self.nodes)
-        return Factors(nothing, nothing.new_zeros(self.nodes, 0), nothing)
+        zeros = self.mean.new_zeros(self.nodes)
+        return Factors(zeros, zeros.new_zeros(self.nodes, 0), zeros)

@@ -35,9 +35,9 @@ class MF(Bias):
 
     def __init__(self, config: RunConfig, sizes: Mapping[str, int]) -> None:
         super().__init__(config, sizes)
-        self.shape = cast(MFConfig, config.model)
+        self.hparams = cast(MFConfig, config.model)
         self.table = ItemEncoder(
-            self.nodes, 1 + self.shape.dim, INIT_STD, sparse=True, holds=("users", "items")
+            self.nodes, 1 + self.hparams.dim, INIT_STD, sparse=True, holds=("users", "items")
         )
         self.table.weight[:, 0] = 0
 
@@ -50,8 +50,8 @@ class MF(Bias):
         rows = self.table(batch.nodes).index_select(0, pairs.flatten()).unflatten(0, pairs.shape)
         bias, vectors = self.bias[ends] + rows[..., 0], rows[..., 1:]
         predicted = bias.sum(0) + (vectors[0] * vectors[1]).sum(1)
-        error = predicted - self.standard(batch.ratings)
-        shrink = torch.where(ends < self.users, self.shape.user_shrink, self.shape.item_shrink)
+        error = predicted - self.standardize(batch.ratings)
+        shrink = torch.where(ends < self.users, self.hparams.user_shrink, self.hparams.item_shrink)
         # A node's ratings share its penalty, so that over an epoch it is paid once.
         penalty = (shrink * bias**2 + self.config.train.l2 * (vectors**2).sum(2)) / self._degree[ends]
         loss: Tensor = (error**2).sum() + penalty.sum()

@@ -25,6 +25,8 @@ class SVDConfig(BiasConfig):
 
 
 class SVD(Bias):
+    """The bias model plus a truncated SVD of its residuals."""
+
     defaults = RunConfig("svd", SVDConfig(), TrainConfig(), RatingDataConfig())
     vectors: Tensor
 
@@ -34,18 +36,20 @@ class SVD(Bias):
 
     def fit_statistics(self, train: Ratings) -> None:
         super().fit_statistics(train)
-        shape = cast(SVDConfig, self.config.model)
-        left, user, item = (t.cpu().numpy() for t in (self.residuals(train).double(), train.user, train.item))
-        matrix = csr_array((left, (user, item)), shape=(self.users, self.sizes["items"]))
-        if not left.any():
+        hparams = cast(SVDConfig, self.config.model)
+        residuals, user, item = (
+            t.cpu().numpy() for t in (self.residuals(train).double(), train.user, train.item)
+        )
+        matrix = csr_array((residuals, (user, item)), shape=(self.users, self.sizes["items"]))
+        if not residuals.any():
             return
         u: NDArray[np.float64]
         vt: NDArray[np.float64]
-        if shape.dim < min(matrix.shape):
-            u, s, vt = svds(matrix, shape.dim, rng=np.random.default_rng(self.config.seed))
+        if hparams.dim < min(matrix.shape):
+            u, s, vt = svds(matrix, hparams.dim, rng=np.random.default_rng(self.config.seed))
         else:  # ARPACK cannot find every singular value
             u, s, vt = np.linalg.svd(matrix.toarray(), full_matrices=False)
-        self.vectors[:, : len(s)] = torch.from_numpy(np.vstack([u, vt.T]) * np.sqrt(shape.gain * s))
+        self.vectors[:, : len(s)] = torch.from_numpy(np.vstack([u, vt.T]) * np.sqrt(hparams.gain * s))
 
     def factors(self) -> Factors:
         return Factors(self.bias, self.vectors, self.bias)

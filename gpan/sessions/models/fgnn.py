@@ -65,24 +65,28 @@ class WeightedAttention(nn.Module):
         own, other = (x @ half.T for half in (self.w @ self.a).unbind(2))
         scores = own.index_select(0, edges.node) + other.index_select(0, edges.successor)
         scores = F.leaky_relu(scores + edges.weight[:, None] * self.a_count, LEAK)
-        shares = grouped_softmax(scores, edges.node, len(x))
-        messages = shares[:, :, None] * x.index_select(0, edges.successor)[:, None]
+        attention = grouped_softmax(scores, edges.node, len(x))
+        messages = attention[:, :, None] * x.index_select(0, edges.successor)[:, None]
         sums = messages.new_zeros(len(x), *messages.shape[1:]).index_add_(0, edges.node, messages)
         return sums.flatten(1) @ (self.w.flatten(0, 1) / len(self.w))
 
 
 class FGNN(NeuralSessionModel):
+    """Weighted graph attention layers with a Set2Set read-out."""
+
     defaults = RunConfig(
         "fgnn", FGNNConfig(), SoftmaxTrainConfig(lr=0.0015, table_rate=16.0), SessionDataConfig()
     )
 
     def __init__(self, config: RunConfig, sizes: Mapping[str, int]) -> None:
         super().__init__(config, sizes)
-        shape = cast(FGNNConfig, config.model)
-        self.steps = shape.steps
-        self.layers = nn.ModuleList(WeightedAttention(shape.dim, shape.heads) for _ in range(shape.layers))
-        self.cell = nn.GRUCell(2 * shape.dim, shape.dim)
-        self.out = nn.Linear(2 * shape.dim, shape.dim, bias=False)
+        hparams = cast(FGNNConfig, config.model)
+        self.steps = hparams.steps
+        self.layers = nn.ModuleList(
+            WeightedAttention(hparams.dim, hparams.heads) for _ in range(hparams.layers)
+        )
+        self.cell = nn.GRUCell(2 * hparams.dim, hparams.dim)
+        self.out = nn.Linear(2 * hparams.dim, hparams.dim, bias=False)
 
     def encode(self, clicks: Tensor, batch: SessionBatch) -> tuple[Tensor, None]:
         x, prefix, edges = clicks[batch.latest], batch.prefix[batch.latest], Edges.of(batch)
@@ -91,6 +95,6 @@ class FGNN(NeuralSessionModel):
         query = read = x.new_zeros(len(batch.lengths), x.shape[1])
         for _ in range(self.steps):
             query = self.cell(torch.cat([query, read], dim=1), query).to(x.dtype)
-            shares = grouped_softmax((x * query.index_select(0, prefix)).sum(1), prefix, len(query))
-            read = torch.zeros_like(query).index_add_(0, prefix, shares[:, None] * x)
+            attention = grouped_softmax((x * query.index_select(0, prefix)).sum(1), prefix, len(query))
+            read = torch.zeros_like(query).index_add_(0, prefix, attention[:, None] * x)
         return self.out(torch.cat([query, read], dim=1)), None

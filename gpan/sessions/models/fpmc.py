@@ -12,6 +12,8 @@ from gpan.sessions.neural import NeuralSessionModel
 
 
 class FPMC(NeuralSessionModel):
+    """The mean of the clicks' input embeddings, scored against separate output embeddings."""
+
     defaults = RunConfig("fpmc", PlainConfig(), SoftmaxTrainConfig(table_rate=12.0), SessionDataConfig())
     tied = False
 

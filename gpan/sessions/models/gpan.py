@@ -79,7 +79,7 @@ class Gate(nn.Module):
 
     def forward(self, clicks: Tensor, placed: Tensor, batch: SessionBatch) -> Tensor:
         """[clicks, dim] twice -> [clicks, dim], between 0 and 1"""
-        return torch.sigmoid(batch.spread(self.w2(batch.mean(clicks))) + self.w3(placed))
+        return torch.sigmoid(batch.broadcast(self.w2(batch.mean(clicks))) + self.w3(placed))
 
 
 class SelfAttentionBlock(nn.Module):
@@ -106,6 +106,8 @@ class SelfAttentionBlock(nn.Module):
 
 
 class GPAN(NeuralSessionModel):
+    """Graph attention, a position layer and a gate, then self-attention over the session."""
+
     defaults = RunConfig("gpan", GPANConfig(), SoftmaxTrainConfig(), SessionDataConfig())
     presets: ClassVar[Mapping[str, Mapping[str, Value]]] = {
         "paper": {
@@ -133,23 +135,23 @@ class GPAN(NeuralSessionModel):
 
     def __init__(self, config: RunConfig, sizes: Mapping[str, int]) -> None:
         super().__init__(config, sizes)
-        shape = cast(GPANConfig, config.model)
-        dim, self.read_out = shape.dim, shape.read_out
-        graphs = [GraphAttention(dim, n) for n in (len(RELATIONS), 1)[: 1 + shape.undirected]]
-        blocks = [SelfAttentionBlock(dim, shape.heads, shape.dropout) for _ in range(shape.layers)]
+        hparams = cast(GPANConfig, config.model)
+        dim, self.read_out = hparams.dim, hparams.read_out
+        graphs = [GraphAttention(dim, n) for n in (len(RELATIONS), 1)[: 1 + hparams.undirected]]
+        blocks = [SelfAttentionBlock(dim, hparams.heads, hparams.dropout) for _ in range(hparams.layers)]
         self.graphs = nn.ModuleList(graphs)
-        self.position = PositionLayer(dim, shape.window) if shape.position else None
+        self.position = PositionLayer(dim, hparams.window) if hparams.position else None
         self.gate = Gate(dim)
         self.w4 = nn.Linear(dim, 1, bias=False)
         self.blocks = nn.ModuleList(blocks)
-        self.bonus = nn.Linear(dim, 1) if shape.repeat_bonus else None
+        self.bonus = nn.Linear(dim, 1) if hparams.repeat_bonus else None
         with torch.no_grad():
             for name, parameter in self.named_parameters():
                 if name.endswith("bias"):
                     parameter.zero_()
                 elif parameter is not self.items.weight:
-                    parameter.normal_(std=shape.init_std)
-            if shape.identity_init:
+                    parameter.normal_(std=hparams.init_std)
+            if hparams.identity_init:
                 for graph in graphs:
                     graph.w.weight.copy_(torch.eye(dim) / len(graphs))
                 for block in blocks:

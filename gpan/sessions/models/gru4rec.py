@@ -9,7 +9,7 @@ from gpan.core.config import RunConfig, setting
 from gpan.sessions.batch import SessionBatch
 from gpan.sessions.config import PlainConfig, SessionDataConfig, SoftmaxTrainConfig
 from gpan.sessions.neural import NeuralSessionModel
-from gpan.sessions.recurrent import states
+from gpan.sessions.recurrent import gru_states
 
 
 @dataclass(frozen=True)
@@ -18,12 +18,14 @@ class GRU4RecConfig(PlainConfig):
 
 
 class GRU4Rec(NeuralSessionModel):
+    """A GRU's last state, scored against separate output embeddings."""
+
     defaults = RunConfig("gru4rec", GRU4RecConfig(), SoftmaxTrainConfig(), SessionDataConfig())
     tied = False
 
     def __init__(self, config: RunConfig, sizes: Mapping[str, int]) -> None:
         super().__init__(config, sizes)
-        self.gru = nn.GRU(self.shape.dim, self.shape.dim)
+        self.gru = nn.GRU(self.hparams.dim, self.hparams.dim)
 
     def encode(self, clicks: Tensor, batch: SessionBatch) -> tuple[Tensor, None]:
-        return self.dropout(batch.last(states(self.gru, clicks, batch))), None
+        return self.dropout(batch.last(gru_states(self.gru, clicks, batch))), None

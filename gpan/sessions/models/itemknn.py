@@ -13,11 +13,18 @@ from gpan.core.config import ConfigSection, RunConfig, TrainConfig, setting
 from gpan.core.dataset import Queries
 from gpan.core.model import Scorer
 from gpan.sessions.config import SessionDataConfig
-from gpan.sessions.counting import Matrix, above_popularity, incidence_matrix, only, rows_of, top_per_row
+from gpan.sessions.counting import (
+    Matrix,
+    above_popularity,
+    filter_entries,
+    incidence_matrix,
+    rows_of,
+    top_per_row,
+)
 from gpan.sessions.data import Examples
 from gpan.sessions.models.pop import Pop
 
-ITEMS_AT_ONCE = 1024
+CHUNK_ITEMS = 1024
 
 
 @dataclass(frozen=True)
@@ -28,6 +35,8 @@ class ItemKNNConfig(ConfigSection):
 
 
 class ItemKNN(Pop):
+    """Scores items by their co-occurrence similarity to the last click."""
+
     defaults = RunConfig("itemknn", ItemKNNConfig(), TrainConfig(), SessionDataConfig())
     window = 1
     neighbour: Tensor
@@ -36,21 +45,23 @@ class ItemKNN(Pop):
 
     def __init__(self, config: RunConfig, sizes: Mapping[str, int]) -> None:
         super().__init__(config, sizes)
-        self.shape = cast(ItemKNNConfig, config.model)
-        self.register_buffer("similarity", torch.zeros(sizes["items"], self.shape.neighbours))
+        self.hparams = cast(ItemKNNConfig, config.model)
+        self.register_buffer("similarity", torch.zeros(sizes["items"], self.hparams.neighbours))
         self.register_buffer("neighbour", torch.zeros_like(self.similarity, dtype=torch.int32))
 
     def fit_statistics(self, train: Examples) -> None:
         """Shared sessions, over a geometric mean of the two items' own sessions plus `shrink`."""
         super().fit_statistics(train)
         sessions = incidence_matrix(train.whole(), self.sizes["items"])
-        by_item, support = sessions.T.tocsr(), sessions.sum(0) + self.shape.shrink
-        for first in range(0, len(support), ITEMS_AT_ONCE):
-            shared = by_item[first : first + ITEMS_AT_ONCE] @ sessions
+        by_item, support = sessions.T.tocsr(), sessions.sum(0) + self.hparams.shrink
+        for first in range(0, len(support), CHUNK_ITEMS):
+            shared = by_item[first : first + CHUNK_ITEMS] @ sessions
             item, other = rows_of(shared) + first, shared.indices
-            shared.data /= support[item] ** (1 - self.shape.damping) * support[other] ** self.shape.damping
-            shared = only(shared, item != other)
-            best = only(shared, top_per_row(shared, self.shape.neighbours))
+            shared.data /= (
+                support[item] ** (1 - self.hparams.damping) * support[other] ** self.hparams.damping
+            )
+            shared = filter_entries(shared, item != other)
+            best = filter_entries(shared, top_per_row(shared, self.hparams.neighbours))
             places = rows_of(best) + first, np.arange(best.nnz) - best.indptr[rows_of(best)]
             self.neighbour[places] = torch.from_numpy(best.indices).to(self.neighbour)
             self.similarity[places] = torch.from_numpy(best.data).to(self.similarity)

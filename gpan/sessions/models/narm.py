@@ -12,7 +12,7 @@ from gpan.core.dropout import Dropout
 from gpan.sessions.batch import SessionBatch
 from gpan.sessions.config import PlainConfig, SessionDataConfig, SoftmaxTrainConfig
 from gpan.sessions.neural import NeuralSessionModel
-from gpan.sessions.recurrent import states
+from gpan.sessions.recurrent import gru_states
 
 
 @dataclass(frozen=True)
@@ -22,11 +22,13 @@ class NARMConfig(PlainConfig):
 
 
 class NARM(NeuralSessionModel):
+    """A GRU with attention over its states."""
+
     defaults = RunConfig("narm", NARMConfig(), SoftmaxTrainConfig(), SessionDataConfig())
 
     def __init__(self, config: RunConfig, sizes: Mapping[str, int]) -> None:
         super().__init__(config, sizes)
-        dim = self.shape.dim
+        dim = self.hparams.dim
         self.gru = nn.GRU(dim, dim)
         self.a1, self.a2 = nn.Linear(dim, dim, bias=False), nn.Linear(dim, dim, bias=False)
         self.v = nn.Linear(dim, 1, bias=False)
@@ -34,7 +36,7 @@ class NARM(NeuralSessionModel):
         self.b = nn.Linear(2 * dim, dim, bias=False)
 
     def encode(self, clicks: Tensor, batch: SessionBatch) -> tuple[Tensor, None]:
-        h = states(self.gru, clicks, batch)
+        h = gru_states(self.gru, clicks, batch)
         last = batch.last(h)
-        purpose = batch.sum(self.v(torch.sigmoid(batch.spread(self.a1(last)) + self.a2(h))) * h)
+        purpose = batch.sum(self.v(torch.sigmoid(batch.broadcast(self.a1(last)) + self.a2(h))) * h)
         return self.b(self.output_dropout(torch.cat([last, purpose], dim=1))), None

@@ -11,10 +11,12 @@ from gpan.sessions.config import SessionDataConfig
 from gpan.sessions.model import SessionModel
 
 SHORTLIST = 256
-"""It changes no list, since the rest of the catalogue follows in order of popularity too."""
+"""Items scored densely. It changes no list, since the rest of the catalogue follows by popularity too."""
 
 
 class Pop(SessionModel):
+    """The popularity baseline."""
+
     defaults = RunConfig("pop", ConfigSection(), TrainConfig(), SessionDataConfig())
 
     def session_scorer(self) -> Scorer:

@@ -20,6 +20,8 @@ class RecentConfig(ConfigSection):
 
 
 class Recent(Pop):
+    """The recently-viewed baseline."""
+
     defaults = RunConfig("recent", RecentConfig(), TrainConfig(), SessionDataConfig())
     window = WINDOW
 
@@ -32,12 +34,12 @@ class Recent(Pop):
 
         def score(queries: Queries) -> Iterator[Scores]:
             done = 0
-            for piece in popular(queries):
-                query, item, back = queries[done : done + len(piece)].last(WINDOW).entries()
+            for chunk in popular(queries):
+                query, item, back = queries[done : done + len(chunk)].last(WINDOW).entries()
                 pairs, pair = pair_keys(query, item).unique(return_inverse=True)
                 latest = back.new_full(pairs.shape, WINDOW).scatter_reduce_(0, pair, back, "amin")
                 above_any_share = 1 + 1 / (1 + latest)
-                done += len(piece)
-                yield piece.with_entries(Entries(*pairs_of(pairs), above_any_share))
+                done += len(chunk)
+                yield chunk.with_entries(Entries(*pairs_of(pairs), above_any_share))
 
         return score

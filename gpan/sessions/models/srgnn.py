@@ -21,11 +21,13 @@ class SRGNNConfig(PlainConfig):
 
 
 class SRGNN(NeuralSessionModel):
+    """A gated graph network with an attention read-out."""
+
     defaults = RunConfig("srgnn", SRGNNConfig(), SoftmaxTrainConfig(), SessionDataConfig())
 
     def __init__(self, config: RunConfig, sizes: Mapping[str, int]) -> None:
         super().__init__(config, sizes)
-        dim, self.steps = self.shape.dim, cast(SRGNNConfig, config.model).layers
+        dim, self.steps = self.hparams.dim, cast(SRGNNConfig, config.model).layers
         self.outgoing, self.incoming = nn.Linear(dim, dim), nn.Linear(dim, dim)
         self.cell = nn.GRUCell(2 * dim, dim)
         self.w1, self.w2 = nn.Linear(dim, dim), nn.Linear(dim, dim, bias=False)
@@ -34,13 +36,13 @@ class SRGNN(NeuralSessionModel):
 
     def encode(self, clicks: Tensor, batch: SessionBatch) -> tuple[Tensor, None]:
         counts, nodes = transitions(batch), node_columns(batch)
-        edges = [(way * nodes).to(clicks.dtype) for way in (counts, counts.mT)]
-        edges = [way / way.sum(2, keepdim=True).clamp(min=1) for way in edges]
+        edges = [(adjacency * nodes).to(clicks.dtype) for adjacency in (counts, counts.mT)]
+        edges = [adjacency / adjacency.sum(2, keepdim=True).clamp(min=1) for adjacency in edges]
         h = clicks
         for _ in range(self.steps):
             slots = batch.pack(h)
-            out, into = (batch.unpack(way @ slots) for way in edges)
+            out, into = (batch.unpack(adjacency @ slots) for adjacency in edges)
             h = self.cell(torch.cat([self.outgoing(out), self.incoming(into)], dim=1).to(h.dtype), h)
         local = batch.last(h)
-        overall = batch.sum(self.q(torch.sigmoid(batch.spread(self.w1(local)) + self.w2(h))) * h)
+        overall = batch.sum(self.q(torch.sigmoid(batch.broadcast(self.w1(local)) + self.w2(h))) * h)
         return self.w3(torch.cat([local, overall], dim=1)), None

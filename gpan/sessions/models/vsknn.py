@@ -13,7 +13,14 @@ from gpan.core.config import ConfigSection, RunConfig, TrainConfig, setting
 from gpan.core.dataset import Queries
 from gpan.core.model import Scorer
 from gpan.sessions.config import SessionDataConfig
-from gpan.sessions.counting import Matrix, above_popularity, incidence_matrix, only, rows_of, top_per_row
+from gpan.sessions.counting import (
+    Matrix,
+    above_popularity,
+    filter_entries,
+    incidence_matrix,
+    rows_of,
+    top_per_row,
+)
 from gpan.sessions.data import Examples
 from gpan.sessions.models.pop import Pop
 
@@ -28,14 +35,16 @@ class VSKNNConfig(ConfigSection):
 
 
 class VSKNN(Pop):
+    """Session-based nearest neighbours, with more weight on recent clicks."""
+
     defaults = RunConfig("vsknn", VSKNNConfig(), TrainConfig(), SessionDataConfig())
     clicks: Tensor
     """[2, clicks]: the training sessions, as each click's session (0 is the latest) and item; then -1s."""
 
     def __init__(self, config: RunConfig, sizes: Mapping[str, int]) -> None:
         super().__init__(config, sizes)
-        self.shape = cast(VSKNNConfig, config.model)
-        self.window = self.shape.window
+        self.hparams = cast(VSKNNConfig, config.model)
+        self.window = self.hparams.window
         self.register_buffer("clicks", torch.full((2, sizes["clicks"]), -1, dtype=torch.int32))
 
     def fit_statistics(self, train: Examples) -> None:
@@ -45,28 +54,28 @@ class VSKNN(Pop):
         self.clicks[:, : found.nnz] = torch.from_numpy(entries)
 
     def session_scorer(self) -> Scorer:
-        popular, shape, items = super().session_scorer(), self.shape, self.sizes["items"]
+        popular, hparams, items = super().session_scorer(), self.hparams, self.sizes["items"]
         session, item = self.clicks[:, self.clicks[0] >= 0].cpu().numpy()
         sessions = csr_array((np.ones(len(item)), (session, item)), shape=(session.max() + 1, items))
         by_item = sessions.T.tocsr()
-        rarity = np.log(1 + sessions.shape[0] / np.diff(by_item.indptr).clip(min=1)) ** shape.idf
+        idf = np.log(1 + sessions.shape[0] / np.diff(by_item.indptr).clip(min=1)) ** hparams.idf
         # A session among the latest that share any item is also among the latest of each item it shares.
-        by_item = only(by_item, top_per_row(by_item, shape.sample))
+        by_item = filter_entries(by_item, top_per_row(by_item, hparams.sample))
 
         def votes(queries: Queries) -> Matrix:
-            query, item, back = (entries.cpu().numpy() for entries in queries.last(shape.window).entries())
+            query, item, back = (entries.cpu().numpy() for entries in queries.last(hparams.window).entries())
             latest = len(item) - 1 - np.unique((query * items + item)[::-1], return_index=True)[1]
             where, back = (query[latest], item[latest]), back[latest]
-            length = queries.lengths.clamp(max=shape.window).cpu().numpy()[where[0]]
+            length = queries.lengths.clamp(max=hparams.window).cpu().numpy()[where[0]]
             # One product gives two sums over the shared items: of their weights, which rise with their
             # position, and of 2 ** -back, whose exponent tells how far back the latest of them is.
             both = csr_array((length - back + 1j * 0.5**back, where), shape=(len(queries), items)) @ by_item
-            both = only(both, top_per_row(both, shape.sample, np.zeros(both.nnz)))
-            both = only(both, top_per_row(both, shape.neighbours, both.data.real))
+            both = filter_entries(both, top_per_row(both, hparams.sample, np.zeros(both.nnz)))
+            both = filter_entries(both, top_per_row(both, hparams.neighbours, both.data.real))
             similarity = both.data.real / np.bincount(where[0], length - back)[rows_of(both)]
-            weights = similarity / (2.0 - np.frexp(both.data.imag)[1]) ** shape.decay
+            weights = similarity / (2.0 - np.frexp(both.data.imag)[1]) ** hparams.decay
             scores: Matrix = csr_array((weights, both.indices, both.indptr), shape=both.shape) @ sessions
-            scores.data *= rarity[scores.indices]
+            scores.data *= idf[scores.indices]
             return scores
 
         return lambda queries: above_popularity(popular(queries), queries, votes)
