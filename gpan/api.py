@@ -1,4 +1,4 @@
-"""Every command as a function. Each imports its work when it is called, so that importing gpan is instant.
+"""Every command as a function. Imports are deferred to the call, so that importing gpan is instant.
 
 Keywords are named after the command's flags, with `overrides={KEY: VALUE}` for `--set`. `progress` is shown
 in a notebook or on a terminal, unless it is set to True or False.
@@ -36,7 +36,7 @@ T = TypeVar("T")
 
 
 def _command(function: Callable[P, T]) -> Callable[P, T]:
-    """Turn a keyword that `function` lacks into an InputError that says how to give a setting."""
+    """Decorate an API function so that an unknown keyword raises an InputError with a hint."""
     known = inspect.signature(function).parameters
 
     @wraps(function)
@@ -101,12 +101,12 @@ def train(
     `model` is a name such as "gpan" or "gat", a class of your own, or its "package.module:Class".
     `gpan.load(result.model)` opens what was saved.
     """
-    from gpan.workflows.console import showing_progress
+    from gpan.workflows.console import progress_display
     from gpan.workflows.train import train as run
 
     request = _request(locals(), model)
-    with showing_progress(progress) as shown:
-        return run(request, shown)
+    with progress_display(progress) as display:
+        return run(request, display)
 
 
 @_command
@@ -137,13 +137,13 @@ def tune(
 
     `space` is a search space file, or a dict such as the one that `gpan.space(model)` returns.
     """
-    from gpan.workflows.console import showing_progress
+    from gpan.workflows.console import progress_display
     from gpan.workflows.request import SearchOptions
     from gpan.workflows.tune.workflow import tune as run
 
     request = _request(locals(), model)
-    with showing_progress(progress) as shown:
-        return run(request, SearchOptions(trials, time_budget, space, parallel), shown)
+    with progress_display(progress) as display:
+        return run(request, SearchOptions(trials, time_budget, space, parallel), display)
 
 
 @_command
@@ -187,16 +187,16 @@ def study(
     from gpan.catalog.models import model_name
     from gpan.catalog.plugins import is_import_path
     from gpan.core.ids import columns_text
-    from gpan.workflows.console import showing_progress
-    from gpan.workflows.study.workflow import StudyScope, choose
+    from gpan.workflows.console import progress_display
+    from gpan.workflows.study.workflow import StudyScope, select_study
     from gpan.workflows.study.workflow import study as run
 
-    picked = None if only is None else [model_name(variant) for variant in _as_list(only)]
-    own = [*map(model_name, _as_list(models)), *filter(is_import_path, picked or ())]
-    design = choose(study, task, data, columns_text(columns), own)
+    variants = None if only is None else [model_name(variant) for variant in _as_list(only)]
+    custom_models = [*map(model_name, _as_list(models)), *filter(is_import_path, variants or ())]
+    design = select_study(study, task, data, columns_text(columns), custom_models)
     request = _request(locals(), design.model)
-    with showing_progress(progress) as shown:
-        return run(design, request, StudyScope(seeds, picked, parallel), shown)
+    with progress_display(progress) as display:
+        return run(design, request, StudyScope(seeds, variants, parallel), display)
 
 
 @_command
@@ -208,13 +208,13 @@ def evaluate(
     columns: Columns = None,
     progress: bool | None = None,
 ) -> Result:
-    """Test a saved model, beside the baselines, on the events of `data` that it has not learned."""
+    """Test a saved model and the baselines on the events of `data` that it has not learned."""
     from gpan.core.ids import columns_text
-    from gpan.workflows.console import showing_progress
+    from gpan.workflows.console import progress_display
     from gpan.workflows.evaluate import evaluate as run
 
-    with showing_progress(progress) as shown:
-        return run(ref, data, test, columns_text(columns), shown)
+    with progress_display(progress) as display:
+        return run(ref, data, test, columns_text(columns), display)
 
 
 @_command
@@ -228,7 +228,7 @@ def recommend(
     exclude: Iterable[Any] | None = None,
     columns: Columns = None,
 ) -> pd.DataFrame:
-    """Open a saved model and call its `recommend`. To ask more than once, keep the model from `load`."""
+    """Open a saved model and call its `recommend`. For repeated calls, keep the model from `load`."""
     return load(ref).recommend(
         queries, k, exclude_seen=exclude_seen, allow=allow, exclude=exclude, columns=columns
     )
@@ -249,9 +249,9 @@ def recommend_file(
 ) -> int:
     """Write the best `k` items for each session or user in the file `input`. Returns the number of rows."""
     from gpan.serving import bulk
-    from gpan.workflows.console import showing_progress
+    from gpan.workflows.console import progress_display
 
-    with showing_progress(progress) as shown:
+    with progress_display(progress) as display:
         return bulk.recommend_file(
             load(ref),
             str(input),
@@ -261,8 +261,8 @@ def recommend_file(
             allow=allow,
             exclude=exclude,
             columns=columns,
-            on_progress=partial(shown.advance, "Recommending"),
-            on_note=shown.say,
+            on_progress=partial(display.advance, "Recommending"),
+            on_note=display.say,
         )
 
 
@@ -298,7 +298,7 @@ def retrain(
     Keeping the champion is no error: the result's `decision` says why. Any of `trials`, `time_budget`,
     `space` and `parallel` starts a search.
     """
-    from gpan.workflows.console import showing_progress
+    from gpan.workflows.console import progress_display
     from gpan.workflows.request import SearchOptions
     from gpan.workflows.retrain.policy import RetrainPolicy
     from gpan.workflows.retrain.workflow import retrain as run
@@ -306,8 +306,8 @@ def retrain(
     request = _request(locals() | {"name": None}, model or "")
     search = SearchOptions(trials, time_budget, space, parallel)
     policy = RetrainPolicy(window, holdout, margin, warm, accept_change, max_age)
-    with showing_progress(progress) as shown:
-        return run(name, request, search if search != SearchOptions() else None, policy, shown)
+    with progress_display(progress) as display:
+        return run(name, request, search if search != SearchOptions() else None, policy, display)
 
 
 @_command

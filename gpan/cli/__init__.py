@@ -1,4 +1,4 @@
-"""Arguments in, tables out. Commands import their work when they run, so that --help is instant."""
+"""The command line. Commands import their dependencies when they run, so that --help is instant."""
 
 import os
 import signal
@@ -12,7 +12,7 @@ from gpan.distributed.local import USER_HOME
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    """Exit status: 0 done, 1 failed, 2 bad input, 130 interrupted."""
+    """Run the command line. Exit status: 0 done, 1 failed, 2 bad input, 130 interrupted."""
     if USER_HOME in os.environ:  # a job on `gpan head`
         os.environ["HOME"] = os.environ[USER_HOME]
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # `ray job stop` closes runs as Ctrl-C does

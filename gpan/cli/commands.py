@@ -1,4 +1,4 @@
-"""The commands."""
+"""The Typer commands. Each calls the API function of the same name and prints its result."""
 
 import sys
 from collections.abc import Callable
@@ -23,8 +23,8 @@ app = Typer(
 )
 
 
-def _print_version(wanted: bool) -> None:
-    if wanted:
+def _print_version(requested: bool) -> None:
+    if requested:
         print(f"gpan {gpan.__version__}")
         raise Exit
 
@@ -126,10 +126,10 @@ def study(
     test: o.Test = None,
     columns: o.Columns = None,
     task: o.Task = None,
-    models: o.OwnModels = None,
+    models: o.CustomModels = None,
     seeds: o.Seeds = 1,
     only: o.Only = None,
-    parallel: o.RunsAtOnce = None,
+    parallel: o.ParallelRuns = None,
     settings: o.Set = None,
     config: o.Config = None,
     preset: o.Preset = None,
@@ -145,16 +145,17 @@ def study(
 ) -> None:
     """Run one of the papers' experiments on your data, and write a report."""
     result = _with_progress(gpan.study, **o.keywords(locals(), only=o.item_list(only), models=models or ()))
-    output.print_json(
-        {k: v for k, v in vars(result).items() if k != "design"}
-    ) if json else output.print_study(result)
+    if json:
+        output.print_json({k: v for k, v in vars(result).items() if k != "design"})
+    else:
+        output.print_study(result)
 
 
 @app.command()
 def evaluate(
     ref: o.Ref, data: o.Data = "demo", test: o.Test = None, columns: o.Columns = None, json: o.Json = False
 ) -> None:
-    """Test a saved model on the events that it has not learned, beside the baselines."""
+    """Test a saved model on the events that it has not learned, and compare it with the baselines."""
     result = _with_progress(gpan.evaluate, **o.keywords(locals()))
     output.print_json(asdict(result)) if json else output.print_scores(result)
 
@@ -175,7 +176,9 @@ def recommend(
     allow: Annotated[list[str] | None, Option(help="Only these items: A,B or @FILE. Repeatable.")] = None,
     exclude: Annotated[list[str] | None, Option(help="Never these items: A,B or @FILE. Repeatable.")] = None,
     source: Annotated[str | None, Option("--input", help="A file of sessions or users.")] = None,
-    target: Annotated[str | None, Option("--output", help="Where the answers to --input go.")] = None,
+    target: Annotated[
+        str | None, Option("--output", help="Where to write the recommendations for --input.")
+    ] = None,
     columns: o.Columns = None,
     json: o.Json = False,
 ) -> None:
@@ -195,8 +198,10 @@ def recommend(
         return
     recommender = gpan.load(ref)
     query = recommender.model.task.parse_query(recommender.vocabularies, ids or ())
-    answer = recommender.recommend([query], k, **filters)
-    output.print_json({"rows": answer.to_dict("records")}) if json else output.print_answer(answer)
+    recommendations = recommender.recommend([query], k, **filters)
+    output.print_json({"rows": recommendations.to_dict("records")}) if json else output.print_recommendations(
+        recommendations
+    )
 
 
 @app.command()
@@ -214,7 +219,7 @@ def retrain(
     accept_change: o.AcceptChange = False,
     max_age: o.MaxAge = None,
     trials: Annotated[
-        int | None, Option(help="Search afresh, with so many trials.", rich_help_panel="Search")
+        int | None, Option(help="Run a new search with this many trials.", rich_help_panel="Search")
     ] = None,
     time_budget: o.TimeBudget = None,
     space: o.Space = None,
@@ -229,7 +234,7 @@ def retrain(
     storage: o.Storage = None,
     json: o.Json = False,
 ) -> None:
-    """Train on the latest data, and promote the result if it passes. Keeping the champion is status 0 too."""
+    """Train on the latest data, and promote the result if it passes. Keeping the champion also exits 0."""
     decision = _with_progress(gpan.retrain, **o.keywords(locals()))
     output.print_json(asdict(decision)) if json else output.print_decision(name, decision)
     if decision.decision == "stale_data":

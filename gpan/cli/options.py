@@ -20,7 +20,8 @@ DATA_HELP = "demo, a benchmark's name or folder, or your own file, folder or glo
 Data = Annotated[str, Option(help=DATA_HELP, rich_help_panel="Data")]
 Test = Annotated[str | None, Option(help="A ready-made test part.", metavar="FILE", rich_help_panel="Data")]
 Task = Annotated[
-    str | None, Option(help="sessions or ratings. Default: told from the columns.", rich_help_panel="Data")
+    str | None,
+    Option(help="sessions or ratings. Default: inferred from the columns.", rich_help_panel="Data"),
 ]
 Columns = Annotated[
     str | None,
@@ -80,7 +81,7 @@ Parallel = Annotated[
 Study = Annotated[
     str, Argument(help="baselines. Sessions: ablation, depth. Ratings: sparsity, updates, regularization.")
 ]
-OwnModels = Annotated[
+CustomModels = Annotated[
     list[str] | None,
     Option("--model", help="Add your own package.module:Class. Repeatable.", rich_help_panel="Study"),
 ]
@@ -88,7 +89,7 @@ Seeds = Annotated[int, Option(help="Runs of each variant, from --seed upwards.",
 Only = Annotated[
     list[str] | None, Option(help="Run only these variants now: A,B. Repeatable.", rich_help_panel="Study")
 ]
-RunsAtOnce = Annotated[
+ParallelRuns = Annotated[
     int | None, Option(help="Runs at a time. Default: as many as fit now.", rich_help_panel="Study")
 ]
 ReportOut = Annotated[
@@ -136,17 +137,18 @@ MaxAge = Annotated[
 
 
 def overrides(settings: list[str] | None) -> dict[str, str]:
-    found = {}
+    """Parse the KEY=VALUE entries of --set."""
+    parsed = {}
     for entry in settings or ():
         key, equals, value = entry.partition("=")
         if not equals:
             raise InputError(f"--set takes KEY=VALUE, as in --set train.epochs=5, not {entry!r}.")
-        found[key.strip().lower()] = value
-    return found
+        parsed[key.strip().lower()] = value
+    return parsed
 
 
 def item_list(given: list[str] | None) -> list[str] | None:
-    """The ids of a repeatable flag, each value being ids with commas between, or @FILE with one a line."""
+    """Parse the ids of a repeatable flag. Each value is comma-separated ids, or @FILE with one id a line."""
     if given is None:
         return None
     from gpan.locations import read_bytes

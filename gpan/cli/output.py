@@ -1,4 +1,4 @@
-"""Results, on standard output."""
+"""Prints results to standard output, as tables or JSON."""
 
 import json
 from collections.abc import Iterable, Sequence
@@ -61,9 +61,12 @@ def print_scores(result: "Result") -> None:
     model = str(result.config["model"])
     headline = model_class(model).task.headline
     rows = {model: result.metrics} | {name: m for name, m in result.baselines.items() if name != model}
-    for part, title in (("val", "Validation"), ("test", "Test")):
-        if names := [name for name in headline if f"{part}/{name}" in result.metrics]:
-            cells = [[who, *(_cell(m.get(f"{part}/{n}"), ".4f") for n in names)] for who, m in rows.items()]
+    for split, title in (("val", "Validation"), ("test", "Test")):
+        if names := [name for name in headline if f"{split}/{name}" in result.metrics]:
+            cells = [
+                [model_name, *(_cell(m.get(f"{split}/{n}"), ".4f") for n in names)]
+                for model_name, m in rows.items()
+            ]
             _print_table(title, ["model", *(metric_label(name) for name in names)], cells)
     if share := result.metrics.get("test/unknown_targets"):
         print(f"{share:.1%} of the test targets are unknown to the model, and count as misses.")
@@ -107,18 +110,18 @@ def print_decision(name: str, decision: "Decision") -> None:
     _print_pairs([(label, value) for label, value in pairs if value])
 
 
-def print_answer(answer: "pd.DataFrame") -> None:
-    if answer.empty:
+def print_recommendations(recommendations: "pd.DataFrame") -> None:
+    if recommendations.empty:
         print("The filters leave no item.")
         return
-    rows = zip(answer["rank"], answer["item"], answer["score"], strict=True)
+    rows = zip(recommendations["rank"], recommendations["item"], recommendations["score"], strict=True)
     _print_table("Recommendations", ["rank", "item", "score"], [[str(r), i, f"{s:.4f}"] for r, i, s in rows])
-    if answer["fallback"].any():
+    if recommendations["fallback"].any():
         print("Fallback: the model knows none of the ids given, so this list is the same for everyone.")
 
 
-def _cell(value: object, floats: str) -> str:
-    return "-" if value is None else format(value, floats if isinstance(value, float) else "")
+def _cell(value: object, float_format: str) -> str:
+    return "-" if value is None else format(value, float_format if isinstance(value, float) else "")
 
 
 def _print_pairs(pairs: Sequence[tuple[str, str]]) -> None:

@@ -1,4 +1,4 @@
-"""The line between DDP workers and the process that started them, so that they need no disk in common."""
+"""Passes checkpoints and progress between DDP workers and the driver, so that they need no shared disk."""
 
 import asyncio
 from contextlib import suppress
@@ -13,31 +13,31 @@ class CheckpointChannel:
     def __init__(self, checkpoint: bytes | None) -> None:
         self._checkpoint = checkpoint
         self._steps = (0, 0)
-        self._letters: asyncio.Queue[bytes | Exception] = asyncio.Queue()
-        self._go_on = asyncio.Event()
+        self._messages: asyncio.Queue[bytes | Exception] = asyncio.Queue()
+        self._may_continue = asyncio.Event()
 
     async def latest(self) -> bytes | None:
-        """Where workers start, and start again after losing one of their number."""
+        """The checkpoint that workers resume from, at the start and after a worker failure."""
         return self._checkpoint
 
-    async def count(self, done: int, total: int) -> None:
+    async def report_steps(self, done: int, total: int) -> None:
         self._steps = done, total
 
     async def send(self, checkpoint: bytes) -> None:
-        """Returns when the reader wants another epoch."""
+        """Queue a checkpoint for the driver, and block until the driver calls `resume_training`."""
         self._checkpoint = checkpoint
-        self._go_on.clear()
-        self._letters.put_nowait(checkpoint)
-        await self._go_on.wait()
+        self._may_continue.clear()
+        self._messages.put_nowait(checkpoint)
+        await self._may_continue.wait()
 
     async def fail(self, error: Exception) -> None:
-        self._letters.put_nowait(error)
+        self._messages.put_nowait(error)
 
     async def resume_training(self) -> None:
-        self._go_on.set()
+        self._may_continue.set()
 
     async def read(self, seconds: float) -> tuple[bytes | Exception | None, tuple[int, int]]:
-        """The next letter, if one comes in time, and the steps done and planned."""
+        """The next checkpoint or error (None after `seconds`), and the steps done and planned."""
         with suppress(TimeoutError):
-            return await asyncio.wait_for(self._letters.get(), seconds), self._steps
+            return await asyncio.wait_for(self._messages.get(), seconds), self._steps
         return None, self._steps

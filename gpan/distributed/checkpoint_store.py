@@ -23,7 +23,7 @@ KEEP_DAYS = 14
 
 @dataclass(frozen=True)
 class CheckpointStore:
-    """A place for one checkpoint, and for the places of child runs."""
+    """A folder that holds one run's checkpoint, and a subfolder for each child run."""
 
     root: str
     shared: bool
@@ -31,17 +31,18 @@ class CheckpointStore:
     folder: str = ""
 
     @classmethod
-    def open(cls, given: str | Path | None) -> Self:
-        root = str(given or home() / "checkpoints")
-        if given and "://" not in root:
+    def open(cls, location: str | Path | None) -> Self:
+        """Open `location` (by default in GPAN_HOME), check that it is writable, and remove expired runs."""
+        root = str(location or home() / "checkpoints")
+        if location and "://" not in root:
             root = str(require_persistent(Path(root), "--storage"))
-        storage = cls(root, shared=given is not None)
+        storage = cls(root, shared=location is not None)
         probe = storage.child(f"probe-{uuid.uuid4().hex}")
         try:
-            files, path = probe._locate()
-            files.create_dir(path)
-            files.delete_dir(path)
-            storage._sweep()
+            filesystem, path = probe._locate()
+            filesystem.create_dir(path)
+            filesystem.delete_dir(path)
+            storage._remove_expired()
         except (OSError, ValueError) as error:
             raise InputError(redacted(f"Cannot write checkpoints to {root}: {error}")) from None
         return storage
@@ -50,47 +51,53 @@ class CheckpointStore:
         return type(self)(self.root, self.shared, f"{self.folder}/{name}")
 
     def save(self, checkpoint: Checkpoint) -> None:
-        files, path = self._locate()
-        if isinstance(files, fs.LocalFileSystem):
+        filesystem, path = self._locate()
+        if isinstance(filesystem, fs.LocalFileSystem):
             checkpoint.save(Path(path, FILE))
             return
-        with tempfile.TemporaryDirectory() as scratch:  # an object store shows a file only once it is whole
+        with tempfile.TemporaryDirectory() as scratch:  # an object store makes an upload visible atomically
             checkpoint.save(local := Path(scratch, FILE))
-            fs.copy_files(str(local), f"{path}/{FILE}", destination_filesystem=files)
+            fs.copy_files(str(local), f"{path}/{FILE}", destination_filesystem=filesystem)
 
     def load(self) -> Checkpoint | None:
-        files, path = self._locate()
-        if not files.get_file_info(f"{path}/{FILE}").is_file:
+        filesystem, path = self._locate()
+        if not filesystem.get_file_info(f"{path}/{FILE}").is_file:
             return None
-        if isinstance(files, fs.LocalFileSystem):
+        if isinstance(filesystem, fs.LocalFileSystem):
             return Checkpoint.load(Path(path, FILE))
         with tempfile.TemporaryDirectory() as scratch:
-            fs.copy_files(f"{path}/{FILE}", str(local := Path(scratch, FILE)), source_filesystem=files)
+            fs.copy_files(f"{path}/{FILE}", str(local := Path(scratch, FILE)), source_filesystem=filesystem)
             return Checkpoint.load(local)
 
     def clear(self) -> None:
-        files, path = self._locate()
+        filesystem, path = self._locate()
         with suppress(FileNotFoundError):
-            files.delete_dir(path)
+            filesystem.delete_dir(path)
 
-    def forget(self) -> None:
-        """`clear`, if that can be done now."""
+    def try_clear(self) -> None:
+        """`clear`, ignoring storage errors."""
         with suppress(OSError):
             self.clear()
 
-    def _sweep(self) -> None:
-        """Remove the checkpoints of runs that were cut short and not resumed for KEEP_DAYS."""
-        files, path = self._locate()
-        for run in files.get_file_info(fs.FileSelector(path, allow_not_found=True)):
+    def _remove_expired(self) -> None:
+        """Remove the checkpoints of runs that were interrupted and not resumed for KEEP_DAYS."""
+        filesystem, path = self._locate()
+        for run in filesystem.get_file_info(fs.FileSelector(path, allow_not_found=True)):
             if run.type == fs.FileType.Directory and re.fullmatch("[0-9a-f]{32}", run.base_name):
-                held = files.get_file_info(fs.FileSelector(run.path, allow_not_found=True, recursive=True))
-                ours = [file for file in held if file.is_file and file.base_name.endswith(FILE)]
-                ages = [time.time() - file.mtime.timestamp() for file in ours]
-                if ages and len(ours) == sum(file.is_file for file in held) and min(ages) > KEEP_DAYS * 86400:
+                entries = filesystem.get_file_info(
+                    fs.FileSelector(run.path, allow_not_found=True, recursive=True)
+                )
+                checkpoints = [file for file in entries if file.is_file and file.base_name.endswith(FILE)]
+                ages = [time.time() - file.mtime.timestamp() for file in checkpoints]
+                if (
+                    ages
+                    and len(checkpoints) == sum(file.is_file for file in entries)
+                    and min(ages) > KEEP_DAYS * 86400
+                ):
                     self.child(run.base_name).clear()
 
     def _locate(self) -> tuple[fs.FileSystem, str]:
-        files, root = (
+        filesystem, root = (
             fs.FileSystem.from_uri(self.root) if "://" in self.root else (fs.LocalFileSystem(), self.root)
         )
-        return files, root.rstrip("/") + self.folder
+        return filesystem, root.rstrip("/") + self.folder

@@ -1,4 +1,4 @@
-"""Joining or starting Ray, and finding out whether a run can ever be placed on it."""
+"""Connects to Ray or starts it, and checks that the cluster has the capacity for a run."""
 
 import logging
 import os
@@ -27,11 +27,13 @@ from gpan.distributed.ray_internals import is_launching_nodes, keeping_loopback,
 from gpan.distributed.resources import MAX_THREADS, Resources
 
 LAUNCH_SECONDS = 20
-"""An autoscaler that has launched nothing by then is absent or at its limit."""
+"""How long to wait for a node launch before concluding that no autoscaler can add one."""
 WAIT_SECONDS = 15 * 60
 CAPACITY_CHECK_SECONDS = 10
-RESTARTS = 3
-TOO_MANY_RESTARTS = f"Its process died {RESTARTS + 1} times: out of memory, or gpan is missing on its node."
+MAX_RESTARTS = 3
+TOO_MANY_RESTARTS = (
+    f"Its process died {MAX_RESTARTS + 1} times: out of memory, or gpan is missing on its node."
+)
 
 _RAY_SETTINGS = {
     "RAY_AIR_NEW_OUTPUT": "0",  # the newer reporter prints a banner even when told to be silent
@@ -44,7 +46,9 @@ _RAY_SETTINGS = {
 
 @dataclass(frozen=True)
 class Cluster:
-    own: bool
+    """The Ray cluster that this process is connected to."""
+
+    is_local: bool
     """Started by this process, and so unable to grow."""
 
     @property
@@ -52,38 +56,49 @@ class Cluster:
         return [node["Resources"] for node in ray.nodes() if node["Alive"]]
 
     def workers_that_fit(self, resources: Resources) -> int:
+        """How many such workers the live nodes could hold, ignoring what is in use."""
         needs = resources.bundle.items()
-        return sum(min(int(node.get(kind, 0) / n + 1e-6) for kind, n in needs) for node in self.nodes)
+        return sum(min(int(node.get(resource, 0) / n + 1e-6) for resource, n in needs) for node in self.nodes)
 
-    def provide(self, asked: Resources, progress: Progress, *, side_by_side: bool) -> Resources:
-        """`asked` with its gaps filled from the hardware, once the cluster has room for it."""
-        if asked.gpus is None:
-            asked = replace(asked, gpus=float(any(node.get("GPU") for node in self.nodes)))
-        if self.workers_that_fit(asked) < asked.workers:
-            self._await_nodes(asked, progress)
-        elif not self.own and _in_use(asked):
+    def resolve_resources(
+        self, requested: Resources, progress: Progress, *, concurrent_runs: bool
+    ) -> Resources:
+        """Fill in the CPUs and GPUs left unset, after waiting for the cluster to scale up if it must.
+
+        A single run gets as many cores as fit. With `concurrent_runs`, each worker keeps the default of one.
+        """
+        if requested.gpus is None:
+            requested = replace(requested, gpus=float(any(node.get("GPU") for node in self.nodes)))
+        if self.workers_that_fit(requested) < requested.workers:
+            self._require_capacity(requested, progress)
+        elif not self.is_local and _is_busy(requested):
             progress.say("The cluster is busy; this run starts when there is room for it.")
-        if asked.cpus is None and not side_by_side:
-            fits = (replace(asked, cpus=cpus) for cpus in range(MAX_THREADS, 0, -1))
-            return next(wide for wide in fits if self.workers_that_fit(wide) >= asked.workers)
-        return asked
+        if requested.cpus is None and not concurrent_runs:
+            candidates = (replace(requested, cpus=cpus) for cpus in range(MAX_THREADS, 0, -1))
+            return next(
+                candidate for candidate in candidates if self.workers_that_fit(candidate) >= requested.workers
+            )
+        return requested
 
-    def _await_nodes(self, asked: Resources, progress: Progress) -> None:
-        reason = "" if self.own else self._wait(asked, progress)
-        if self.workers_that_fit(asked) < asked.workers:
-            has = " and ".join(f"{sum(n.get(k, 0) for n in self.nodes):g} {k}s" for k in ("CPU", "GPU"))
+    def _require_capacity(self, requested: Resources, progress: Progress) -> None:
+        reason = "" if self.is_local else self._wait_for_autoscaler(requested, progress)
+        if self.workers_that_fit(requested) < requested.workers:
+            available = " and ".join(f"{sum(n.get(k, 0) for n in self.nodes):g} {k}s" for k in ("CPU", "GPU"))
+            where = "this machine" if self.is_local else "the cluster"
             raise InputError(
-                f"Cannot place {asked}: {'this machine' if self.own else 'the cluster'} has {has}{reason}. "
+                f"Cannot place {requested}: {where} has {available}{reason}. "
                 "Lower --workers, --cpus or --gpus."
             )
 
-    def _wait(self, asked: Resources, progress: Progress) -> str:
-        """Show the demand to the autoscaler, if there is one. Returns why waiting ended, if in vain."""
-        progress.say(f"Asking for {asked}; nodes that launch are awaited for {WAIT_SECONDS // 60} minutes.")
-        demand = placement_group([asked.bundle] * asked.workers)
+    def _wait_for_autoscaler(self, requested: Resources, progress: Progress) -> str:
+        """Request the resources and wait for nodes. Returns why it gave up, or an empty string."""
+        progress.say(
+            f"Asking for {requested}; nodes that launch are awaited for {WAIT_SECONDS // 60} minutes."
+        )
+        demand = placement_group([requested.bundle] * requested.workers)
         started = last_launch = time.monotonic()
         try:
-            while self.workers_that_fit(asked) < asked.workers:
+            while self.workers_that_fit(requested) < requested.workers:
                 if is_launching_nodes():
                     last_launch = time.monotonic()
                 if time.monotonic() - last_launch > LAUNCH_SECONDS:
@@ -101,44 +116,46 @@ class CapacityWatchdog:
 
     def __init__(self, cluster: Cluster, resources: Resources) -> None:
         self.cluster, self.resources = cluster, resources
-        self.looked = self.had_room = time.monotonic()
+        self.last_check = self.last_had_capacity = time.monotonic()
 
     def check(self) -> None:
-        if (now := time.monotonic()) - self.looked > CAPACITY_CHECK_SECONDS:
-            self.looked = now
+        if (now := time.monotonic()) - self.last_check > CAPACITY_CHECK_SECONDS:
+            self.last_check = now
             if self.cluster.workers_that_fit(self.resources) >= self.resources.workers:
-                self.had_room = now
-            elif now - self.had_room > WAIT_SECONDS:
+                self.last_had_capacity = now
+            elif now - self.last_had_capacity > WAIT_SECONDS:
                 raise TrainingError(
                     f"The cluster has lost the nodes for {self.resources}. Resume when they are back."
                 )
 
 
 def reachable_store(storage: CheckpointStore, driver: str) -> CheckpointStore | None:
-    """`storage`, if this node can use it: it is shared, or this is the node `driver`."""
+    """`storage` if this node can reach it (it is shared, or this is the `driver` node), else None."""
     return storage if storage.shared or ray.get_runtime_context().get_node_id() == driver else None
 
 
-def _in_use(asked: Resources) -> bool:
+def _is_busy(requested: Resources) -> bool:
     free = ray.available_resources()
-    return any(free.get(kind, 0) < amount * asked.workers for kind, amount in asked.bundle.items())
+    return any(
+        free.get(resource, 0) < amount * requested.workers for resource, amount in requested.bundle.items()
+    )
 
 
 @contextmanager
 def connect() -> Iterator[Cluster]:
-    """The cluster that this process is in or was submitted to, else a local one for the block."""
+    """Connect to the current or RAY_ADDRESS cluster, or else start a local one for the block."""
     address = os.environ.get("RAY_ADDRESS") or "local"
     with ExitStack() as stack:
         stack.enter_context(environment(_RAY_SETTINGS))
         if ray.is_initialized():
-            yield Cluster(own=False)
+            yield Cluster(is_local=False)
             return
         options: dict[str, Any] = {}
         if address == "local":
             options = {"include_dashboard": False, **node_address_option(LOOPBACK)}
             stack.enter_context(environment(ray_environment()))
         else:
-            _check_answers(address)
+            _check_reachable(address)
         if address == "local" or _only_on_loopback(address):
             stack.enter_context(keeping_loopback())
         real_home = {"HOME": os.environ[USER_HOME]} if USER_HOME in os.environ else {}
@@ -154,19 +171,19 @@ def connect() -> Iterator[Cluster]:
         except ConnectionError as error:
             raise _no_cluster(address) from error
         os.environ.update(real_home)  # for cloud credentials
-        yield Cluster(own=address == "local")
+        yield Cluster(is_local=address == "local")
 
 
-def _check_answers(address: str) -> None:
-    """Ray itself would keep trying for a quarter of an hour."""
+def _check_reachable(address: str) -> None:
+    """Fail at once if nothing listens at `address`; Ray itself would retry for 15 minutes."""
     if address.startswith("http"):
         raise InputError(
             "RAY_ADDRESS names a job server. Submit a job to it, or move it to RAY_API_SERVER_ADDRESS."
         )
     try:
-        place = urlsplit(address if "://" in address else f"//{address}")
-        if place.port:  # `auto` has none
-            socket.create_connection((place.hostname, place.port), timeout=10).close()
+        endpoint = urlsplit(address if "://" in address else f"//{address}")
+        if endpoint.port:  # `auto` has none
+            socket.create_connection((endpoint.hostname, endpoint.port), timeout=10).close()
     except (OSError, ValueError) as error:
         raise _no_cluster(address) from error
 
@@ -176,14 +193,16 @@ def _only_on_loopback(address: str) -> bool:
     if host not in (LOOPBACK, "localhost"):
         return False
     listening = [c.laddr for c in psutil.net_connections() if c.status == psutil.CONN_LISTEN]
-    return any(place and str(place[1]) == port and place[0].endswith(LOOPBACK) for place in listening)
+    return any(
+        endpoint and str(endpoint[1]) == port and endpoint[0].endswith(LOOPBACK) for endpoint in listening
+    )
 
 
 def _no_cluster(address: str) -> InputError:
     return InputError(redacted(f"No Ray cluster answers at RAY_ADDRESS={address}. Start it, or unset that."))
 
 
-def ship_by_value(model_class: type) -> None:
+def pickle_by_value(model_class: type) -> None:
     """Have Ray send a user's model code to the workers, which can import only installed packages."""
     source = source_of(model_class)
     if source and source != PACKAGE.resolve() and "site-packages" not in source.parts:

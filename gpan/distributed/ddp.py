@@ -1,4 +1,4 @@
-"""`fit` on Ray Train workers, seen from outside as the same stream of checkpoints."""
+"""Runs `fit` on Ray Train DDP workers, and yields the same checkpoints as a single-process `fit`."""
 
 import pickle
 import tempfile
@@ -23,7 +23,7 @@ from gpan.core.distributed_context import DistributedContext
 from gpan.core.errors import TrainingError
 from gpan.core.trainer import OnStep
 from gpan.distributed.checkpoint_channel import CheckpointChannel
-from gpan.distributed.cluster import RESTARTS, ship_by_value
+from gpan.distributed.cluster import MAX_RESTARTS, pickle_by_value
 from gpan.distributed.plan import TrainingPlan
 from gpan.distributed.ray_internals import release_orphaned_workers
 from gpan.distributed.rendezvous import process_group
@@ -35,47 +35,52 @@ STOP_SECONDS = 30
 def fit_on_workers(
     plan: TrainingPlan, resume: Checkpoint | None, on_step: OnStep | None
 ) -> Generator[Checkpoint]:
-    """Workers wait after each epoch until the next is asked for, so closing this stops them at once."""
-    ship_by_value(plan.model_class)
-    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+    """Train on DDP workers, and yield each epoch's checkpoint.
+
+    Workers pause after an epoch until the next is requested, so closing the generator stops them at once.
+    """
+    pickle_by_value(plan.model_class)
+    this_node = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
     start = pickle.dumps(resume) if resume else None
-    channel: Any = ray.remote(CheckpointChannel).options(num_cpus=0, scheduling_strategy=here).remote(start)
+    channel: Any = (
+        ray.remote(CheckpointChannel).options(num_cpus=0, scheduling_strategy=this_node).remote(start)
+    )
     ended: Future[None] = Future()
     # The plan holds the data, and reaches the workers through the object store.
-    thread = threading.Thread(target=_launch, args=(plan, channel, ended), daemon=True)
+    thread = threading.Thread(target=_run_torch_trainer, args=(plan, channel, ended), daemon=True)
     thread.start()
-    stops_soon = False
+    between_epochs = False
     try:
         while True:
-            was_over = ended.done()
-            letter, steps = ray.get(channel.read.remote(POLL_SECONDS))
+            had_ended = ended.done()
+            message, steps = ray.get(channel.read.remote(POLL_SECONDS))
             if not steps[1]:  # no worker has begun
                 release_orphaned_workers()
             elif on_step:
                 on_step(*steps)
-            if isinstance(letter, Exception):
-                raise letter
-            if letter:
-                checkpoint: Checkpoint = pickle.loads(letter)
-                stops_soon = True
+            if isinstance(message, Exception):
+                raise message
+            if message:
+                checkpoint: Checkpoint = pickle.loads(message)
+                between_epochs = True
                 yield checkpoint
                 if checkpoint.history.finished:
                     return
-                stops_soon = False
+                between_epochs = False
                 channel.resume_training.remote()
-            elif was_over:
+            elif had_ended:
                 raise TrainingError(f"The workers failed: {ended.exception()}")
     finally:
         ray.kill(channel)
-        thread.join(STOP_SECONDS if stops_soon else 0)
+        thread.join(STOP_SECONDS if between_epochs else 0)
 
 
-def _launch(plan: TrainingPlan, channel: Any, ended: Future[None]) -> None:
+def _run_torch_trainer(plan: TrainingPlan, channel: Any, ended: Future[None]) -> None:
     resources = plan.resources
     try:
         with tempfile.TemporaryDirectory(prefix="gpan-train-", ignore_cleanup_errors=True) as scratch:
             TorchTrainer(
-                partial(_work, [ray.put(plan)], channel),
+                partial(_worker_loop, [ray.put(plan)], channel),
                 torch_config=process_group(bool(resources.gpus), Path(scratch)),
                 scaling_config=ray.train.ScalingConfig(
                     num_workers=resources.workers,
@@ -86,7 +91,7 @@ def _launch(plan: TrainingPlan, channel: Any, ended: Future[None]) -> None:
                     name=uuid.uuid4().hex,
                     storage_path=scratch,
                     failure_config=ray.train.FailureConfig(  # type: ignore[call-arg]
-                        max_failures=RESTARTS, controller_failure_limit=RESTARTS
+                        max_failures=MAX_RESTARTS, controller_failure_limit=MAX_RESTARTS
                     ),
                 ),
             ).fit()
@@ -95,33 +100,35 @@ def _launch(plan: TrainingPlan, channel: Any, ended: Future[None]) -> None:
         ended.set_exception(error)
 
 
-def _work(boxed_plan: list[Any], channel: Any) -> None:
+def _worker_loop(plan_ref: list[Any], channel: Any) -> None:
+    """One DDP worker's training. `plan_ref` is a list of one ObjectRef, which Ray leaves unresolved."""
     context = ray.train.get_context()
     ddp = DistributedContext(context.get_world_rank(), context.get_world_size(), get_device())
     try:
         resume = ray.get(channel.latest.remote())
     except RayActorError:
         return
-    plan: TrainingPlan = ray.get(boxed_plan[0])
-    leads, counted = ddp.rank == 0, 0.0
+    plan: TrainingPlan = ray.get(plan_ref[0])
+    is_rank_zero, last_report = ddp.rank == 0, 0.0
 
-    def count(done: int, total: int) -> None:
-        nonlocal counted
-        if leads and (time.monotonic() - counted > POLL_SECONDS or done == total):
-            counted = time.monotonic()
-            channel.count.remote(done, total)
+    def report_steps(done: int, total: int) -> None:
+        nonlocal last_report
+        if is_rank_zero and (time.monotonic() - last_report > POLL_SECONDS or done == total):
+            last_report = time.monotonic()
+            channel.report_steps.remote(done, total)
 
     try:
-        for checkpoint in plan.fit(ddp, pickle.loads(resume) if resume else None, count):
-            stop = leads and not _hand_over(channel, checkpoint)
+        for checkpoint in plan.fit(ddp, pickle.loads(resume) if resume else None, report_steps):
+            stop = is_rank_zero and not _send_checkpoint(channel, checkpoint)
             if ddp.sum_(torch.tensor(int(stop), device=ddp.device)):
                 return
     except TrainingError as error:
         ray.get(channel.fail.remote(error))
-        raise  # the others may be waiting for this worker; the restart that follows finds no mailbox
+        raise  # the others may be waiting for this worker; the restart that follows finds the channel gone
 
 
-def _hand_over(channel: Any, checkpoint: Checkpoint) -> bool:
+def _send_checkpoint(channel: Any, checkpoint: Checkpoint) -> bool:
+    """Send a checkpoint to the driver and wait. Returns False if the driver has closed the channel."""
     try:
         ray.get(channel.send.remote(pickle.dumps(checkpoint)))
     except RayActorError:

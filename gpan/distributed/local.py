@@ -66,5 +66,5 @@ def _socket_folder() -> str:
         raise InputError(
             f"RAY_TMPDIR is too long for Ray's sockets. Give a path of at most {LONGEST_TMPDIR} bytes."
         )
-    usual = tempfile.gettempdir()
-    return chosen or (usual if len(os.fsencode(usual)) <= LONGEST_TMPDIR else "/tmp")
+    default = tempfile.gettempdir()
+    return chosen or (default if len(os.fsencode(default)) <= LONGEST_TMPDIR else "/tmp")

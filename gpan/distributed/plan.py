@@ -17,23 +17,25 @@ from gpan.core.model import Model
 from gpan.core.trainer import OnStep, build_model, fit
 from gpan.distributed.resources import Resources
 
-TABLE_COPIES = 6
-"""Of an embedding table in training: its weights, Adam's two moments, the best epoch's, and two to score."""
+EMBEDDING_COPIES = 6
+"""Copies of a table in training: the weights, Adam's two moments, the best epoch's, and two for scoring."""
 
 
 @dataclass(frozen=True)
 class TrainingPlan:
+    """Everything that one training needs: model class, config, data and resources. It is sent to workers."""
+
     model_class: type[Model[Any]]
     config: RunConfig
     data: Dataset[Any]
     metric: str
     resources: Resources
     on_workers: bool
-    """Whether Ray Train runs it, and not the calling process."""
+    """Whether it runs on Ray Train workers instead of in the calling process."""
     initial: dict[str, Tensor] | None = None
     """Weights to start from, in place of random ones."""
     only: Tensor | None = None
-    """The training examples that an update learns from."""
+    """Indices of the training examples to use; None means all. An update sets it."""
 
     def __post_init__(self) -> None:
         assert self.data.test is None, "training never sees the test part"
@@ -41,11 +43,10 @@ class TrainingPlan:
     def check_memory(self) -> None:
         """Refuse a model whose embedding tables cannot be trained in this process's memory."""
         dim, ids = getattr(self.config.model, "dim", 0), sum(map(len, self.data.vocabularies.values()))
-        if (needed := TABLE_COPIES * 4 * dim * ids) > (limit := memory_limit()):
+        if (needed := EMBEDDING_COPIES * 4 * dim * ids) > (limit := memory_limit()):
             raise InputError(
                 f"Training {ids:,} embeddings with model.dim={dim} takes about {needed / 2**30:,.1f} GiB, "
-                "and "
-                f"this process may use {limit / 2**30:,.1f}. Lower model.dim, or give it more memory."
+                f"and this process may use {limit / 2**30:,.1f}. Lower model.dim, or give it more memory."
             )
 
     def model(self) -> Model[Any]:

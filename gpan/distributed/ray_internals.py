@@ -55,7 +55,9 @@ def release_orphaned_workers() -> None:
     long as the job, and the run that should go on waits for ever.
     """
     dead = state.actors(job_id=ray.get_runtime_context().worker.current_job_id, actor_state_name="DEAD")
-    controllers = {number for number, actor in dead.items() if actor["ActorClassName"] == "TrainController"}
+    controllers = {
+        actor_id for actor_id, actor in dead.items() if actor["ActorClassName"] == "TrainController"
+    }
     if not controllers:
         return
     for entry in state.state._connect_and_get_accessor().get_placement_group_table():

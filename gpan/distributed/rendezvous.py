@@ -14,28 +14,34 @@ from gpan.core.environment import LOOPBACK
 
 
 def process_group(gpus: bool, scratch: Path) -> TorchConfig:
-    """On a loopback Ray they meet in a file: torch's own store listens on every interface and asks DNS."""
+    """The process group's config.
+
+    A loopback-only Ray uses a file store, since torch's TCP store listens on every interface and queries DNS.
+    """
     if gpus:
         return TorchConfig(backend="nccl")
-    alone = [node["NodeManagerAddress"] for node in ray.nodes() if node["Alive"]] == [LOOPBACK]
-    return _ThroughFile(backend="gloo", folder=scratch) if alone else TorchConfig(backend="gloo")
+    loopback_only = [node["NodeManagerAddress"] for node in ray.nodes() if node["Alive"]] == [LOOPBACK]
+    return _FileStoreConfig(backend="gloo", folder=scratch) if loopback_only else TorchConfig(backend="gloo")
 
 
-class _FileBackend(Backend):
+class _FileStoreBackend(Backend):
     def on_start(self, worker_group: Any, backend_config: Any) -> None:
-        meeting, size = (backend_config.folder / uuid.uuid4().hex).as_uri(), len(worker_group)
-        joining = (worker_group.execute_single_async(r, _join, meeting, r, size) for r in range(size))
-        ray.get(list(joining))
+        init_method, world_size = (backend_config.folder / uuid.uuid4().hex).as_uri(), len(worker_group)
+        pending = (
+            worker_group.execute_single_async(r, _init_process_group, init_method, r, world_size)
+            for r in range(world_size)
+        )
+        ray.get(list(pending))
 
 
 @dataclass
-class _ThroughFile(TorchConfig):
+class _FileStoreConfig(TorchConfig):
     folder: Path = Path()
 
     @property
     def backend_cls(self) -> type[Backend]:
-        return _FileBackend
+        return _FileStoreBackend
 
 
-def _join(meeting: str, rank: int, size: int) -> None:
-    dist.init_process_group("gloo", meeting, rank=rank, world_size=size)
+def _init_process_group(init_method: str, rank: int, world_size: int) -> None:
+    dist.init_process_group("gloo", init_method, rank=rank, world_size=world_size)

@@ -1,4 +1,4 @@
-"""What one run asks of the hardware."""
+"""The CPUs, GPUs and workers that a run requests."""
 
 import math
 from dataclasses import dataclass
@@ -39,15 +39,17 @@ class Resources:
 
     @property
     def bundle(self) -> dict[str, float]:
-        """One worker's needs, as Ray spells them."""
+        """One worker's resources, as a Ray placement group bundle."""
         return {"CPU": self.cpus or 1} | ({"GPU": self.gpus} if self.gpus else {})
 
     def __str__(self) -> str:
-        each = " and ".join(f"{amount:g} {kind}{'s' * (amount > 1)}" for kind, amount in self.bundle.items())
+        each = " and ".join(
+            f"{amount:g} {resource}{'s' * (amount > 1)}" for resource, amount in self.bundle.items()
+        )
         return f"1 worker with {each}" if self.workers == 1 else f"{self.workers} workers with {each} each"
 
 
 def free_cores() -> int:
-    """Cores that this process may use and nobody is using: threads that fight for one are ruinous."""
+    """The number of idle cores that this process may use. Oversubscribed threads slow training badly."""
     idle = psutil.cpu_count() * (1 - psutil.cpu_percent(interval=0.3) / 100)  # type: ignore[operator]
     return max(1, min(int(joblib.cpu_count(only_physical_cores=True)), round(idle), MAX_THREADS))

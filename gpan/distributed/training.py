@@ -15,7 +15,7 @@ from gpan.distributed.plan import TrainingPlan
 def run_epochs(
     plan: TrainingPlan, storage: CheckpointStore | None, on_step: OnStep | None = None
 ) -> Generator[Checkpoint]:
-    """Each epoch's checkpoint, saved before it is yielded. A run that `storage` holds goes on from there."""
+    """Yield each epoch's checkpoint after saving it. Resumes from the one in `storage`, if there is one."""
     resume = storage.load() if storage else None
     if resume and resume.history.finished:
         yield resume

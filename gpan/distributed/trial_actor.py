@@ -1,4 +1,4 @@
-"""One trial as Ray Tune runs it, an epoch a step, and the messages between it and the driver."""
+"""The Ray Tune Trainable that runs a trial, one epoch per step, and its messages to and from the driver."""
 
 import base64
 from collections.abc import Generator, Sequence
@@ -25,18 +25,23 @@ from gpan.distributed.training import run_epochs
 
 @dataclass(frozen=True)
 class TrialSpec:
+    """What one trial trains."""
+
     name: str
     """Unique among its siblings. It also names the trial's checkpoint."""
     model_class: type[Model[Any]]
     config: RunConfig
     dataset: int = 0
-    """Its place among the shared datasets. If that one has a test split, it is scored at the end."""
+    """Its index among the shared datasets. If that one has a test split, it is scored at the end."""
 
 
 @dataclass(frozen=True)
 class EpochReport:
+    """What a trial sends to the driver after each epoch."""
+
     history: History
-    tested: Evaluation | None = None
+    test_evaluation: Evaluation | None = None
+    """Only in the last report, and only if the dataset has a test split."""
 
 
 @dataclass(frozen=True)
@@ -51,12 +56,12 @@ class TrialContext:
     driver_node: str
 
 
-def to_text(message: object) -> str:
+def encode_message(message: object) -> str:
     """Serialise a message between our own processes. Tune's configs and results must be plain JSON."""
     return base64.b64encode(cloudpickle.dumps(message)).decode()
 
 
-def from_text(text: str) -> Any:
+def decode_message(text: str) -> Any:
     return cloudpickle.loads(base64.b64decode(text))
 
 
@@ -73,9 +78,9 @@ class TrialActor(tune.Trainable):
         return True
 
     def step(self) -> dict[str, Any]:
-        """Run an epoch. A trial's own failure is a result: Tune's retries are kept for actors that die."""
+        """Run an epoch. An error is returned as a result, so that Tune retries only actors that die."""
         try:
-            return {"report": to_text(next(self._reports))}
+            return {"report": encode_message(next(self._reports))}
         except Exception as error:
             return {"failure": describe_error(error)}
 
@@ -83,7 +88,7 @@ class TrialActor(tune.Trainable):
         self._reports.close()
 
     def _run(self, config: dict[str, Any]) -> Generator[EpochReport]:
-        spec, shared = cast(TrialSpec, from_text(config["spec"])), self._shared
+        spec, shared = cast(TrialSpec, decode_message(config["spec"])), self._shared
         data, resources = self._dataset(spec.dataset), shared.resources
         plan = TrainingPlan(
             spec.model_class,

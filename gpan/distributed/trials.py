@@ -1,4 +1,4 @@
-"""Runs many trainings side by side on Ray Tune. Searches and studies both go through `run_trials`."""
+"""Runs many trainings concurrently on Ray Tune. Searches and studies both go through `run_trials`."""
 
 import logging
 import tempfile
@@ -13,10 +13,23 @@ from ray.tune.search import Searcher
 
 from gpan.core.dataset import Dataset
 from gpan.distributed.checkpoint_store import CheckpointStore
-from gpan.distributed.cluster import RESTARTS, TOO_MANY_RESTARTS, CapacityWatchdog, Cluster, ship_by_value
+from gpan.distributed.cluster import (
+    MAX_RESTARTS,
+    TOO_MANY_RESTARTS,
+    CapacityWatchdog,
+    Cluster,
+    pickle_by_value,
+)
 from gpan.distributed.ray_internals import actor_cleanup
 from gpan.distributed.resources import Resources
-from gpan.distributed.trial_actor import EpochReport, TrialActor, TrialContext, TrialSpec, from_text, to_text
+from gpan.distributed.trial_actor import (
+    EpochReport,
+    TrialActor,
+    TrialContext,
+    TrialSpec,
+    decode_message,
+    encode_message,
+)
 
 
 class TrialSource(Protocol):
@@ -35,20 +48,20 @@ def run_trials(
     source: TrialSource,
     datasets: Sequence[Dataset[Any]],
     *,
-    at_most: int,
-    at_once: int,
+    max_trials: int,
+    max_concurrent: int,
     metric: str,
     checkpoints: CheckpointStore,
     cluster: Cluster,
     resources: Resources,
 ) -> None:
-    """Run up to `at_most` of the source's trials, each on `resources`. One that is killed resumes."""
-    if not at_most:
+    """Run up to `max_trials` of the source's trials, each on `resources`. A killed trial is resumed."""
+    if not max_trials:
         return
     searcher = _SourceSearcher(source)
     scheduler = _SourceScheduler(searcher)
     # A trial that only starts workers must hold no CPU, or it could take the one that they wait for.
-    needs = {"memory": 1e6} if resources.workers > 1 else resources.bundle
+    bundle = {"memory": 1e6} if resources.workers > 1 else resources.bundle
     node = ray.get_runtime_context().get_node_id()
     shared = TrialContext([ray.put(data) for data in datasets], metric, resources, checkpoints, node)
     actor = tune.with_parameters(TrialActor, shared=shared)
@@ -57,20 +70,20 @@ def run_trials(
         with tempfile.TemporaryDirectory(prefix="gpan-tune-") as scratch, warnings.catch_warnings():
             warnings.filterwarnings("ignore", module="ray")
             tune.Tuner(
-                tune.with_resources(actor, tune.PlacementGroupFactory([needs])),
+                tune.with_resources(actor, tune.PlacementGroupFactory([bundle])),
                 tune_config=tune.TuneConfig(
                     search_alg=searcher,
                     scheduler=scheduler,
-                    num_samples=at_most,
-                    max_concurrent_trials=at_once,
+                    num_samples=max_trials,
+                    max_concurrent_trials=max_concurrent,
                     reuse_actors=True,
                     trial_dirname_creator=lambda trial: trial.trial_id,
                 ),
                 run_config=tune.RunConfig(
                     storage_path=scratch,
                     verbose=0,
-                    callbacks=[_WatchCapacity(CapacityWatchdog(cluster, resources))],
-                    failure_config=tune.FailureConfig(max_failures=RESTARTS),
+                    callbacks=[_CapacityCallback(CapacityWatchdog(cluster, resources))],
+                    failure_config=tune.FailureConfig(max_failures=MAX_RESTARTS),
                     checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
                 ),
             ).fit()
@@ -79,6 +92,8 @@ def run_trials(
 
 
 class _SourceSearcher(Searcher):
+    """Adapts a TrialSource to Tune's Searcher: hands out its trials, and reports their results to it."""
+
     def __init__(self, source: TrialSource) -> None:
         super().__init__()
         self.source = source
@@ -88,15 +103,16 @@ class _SourceSearcher(Searcher):
         if not (spec := self.source.next_trial()):
             return Searcher.FINISHED
         self.running[trial_id] = spec
-        ship_by_value(spec.model_class)
-        return {"spec": to_text(spec)}
+        pickle_by_value(spec.model_class)
+        return {"spec": encode_message(spec)}
 
     def should_continue(self, trial_id: str, result: dict[str, Any]) -> bool:
         spec = self.running.pop(trial_id)
         if "failure" in result:
             self.source.on_failure(spec, result["failure"])
         elif (
-            self.source.on_epoch(spec, report := from_text(result["report"])) and not report.history.finished
+            self.source.on_epoch(spec, report := decode_message(result["report"]))
+            and not report.history.finished
         ):
             self.running[trial_id] = spec
         return trial_id in self.running
@@ -115,6 +131,8 @@ class _SourceSearcher(Searcher):
 
 
 class _SourceScheduler(FIFOScheduler):
+    """Stops a trial when the TrialSource says so."""
+
     def __init__(self, searcher: _SourceSearcher) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.searcher = searcher
@@ -130,7 +148,7 @@ class _SourceScheduler(FIFOScheduler):
         return {}
 
 
-class _WatchCapacity(tune.Callback):
+class _CapacityCallback(tune.Callback):
     def __init__(self, watchdog: CapacityWatchdog) -> None:
         self.watchdog = watchdog
 

@@ -1,4 +1,4 @@
-"""A file of sessions or users -> a file of recommendations, a batch at a time."""
+"""Batch inference: reads a file of sessions or users, and writes a file of recommendations."""
 
 import csv
 import re
@@ -37,24 +37,24 @@ def recommend_file(
 ) -> int:
     """Write the best `k` items for each session or user in `input`, and return the number of rows.
 
-    `on_progress` gets the queries done and their total. `output` appears whole or not at all.
+    `on_progress` gets the queries done and their total. `output` is written atomically.
     """
-    kind = Path(shown(output)).suffix.lower()
-    if kind not in FORMATS or Path(output).is_dir():
+    suffix = Path(shown(output)).suffix.lower()
+    if suffix not in FORMATS or Path(output).is_dir():
         raise InputError(
             f"The output {shown(output)} must be a file whose name ends in one of {', '.join(FORMATS)}."
         )
-    _refuse_overwriting(input, output)
-    # Every batch uses the filters again, and an iterator would be spent after the first.
+    _check_output_outside_input(input, output)
+    # Every batch uses the filters again, and an iterator would be exhausted after the first.
     allow, exclude = (list(ids) if isinstance(ids, Iterator) else ids for ids in (allow, exclude))
     recommender.recommend([], k, allow=allow, exclude=exclude)  # refuses bad arguments before a long read
     queries = recommender.read_queries(input, columns, on_note)
     total = len(queries.owners)
-    step = max(1, min(BATCH_QUERIES, BATCH_ROWS // min(k, len(recommender.vocabularies["items"]))))
+    batch_size = max(1, min(BATCH_QUERIES, BATCH_ROWS // min(k, len(recommender.vocabularies["items"]))))
 
     def batches() -> Iterator[pd.DataFrame]:
-        for start in range(0, total, step):
-            rows = slice(start, start + step)
+        for start in range(0, total, batch_size):
+            rows = slice(start, start + batch_size)
             yield recommender.recommend_for(
                 queries, rows, k, exclude_seen=exclude_seen, allow=allow, exclude=exclude
             )
@@ -63,17 +63,17 @@ def recommend_file(
 
     try:
         with uploading(str(output)) if is_url(output) else replacing(Path(output)) as scratch:
-            return _write(batches(), scratch, kind)
+            return _write(batches(), scratch, suffix)
     except OSError as error:
         raise InputError(f"Cannot write {shown(output)}: {error.strerror or error}.") from error
 
 
-def _refuse_overwriting(input: str, output: Location) -> None:
-    """The output must not be the input, lie in its folder or match its glob."""
+def _check_output_outside_input(input: str, output: Location) -> None:
+    """Refuse an output that is the input, lies in its folder or matches its glob."""
     with reaching(output, "write to"):
         source, target = (
-            shown(at).rstrip("/") if is_url(at) else str(Path(at).expanduser().resolve())
-            for at in (input, output)
+            shown(location).rstrip("/") if is_url(location) else str(Path(location).expanduser().resolve())
+            for location in (input, output)
         )
     pattern = glob_translate(source) if not Path(source).exists() else re.escape(source)
     if any(
@@ -84,26 +84,35 @@ def _refuse_overwriting(input: str, output: Location) -> None:
         )
 
 
-def _write(batches: Iterator[pd.DataFrame], path: Path, kind: str) -> int:
+def _write(batches: Iterator[pd.DataFrame], path: Path, suffix: str) -> int:
     rows, writer = 0, None
     with path.open("wb") as file:
         try:
             for number, batch in enumerate(batches):
                 rows += len(batch)
-                if kind == ".parquet":
+                if suffix == ".parquet":
                     table = pa.Table.from_pandas(batch, preserve_index=False)
                     writer = writer or parquet.ParquetWriter(file, table.schema)
                     writer.write_table(table)
-                elif kind == ".jsonl" and len(batch):
+                elif suffix == ".jsonl" and len(batch):
                     file.write(batch.to_json(orient="records", lines=True, force_ascii=False).encode())
-                elif kind != ".jsonl":
-                    safe = batch.assign(**{name: _inert(batch[name]) for name in (batch.columns[0], "item")})
-                    mark = "\t" if kind == ".tsv" else ","
+                elif suffix != ".jsonl":
+                    escaped = batch.assign(
+                        **{name: _escape_formulas(batch[name]) for name in (batch.columns[0], "item")}
+                    )
+                    separator = "\t" if suffix == ".tsv" else ","
                     # A lone carriage return ends a row for most readers, and the writer would not quote it.
-                    breaks = any(safe[name].str.contains("\r").any() for name in (batch.columns[0], "item"))
-                    quoting: Any = csv.QUOTE_NONNUMERIC if breaks else csv.QUOTE_MINIMAL
-                    safe.to_csv(
-                        file, sep=mark, index=False, header=not number, float_format="%.9g", quoting=quoting
+                    has_carriage_return = any(
+                        escaped[name].str.contains("\r").any() for name in (batch.columns[0], "item")
+                    )
+                    quoting: Any = csv.QUOTE_NONNUMERIC if has_carriage_return else csv.QUOTE_MINIMAL
+                    escaped.to_csv(
+                        file,
+                        sep=separator,
+                        index=False,
+                        header=not number,
+                        float_format="%.9g",
+                        quoting=quoting,
                     )
         finally:
             if writer:
@@ -111,6 +120,6 @@ def _write(batches: Iterator[pd.DataFrame], path: Path, kind: str) -> int:
     return rows
 
 
-def _inert(ids: "pd.Series[str]") -> "pd.Series[str]":
-    """An apostrophe before whatever a spreadsheet would run. A negative whole number is no formula."""
+def _escape_formulas(ids: "pd.Series[str]") -> "pd.Series[str]":
+    """Put an apostrophe before ids that a spreadsheet would run as formulas. Negative integers are safe."""
     return ids.mask(ids.str.match(r"[\x00-\x20]*[=+\-@]") & ~ids.str.fullmatch(r"-\d+"), "'" + ids)

@@ -1,4 +1,4 @@
-"""REF -> a saved model: a folder, an MLflow run id, runs:/ID/PATH, or models:/NAME@ALIAS."""
+"""Loads a saved model from a folder, a URL, an MLflow run id, runs:/ID/PATH or models:/NAME@ALIAS."""
 
 import re
 import tempfile
@@ -10,17 +10,20 @@ from gpan.recommender.folder import MANIFEST, file_names
 from gpan.recommender.mlflow_layout import SAVED
 
 
-def load_recommender(ref: str | Path, *, patient: bool = False) -> Recommender:
-    """A run is `patient`: it waits for a store that is down as long as its own writes do."""
+def load_recommender(ref: str | Path, *, wait_for_store: bool = False) -> Recommender:
+    """Load the model that `ref` names.
+
+    With `wait_for_store`, an MLflow outage is retried for as long as a run's writes are, not a few seconds.
+    """
     folder = Path(ref).expanduser()
     if re.fullmatch(r"runs:/\w+/.+|models:/[^/@]+[/@][^/@]+", str(ref)):
-        return _from_mlflow(str(ref), patient)
+        return _from_mlflow(str(ref), wait_for_store)
     if "://" in str(ref):
         return _from_url(str(ref))
     if folder.exists():
         return Recommender.load(folder / SAVED if (folder / "MLmodel").exists() else folder)
     if re.fullmatch("[0-9a-f]{32}", str(ref)):
-        return _from_mlflow(str(ref), patient)
+        return _from_mlflow(str(ref), wait_for_store)
     raise InputError(
         f"No model at {str(ref)!r}. Give a saved folder, an MLflow run id, or models:/NAME@champion."
     )
@@ -38,7 +41,7 @@ def _from_url(url: str) -> Recommender:
             raise InputError(str(error).replace(scratch, url)) from None
 
 
-def _from_mlflow(ref: str, patient: bool) -> Recommender:
+def _from_mlflow(ref: str, wait_for_store: bool) -> Recommender:
     from gpan.tracking.models import download_model  # a folder opens without importing MLflow
 
-    return download_model(ref, patient)
+    return download_model(ref, wait_for_store)

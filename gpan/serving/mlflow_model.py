@@ -17,7 +17,7 @@ MAX_ROWS = 1_000_000
 
 
 class MLflowRecommender:
-    """One row a query; the parameters are those of `Recommender.recommend`."""
+    """MLflow's pyfunc wrapper: a request has a query in each row, and `Recommender.recommend`'s params."""
 
     def __init__(self, recommender: Recommender) -> None:
         self.recommender = recommender

@@ -18,24 +18,25 @@ class ChildRuns:
         for run in children:
             if run.outcome is None:  # its process died
                 run.end("interrupted")
-        self.found = [run for run in children if run.found.data.tags[ROLE] == role]
-        """Those from before, oldest first. MLflow is all that a search or a study resumes from."""
+        self.existing = [run for run in children if run.snapshot.data.tags[ROLE] == role]
+        """The children from earlier attempts, oldest first. A search or a study resumes from these."""
 
     def __getitem__(self, key: str) -> Run:
         return self._runs[key]
 
-    def adopt(self, key: str, run: Run) -> None:
-        """Let `key` stand for a run that was found, so that `begin` reopens it."""
+    def attach(self, key: str, run: Run) -> None:
+        """Register an existing run under `key`, so that `begin` reopens it."""
         self._runs[key] = run
 
     def begin(
         self, key: str, tags: Mapping[str, str], params: Mapping[str, object], report: DataReport
     ) -> None:
+        """Create or reopen the run under `key`, and log its params and dataset."""
         if run := self._runs.get(key):
             run.reopen()
         else:
-            own = {PARENT: self.parent.id, "data.fingerprint": report.fingerprint}
-            run = self._runs[key] = self.parent.store.start(key, self.role, {**tags, **own})
+            parent_tags = {PARENT: self.parent.id, "data.fingerprint": report.fingerprint}
+            run = self._runs[key] = self.parent.store.start(key, self.role, {**tags, **parent_tags})
         self._open.add(key)
         run.log(params=params)
         run.log_dataset(report)
@@ -44,15 +45,15 @@ class ChildRuns:
         self._runs[key].log_epochs(history.epochs)
 
     def end(
-        self, key: str, outcome: str, error: str = "", *, then: Callable[[], object] | None = None
+        self, key: str, outcome: str, error: str = "", *, on_stored: Callable[[], object] | None = None
     ) -> None:
-        """`then` is called once the store has all of the run, and so may delete its checkpoint."""
+        """End a run. `on_stored` is called once its writes have succeeded, and may delete its checkpoint."""
         self._open.remove(key)
         self._runs[key].end(outcome, error)
-        if then:
-            self.parent.store.submit_if_healthy(then)
+        if on_stored:
+            self.parent.store.submit_if_healthy(on_stored)
 
     def close(self) -> None:
-        """End the runs that are under way as interrupted. They go on when the parent does."""
+        """End the open runs as interrupted. They resume when the parent does."""
         for key in list(self._open):
             self.end(key, "interrupted")

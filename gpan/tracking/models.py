@@ -24,14 +24,14 @@ from gpan.core.redaction import redacted
 from gpan.core.version import PACKAGE
 from gpan.recommender import Recommender
 from gpan.recommender.mlflow_layout import EVERYTHING, SAVED
-from gpan.tracking.retries import BRIEF_SECONDS, OUTAGE_SECONDS, is_transient, retrying
+from gpan.tracking.retries import INTERACTIVE_RETRY_SECONDS, OUTAGE_SECONDS, is_transient, retrying
 from gpan.tracking.settings import mlflow_settings, tracking_uri
 from gpan.tracking.store import Run, new_client, open_client
 
 LOADER = "gpan.serving.mlflow_model"
 """Every logged model names this module, so it can never move."""
 ARTIFACT = "model"
-"""A run's MLflow model."""
+"""The artifact path of a run's MLflow model."""
 
 MODEL = "gpan.model"
 """The tag of a run or a registered version that holds its model's `runs:/` address."""
@@ -40,6 +40,7 @@ REQUIREMENTS = ("filelock", "mlflow", "numpy", "pandas", "safetensors", "scipy",
 
 
 def save_mlflow_model(recommender: Recommender, folder: Path) -> None:
+    """Write `recommender` to `folder` as an MLflow pyfunc model, with the code that serves it."""
     task = recommender.model.task
     outputs = {"query": "long", "rank": "long", "item": "string", "score": "double", "fallback": "boolean"}
     params = [ParamSpec("k", "long", 20), ParamSpec("exclude_seen", "boolean", task.exclude_seen)]
@@ -48,10 +49,9 @@ def save_mlflow_model(recommender: Recommender, folder: Path) -> None:
         ParamSpec("exclude", "string", [], shape=(-1,)),
     ]
     signature = ModelSignature(
-        Schema(
-            [ColSpec(AnyType(), "query")]
-        ),  # MLflow would refuse an id that is a number where it expects text
-        Schema([ColSpec(kind, name) for name, kind in outputs.items()]),
+        # AnyType, since MLflow would refuse a numeric id in a string column.
+        Schema([ColSpec(AnyType(), "query")]),
+        Schema([ColSpec(dtype, name) for name, dtype in outputs.items()]),
         ParamSchema(params),
     )
     with tempfile.TemporaryDirectory() as scratch:
@@ -62,7 +62,7 @@ def save_mlflow_model(recommender: Recommender, folder: Path) -> None:
             str(folder),
             loader_module=LOADER,
             data_path=str(saved),
-            code_paths=[str(code), *_own_code(type(recommender.model), Path(scratch))],
+            code_paths=[str(code), *_copy_custom_code(type(recommender.model), Path(scratch))],
             signature=signature,
             input_example=pd.DataFrame({"query": task.example_queries(recommender.vocabularies, 2)}),
             pip_requirements=[f"{name}=={metadata.version(name).split('+')[0]}" for name in REQUIREMENTS],
@@ -71,15 +71,15 @@ def save_mlflow_model(recommender: Recommender, folder: Path) -> None:
 
 def local_artifact(run: Run, name: str) -> Path | None:
     """An artifact's path, if the store keeps it on this machine's disk."""
-    uri = urlparse(run.found.info.artifact_uri)
+    uri = urlparse(run.snapshot.info.artifact_uri)
     return Path(url2pathname(uri.path), name) if uri.scheme in ("file", "") else None
 
 
 def log_model(run: Run, recommender: Recommender) -> tuple[str, str]:
-    """Returns the model's `runs:/` address, and the handiest REF for it.
+    """Log the model to `run`. Returns its `runs:/` address, and its local path (else the address again).
 
-    A stored model is never written over, since it may be a champion by now: whoever resumes a run
-    cannot know that its first owner, on another machine, is dead.
+    A stored model is never overwritten, since it may be a champion by now: a process that resumes a run
+    cannot know that the one that started it, on another machine, is dead.
     """
     name = f"{ARTIFACT}-{secrets.token_hex(4)}" if run.resumed else ARTIFACT
     with tempfile.TemporaryDirectory() as scratch:
@@ -91,33 +91,33 @@ def log_model(run: Run, recommender: Recommender) -> tuple[str, str]:
 
 
 @mlflow_settings()
-def download_model(ref: str, patient: bool) -> Recommender:
+def download_model(ref: str, wait_for_store: bool) -> Recommender:
     """The model of a run id, a `runs:/` address or a `models:/` address."""
-    client = new_client() if patient else open_client()
+    client = new_client() if wait_for_store else open_client()
 
     def fetch() -> Recommender:
-        uri = f"{_location(client, ref)}/{SAVED}"
+        uri = f"{_model_files_uri(client, ref)}/{SAVED}"
         with tempfile.TemporaryDirectory() as scratch:
             return Recommender.load(download_artifacts(uri, dst_path=scratch, tracking_uri=tracking_uri()))
 
     try:
-        return retrying(fetch, OUTAGE_SECONDS if patient else BRIEF_SECONDS)
+        return retrying(fetch, OUTAGE_SECONDS if wait_for_store else INTERACTIVE_RETRY_SECONDS)
     except (MlflowException, OSError) as error:
-        failure = TrainingError if patient and is_transient(error) else InputError
-        raise failure(redacted(f"Cannot get {ref} from {tracking_uri()}: {error}")) from None
+        error_class = TrainingError if wait_for_store and is_transient(error) else InputError
+        raise error_class(redacted(f"Cannot get {ref} from {tracking_uri()}: {error}")) from None
 
 
-def _location(client: MlflowClient, ref: str) -> str:
+def _model_files_uri(client: MlflowClient, ref: str) -> str:
     """The URI of the MLflow model's files."""
     address, run_id = ref if ref.startswith("runs:") else None, ref
-    if named := re.fullmatch(r"models:/(.+)([/@])(.+)", ref):
-        name, mark, which = named.groups()
-        if mark == "/" and which.lower() == "latest":
+    if match := re.fullmatch(r"models:/(.+)([/@])(.+)", ref):
+        name, separator, version_or_alias = match.groups()
+        if separator == "/" and version_or_alias.lower() == "latest":
             client.get_registered_model(name)  # a name that MLflow knows is safe in a filter
             newest = client.search_model_versions(f"name = {name!r}", 1, ["version_number DESC"])
-            which = str(newest[0].version) if newest else "1"
-        version = (client.get_model_version_by_alias if mark == "@" else client.get_model_version)(
-            name, which
+            version_or_alias = str(newest[0].version) if newest else "1"
+        version = (client.get_model_version_by_alias if separator == "@" else client.get_model_version)(
+            name, version_or_alias
         )
         if MODEL in version.tags:  # a retraining registered it, and its run may have been deleted since
             return str(version.source)
@@ -130,8 +130,8 @@ def _location(client: MlflowClient, ref: str) -> str:
     return f"{client.get_run(run_id).info.artifact_uri}/{path}"
 
 
-def _own_code(model_class: type, scratch: Path) -> list[str]:
-    """A copy of the Python files of the package that holds a user's own model class."""
+def _copy_custom_code(model_class: type, scratch: Path) -> list[str]:
+    """Copy the Python files of the package that defines a user's model class. Returns MLflow code paths."""
     source = source_of(model_class)
     if not source or source == PACKAGE.resolve():
         return []

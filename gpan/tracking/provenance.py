@@ -1,4 +1,4 @@
-"""What it takes to repeat a run, beside its config and its data."""
+"""The versions, commit and hardware that it takes to reproduce a run."""
 
 import json
 import platform
@@ -27,7 +27,7 @@ def provenance() -> dict[str, str]:
 
 
 def _commit() -> dict[str, str]:
-    """Of gpan's checkout, or of the git URL that it was installed from; not of the user's own repository."""
+    """The commit of gpan's checkout or of the git URL it was installed from, not the user's own."""
     root = PACKAGE.parent
     with suppress(OSError, subprocess.CalledProcessError):
         if (root / ".git").exists():

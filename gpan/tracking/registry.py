@@ -17,7 +17,7 @@ Version = ModelVersion
 
 CHAMPION = "champion"
 HOLD = "gpan.hold"
-"""The registered model's tag while a rollback holds."""
+"""The registered model's tag that blocks automatic promotion after a rollback."""
 PASSED, REASON, DECIDED_BY = "gpan.passed", "gpan.reason", "gpan.decision_run"
 INPUT, CHOICES = "gpan.input", "gpan.choices"
 REPLACES = "gpan.replaces"
@@ -25,32 +25,38 @@ REPLACES = "gpan.replaces"
 
 
 class Registry:
+    """The versions of one registered model, and the moves of its `champion` alias."""
+
     def __init__(self, store: TrackingStore, name: str) -> None:
         self.store, self.name, self._client = store, name, store.client
 
     def versions(self) -> list[ModelVersion]:
-        """Oldest first."""
+        """All versions, oldest first."""
         search = partial(self._client.search_model_versions, f"name = '{self.name}'")
-        return sorted(self._ask(search) or (), key=lambda version: int(version.version))
+        return sorted(self._request(search) or (), key=lambda version: int(version.version))
 
     def champion(self) -> ModelVersion | None:
-        model = self._ask(partial(self._client.get_registered_model, self.name))
+        model = self._request(partial(self._client.get_registered_model, self.name))
         number = model.aliases.get(CHAMPION) if model else None
-        return self._ask(partial(self._client.get_model_version, self.name, str(number))) if number else None
+        return (
+            self._request(partial(self._client.get_model_version, self.name, str(number))) if number else None
+        )
 
     def register(self, address: str, tags: Mapping[str, object]) -> ModelVersion:
-        """The version of the model at a `runs:/` address. Asking twice, as a resumed run does, makes one."""
+        """Register the model at a `runs:/` address. Idempotent, since a resumed run calls it again."""
         _, run_id, path = address.split("/", 2)
 
         def create() -> ModelVersion:
-            for found in self._client.search_model_versions(f"name = '{self.name}' and run_id = '{run_id}'"):
-                if found.tags.get(MODEL) == address:
-                    return found
+            for existing in self._client.search_model_versions(
+                f"name = '{self.name}' and run_id = '{run_id}'"
+            ):
+                if existing.tags.get(MODEL) == address:
+                    return existing
             source = f"{self._client.get_run(run_id).info.artifact_uri}/{path}"
             texts = {key: str(value) for key, value in {**tags, MODEL: address}.items()}
             return self._client.create_model_version(self.name, source, run_id, texts)
 
-        self._ask(partial(self._client.create_registered_model, self.name), "RESOURCE_ALREADY_EXISTS")
+        self._request(partial(self._client.create_registered_model, self.name), "RESOURCE_ALREADY_EXISTS")
         return self.store.submit(create).result()
 
     def promote(self, version: ModelVersion, champion: ModelVersion | None, newest_at_start: int) -> bool:
@@ -62,8 +68,8 @@ class Registry:
         between = range(newest_at_start + 1, int(version.version))
         if any(int(v.version) in between and v.tags.get(PASSED) == "True" for v in self.versions()):
             return False
-        now = self.champion()
-        if (now and now.version) != (champion and champion.version) or self.hold():
+        current = self.champion()
+        if (current and current.version) != (champion and champion.version) or self.hold():
             return False
         self._set_alias(str(version.version))
         return True
@@ -75,57 +81,60 @@ class Registry:
             self._set_predecessors(version, [str(champion.version), *_predecessors(version)])
         self._set_alias(str(version.version))
         if self.hold():
-            self._ask(partial(self._client.delete_registered_model_tag, self.name, HOLD))
+            self._request(partial(self._client.delete_registered_model_tag, self.name, HOLD))
         return int(champion.version) if champion else None
 
     def hold(self) -> str | None:
-        """Why no challenger may be promoted for now, if none may."""
-        model = self._ask(partial(self._client.get_registered_model, self.name))
+        """The reason that promotions are on hold, or None if they are not."""
+        model = self._request(partial(self._client.get_registered_model, self.name))
         return model.tags.get(HOLD) if model else None
 
     def champion_and_predecessor(self) -> tuple[ModelVersion, int]:
+        """The champion, and the number of the version that a rollback would restore."""
         champion = self.champion()
         if not champion:
             raise InputError(f"No model named {self.name!r} has a champion. Check the name and the store.")
         if not (earlier := _predecessors(champion)):
             raise InputError(
-                f"Version {champion.version} of {self.name} replaced no champion, so none returns."
+                f"Version {champion.version} of {self.name} replaced no champion: nothing to roll back to."
             )
-        if not self._ask(partial(self._client.get_model_version, self.name, earlier[0])):
+        if not self._request(partial(self._client.get_model_version, self.name, earlier[0])):
             raise InputError(f"Version {earlier[0]} of {self.name}, the champion before, has been deleted.")
         return champion, int(earlier[0])
 
     def roll_back(self, champion: ModelVersion, earlier: int) -> None:
-        """The hold comes first, so that a retraining that is under way cannot undo this."""
-        why = f"version {champion.version} was rolled back, and promotions are on hold"
-        self._ask(partial(self._client.set_registered_model_tag, self.name, HOLD, why))
+        """Put promotions on hold, then move the alias, so that a running retraining cannot undo it."""
+        reason = f"version {champion.version} was rolled back, and promotions are on hold"
+        self._request(partial(self._client.set_registered_model_tag, self.name, HOLD, reason))
         self._set_alias(str(earlier))
         if older := _predecessors(champion)[1:]:
             self._set_predecessors(champion, older)
 
     def run_of(self, version: ModelVersion) -> Run | None:
-        """None if it has been purged."""
-        return self._ask(partial(self._client.get_run, str(version.run_id)))
+        """The run that trained `version`, or None if it has been purged."""
+        return self._request(partial(self._client.get_run, str(version.run_id)))
 
     def _set_predecessors(self, version: ModelVersion, numbers: list[str]) -> None:
         tag = REPLACES, ",".join(numbers[:100])
-        self._ask(partial(self._client.set_model_version_tag, self.name, str(version.version), *tag))
+        self._request(partial(self._client.set_model_version_tag, self.name, str(version.version), *tag))
 
     def _set_alias(self, number: str) -> None:
         self.store.submit(
             partial(self._client.set_registered_model_alias, self.name, CHAMPION, number)
         ).result()
 
-    def _ask(self, call: Callable[[], T], expected: str = "RESOURCE_DOES_NOT_EXIST") -> T | None:
-        def tolerant() -> T | None:
+    def _request(self, call: Callable[[], T], ignored_code: str = "RESOURCE_DOES_NOT_EXIST") -> T | None:
+        """Run `call` on the store's thread and wait. An MLflow error with `ignored_code` gives None."""
+
+        def call_or_none() -> T | None:
             try:
                 return call()
             except MlflowException as error:
-                if error.error_code != expected:
+                if error.error_code != ignored_code:
                     raise
                 return None
 
-        return self.store.submit(tolerant).result()
+        return self.store.submit(call_or_none).result()
 
 
 def _predecessors(version: ModelVersion) -> list[str]:

@@ -1,4 +1,4 @@
-"""Which of MLflow's errors may pass, and waiting them out."""
+"""Retries of MLflow calls that fail with transient errors."""
 
 import re
 import time
@@ -13,39 +13,42 @@ T = TypeVar("T")
 
 OUTAGE_SECONDS = 600
 """How long a run waits for its store."""
-BRIEF_SECONDS = 5
-"""How long a command that somebody is waiting for does."""
+INTERACTIVE_RETRY_SECONDS = 5
+"""How long an interactive command waits for the store."""
 TRANSIENT_STATUS = (408, 429, 500, 502, 503, 504)
 
 
-def retrying(call: Callable[[], T], seconds: float, passing: Callable[[Exception], bool] | None = None) -> T:
+def retrying(
+    call: Callable[[], T], seconds: float, should_retry: Callable[[Exception], bool] | None = None
+) -> T:
+    """Call `call`, retrying for up to `seconds` on errors that `should_retry` (default: transient ones)."""
     started = time.monotonic()
     while True:
         try:
             return call()
         except Exception as error:
-            if not (passing or is_transient)(error) or time.monotonic() - started >= seconds:
+            if not (should_retry or is_transient)(error) or time.monotonic() - started >= seconds:
                 raise
             time.sleep(min(2, 0.2 + time.monotonic() - started))
 
 
 def http_status(error: Exception) -> int | None:
-    """What the server answered. MLflow wraps it in errors of its own, which keep only the text."""
-    found = re.search(
+    """The HTTP status in an error, if any. It is parsed from the message, which is all that MLflow keeps."""
+    match = re.search(
         r"(\d{3}) (?:Client|Server) Error|error code (\d{3})|too many (\d{3}) error", str(error)
     )
-    return int("".join(found.groups(""))) if found else None
+    return int("".join(match.groups(""))) if match else None
 
 
 def is_transient(error: Exception) -> bool:
-    """Whether the store may simply be down for now."""
+    """Whether an error is worth retrying, because the store may be only temporarily down."""
     if tracking_uri().startswith("sqlite"):  # a file is never down, and a full disk is not worth waiting for
         return "database is locked" in str(error)
     if status := http_status(error):
         return status in TRANSIENT_STATUS
     if isinstance(error, MlflowException):
-        lasting = re.search(
+        permanent = re.search(
             r"No such (artifact|file)|An error occurred \((40\d|NoSuchKey|AccessDenied)", str(error)
         )
-        return not lasting and int(error.get_http_status_code()) in TRANSIENT_STATUS
+        return not permanent and int(error.get_http_status_code()) in TRANSIENT_STATUS
     return isinstance(error, OSError) and error.errno is None  # the network's errors, not a full disk's

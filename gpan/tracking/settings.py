@@ -18,7 +18,7 @@ MLFLOW_VARIABLES = {
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",  # gpan retries, and knows which errors are worth it
 }
-_lock, _undo, _users = threading.Lock(), ExitStack(), 0
+_lock, _restore, _active_blocks = threading.Lock(), ExitStack(), 0
 
 
 def tracking_uri() -> str:
@@ -33,24 +33,24 @@ def tracking_uri() -> str:
 def mlflow_settings() -> Iterator[None]:
     """Apply the variables that the user has not set, and silence MLflow's log, while any such block runs.
 
-    MLflow takes them only process-wide, and the program that calls gpan must get its own back.
+    These settings are process-wide, so they are restored for the calling program when the last block ends.
     """
-    global _users
+    global _active_blocks
     with _lock:
-        if not _users:
-            _undo.enter_context(
+        if not _active_blocks:
+            _restore.enter_context(
                 environment({k: v for k, v in MLFLOW_VARIABLES.items() if k not in os.environ})
             )
             for logger in map(
                 logging.getLogger, () if "MLFLOW_LOGGING_LEVEL" in os.environ else ("mlflow", "alembic")
             ):
-                _undo.callback(logger.setLevel, logger.level)
+                _restore.callback(logger.setLevel, logger.level)
                 logger.setLevel(logging.CRITICAL)  # its errors also reach us, and are reported once
-        _users += 1
+        _active_blocks += 1
     try:
         yield
     finally:
         with _lock:
-            _users -= 1
-            if not _users:
-                _undo.close()
+            _active_blocks -= 1
+            if not _active_blocks:
+                _restore.close()

@@ -26,14 +26,19 @@ from gpan.core.errors import InputError, TrainingError
 from gpan.core.files import home
 from gpan.core.persistence import require_persistent
 from gpan.core.redaction import redacted
-from gpan.tracking.retries import BRIEF_SECONDS, OUTAGE_SECONDS, TRANSIENT_STATUS, http_status, retrying
+from gpan.tracking.retries import (
+    INTERACTIVE_RETRY_SECONDS,
+    OUTAGE_SECONDS,
+    TRANSIENT_STATUS,
+    http_status,
+    retrying,
+)
 from gpan.tracking.settings import mlflow_settings, tracking_uri
 
 T = TypeVar("T")
 
 TOKEN = "gpan.token"
-
-
+"""The tag that holds a run's idempotency key, so that a retried creation makes no second run."""
 ROLE, OUTCOME, ERROR, PARENT = "gpan.role", "gpan.outcome", "gpan.error", "mlflow.parentRunId"
 
 STATUS = {"finished": "FINISHED", "pruned": "KILLED", "interrupted": "KILLED", "failed": "FAILED"}
@@ -56,7 +61,7 @@ def open_client() -> MlflowClient:
         with FileLock(home() / "mlflow.lock"):  # two processes that create a SQLite store both fail
             client = new_client()
             probe = partial(client.search_experiments, max_results=1)
-            retrying(probe, BRIEF_SECONDS, lambda error: http_status(error) in TRANSIENT_STATUS)
+            retrying(probe, INTERACTIVE_RETRY_SECONDS, lambda error: http_status(error) in TRANSIENT_STATUS)
     except Exception as error:  # MLflow passes on the errors of whichever driver it uses
         raise InputError(
             redacted(
@@ -67,31 +72,34 @@ def open_client() -> MlflowClient:
 
 
 class TrackingStore:
-    """One experiment: MLFLOW_EXPERIMENT_NAME, else `gpan`."""
+    """An MLflow experiment (MLFLOW_EXPERIMENT_NAME, else `gpan`) and the thread that makes its calls."""
 
     def __init__(self) -> None:
         with ExitStack() as stack:
             stack.enter_context(mlflow_settings())
             self.client = open_client()
             name = os.environ.get("MLFLOW_EXPERIMENT_NAME") or "gpan"
-            self.experiment_id = retrying(partial(self._experiment, name), BRIEF_SECONDS)
+            self.experiment_id = retrying(
+                partial(self._get_or_create_experiment, name), INTERACTIVE_RETRY_SECONDS
+            )
             self._settings = stack.pop_all()
         self._calls: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
         self._failure: Exception | None = None
-        threading.Thread(target=self._serve, daemon=True).start()
+        threading.Thread(target=self._process_calls, daemon=True).start()
 
     def submit(self, call: Callable[[], T]) -> Future[T]:
+        """Queue an MLflow call. Calls run in order, and transient errors are retried."""
         future: Future[T] = Future()
         self._calls.put((call, future))
         return future
 
     @property
     def healthy(self) -> bool:
-        """Whether every write that has had its turn has succeeded."""
+        """Whether every call so far has succeeded."""
         return self._failure is None
 
     def submit_if_healthy(self, call: Callable[[], object]) -> None:
-        """As `submit`, for a call that is right only if everything before it was written."""
+        """Queue a call that is skipped if any earlier call has failed."""
         self.submit(lambda: self.healthy and call())
 
     def flush(self, seconds: float | None = None) -> None:
@@ -105,33 +113,36 @@ class TrackingStore:
         self._settings.close()
 
     def start(self, name: str, role: str, tags: Mapping[str, str]) -> "Run":
+        """Create a run, without waiting for the store."""
         tags, sent = {ROLE: role, TOKEN: uuid.uuid4().hex, **tags}, False
         now = int(time.time() * 1000)
 
         def create() -> entities.Run:
             nonlocal sent
-            again, sent = sent, True  # a server may have died after creating it, and before replying
-            made = again and self.client.search_runs(
+            is_retry, sent = sent, True  # a server may have died after creating it, and before replying
+            existing = is_retry and self.client.search_runs(
                 [self.experiment_id], f"tags.`{TOKEN}` = '{tags[TOKEN]}'"
             )
             return (
-                made[0] if made else self.client.create_run(self.experiment_id, now, tags=tags, run_name=name)
+                existing[0]
+                if existing
+                else self.client.create_run(self.experiment_id, now, tags=tags, run_name=name)
             )
 
         return Run(self, self.submit(create), name)
 
-    def find(self, **equal: str) -> list["Run"]:
+    def find(self, **filters: str) -> list["Run"]:
         """The runs with this `name`, `parent`, `role` or `status`, oldest first."""
         tags = {"name": "mlflow.runName", "parent": PARENT, "role": ROLE}
         keys = {key: f"tags.`{tag}`" for key, tag in tags.items()} | {"status": "attributes.status"}
-        assert not any(re.search("['\"\\\\]", value) for value in equal.values())
-        query = " and ".join(f"{keys[key]} = '{value}'" for key, value in equal.items())
+        assert not any(re.search("['\"\\\\]", value) for value in filters.values())
+        query = " and ".join(f"{keys[key]} = '{value}'" for key, value in filters.items())
         search = partial(self.client.search_runs, [self.experiment_id], query, max_results=50_000)
         found = sorted(self.submit(search).result(), key=lambda run: run.info.start_time)
-        return [Run(self, _done(run), run.info.run_name, resumed=True) for run in found]
+        return [Run(self, _completed_future(run), run.info.run_name, resumed=True) for run in found]
 
-    def _experiment(self, name: str) -> str:
-        served = tracking_uri().startswith(("http", "databricks"))
+    def _get_or_create_experiment(self, name: str) -> str:
+        has_server = tracking_uri().startswith(("http", "databricks"))
         with FileLock(home() / "mlflow.lock"):
             found = self.client.get_experiment_by_name(name)
             if found and found.lifecycle_stage != "active":
@@ -142,43 +153,45 @@ class TrackingStore:
             if found:
                 return str(found.experiment_id)
             # Left to itself, a store without a server would put artifacts under the working directory.
-            artifacts = None if served else require_persistent(home() / "artifacts", "GPAN_HOME").as_uri()
-            kind = {"mlflow.experimentKind": "custom_model_development"}
-            return self.client.create_experiment(name, artifacts, kind)
+            artifacts = None if has_server else require_persistent(home() / "artifacts", "GPAN_HOME").as_uri()
+            tags = {"mlflow.experimentKind": "custom_model_development"}
+            return self.client.create_experiment(name, artifacts, tags)
 
-    def _serve(self) -> None:
-        patience = OUTAGE_SECONDS
+    def _process_calls(self) -> None:
+        retry_seconds = OUTAGE_SECONDS
         while entry := self._calls.get():
             call, future = entry
             try:
-                future.set_result(retrying(call, patience))
+                future.set_result(retrying(call, retry_seconds))
             except Exception as error:
-                patience = 0
+                retry_seconds = 0
                 cause = redacted(str(error).partition("\n[SQL")[0])
                 self._failure = self._failure or TrainingError(f"MLflow failed: {cause}")
                 future.set_exception(self._failure)
 
 
 class Run:
+    """One MLflow run. Its writes are queued on the store's background thread."""
+
     def __init__(
         self, store: TrackingStore, created: Future[entities.Run], name: str, *, resumed: bool = False
     ) -> None:
         self.store, self.name, self._created, self.resumed = store, name, created, resumed
-        self._epochs = int(self.found.data.metrics.get("epoch", 0)) if resumed else 0
+        self._epochs = int(self.snapshot.data.metrics.get("epoch", 0)) if resumed else 0
 
     @property
-    def found(self) -> entities.Run:
-        """The run as it stood when it was created or found."""
+    def snapshot(self) -> entities.Run:
+        """MLflow's record of the run when it was created or looked up. It is not refreshed."""
         return self._created.result()
 
     @property
     def id(self) -> str:
-        return str(self.found.info.run_id)
+        return str(self.snapshot.info.run_id)
 
     @property
     def outcome(self) -> str | None:
-        """How a found run had ended, if it had."""
-        return None if self.found.info.status == "RUNNING" else self.found.data.tags.get(OUTCOME)
+        """How the run had ended when it was looked up, or None if it was running."""
+        return None if self.snapshot.info.status == "RUNNING" else self.snapshot.data.tags.get(OUTCOME)
 
     def log(
         self,
@@ -197,7 +210,7 @@ class Run:
         self.store.submit(lambda: self.store.client.log_batch(self.id, *batch))
 
     def log_epochs(self, epochs: tuple[Epoch, ...]) -> None:
-        """Log those that are new: a resumed run brings its whole history."""
+        """Log the epochs that are not logged yet. `epochs` is the whole history."""
         for epoch in epochs[self._epochs :]:
             speed = {"epoch": epoch.number, "train/examples_per_second": epoch.examples / epoch.seconds}
             self.log(epoch.metrics | speed, step=epoch.number)
@@ -210,20 +223,20 @@ class Run:
         dataset = entities.Dataset(
             name, report.fingerprint, "local", json.dumps({"uri": source}), None, profile
         )
-        used = entities.DatasetInput(dataset, [entities.InputTag("mlflow.data.context", "training")])
-        self.store.submit(lambda: self.store.client.log_inputs(self.id, [used]))
+        dataset_input = entities.DatasetInput(dataset, [entities.InputTag("mlflow.data.context", "training")])
+        self.store.submit(lambda: self.store.client.log_inputs(self.id, [dataset_input]))
 
     def log_text(self, name: str, text: str) -> None:
         self.store.submit(lambda: self.store.client.log_text(self.id, text, name))
 
     def log_folder(self, folder: Path, name: str | None = None) -> None:
-        """Returns when the files are stored."""
+        """Upload a folder as artifacts, and wait until it is stored."""
         self.store.submit(lambda: self.store.client.log_artifacts(self.id, str(folder), name)).result()
 
     def read_json(self, name: str) -> Any:
         def read() -> bytes:
             with TemporaryDirectory() as scratch:
-                uri = f"{self.found.info.artifact_uri}/{name}"
+                uri = f"{self.snapshot.info.artifact_uri}/{name}"
                 path = download_artifacts(uri, dst_path=scratch, tracking_uri=tracking_uri())
                 return Path(path).read_bytes()
 
@@ -234,7 +247,7 @@ class Run:
         self.log(tags={OUTCOME: "running"})
 
     def end(self, outcome: str, error: str = "") -> None:
-        """After a failed write, a run counts as interrupted, so that resuming stores its results."""
+        """End the run. After a failed write it ends as interrupted, so that resuming stores its results."""
         client, now = self.store.client, int(time.time() * 1000)
 
         def write() -> None:
@@ -248,7 +261,7 @@ class Run:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """End the run with the block: finished, failed or interrupted."""
+        """Mark the run as RUNNING for the block, then end it as finished, failed or interrupted."""
         try:
             self.reopen()
             yield
@@ -262,7 +275,7 @@ class Run:
         self.store.flush()
 
 
-def _done(value: T) -> Future[T]:
+def _completed_future(value: T) -> Future[T]:
     future: Future[T] = Future()
     future.set_result(value)
     return future

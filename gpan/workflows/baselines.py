@@ -11,28 +11,35 @@ from gpan.core.task import Task
 from gpan.core.trainer import build_model, fit
 
 
-def measure(model: Model[Any], data: Dataset[Any], parts: Iterable[str] = ("test",)) -> Metrics:
-    present = {name: part for name in parts if (part := getattr(data, name))}
+def evaluate_splits(model: Model[Any], data: Dataset[Any], splits: Iterable[str] = ("test",)) -> Metrics:
+    """The model's metrics on each non-empty split, under keys such as `test/mrr_at_20`."""
+    non_empty = {name: split for name in splits if (split := getattr(data, name))}
     return {
-        f"{name}/{k}": v for name, part in present.items() for k, v in model.evaluate(part).metrics.items()
+        f"{name}/{k}": v
+        for name, split in non_empty.items()
+        for k, v in model.evaluate(split).metrics.items()
     }
 
 
 def fit_baseline(name: str, data: Dataset[Any]) -> tuple[Model[Any], Metrics]:
-    """A no-training model with its default settings, and its validation metrics."""
+    """Fit a baseline with its default settings. Returns the model and its validation metrics."""
     model = build_model(model_class(name), configure(name), data.sizes)
     *_, last = fit(model, data)
     return model.eval(), last.history.best.metrics
 
 
-def baseline(name: str, data: Dataset[Any]) -> Metrics:
-    model, validated = fit_baseline(name, data)
-    return validated | measure(model, data)
+def evaluate_baseline(name: str, data: Dataset[Any]) -> Metrics:
+    """Fit a baseline, and return its validation and test metrics."""
+    model, val_metrics = fit_baseline(name, data)
+    return val_metrics | evaluate_splits(model, data)
 
 
-def baselines(task: Task[Any, Any], data: Dataset[Any]) -> dict[str, Metrics]:
-    return {name: baseline(name, data) for name in task.baselines}
+def evaluate_baselines(task: Task[Any, Any], data: Dataset[Any]) -> dict[str, Metrics]:
+    return {name: evaluate_baseline(name, data) for name in task.baselines}
 
 
-def flat_baselines(rivals: Mapping[str, Metrics]) -> Metrics:
-    return {f"baseline/{name}/{k}": v for name, metrics in rivals.items() for k, v in metrics.items()}
+def flatten_baseline_metrics(baseline_metrics: Mapping[str, Metrics]) -> Metrics:
+    """The baselines' metrics under MLflow keys, `baseline/NAME/METRIC`."""
+    return {
+        f"baseline/{name}/{k}": v for name, metrics in baseline_metrics.items() for k, v in metrics.items()
+    }

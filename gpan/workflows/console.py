@@ -17,19 +17,21 @@ from gpan.core.redaction import printable
 LOG_EVERY_SECONDS, REDRAW_SECONDS = 60, 0.5
 
 
-class _Terminal(Progress):
+class _TerminalProgress(Progress):
+    """A progress bar on a terminal; elsewhere, a line every LOG_EVERY_SECONDS."""
+
     def __init__(self, display: bars.Progress) -> None:
-        self._display, self._logged = display, time.monotonic()
+        self._display, self._last_shown = display, time.monotonic()
         self._task: tuple[str, bars.TaskID] | None = None
 
     def say(self, text: str) -> None:
         self._display.console.print(printable(text), soft_wrap=True)
 
     def data(self, report: DataReport) -> None:
-        parts = ", ".join(f"{count:,} {name}" for name, count in report.examples.items())
+        splits = ", ".join(f"{count:,} {name}" for name, count in report.examples.items())
         dropped = ", ".join(f"{count:,} ({reason})" for reason, count in report.dropped.items())
-        lost = f" Of {report.rows:,} rows, dropped: {dropped}." if dropped else ""
-        self.say(f"Data {report.source}: {report.items:,} items; examples: {parts}.{lost}")
+        dropped_note = f" Of {report.rows:,} rows, dropped: {dropped}." if dropped else ""
+        self.say(f"Data {report.source}: {report.items:,} items; examples: {splits}.{dropped_note}")
         for topic in ("columns", "encoding", "files passed over", "parsed on"):
             if report.notes.get(topic, "utf-8") != "utf-8":
                 self.say(f"{topic.capitalize()}: {report.notes[topic]}.")
@@ -43,21 +45,21 @@ class _Terminal(Progress):
                 self._display.remove_task(self._task[1])
             self._task = what, self._display.add_task(what)
         self._display.update(self._task[1], completed=done, total=total)
-        if self._display.disable and time.monotonic() - self._logged > LOG_EVERY_SECONDS:
-            self._logged = time.monotonic()
+        if self._display.disable and time.monotonic() - self._last_shown > LOG_EVERY_SECONDS:
+            self._last_shown = time.monotonic()
             self.say(f"{what}: {done:,} of {total:,}")
 
     def epoch(self, epoch: Epoch, metric: str) -> None:
-        shown = [
+        scores = [
             f"{metric_label(name)} {epoch.metrics[name]:.4f}"
             for name in ("train/loss", metric)
             if name in epoch.metrics
         ]
-        self.say(f"Epoch {epoch.number}: {', '.join([*shown, f'{epoch.seconds:.1f} s'])}")
+        self.say(f"Epoch {epoch.number}: {', '.join([*scores, f'{epoch.seconds:.1f} s'])}")
 
 
-class _Notebook(_Terminal):
-    """Plain text that every front end shows: rich's bar would need ipywidgets."""
+class _NotebookProgress(_TerminalProgress):
+    """A plain-text counter that every notebook front end can show; rich's bar would need ipywidgets."""
 
     _counter = ""
 
@@ -66,8 +68,8 @@ class _Notebook(_Terminal):
         self._counter = ""
 
     def advance(self, what: str, done: int, total: int) -> None:
-        if time.monotonic() - self._logged > REDRAW_SECONDS:
-            self._logged, self._counter = (
+        if time.monotonic() - self._last_shown > REDRAW_SECONDS:
+            self._last_shown, self._counter = (
                 time.monotonic(),
                 f"{what}: {done:,} of {total:,}".ljust(len(self._counter)),
             )
@@ -75,13 +77,13 @@ class _Notebook(_Terminal):
 
 
 @contextmanager
-def showing_progress(wanted: bool | None) -> Iterator[Progress]:
-    """Progress for a block. With None, it is shown only in a notebook or on a terminal."""
+def progress_display(enabled: bool | None) -> Iterator[Progress]:
+    """Yield a Progress that prints, if `enabled`. None enables it in a notebook or on a terminal."""
     console = Console(file=sys.stderr, markup=False, highlight=False, emoji=False)
-    if wanted is False or not (wanted or console.is_jupyter or console.is_terminal):
+    if enabled is False or not (enabled or console.is_jupyter or console.is_terminal):
         yield Progress()
     elif console.is_jupyter:
-        yield _Notebook(bars.Progress(disable=True))
+        yield _NotebookProgress(bars.Progress(disable=True))
     else:
         with bars.Progress(console=console, transient=True, disable=not console.is_terminal) as display:
-            yield _Terminal(display)
+            yield _TerminalProgress(display)

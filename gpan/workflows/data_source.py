@@ -11,6 +11,8 @@ from gpan.core.log import Log
 
 @dataclass(frozen=True)
 class DataSource:
+    """A loaded log, and a cache of its train/validation/test splits by data config."""
+
     log: Log
     holdout: Holdout | None = None
     """In a retraining, how the log's test part was chosen."""

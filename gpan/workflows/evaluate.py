@@ -26,10 +26,10 @@ from gpan.distributed.resources import free_cores
 from gpan.recommender import Recommender
 from gpan.recommender.record import TrainingRecord
 from gpan.serving.loading import load_recommender
-from gpan.workflows.baselines import baselines, measure
+from gpan.workflows.baselines import evaluate_baselines, evaluate_splits
 from gpan.workflows.result import Result
 
-SAVED_IS_MEASURED = "These are the saved model's own figures."
+SAVED_MODEL_NOTE = "These are the saved model's own figures."
 
 
 def evaluate(
@@ -38,41 +38,44 @@ def evaluate(
     """Test a saved model on all of `data` that it has not learned, prepared with the model's own settings."""
     started, saved = time.perf_counter(), load_recommender(ref)
     config, trained_on = saved.model.config, saved.trained_on
-    reading = (
+    read_config = (
         without_test_part(config).override(saved.model.task.evaluation_overrides(saved.model))
         if saved.record
         else config
     )
-    log = load_log(data, reading, test=test, columns=columns)
-    same = log.fingerprint == trained_on["fingerprint"]
+    log = load_log(data, read_config, test=test, columns=columns)
+    same_data = log.fingerprint == trained_on["fingerprint"]
     torch.set_num_threads(free_cores())
-    if "figures" in trained_on and (same or (test is None and log.events.digest == trained_on["events"])):
-        metrics, rivals = trained_on["metrics"], trained_on["baselines"]
+    if "figures" in trained_on and (
+        same_data or (test is None and log.events.digest == trained_on["events"])
+    ):
+        metrics, baseline_metrics = trained_on["metrics"], trained_on["baselines"]
         if not any(name.startswith("test/") for name in metrics):
             raise InputError("The model has learned all of this data, and had no test part. Give newer data.")
-        figures = (
-            "The model was trained on this data, so these are the test figures that its training recorded."
-        )
-        figures += f" {trained_on['figures']}"
+        note = "The model was trained on this data, so these are the test figures that its training recorded."
+        note += f" {trained_on['figures']}"
     elif saved.record:
-        metrics, rivals, figures = _on_unlearned(saved, saved.record, log, reading)
+        metrics, baseline_metrics, note = _evaluate_on_unseen(saved, saved.record, log, read_config)
         if dropped := [f"{rows:,} ({reason})" for reason, rows in log.dropped.items() if rows]:
-            figures += f" Rows dropped first: {', '.join(dropped)}."
+            note += f" Rows dropped first: {', '.join(dropped)}."
     else:
-        metrics, rivals, figures = _on_the_usual_split(saved, log, same, progress)
+        metrics, baseline_metrics, note = _evaluate_on_default_split(saved, log, same_data, progress)
     seconds = time.perf_counter() - started
-    return Result(trained_on["run_id"], config.flat(), metrics, rivals, seconds, shown(ref), figures=figures)
+    return Result(
+        trained_on["run_id"], config.flat(), metrics, baseline_metrics, seconds, shown(ref), figures=note
+    )
 
 
 def without_test_part(config: RunConfig) -> RunConfig:
-    """For reading a log whose test part is chosen later."""
+    """`config` with no test split, for reading a log whose test examples are chosen later."""
     return config.override({key: 0 for key in ("data.test", "data.test_days") if key in config.flat()})
 
 
-def _on_unlearned(
+def _evaluate_on_unseen(
     saved: Recommender, record: TrainingRecord, log: Log, config: RunConfig
 ) -> tuple[Metrics, dict[str, Metrics], str]:
-    model, learned, has_past = saved.model, record.learned, True
+    """Test on the events that the model has not seen. Returns its metrics, the baselines', and a note."""
+    model, learned, has_history = saved.model, record.learned, True
     if log.test_is_given:
         log = log.without_learned_test(learned)
     elif log.events.timed != learned.timed:
@@ -81,51 +84,58 @@ def _on_unlearned(
             "the model has learned. If it has learned none of them, give them with --test."
         )
     else:
-        held = hold_out_exactly(log, np.flatnonzero(~learned.holds(log.events)))
-        log, has_past = held.log, held.events.held_out.mean() < 0.5
-    if not (part := log.test_examples(config, saved.vocabularies)):
-        other = "" if log.test_is_given else ", or other visitors' events of the same period with --test"
-        raise InputError(f"The model has learned every event of {log.name}. Give newer data{other}.")
+        holdout = hold_out_exactly(log, np.flatnonzero(~learned.holds(log.events)))
+        log, has_history = holdout.log, holdout.events.held_out.mean() < 0.5
+    if not (examples := log.test_examples(config, saved.vocabularies)):
+        hint = "" if log.test_is_given else ", or other visitors' events of the same period with --test"
+        raise InputError(f"The model has learned every event of {log.name}. Give newer data{hint}.")
     stored = {
         name: _stored_baseline(name, model, record.baselines.get(name, {})) for name in model.task.baselines
     }
-    if "figures" not in saved.trained_on and has_past:  # format 2 stored no baselines
-        rivals = baselines(model.task, log.split(config))
+    if "figures" not in saved.trained_on and has_history:  # format 2 stored no baselines
+        baseline_metrics = evaluate_baselines(model.task, log.split(config))
     else:
-        rivals = {name: _tested(rival, part) for name, rival in stored.items() if rival}
-    figures = f"These figures are for the {len(part):,} examples that the model has not learned."
-    return _tested(model, part), rivals, figures
+        baseline_metrics = {
+            name: _test_metrics(baseline, examples) for name, baseline in stored.items() if baseline
+        }
+    note = f"These figures are for the {len(examples):,} examples that the model has not learned."
+    return _test_metrics(model, examples), baseline_metrics, note
 
 
-def _on_the_usual_split(
-    saved: Recommender, log: Log, same: bool, progress: Progress
+def _evaluate_on_default_split(
+    saved: Recommender, log: Log, same_data: bool, progress: Progress
 ) -> tuple[Metrics, dict[str, Metrics], str]:
-    """For a model that has no record: one of a benchmark, or of format 2 or earlier."""
+    """Test on the config's own split, for a model with no training record (a benchmark's, or format <= 2)."""
     model, data = saved.model, log.split(saved.model.config)
     if not data.test:
         raise InputError(f"{log.name} has no test part. Give one with --test FILE.")
     progress.data(data.report)
-    if same:
-        return measure(model, data, ("val", "test")), baselines(model.task, data), SAVED_IS_MEASURED
-    figures = (
+    if same_data:
+        return (
+            evaluate_splits(model, data, ("val", "test")),
+            evaluate_baselines(model.task, data),
+            SAVED_MODEL_NOTE,
+        )
+    note = (
         f"The model was trained on other data ({saved.trained_on['source']}), and did not record which "
         "events. These figures are for the test part, and hold only if it has not seen it."
     )
     return (
-        _tested(model, log.test_examples(model.config, saved.vocabularies)),
-        baselines(model.task, data),
-        figures,
+        _test_metrics(model, log.test_examples(model.config, saved.vocabularies)),
+        evaluate_baselines(model.task, data),
+        note,
     )
 
 
-def _stored_baseline(name: str, model: Model[Any], own: Mapping[str, Tensor]) -> Model[Any] | None:
-    rival = build_model(kind := model_class(name), kind.defaults, model.sizes)
-    weights = model.state_dict() | dict(own)
-    if not rival.state_dict().keys() <= weights.keys():
+def _stored_baseline(name: str, model: Model[Any], stored_weights: Mapping[str, Tensor]) -> Model[Any] | None:
+    """Rebuild a baseline from its stored weights and those it shares with `model`; None if any is missing."""
+    baseline = build_model(baseline_class := model_class(name), baseline_class.defaults, model.sizes)
+    weights = model.state_dict() | dict(stored_weights)
+    if not baseline.state_dict().keys() <= weights.keys():
         return None
-    rival.load_state_dict({key: weights[key] for key in rival.state_dict()})
-    return rival.eval()
+    baseline.load_state_dict({key: weights[key] for key in baseline.state_dict()})
+    return baseline.eval()
 
 
-def _tested(model: Model[Any], part: Split) -> Metrics:
-    return {f"test/{name}": value for name, value in model.evaluate(part).metrics.items()}
+def _test_metrics(model: Model[Any], examples: Split) -> Metrics:
+    return {f"test/{name}": value for name, value in model.evaluate(examples).metrics.items()}

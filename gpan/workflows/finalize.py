@@ -1,4 +1,4 @@
-"""From a trained model to the one that is saved: its test, its update, and the record of both."""
+"""From a trained model to the saved one: test it, update it on the rest of the log, and record both."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -18,61 +18,71 @@ from gpan.core.trainer import build_model
 from gpan.distributed.plan import TrainingPlan
 from gpan.recommender import Recommender
 from gpan.recommender.record import TrainingRecord
-from gpan.workflows.baselines import fit_baseline, measure
+from gpan.workflows.baselines import evaluate_splits, fit_baseline
 from gpan.workflows.data_source import DataSource
-from gpan.workflows.evaluate import SAVED_IS_MEASURED
+from gpan.workflows.evaluate import SAVED_MODEL_NOTE
 from gpan.workflows.update import NOTHING, update_model
 
 
 @dataclass(frozen=True)
 class FinalModel:
+    """The model to save, with its test metrics, those of the baselines, and a summary of its update."""
+
     recommender: Recommender
-    tested: Metrics
+    test_metrics: Metrics
     baselines: dict[str, Metrics]
-    figures: str
+    note: str
+    """Says which model the metrics belong to: the saved one, or the one before the update."""
     update: dict[str, Any] | None
 
 
 def finalize(
     trained: Model[Any],
-    validated: Metrics,
+    val_metrics: Metrics,
     plan: TrainingPlan,
     data: Dataset[Any],
     source: DataSource,
     run_id: str,
     progress: Progress,
 ) -> FinalModel:
-    """The test figures come from a model that knows nothing of the test part.
+    """Test the trained model, and update it on the rest of the log.
 
-    A test part that was cut from the log is learned afterwards. One that was given never is, so there the
-    update comes first, and the saved model is the measured one. A benchmark's model is left as it is.
+    Test metrics always come from a model that has not seen the test split. A split cut from the log is
+    evaluated first and trained on afterwards. One given with --test is never trained on, so the update comes
+    first and the saved model is the evaluated one. A benchmark's model is not updated.
     """
     log, holdout = source.log, source.holdout
-    own = log.raw or holdout is not None
-    update = log.update(plan.config) if own and plan.config.train.update else None
-    measured, known, train, summary = trained, data.vocabularies, data.train, None
+    is_user_data = log.raw or holdout is not None
+    update = log.update(plan.config) if is_user_data and plan.config.train.update else None
+    evaluated, vocabularies, train, summary = trained, data.vocabularies, data.train, None
     saved, test = trained, data.test
     fitted = {name: fit_baseline(name, data) for name in trained.task.baselines}
-    rivals = {name: found | measure(rival, data) for name, (rival, found) in fitted.items()}
+    baseline_metrics = {
+        name: metrics | evaluate_splits(baseline, data) for name, (baseline, metrics) in fitted.items()
+    }
     if update:
         progress.say(f"Bringing the model up to the end of the log: {len(update.new):,} more examples.")
         updated = update_model(trained, plan, update, progress)
-        saved, known, summary = updated.model, updated.vocabularies, updated.summary
+        saved, vocabularies, summary = updated.model, updated.vocabularies, updated.summary
     if changed := update is not None and saved is not trained:
         train = update.train
     with torch.no_grad():
-        beside = (
-            {name: _observed(rival, saved.sizes, train) for name, (rival, _) in fitted.items()} if own else {}
+        refitted = (
+            {name: _refit_baseline(baseline, saved.sizes, train) for name, (baseline, _) in fitted.items()}
+            if is_user_data
+            else {}
         )
         if changed and log.test_is_given:
-            measured, test = saved, log.test_examples(plan.config, known)
-            for name, rival in beside.items():
-                rivals[name] |= _as_test(rival.evaluate(test).metrics)
-        evaluation = measured.evaluate(test) if test else Evaluation({}, {})
-    tested, figures = _as_test(evaluation.metrics), _figures(summary, log.test_is_given)
+            evaluated, test = saved, log.test_examples(plan.config, vocabularies)
+            for name, baseline in refitted.items():
+                baseline_metrics[name] |= _with_test_prefix(baseline.evaluate(test).metrics)
+        evaluation = evaluated.evaluate(test) if test else Evaluation({}, {})
+    test_metrics, note = _with_test_prefix(evaluation.metrics), _metrics_note(summary, log.test_is_given)
     trained_on = {"run_id": run_id, "source": log.name, "fingerprint": log.fingerprint, "format": FORMAT}
-    if not own:
-        return FinalModel(Recommender(saved, known, trained_on), tested, rivals, figures, summary)
+    if not is_user_data:
+        return FinalModel(
+            Recommender(saved, vocabularies, trained_on), test_metrics, baseline_metrics, note, summary
+        )
 
     events = holdout.events if holdout else log.events
     learned = LearnedEvents.of(events, with_test=changed, and_all_earlier=bool(plan.initial))
@@ -82,40 +92,43 @@ def finalize(
         "rows": holdout.rows if holdout else len(events.keys),
         "window": holdout and holdout.window,
         "update": summary,
-        "figures": figures,
-        "metrics": validated | tested,
-        "baselines": rivals,
+        "figures": note,
+        "metrics": val_metrics | test_metrics,
+        "baselines": baseline_metrics,
     }
     objective, weights = trained.task.metric.removeprefix("val/"), saved.state_dict()
-    apart = {
-        name: {k: t for k, t in rival.state_dict().items() if k not in weights or not t.equal(weights[k])}
-        for name, rival in beside.items()
+    baseline_weights = {
+        name: {k: t for k, t in baseline.state_dict().items() if k not in weights or not t.equal(weights[k])}
+        for name, baseline in refitted.items()
     }
     record = TrainingRecord(
-        learned, apart, (holdout.positions, evaluation.per_example[objective]) if holdout else None
+        learned, baseline_weights, (holdout.positions, evaluation.per_example[objective]) if holdout else None
     )
-    return FinalModel(Recommender(saved, known, trained_on, record), tested, rivals, figures, summary)
+    return FinalModel(
+        Recommender(saved, vocabularies, trained_on, record), test_metrics, baseline_metrics, note, summary
+    )
 
 
-def _observed(fitted: Model[Any], sizes: Mapping[str, int], train: Any) -> Model[Any]:
-    """A baseline that knows what the saved model knows."""
-    rival = build_model(type(fitted), fitted.config, sizes)
-    rival.fit_statistics(train)
-    rival.load_state_dict(fitted.calibration(), strict=False)
-    return rival.eval()
+def _refit_baseline(fitted: Model[Any], sizes: Mapping[str, int], train: Any) -> Model[Any]:
+    """A copy of a baseline with its calibration kept and its statistics fitted on the saved model's data."""
+    baseline = build_model(type(fitted), fitted.config, sizes)
+    baseline.fit_statistics(train)
+    baseline.load_state_dict(fitted.calibration(), strict=False)
+    return baseline.eval()
 
 
-def _as_test(metrics: Metrics) -> Metrics:
+def _with_test_prefix(metrics: Metrics) -> Metrics:
     return {f"test/{name}": value for name, value in metrics.items()}
 
 
-def _figures(update: dict[str, Any] | None, test_is_given: bool) -> str:
+def _metrics_note(update: dict[str, Any] | None, test_is_given: bool) -> str:
+    """A sentence for the user on which model the test metrics belong to."""
     if not update:
-        return SAVED_IS_MEASURED
+        return SAVED_MODEL_NOTE
     rest = f"the rest of the log ({update['examples']:,} examples)"
     if update["shipped"] == NOTHING:
-        return f"{SAVED_IS_MEASURED} It has not learned {rest}, since that left it worse on them."
-    how = ", in its items and counts only: new weights were no better there" * update["weights_refused"]
+        return f"{SAVED_MODEL_NOTE} It has not learned {rest}, since that left it worse on them."
+    caveat = ", in its items and counts only: new weights were no better there" * update["weights_refused"]
     if test_is_given:
-        return f"The test figures are the saved model's own. It learned {rest} after validation{how}."
-    return f"These figures are from before the update. The saved model has since learned {rest}{how}."
+        return f"The test figures are the saved model's own. It learned {rest} after validation{caveat}."
+    return f"These figures are from before the update. The saved model has since learned {rest}{caveat}."

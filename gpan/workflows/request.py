@@ -1,4 +1,4 @@
-"""What a user asks for, checked before anything is started."""
+"""The arguments of a command, validated before anything is started."""
 
 import math
 import re
@@ -20,7 +20,7 @@ from gpan.core.task import Task
 from gpan.distributed.parsing import load_log
 from gpan.distributed.resources import Resources
 from gpan.workflows.data_source import DataSource
-from gpan.workflows.settings_files import flattened, read_yaml
+from gpan.workflows.settings_files import flatten_keys, read_yaml
 
 DEFAULT_TRIALS, MAX_TRIALS = 12, 10_000
 _NAME = re.compile(r"\w[\w.-]{0,99}")
@@ -46,10 +46,11 @@ class Request:
     out: str | Path | None = None
     storage: str | Path | None = None
     base: RunConfig | None = None
-    """With `prepared`: the config and the data as a retraining has already settled them."""
+    """A resolved config that replaces the settings above. A retraining passes it."""
     prepared: DataSource | None = None
+    """Data that is already loaded, used in place of `data`. A retraining passes it."""
     format: int = FORMAT
-    """The format whose defaults apply: an older one, for a run that was begun in it."""
+    """The format whose defaults apply: an older one, for a run that was started with it."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.overrides, Mapping):
@@ -65,20 +66,23 @@ class Request:
     def resources(self) -> Resources:
         return Resources(self.workers, self.cpus, self.gpus)
 
-    def from_file(self) -> dict[str, object]:
-        return flattened(read_yaml(self.config, "config file")) if self.config else {}
+    def file_settings(self) -> dict[str, object]:
+        """The settings in the --config file."""
+        return flatten_keys(read_yaml(self.config, "config file")) if self.config else {}
 
-    def given(self) -> dict[str, object]:
+    def explicit_settings(self) -> dict[str, object]:
+        """The settings given with --set and --seed."""
         return {**self.overrides, **({} if self.seed is None else {"seed": self.seed})}
 
     def settings(self) -> dict[str, object]:
         """What the user has set: the config file, then the overrides and the seed."""
-        return self.from_file() | self.given()
+        return self.file_settings() | self.explicit_settings()
 
     def run_config(self) -> RunConfig:
         return self.base or configure(self.model, self.settings(), self.preset, self.format)
 
     def objective(self) -> str:
+        """The validation metric that selects the best epoch or trial, in its canonical spelling."""
         metric = (self.metric or self.task.metric).lower().replace("@", "_at_")
         if metric.startswith("test/"):
             raise InputError(
@@ -92,11 +96,12 @@ class Request:
     def source(self, config: RunConfig) -> DataSource:
         return self.prepared or DataSource(load_log(self.data, config, test=self.test, columns=self.columns))
 
-    def run_name(self, stem: str | None = None) -> str:
+    def run_name(self, prefix: str | None = None) -> str:
+        """The name given with --name, or else a new unique one."""
         if self.name is None:
-            stem = stem or short_name(self.model).lower()
-            return f"{stem}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
-        return checked_name(self.name)
+            prefix = prefix or short_name(self.model).lower()
+            return f"{prefix}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+        return validate_name(self.name)
 
 
 @dataclass(frozen=True)
@@ -118,23 +123,24 @@ class SearchOptions:
         return self.trials or (DEFAULT_TRIALS if self.time_budget is None else MAX_TRIALS)
 
     def seconds(self) -> float:
-        return math.inf if self.time_budget is None else duration(self.time_budget, "--time-budget")
+        """The time budget in seconds; infinite if there is none."""
+        return math.inf if self.time_budget is None else parse_duration(self.time_budget, "--time-budget")
 
 
-def duration(given: str | float, flag: str) -> float:
-    """In seconds, which is also what a bare number means."""
-    text = str(given).strip()
+def parse_duration(value: str | float, flag: str) -> float:
+    """A duration such as 90s, 30m or 7d, in seconds. A bare number means seconds."""
+    text = str(value).strip()
     try:
-        spelt = f"{text}s" if re.fullmatch(r"[\d.]+", text) else re.sub(r"d\b", "D", text.lower())
-        seconds = pd.Timedelta(spelt).total_seconds()
+        normalized = f"{text}s" if re.fullmatch(r"[\d.]+", text) else re.sub(r"d\b", "D", text.lower())
+        seconds = pd.Timedelta(normalized).total_seconds()
     except ValueError:
         seconds = 0
-    if not seconds > 0 or re.search(r"\dM\b", text):  # months, or minutes?
+    if not seconds > 0 or re.search(r"\dM\b", text):  # "M" could mean months or minutes
         raise InputError(f"{flag} must be a time such as 90s, 30m, 2h or 7d, not {text!r}.")
     return seconds
 
 
-def checked_name(name: str) -> str:
+def validate_name(name: str) -> str:
     if not _NAME.fullmatch(name):
         raise InputError(f"The name {name!r} must be at most 100 letters, digits, '_', '.' and '-'.")
     return name

@@ -28,7 +28,7 @@ class Result:
     winner: str | None = None
     """Where a search's best config is, as a file that --config takes."""
     figures: str | None = None
-    """Which model the figures belong to, in words."""
+    """A sentence on which model the metrics belong to: the saved one, or the one before the update."""
     update: dict[str, Any] | None = None
     """How the saved model was brought up to the end of the log, if it was."""
 
@@ -40,5 +40,5 @@ class Result:
             for name in headline
             if (key := f"{split}/{name}") in self.metrics
         ]
-        figures = "".join(f", {metric_label(key)} {self.metrics[key]:.4f}" for key in keys[:2])
-        return f"<Result {self.config['model']}, run {self.run_id}{figures}>"
+        scores = "".join(f", {metric_label(key)} {self.metrics[key]:.4f}" for key in keys[:2])
+        return f"<Result {self.config['model']}, run {self.run_id}{scores}>"

@@ -1,4 +1,4 @@
-"""Runs by name: locking a name, and opening its run anew or where it stopped."""
+"""Named runs: locking a name, and creating its run or resuming it."""
 
 import hashlib
 import json
@@ -26,12 +26,12 @@ from gpan.workflows.request import Request
 IDENTITY = "gpan.identity"
 FORMAT_TAG = "gpan.format"
 """The saved format of the gpan that began a run. Format 1 had no such tag."""
-START_SECONDS = 60
+FIRST_WRITE_SECONDS = 60
 
 
 @contextmanager
 def run_lock(name: str, parent_run: Run | None) -> Iterator[TrackingStore]:
-    """The store, with `name` kept from other processes. A child run is covered by its parent's claim."""
+    """Open the tracking store and lock `name` against other processes. A child run uses its parent's lock."""
     if parent_run:
         yield parent_run.store
         return
@@ -43,12 +43,14 @@ def resume_hint(name: str, parent_run: Run | None) -> str:
     return "" if parent_run else f" If it is cut short, resume with --name {name}."
 
 
-def config_identity(config: RunConfig, *more: object) -> str:
-    return identity(without_implied(config.flat()), *more)
+def config_identity(config: RunConfig, *extra: object) -> str:
+    """A digest of a config, and of anything `extra` that must match for a run to resume."""
+    return identity(without_implied(config.flat()), *extra)
 
 
 def format_of(run: Run) -> int:
-    return int(run.found.data.tags.get(FORMAT_TAG, 1))
+    """The saved-format version of the gpan release that started `run`."""
+    return int(run.snapshot.data.tags.get(FORMAT_TAG, 1))
 
 
 def with_original_defaults(request: Request) -> Request:
@@ -57,19 +59,20 @@ def with_original_defaults(request: Request) -> Request:
         return request
     name = request.run_name()
     with closing(TrackingStore()) as store:
-        begun = _earlier(store, name, None)
-    return replace(request, format=min(FORMAT, format_of(begun[-1]))) if begun else request
+        existing = _runs_named(store, name, None)
+    return replace(request, format=min(FORMAT, format_of(existing[-1]))) if existing else request
 
 
-def _earlier(store: TrackingStore, name: str, parent: Run | None) -> list[Run]:
+def _runs_named(store: TrackingStore, name: str, parent: Run | None) -> list[Run]:
     return store.find(name=name, **({"parent": parent.id} if parent else {}))
 
 
 def new_run(store: TrackingStore, name: str, role: str, tags: Mapping[str, str]) -> Run:
+    """Create a run, tagged with its provenance and the saved-format version."""
     return store.start(name, role, {**tags, **provenance(), FORMAT_TAG: str(FORMAT)})
 
 
-def named_run(
+def resume_or_create_run(
     store: TrackingStore,
     name: str,
     role: str,
@@ -78,25 +81,30 @@ def named_run(
     settings: Mapping[str, Value],
     parent: Run | None,
 ) -> Run:
-    """The run of this name, if it has the same data and the same `digest` of its settings; else a new one."""
-    same = {"data.fingerprint": fingerprint, IDENTITY: digest}
-    earlier = _earlier(store, name, parent)
-    if not earlier:
-        return new_run(store, name, role, same | ({PARENT: parent.id} if parent else {}))
-    run, tags = earlier[-1], earlier[-1].found.data.tags
+    """The existing run of this name, or else a new one.
+
+    Raises InputError if the existing one has another data `fingerprint` or another `digest` of its settings.
+    """
+    identity_tags = {"data.fingerprint": fingerprint, IDENTITY: digest}
+    existing = _runs_named(store, name, parent)
+    if not existing:
+        return new_run(store, name, role, identity_tags | ({PARENT: parent.id} if parent else {}))
+    run, tags = existing[-1], existing[-1].snapshot.data.tags
     if tags.get(IDENTITY) != digest:
-        which = differences(run, settings, format_of(run))
-        what = f"other settings: {which}" if which else "other settings, or another search space or metric"
+        changes = describe_changes(run, settings, format_of(run))
+        mismatch = (
+            f"other settings: {changes}" if changes else "other settings, or another search space or metric"
+        )
     elif tags.get("data.fingerprint") != fingerprint:
-        what = "other data"
+        mismatch = "other data"
     else:
         return run
-    raise InputError(f"The name {name!r} belongs to a run with {what}. Choose another --name.")
+    raise InputError(f"The name {name!r} belongs to a run with {mismatch}. Choose another --name.")
 
 
-def differences(run: Run, settings: Mapping[str, Value], format: int) -> str:
-    """The `settings` that `run`, begun in `format`, had other values for; in words."""
-    stored = run.found.data.params
+def describe_changes(run: Run, settings: Mapping[str, Value], format: int) -> str:
+    """Describe up to five `settings` that differ from those of `run`, which was started in `format`."""
+    stored = run.snapshot.data.params
     if any(stored.get("model") in models for models in MODELS.values()):
         added = configure(stored["model"], format=format).flat()
         stored = {key: str(added[key]) for key in added.keys() - without_implied(added)} | stored
@@ -108,19 +116,22 @@ def differences(run: Run, settings: Mapping[str, Value], format: int) -> str:
 def active_run(
     run: Run, config: Mapping[str, Value], report: DataReport, params: Mapping[str, object]
 ) -> Iterator[None]:
-    """`run` is RUNNING for the block. A store that takes no files is found out now, not after training."""
+    """Mark `run` as RUNNING for the block, and log its params, dataset and config.
+
+    A top-level run waits for these writes, so that an unwritable artifact store fails before training.
+    """
     with run.running():
         run.log(params=params)
         run.log_dataset(report)
-        if place := local_artifact(run, ""):
-            require_persistent(place, "The experiment's artifact folder")
+        if folder := local_artifact(run, ""):
+            require_persistent(folder, "The experiment's artifact folder")
         run.log_text("config.yaml", yaml.safe_dump(config, sort_keys=False))
-        if PARENT not in run.found.data.tags:
+        if PARENT not in run.snapshot.data.tags:
             try:
-                run.store.flush(START_SECONDS)
+                run.store.flush(FIRST_WRITE_SECONDS)
             except (TrainingError, TimeoutError) as error:
                 raise InputError(
-                    f"Cannot store files in {redacted(run.found.info.artifact_uri)}. {error}"
+                    f"Cannot store files in {redacted(run.snapshot.info.artifact_uri)}. {error}"
                 ) from None
         yield
 

@@ -10,9 +10,10 @@ from gpan.locations import Location, read_bytes
 
 
 def read_yaml(path: Location, what: str) -> dict[Any, Any]:
-    written = read_bytes(path)
+    """Read a YAML mapping from a path or URL. `what` names the file in error messages."""
+    raw = read_bytes(path)
     try:
-        content = yaml.load(written, _NoRepeatedKeys)
+        content = yaml.load(raw, _UniqueKeyLoader)
     except (yaml.YAMLError, ValueError) as error:
         raise InputError(f"The {what} {path} is not valid YAML: {error}") from error
     if not isinstance(content, dict):
@@ -20,8 +21,8 @@ def read_yaml(path: Location, what: str) -> dict[Any, Any]:
     return content
 
 
-class _NoRepeatedKeys(yaml.SafeLoader):
-    """YAML would let the later of two equal keys win silently."""
+class _UniqueKeyLoader(yaml.SafeLoader):
+    """A YAML loader that rejects duplicate keys; by default the later one would silently win."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         keys = [str(key.value) for key, _ in node.value]
@@ -30,7 +31,8 @@ class _NoRepeatedKeys(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-def flattened(nested: Mapping[Any, Any]) -> dict[str, object]:
+def flatten_keys(nested: Mapping[Any, Any]) -> dict[str, object]:
+    """Flatten one level of nesting into dotted keys: {'train': {'lr': 1}} becomes {'train.lr': 1}."""
     flat: dict[str, object] = {}
     for key, value in nested.items():
         inner = value.items() if isinstance(value, dict) else [(None, value)]

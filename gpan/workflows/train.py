@@ -26,7 +26,7 @@ from gpan.recommender import Recommender
 from gpan.serving.loading import load_recommender
 from gpan.tracking.models import log_model
 from gpan.tracking.store import Run
-from gpan.workflows.baselines import flat_baselines
+from gpan.workflows.baselines import flatten_baseline_metrics
 from gpan.workflows.data_source import DataSource
 from gpan.workflows.finalize import finalize
 from gpan.workflows.outputs import Output
@@ -35,8 +35,8 @@ from gpan.workflows.result import Result
 from gpan.workflows.runs import (
     active_run,
     config_identity,
-    named_run,
     resume_hint,
+    resume_or_create_run,
     run_lock,
     with_original_defaults,
 )
@@ -45,26 +45,36 @@ RESULT = "result.json"
 
 
 def train(
-    request: Request, progress: Progress, parent_run: Run | None = None, earlier: Recommender | None = None
+    request: Request,
+    progress: Progress,
+    parent_run: Run | None = None,
+    warm_start_from: Recommender | None = None,
 ) -> Result:
-    """`parent_run` makes it a child run, and `earlier` is a model to start from."""
+    """Run `gpan train`. `parent_run` makes it a child run; `warm_start_from` gives the initial weights."""
     request = with_original_defaults(request)
-    config, metric, asked = request.run_config(), request.objective(), request.resources
+    config, metric, requested = request.run_config(), request.objective(), request.resources
     name, out, storage = request.run_name(), Output.of(request.out), CheckpointStore.open(request.storage)
     data = (source := request.source(config)).split(config)
-    steps_per_epoch(len(data.train), config.train.batch_size, asked.workers)
+    steps_per_epoch(len(data.train), config.train.batch_size, requested.workers)
     progress.data(data.report)
-    with run_lock(name, parent_run) as store, allocate_resources(asked, progress) as (resources, on_workers):
+    with (
+        run_lock(name, parent_run) as store,
+        allocate_resources(requested, progress) as (resources, on_workers),
+    ):
         progress.say(f"Training {config.name} on {resources}.{resume_hint(name, parent_run)}")
         digest = config_identity(config, metric)
-        run = named_run(store, name, "train", data.report.fingerprint, digest, config.flat(), parent_run)
+        run = resume_or_create_run(
+            store, name, "train", data.report.fingerprint, digest, config.flat(), parent_run
+        )
         plan = TrainingPlan(
             model_class(config.name), config, data.without_test(), metric, resources, on_workers
         )
         plan.check_memory()
-        if earlier:
-            run.log(tags={"gpan.warm_start": earlier.trained_on["run_id"]})
-            warm_start(model := plan.model(), data.vocabularies, earlier.model, earlier.vocabularies)
+        if warm_start_from:
+            run.log(tags={"gpan.warm_start": warm_start_from.trained_on["run_id"]})
+            warm_start(
+                model := plan.model(), data.vocabularies, warm_start_from.model, warm_start_from.vocabularies
+            )
             plan = replace(plan, initial=model.state_dict())
         result = run_training(run, plan, data, source, storage.child(run.id), progress)
     if out:
@@ -74,22 +84,22 @@ def train(
 
 
 @contextmanager
-def allocate_resources(asked: Resources, progress: Progress) -> Iterator[tuple[Resources, bool]]:
-    """The resources of a single run, and whether they are Ray Train's. Ray starts only if it is needed."""
-    gpus = float(torch.cuda.is_available()) if asked.gpus is None else asked.gpus
-    here = replace(asked, cpus=asked.cpus or free_cores(), gpus=gpus)
-    fits_here = asked.workers == 1 and (torch.cuda.is_available() or not gpus)
-    if fits_here and not in_cluster():
-        if here.threads > (cores := os.cpu_count() or 1):
-            raise InputError(f"Cannot place {here}: this machine has {cores} CPUs. Lower --cpus.")
-        yield here, False
+def allocate_resources(requested: Resources, progress: Progress) -> Iterator[tuple[Resources, bool]]:
+    """Yield one run's resources, and whether it runs on Ray Train workers. Ray starts only if needed."""
+    gpus = float(torch.cuda.is_available()) if requested.gpus is None else requested.gpus
+    local = replace(requested, cpus=requested.cpus or free_cores(), gpus=gpus)
+    fits_locally = requested.workers == 1 and (torch.cuda.is_available() or not gpus)
+    if fits_locally and not in_cluster():
+        if local.threads > (cores := os.cpu_count() or 1):
+            raise InputError(f"Cannot place {local}: this machine has {cores} CPUs. Lower --cpus.")
+        yield local, False
         return
     from gpan.distributed.cluster import connect
 
     with connect() as cluster:
-        resources = cluster.provide(asked, progress, side_by_side=False)
-        on_workers = not fits_here or len(cluster.nodes) > 1 or bool(resources.gpus) != bool(gpus)
-        yield resources if on_workers else here, on_workers
+        resources = cluster.resolve_resources(requested, progress, concurrent_runs=False)
+        on_workers = not fits_locally or len(cluster.nodes) > 1 or bool(resources.gpus) != bool(gpus)
+        yield resources if on_workers else local, on_workers
 
 
 def run_training(
@@ -100,7 +110,7 @@ def run_training(
     storage: CheckpointStore,
     progress: Progress,
 ) -> Result:
-    """Take `run` from wherever it stands to a saved and tested model."""
+    """Train or resume `run`, then test, update and log its model. A finished run returns its result."""
     if run.outcome == "finished":
         progress.say(f"{run.name} has already finished.")
         return Result(**run.read_json(RESULT))
@@ -115,27 +125,31 @@ def run_training(
         model.load_state_dict(checkpoint.best_weights)
         del checkpoint  # the optimiser's state is twice the model's size
         torch.set_num_threads(free_cores() if plan.on_workers else plan.resources.threads)
-        done = finalize(model.eval(), history.best.metrics, plan, data, source, run.id, progress)
-        address, location = log_model(run, done.recommender)
+        final = finalize(model.eval(), history.best.metrics, plan, data, source, run.id, progress)
+        address, location = log_model(run, final.recommender)
         result = Result(
             run.id,
             plan.config.flat(),
-            history.best.metrics | done.tested,
-            done.baselines,
+            history.best.metrics | final.test_metrics,
+            final.baselines,
             time.perf_counter() - started,
             location,
             address,
             run.name,
             history.examples_per_second,
-            figures=done.figures,
-            update=done.update,
+            figures=final.note,
+            update=final.update,
         )
-        run.log(done.tested | {"best_epoch": history.best.number} | flat_baselines(done.baselines))
-        if done.update:
-            numbers = {
-                f"update/{key}": done.update[key] for key in ("examples", "before", "after", "seconds")
+        run.log(
+            final.test_metrics
+            | {"best_epoch": history.best.number}
+            | flatten_baseline_metrics(final.baselines)
+        )
+        if final.update:
+            update_metrics = {
+                f"update/{key}": final.update[key] for key in ("examples", "before", "after", "seconds")
             }
-            run.log(numbers, tags={"gpan.update": done.update["shipped"]})
+            run.log(update_metrics, tags={"gpan.update": final.update["shipped"]})
         run.log_text(RESULT, json.dumps(asdict(result), indent=2))
     storage.clear()
     return result

@@ -1,4 +1,4 @@
-"""Bringing a trained model up to the end of its log, at a fraction of a training's cost."""
+"""Incremental update: fine-tunes a trained model on the rest of its log, far cheaper than retraining."""
 
 import time
 from collections.abc import Mapping
@@ -22,14 +22,19 @@ from gpan.distributed.plan import TrainingPlan
 from gpan.distributed.training import run_epochs
 
 WEIGHTS, STATISTICS, NOTHING = "weights", "statistics", "nothing"
-PASSES, REPLAY, RATE = 2, 0.25, 0.5
-"""Passes over the new examples; old ones for each new one, so that it does not forget; the rate's factor."""
+UPDATE_EPOCHS = 2
+REPLAY_RATIO = 0.25
+"""Old examples replayed for each new one, against catastrophic forgetting."""
+LR_FACTOR = 0.5
+"""The update's learning rate, as a share of the training's."""
 MIN_EXAMPLES_FOR_DDP = 100_000
-"""Examples. Fewer are learned here in less time than Ray Train's workers take to start."""
+"""A smaller update runs in this process, in less time than Ray Train's workers take to start."""
 
 
 @dataclass(frozen=True)
 class UpdatedModel:
+    """The model after an update, its vocabularies, and a summary of the update."""
+
     model: Model[Any]
     vocabularies: Mapping[str, Vocabulary]
     summary: dict[str, Any]
@@ -39,65 +44,67 @@ class UpdatedModel:
 def update_model(
     trained: Model[Any], plan: TrainingPlan, update: UpdateData, progress: Progress
 ) -> UpdatedModel:
-    """Recount everything on the whole log and train briefly on what is new, unless that does harm there."""
-    started, task, known = time.perf_counter(), trained.task, update.vocabularies
+    """Refit statistics on the whole log and fine-tune on the new examples.
+
+    Each step is kept only if it does not make the model worse on the latest events.
+    """
+    started, task, vocabularies = time.perf_counter(), trained.task, update.vocabularies
     model, sign = build_model(type(trained), trained.config, update.sizes), task.objectives[task.metric]
-    warm_start(model, known, trained, plan.data.vocabularies)
-    new_items = plan.data.vocabularies["items"].encode(known["items"].ids) == UNKNOWN
+    warm_start(model, vocabularies, trained, plan.data.vocabularies)
+    new_items = plan.data.vocabularies["items"].encode(vocabularies["items"].ids) == UNKNOWN
     model.initialize_items(update.train, torch.from_numpy(new_items))
     inherited = {name: weight.detach().clone() for name, weight in model.named_parameters()}
-    stages = (
+    candidates = (
         [WEIGHTS, STATISTICS]
-        if inherited and _trains(model, _examples(trained, plan, update), plan, update, progress)
+        if inherited and _fine_tune(model, _update_indices(trained, plan, update), plan, update, progress)
         else [STATISTICS]
     )
-    learned = {name: weight.detach().clone() for name, weight in model.named_parameters()}
-    if WEIGHTS not in stages:
+    fine_tuned = {name: weight.detach().clone() for name, weight in model.named_parameters()}
+    if WEIGHTS not in candidates:
         model.fit_statistics(update.train)
-    weights, latest = {WEIGHTS: learned, STATISTICS: inherited}, update.latest(known)
+    weights, latest = {WEIGHTS: fine_tuned, STATISTICS: inherited}, update.latest(vocabularies)
 
-    outcomes = {NOTHING: trained.evaluate_per_example(update.latest(plan.data.vocabularies))}
-    for stage in stages:
-        model.eval().load_state_dict(weights[stage] | trained.calibration(), strict=False)
-        outcomes[stage] = model.evaluate_per_example(latest)
-    # New counts alone flatter a model on these events, so new weights must also beat the old ones with them.
-    shipped = max((*stages, NOTHING), key=lambda stage: sign * outcomes[stage].metric)
-    if shipped == NOTHING and not _clearly_worse(outcomes[STATISTICS], outcomes[NOTHING], sign):
-        shipped = STATISTICS  # on a few events, counts that are right can lose by chance
+    scores = {NOTHING: trained.evaluate_per_example(update.latest(plan.data.vocabularies))}
+    for candidate in candidates:
+        model.eval().load_state_dict(weights[candidate] | trained.calibration(), strict=False)
+        scores[candidate] = model.evaluate_per_example(latest)
+    # New statistics alone raise the score on these events, so new weights must also beat STATISTICS.
+    selected = max((*candidates, NOTHING), key=lambda candidate: sign * scores[candidate].metric)
+    if selected == NOTHING and not _clearly_worse(scores[STATISTICS], scores[NOTHING], sign):
+        selected = STATISTICS  # on few events, up-to-date statistics can lose by chance
     summary = {
-        "shipped": shipped,
-        "weights_refused": bool(inherited) and shipped != WEIGHTS,
+        "shipped": selected,
+        "weights_refused": bool(inherited) and selected != WEIGHTS,
         "examples": len(update.new),
-        "before": outcomes[NOTHING].metric,
-        "after": outcomes[shipped].metric,
+        "before": scores[NOTHING].metric,
+        "after": scores[selected].metric,
         "seconds": time.perf_counter() - started,
     }
-    if shipped == NOTHING:
+    if selected == NOTHING:
         return UpdatedModel(trained, plan.data.vocabularies, summary)
-    model.load_state_dict(weights[shipped], strict=False)
-    return UpdatedModel(model, known, summary)
+    model.load_state_dict(weights[selected], strict=False)
+    return UpdatedModel(model, vocabularies, summary)
 
 
-def _examples(trained: Model[Any], plan: TrainingPlan, update: UpdateData) -> Tensor:
-    """The new examples, those that training kept from the gradient, and a sample of the others."""
+def _update_indices(trained: Model[Any], plan: TrainingPlan, update: UpdateData) -> Tensor:
+    """The examples to fine-tune on: the new ones, old ones held out from training, and a replay sample."""
     old = np.setdiff1d(np.arange(len(update.train)), update.new.numpy(), assume_unique=True)
     seen = np.isin(np.arange(len(old)), trained.task.train_indices(trained, plan.data.train).numpy())
-    seen[len(plan.data.train) :] = (
-        True  # under data.min_item_count, the whole log keeps more of the old clicks
-    )
-    count = min(int(seen.sum()), round(REPLAY * len(update.new)))
+    # With data.min_item_count, the whole log keeps more of the old clicks than the training split did.
+    seen[len(plan.data.train) :] = True
+    count = min(int(seen.sum()), round(REPLAY_RATIO * len(update.new)))
     replayed = np.random.default_rng(plan.config.seed).choice(old[seen], count, replace=False)
     return torch.cat([update.new, torch.from_numpy(old[~seen]), torch.from_numpy(replayed)])
 
 
-def _trains(
+def _fine_tune(
     model: Model[Any], examples: Tensor, plan: TrainingPlan, update: UpdateData, progress: Progress
 ) -> bool:
-    """Give `model` the statistics and the weights that a short training ends with, if it ends."""
+    """Fit `model`'s statistics and fine-tune it on `examples`, in place. Returns False if training failed."""
     config = plan.config
-    short = {
-        "train.epochs": min(PASSES, config.train.epochs),
-        "train.lr": RATE * config.train.lr,
+    overrides = {
+        "train.epochs": min(UPDATE_EPOCHS, config.train.epochs),
+        "train.lr": LR_FACTOR * config.train.lr,
         "train.schedule": "linear",
         "train.lr_decay": 0.01,
     }
@@ -106,9 +113,9 @@ def _trains(
     resources = (
         plan.resources if on_workers == plan.on_workers else replace(plan.resources, workers=1, gpus=0)
     )
-    brief = TrainingPlan(
+    update_plan = TrainingPlan(
         plan.model_class,
-        config.override(short),
+        config.override(overrides),
         data,
         plan.metric,
         resources,
@@ -117,7 +124,7 @@ def _trains(
         examples,
     )
     try:
-        for checkpoint in run_epochs(brief, None, partial(progress.advance, "Updating")):
+        for checkpoint in run_epochs(update_plan, None, partial(progress.advance, "Updating")):
             weights = checkpoint.best_weights
     except TrainingError as error:
         progress.say(f"The update's training failed: {error}")
@@ -126,5 +133,9 @@ def _trains(
     return True
 
 
-def _clearly_worse(one: PerExampleMetric, other: PerExampleMetric, sign: int) -> bool:
-    return bool(one.unit_count >= MIN_UNITS and paired_gain(one, other, sign).high < 0)
+def _clearly_worse(candidate_scores: PerExampleMetric, reference_scores: PerExampleMetric, sign: int) -> bool:
+    """Whether the 95% interval of the candidate's paired gain lies entirely below zero."""
+    return bool(
+        candidate_scores.unit_count >= MIN_UNITS
+        and paired_gain(candidate_scores, reference_scores, sign).high < 0
+    )

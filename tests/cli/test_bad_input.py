@@ -59,7 +59,7 @@ def test_a_bad_command_is_refused(cli, command, message):
         ("model.layers: {low: 1", "not valid YAML"),
         ("train.l2: [1]\ntrain.l2: [2]", "given twice"),
         ("model.layer: [1, 2]", "Did you mean 'model.layers'"),
-        ("model.layers: 2", "no range"),
+        ("model.layers: 2", "not a range"),
         ("model.layers: {low: 1}", "Write {low"),
         ("model.layers: {low: 1, hihg: 3}", "Did you mean 'high'"),
         ("model.layers: {low: 3, high: 1}", "low <= high"),
@@ -67,7 +67,7 @@ def test_a_bad_command_is_refused(cli, command, message):
         ("model.layers: {choices: []}", "Write {low"),
         ("model.dropout: {low: 0, high: 1}", "below 1"),
         ("train.l2: {low: 0, high: 1e-2, log: true}", "log"),
-        ("train.schedule: {low: a, high: b}", "no number"),
+        ("train.schedule: {low: a, high: b}", "not a number"),
         ("data.validation: [0.1, 0.2]", "only model.* and train.*"),
     ],
 )

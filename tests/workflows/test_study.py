@@ -15,12 +15,12 @@ from gpan.core.progress import Progress
 from gpan.distributed import cluster
 from gpan.tracking.store import TrackingStore, open_client
 from gpan.workflows.request import Request
-from gpan.workflows.study.workflow import StudyScope, choose, study
+from gpan.workflows.study.workflow import StudyScope, select_study, study
 from tests.commands import QUICK, until
 from tests.toys import SMALL, walks
 from tests.workflows.test_tune import children
 
-ABLATION = choose("ablation", None, "demo", None)
+ABLATION = select_study("ablation", None, "demo", None)
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -198,7 +198,7 @@ def test_a_failed_run_fails_the_study_but_the_others_are_reported(cli, clicks, t
     ("arguments", "message"),
     [
         (["ablatoin"], "Did you mean 'ablation'"),
-        (["depth", "--task=ratings"], "no study of ratings"),
+        (["depth", "--task=ratings"], "not a study of ratings"),
         (["depth", "--data=amazon-toys"], "holds ratings"),
         (["baselines", "--only=srgn"], "Did you mean 'srgnn'"),
         (["baselines", "--only=,"], "--only names no variant"),

@@ -85,7 +85,7 @@ def test_a_given_test_part_stays_unlearned_and_measures_the_saved_model(tomorrow
 
 @pytest.mark.parametrize("rate", [30, 1e32])
 def test_weights_that_the_update_spoils_are_not_shipped(monkeypatch, rate):
-    monkeypatch.setattr(update, "RATE", rate * 10)
+    monkeypatch.setattr(update, "LR_FACTOR", rate * 10)
     result = gpan.train("gpan", days(2), **OPTIONS)
     stale = gpan.train(
         "gpan", days(2), **OPTIONS | {"overrides": OPTIONS["overrides"] | {"train.update": False}}
@@ -96,8 +96,8 @@ def test_weights_that_the_update_spoils_are_not_shipped(monkeypatch, rate):
 
 
 def test_counts_that_leave_the_model_clearly_worse_are_not_shipped_either(monkeypatch, cli, tmp_path):
-    monkeypatch.setattr(update, "RATE", 1e32)
-    monkeypatch.setattr(update, "inherit", lambda *_: None)
+    monkeypatch.setattr(update, "LR_FACTOR", 1e32)
+    monkeypatch.setattr(update, "warm_start", lambda *_: None)
     settings = OPTIONS["overrides"] | {"model.blend": False}
     result = gpan.train("gpan", days(2), overrides=settings, cpus=1)
     assert result.update["shipped"] == "nothing"

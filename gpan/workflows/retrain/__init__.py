@@ -1,1 +1,1 @@
-"""The parts of `gpan retrain`: its policy, the contest, the gate and the registry."""
+"""`gpan retrain`: its policy, the champion/challenger comparison, and the promotion gate."""

@@ -1,4 +1,4 @@
-"""What a retraining carries over from its champion: the user's choices and a search's finds, no defaults."""
+"""The settings that a retraining inherits from its champion: user-set and tuned values, never defaults."""
 
 import json
 from collections.abc import Mapping
@@ -16,10 +16,12 @@ VALIDATION = "data.validation"
 
 @dataclass(frozen=True)
 class CarriedSettings:
+    """A model's non-default settings, stored as JSON in a tag of its registered version."""
+
     model: str
     preset: str | None = None
     chosen: Mapping[str, Value] = field(default_factory=dict)
-    """By the user. Another model takes those that it has."""
+    """Set by the user. A different model inherits those keys that it also has."""
     tuned: Mapping[str, Value] = field(default_factory=dict)
     """For this model and preset alone: found by a search, or read from a config file that names the model."""
 
@@ -32,39 +34,45 @@ class CarriedSettings:
 
     @classmethod
     def inferred(cls, config: RunConfig, format: int, *, searched: bool) -> Self:
-        """For a model that did not record them: whatever differs from the defaults of its `format`."""
+        """Infer them for a model that recorded none, as whatever differs from the defaults of `format`."""
         changed = _changes(configure(config.name, format=format), config)
         changed.pop(VALIDATION, None)
         if searched:  # its refit was given the cut that validation had chosen
             changed.pop("data.cut", None)
-        tuned = {key: value for key, value in changed.items() if _is_models_own(key)}
+        tuned = {key: value for key, value in changed.items() if _is_hyperparameter(key)}
         return cls(config.name, None, {k: v for k, v in changed.items() if k not in tuned}, tuned)
 
     def with_request(self, request: Request, *, search: bool) -> Self:
-        """These choices, and tonight's. A search finds its settings afresh."""
-        kind, filed, given = model_class(request.model), request.from_file(), request.given()
+        """These settings, overridden by the request's. A new search discards the tuned ones."""
+        requested_class, from_file, explicit = (
+            model_class(request.model),
+            request.file_settings(),
+            request.explicit_settings(),
+        )
         name = configure(request.model).name
         preset = request.preset or (self.preset if name == self.model else None)
         start = configure(name, {"model": request.settings().get("model", name)}, preset)
-        asked = {key: start.parse(key, value) for key, value in request.settings().items() if key != "model"}
-        if asked.pop(VALIDATION, 0) and VALIDATION in given and not search:
+        requested = {
+            key: start.parse(key, value) for key, value in request.settings().items() if key != "model"
+        }
+        if requested.pop(VALIDATION, 0) and VALIDATION in explicit and not search:
             raise InputError(
                 f"Retraining learns from all but the holdout. {VALIDATION} is for a search (--trials)."
             )
-        replaced = {*asked, *kind.presets.get(request.preset or "", ())}
+        replaced = {*requested, *requested_class.presets.get(request.preset or "", ())}
         chosen = {k: v for k, v in self.chosen.items() if k in start.flat() and k not in replaced}
         keeps_tuned = name == self.model and not (search or request.preset)
         tuned = {k: v for k, v in self.tuned.items() if keeps_tuned and k not in replaced}
-        for key, value in asked.items():
-            if key in given or "model" not in filed:
+        for key, value in requested.items():
+            if key in explicit or "model" not in from_file:
                 chosen[key] = value
             elif value != start.flat()[key]:  # a file that names its model lists the defaults too
-                (tuned if _is_models_own(key) else chosen)[key] = value
+                (tuned if _is_hyperparameter(key) else chosen)[key] = value
         return type(self)(name, preset, chosen, tuned)
 
     def with_search_results(self, start: RunConfig, winner: RunConfig) -> Self:
-        found = {key: value for key, value in _changes(start, winner).items() if _is_models_own(key)}
-        return replace(self, tuned={**self.tuned, **found})
+        searched = {key: value for key, value in _changes(start, winner).items() if _is_hyperparameter(key)}
+        return replace(self, tuned={**self.tuned, **searched})
 
     def config(self) -> RunConfig:
         return configure(self.model, {**self.chosen, **self.tuned}, self.preset)
@@ -74,5 +82,5 @@ def _changes(before: RunConfig, after: RunConfig) -> dict[str, Value]:
     return {key: value for key, value in after.flat().items() if value != before.flat()[key]}
 
 
-def _is_models_own(key: str) -> bool:
+def _is_hyperparameter(key: str) -> bool:
     return key.startswith(("model.", "train."))

@@ -23,71 +23,82 @@ from gpan.workflows.train import train
 
 @dataclass(frozen=True)
 class ChallengerEvaluation:
+    """Trains one retraining's challenger, and compares it with the champion and the baselines."""
+
     run: Run
     registry: Registry
     champion: Champion | None
     newest_at_start: int
+    """The highest registered version when this run started, to detect overlapping runs."""
     comparison: Comparison
     data: Dataset[Any]
     """The holdout, and all before it as the training part."""
     policy: RetrainPolicy
-    input: str
+    input_digest: str
     """A digest of the data and the settings."""
 
     def decide(
         self,
         request: Request,
-        choices: CarriedSettings,
+        settings: CarriedSettings,
         config: RunConfig,
         search: SearchOptions | None,
         progress: Progress,
     ) -> tuple[Verdict, int, Champion | None]:
-        """The verdict, the challenger's version, and the champion afterwards."""
+        """Train, gate and register the challenger. Returns the verdict, its version and the champion now."""
         champion = self.champion
         name = f"challenger-of-{champion.number}" if champion else "challenger"
-        fixed = {key: value for key, value in choices.chosen.items() if key not in request.from_file()}
+        fixed = {key: value for key, value in settings.chosen.items() if key not in request.file_settings()}
         request = replace(request, name=name, base=config)
         request = replace(request, overrides={**fixed, **request.overrides})  # a search leaves them alone
         address = str(self._train(request, search, progress).model_uri)
-        # Judged on the outcomes that were stored with it, so the model that is promoted is known to load.
-        challenger = load_recommender(address, patient=True)
+        # Judge it on the scores stored with it, which also proves that the saved model loads.
+        challenger = load_recommender(address, wait_for_store=True)
         assert challenger.record and challenger.record.holdout
-        task, outcomes, rival = challenger.model.task, challenger.record.holdout[1], self.comparison.champion
+        task, scores, champion_scores = (
+            challenger.model.task,
+            challenger.record.holdout[1],
+            self.comparison.champion_scores,
+        )
         verdict = gate.judge(
             task,
-            outcomes,
+            scores,
             {
                 name: fit_baseline(name, self.data)[0].evaluate_per_example(self.data.test)
                 for name in task.must_beat
             },
-            rival and replace(rival, units=outcomes.units),
+            champion_scores and replace(champion_scores, units=scores.units),
             task.margin if self.policy.margin is None else self.policy.margin,
         )
         self.run.log(tags={MODEL: address})
         self.run.store.flush()
-        choices, passed = (
-            choices.with_search_results(config, challenger.model.config),
+        settings, passed = (
+            settings.with_search_results(config, challenger.model.config),
             verdict.code == DecisionCode.PROMOTED,
         )
         tags = {
             PASSED: passed,
             REASON: verdict.reason,
             DECIDED_BY: self.run.id,
-            INPUT: self.input,
-            CHOICES: choices,
+            INPUT: self.input_digest,
+            CHOICES: settings,
         }
         version = self.registry.register(address, tags | ({REPLACES: champion.number} if champion else {}))
         number = int(version.version)
         if not passed:
             return verdict, number, champion
         if hold := self.registry.hold():
-            lift = f"gpan promote {self.registry.name} {number}"
-            why = f"The challenger passed, but {hold}. `{lift}` promotes it and lifts the hold."
-            return replace(verdict, code=DecisionCode.HELD, reason=why), number, Champion.of(self.registry)
+            command = f"gpan promote {self.registry.name} {number}"
+            reason = f"The challenger passed, but {hold}. `{command}` promotes it and lifts the hold."
+            return replace(verdict, code=DecisionCode.HELD, reason=reason), number, Champion.of(self.registry)
         if self.registry.promote(version, champion.version if champion else None, self.newest_at_start):
-            return verdict, number, Champion(version, challenger, choices)
-        why = "The challenger passed, but another run or a promotion by hand got to the champion first."
-        return replace(verdict, code=DecisionCode.OVERLAPPED, reason=why), number, Champion.of(self.registry)
+            return verdict, number, Champion(version, challenger, settings)
+        reason = "The challenger passed, but another run or a promotion by hand got to the champion first."
+        return (
+            replace(verdict, code=DecisionCode.OVERLAPPED, reason=reason),
+            number,
+            Champion.of(self.registry),
+        )
 
     def _train(self, request: Request, search: SearchOptions | None, progress: Progress) -> Result:
         if search:
@@ -95,6 +106,6 @@ class ChallengerEvaluation:
 
             return tune(request, search, progress, self.run)
         warm = self.policy.window is not None if self.policy.warm is None else self.policy.warm
-        earlier = self.comparison.start if warm else None
-        same_kind = earlier and earlier.model.config.name == request.run_config().name
-        return train(request, progress, self.run, earlier if same_kind else None)
+        initial = self.comparison.warm_start_from if warm else None
+        same_model = initial and initial.model.config.name == request.run_config().name
+        return train(request, progress, self.run, initial if same_model else None)

@@ -1,4 +1,4 @@
-"""The version that has the `champion` alias, with its model and what it was asked to be."""
+"""The registered version that has the `champion` alias."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -14,35 +14,38 @@ from gpan.workflows.retrain.carried_settings import CarriedSettings
 
 @dataclass(frozen=True)
 class Champion:
+    """The champion's registry version, its loaded model, and the settings that a retraining inherits."""
+
     version: Version
-    saved: Recommender | None
+    recommender: Recommender | None
     """None where its files were purged with its run."""
-    choices: CarriedSettings | None
+    settings: CarriedSettings | None
 
     @classmethod
     def of(cls, registry: Registry) -> Self | None:
+        """Load the registry's champion, or return None if it has none."""
         if not (version := registry.champion()):
             return None
         try:
-            saved = load_recommender(f"models:/{registry.name}/{version.version}", patient=True)
+            recommender = load_recommender(f"models:/{registry.name}/{version.version}", wait_for_store=True)
         except InputError:
             if registry.run_of(version):
                 raise
-            saved = None
-        choices = CarriedSettings.parse(version.tags[CHOICES]) if CHOICES in version.tags else None
-        if saved and not choices:
+            recommender = None
+        settings = CarriedSettings.parse(version.tags[CHOICES]) if CHOICES in version.tags else None
+        if recommender and not settings:
             run = registry.run_of(version)
             searched = run is not None and run.data.tags.get(ROLE) in ("refit", "search")
-            choices = CarriedSettings.inferred(
-                saved.model.config, saved.trained_on["format"], searched=searched
+            settings = CarriedSettings.inferred(
+                recommender.model.config, recommender.trained_on["format"], searched=searched
             )
-        return cls(version, saved, choices)
+        return cls(version, recommender, settings)
 
     @property
     def number(self) -> int:
         return int(self.version.version)
 
     def learned(self, events: EventKeys) -> LearnedEvents | None:
-        """What it has learned, if that can be told of these `events`."""
-        record = self.saved and self.saved.record
+        """The events it was trained on; None if unrecorded, or if only they or only `events` have times."""
+        record = self.recommender and self.recommender.record
         return record.learned if record and record.learned.timed == events.timed else None

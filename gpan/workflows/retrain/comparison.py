@@ -1,4 +1,4 @@
-"""The events on which tonight's challenger is judged, and how the champion does on them."""
+"""Chooses the holdout on which a challenger is judged, and scores the champion on it."""
 
 from dataclasses import dataclass, replace
 
@@ -16,46 +16,51 @@ from gpan.workflows.retrain.policy import RetrainPolicy, Verdict
 
 @dataclass(frozen=True)
 class Comparison:
-    held: Holdout
-    champion: PerExampleMetric | None = None
+    """A retraining's holdout, and the champion's per-example scores on it."""
+
+    holdout: Holdout
+    champion_scores: PerExampleMetric | None = None
     """None where there is no champion that can be measured on this data."""
-    start: Recommender | None = None
-    """The champion's model, if a challenger may start from it: it must not know the holdout."""
+    warm_start_from: Recommender | None = None
+    """The champion's model, if a challenger may start from it: it must not have seen the holdout."""
     refusal: Verdict | None = None
-    """Why no challenger is worth training."""
+    """Set if a data check failed, so that no challenger is trained."""
 
 
 def compare(log: Log, champion: Champion | None, policy: RetrainPolicy) -> Comparison:
+    """Hold out the latest events that the champion has not seen, score it on them, and check the data."""
     events, count, window = log.events, policy.holdout, policy.window_ns()
-    saved, learned = champion and champion.saved, champion and champion.learned(events)
+    saved, learned = champion and champion.recommender, champion and champion.learned(events)
     if not (saved and saved.record and learned):
         if champion and saved and not policy.accept_change:
             raise InputError(
-                f"It cannot be told which of these events version {champion.number} has learned: it kept no "
+                f"Cannot tell which of these events version {champion.number} has learned: it kept no "
                 "record of that, or only one of its data and this data has times. To judge a challenger "
                 "against the baselines alone, run once with --accept-change."
             )
         return Comparison(hold_out(log, None, count, window))
-    period = gate.wrong_period(events, learned)
-    if (period and not policy.accept_change) or gate.ends_early(events, learned):
+    range_refusal = gate.check_time_range(events, learned)
+    if (range_refusal and not policy.accept_change) or gate.ends_early(events, learned):
         return Comparison(
-            hold_out(log, None, count, window), refusal=None if policy.accept_change else period
+            hold_out(log, None, count, window), refusal=None if policy.accept_change else range_refusal
         )
 
-    unlearned = ~learned.holds(events)
-    if saved.record.holdout and saved.trained_on["events"] == events.digest and not unlearned.any():
-        # Other settings on the same data: the champion's own holdout, as it scored before it learned it.
-        positions, then = saved.record.holdout
-        unlearned[positions] = True
-        held = hold_out(log, unlearned, count, window)
-        asked = np.isin(positions, held.positions)
-        outcomes = replace(then, values=then.values[asked], units=then.units[asked])
-        return Comparison(held, outcomes, refusal=gate.too_few(held.units))
-    held = hold_out(log, unlearned, count, window)
-    if not held.units:
-        return Comparison(held, refusal=gate.too_few(0))
-    outcomes = saved.model.evaluate_per_example(
-        held.log.test_examples(saved.model.config, saved.vocabularies)
+    unseen = ~learned.holds(events)
+    if saved.record.holdout and saved.trained_on["events"] == events.digest and not unseen.any():
+        # Other settings on the same data: the champion's own holdout, with its scores from before its update.
+        positions, stored_scores = saved.record.holdout
+        unseen[positions] = True
+        holdout = hold_out(log, unseen, count, window)
+        selected = np.isin(positions, holdout.positions)
+        scores = replace(
+            stored_scores, values=stored_scores.values[selected], units=stored_scores.units[selected]
+        )
+        return Comparison(holdout, scores, refusal=gate.check_holdout_size(holdout.units))
+    holdout = hold_out(log, unseen, count, window)
+    if not holdout.units:
+        return Comparison(holdout, refusal=gate.check_holdout_size(0))
+    scores = saved.model.evaluate_per_example(
+        holdout.log.test_examples(saved.model.config, saved.vocabularies)
     )
-    collapsed = None if policy.accept_change else gate.collapse(held, saved.trained_on, outcomes)
-    return Comparison(held, outcomes, saved, collapsed or gate.too_few(held.units))
+    shift_refusal = None if policy.accept_change else gate.check_data_shift(holdout, saved.trained_on, scores)
+    return Comparison(holdout, scores, saved, shift_refusal or gate.check_holdout_size(holdout.units))

@@ -1,4 +1,4 @@
-"""The gate's rules: whether tonight's data is fit to train on, and whether a challenger may be promoted."""
+"""The gate's rules: whether the new data is fit to train on, and whether a challenger may be promoted."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -12,50 +12,64 @@ from gpan.core.metrics import metric_label
 from gpan.core.task import Task
 from gpan.workflows.retrain.policy import DecisionCode, Verdict
 
-LEAST_ROWS = 0.5
-MOST_UNKNOWN = 0.5
-_IF_MEANT = "If that is meant, run once with --accept-change."
+MIN_ROW_SHARE = 0.5
+"""The new data must have at least this share of the rows that the champion's had."""
+MAX_UNKNOWN_ITEM_SHARE = 0.5
+_ACCEPT_CHANGE_HINT = "If that is intended, run once with --accept-change."
 
 
 def ends_early(events: EventKeys, learned: LearnedEvents) -> bool:
-    """Keys tell what is new in data without times. Format 2 had none, and went by the number of rows."""
+    """Whether the data ends before the champion's did.
+
+    Without times, event keys tell what is new, so only format 2, which stored none, goes by the row count.
+    """
     return events.latest < learned.until and (events.timed or not len(learned.keys))
 
 
-def wrong_period(events: EventKeys, learned: LearnedEvents) -> Verdict | None:
-    def spelt(at: int) -> str:
-        return moment(at) if events.timed else f"row {at + 1:,}"
+def check_time_range(events: EventKeys, learned: LearnedEvents) -> Verdict | None:
+    """Refuse data that ends before the champion's, or in the future. None means that it passes."""
 
-    ends = f"The data ends at {spelt(events.latest)}"
+    def format_position(position: int) -> str:
+        return moment(position) if events.timed else f"row {position + 1:,}"
+
+    ends = f"The data ends at {format_position(events.latest)}"
     if ends_early(events, learned):
-        why = "This export is an old one, or the champion's had wrong times."
+        reason = "This export is an old one, or the champion's had wrong times."
         return Verdict(
             DecisionCode.DATA_ENDS_EARLY,
-            f"{ends}, before the champion's, at {spelt(learned.until)}. {why} {_IF_MEANT}",
+            f"{ends}, before the champion's, at {format_position(learned.until)}. "
+            f"{reason} {_ACCEPT_CHANGE_HINT}",
         )
     if events.timed and learned.until <= latest_possible() < events.latest:
-        return Verdict(DecisionCode.DATA_IN_FUTURE, f"{ends}, in the future. {_IF_MEANT}")
+        return Verdict(DecisionCode.DATA_IN_FUTURE, f"{ends}, in the future. {_ACCEPT_CHANGE_HINT}")
     return None
 
 
-def collapse(held: Holdout, trained_on: Mapping[str, Any], champion: PerExampleMetric) -> Verdict | None:
-    """Why the data looks broken, if it does."""
-    if held.window == trained_on["window"] and held.rows < LEAST_ROWS * trained_on["rows"]:
-        why = f"The data has {held.rows:,} rows, where the champion's had {trained_on['rows']:,}."
-        return Verdict(DecisionCode.DATA_SHRANK, f"{why} {_IF_MEANT}")
-    if champion.unknown_items > MOST_UNKNOWN and held.units >= MIN_UNITS:
-        why = f"{champion.unknown_items:.0%} of the latest events are on items that the champion never saw."
-        return Verdict(DecisionCode.ITEMS_CHANGED, f"{why} {_IF_MEANT}")
+def check_data_shift(
+    holdout: Holdout, trained_on: Mapping[str, Any], champion: PerExampleMetric
+) -> Verdict | None:
+    """Refuse data that has shrunk, or whose items are mostly new to the champion. None means it passes."""
+    if holdout.window == trained_on["window"] and holdout.rows < MIN_ROW_SHARE * trained_on["rows"]:
+        reason = f"The data has {holdout.rows:,} rows, where the champion's had {trained_on['rows']:,}."
+        return Verdict(DecisionCode.DATA_SHRANK, f"{reason} {_ACCEPT_CHANGE_HINT}")
+    if champion.unknown_items > MAX_UNKNOWN_ITEM_SHARE and holdout.units >= MIN_UNITS:
+        reason = (
+            f"{champion.unknown_items:.0%} of the latest events are on items that the champion never saw."
+        )
+        return Verdict(DecisionCode.ITEMS_CHANGED, f"{reason} {_ACCEPT_CHANGE_HINT}")
     return None
 
 
-def too_few(units: int) -> Verdict | None:
+def check_holdout_size(units: int) -> Verdict | None:
+    """Refuse a holdout with too few sessions or users to compare models on. None means that it passes."""
     if not units:
-        why = "The data has no event later than those the champion has learned, so nothing can be compared."
-        return Verdict(DecisionCode.NO_NEW_EVENTS, why)
+        reason = (
+            "The data has no event later than those the champion has learned, so nothing can be compared."
+        )
+        return Verdict(DecisionCode.NO_NEW_EVENTS, reason)
     if units < MIN_UNITS:
-        why = f"The holdout has {units} sessions or users, and it takes {MIN_UNITS} to judge a model."
-        return Verdict(DecisionCode.TOO_FEW_EVENTS, why)
+        reason = f"The holdout has {units} sessions or users, and it takes {MIN_UNITS} to judge a model."
+        return Verdict(DecisionCode.TOO_FEW_EVENTS, reason)
     return None
 
 
@@ -66,21 +80,25 @@ def judge(
     champion: PerExampleMetric | None,
     margin: float,
 ) -> Verdict:
-    """Clearly better than every baseline; worse than the champion neither clearly nor by over `margin`."""
+    """Decide whether the challenger may be promoted.
+
+    It must be significantly better than every baseline, and neither significantly worse than the champion
+    nor worse by more than the relative `margin`.
+    """
     metric, sign = task.metric.removeprefix("val/"), task.objectives[task.metric]
-    rivals = {**baselines, **({"champion": champion} if champion else {})}
-    gains = {name: paired_gain(challenger, rival, sign) for name, rival in rivals.items()}
+    references = {**baselines, **({"champion": champion} if champion else {})}
+    gains = {name: paired_gain(challenger, reference, sign) for name, reference in references.items()}
     evidence = {f"holdout/{metric}": challenger.metric}
     for name, gain in gains.items():
-        evidence[f"holdout/{name}/{metric}"] = rivals[name].metric
+        evidence[f"holdout/{name}/{metric}"] = references[name].metric
         evidence |= {f"gain/{name}": gain.value, f"gain/{name}/low": gain.low, f"gain/{name}/high": gain.high}
 
-    def verdict(code: DecisionCode, claim: str, rival: str) -> Verdict:
-        figures = f"{metric_label(metric)} {challenger.metric:.4f} against {rivals[rival].metric:.4f}"
-        return Verdict(code, f"The challenger {claim}: {figures}, {_spelt(gains[rival])}.", evidence)
+    def verdict(code: DecisionCode, claim: str, reference: str) -> Verdict:
+        scores = f"{metric_label(metric)} {challenger.metric:.4f} against {references[reference].metric:.4f}"
+        return Verdict(code, f"The challenger {claim}: {scores}, {_format_gain(gains[reference])}.", evidence)
 
-    if few := too_few(challenger.unit_count):
-        return Verdict(few.code, few.reason, evidence)
+    if refusal := check_holdout_size(challenger.unit_count):
+        return Verdict(refusal.code, refusal.reason, evidence)
     for name in baselines:
         if gains[name].low <= 0:
             return verdict(DecisionCode.BELOW_BASELINE, f"does not clearly beat {name}", name)
@@ -100,5 +118,5 @@ def judge(
     return verdict(DecisionCode.PROMOTED, f"{beaten}, and keeps up with the champion", "champion")
 
 
-def _spelt(gain: Gain) -> str:
+def _format_gain(gain: Gain) -> str:
     return f"a gain of {gain.value:+.4f} (95% interval {gain.low:+.4f} to {gain.high:+.4f})"

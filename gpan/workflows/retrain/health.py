@@ -1,4 +1,4 @@
-"""The numbers to watch from night to night: the log's state, its age and the champion's lag."""
+"""Monitoring metrics of a retraining: data quality, data age and the champion's lag."""
 
 import time
 
@@ -11,25 +11,29 @@ EARLIEST_DATE = 10**17
 """Times before 1973 are read as seconds from an unknown start, and so have no age."""
 
 
-def health(report: DataReport, comparison: Comparison) -> Metrics:
+def data_health(report: DataReport, comparison: Comparison) -> Metrics:
+    """The log's row counts, rows dropped by each cleaning rule, and share of items new to the champion."""
     cleaned = {f"log/{rule.replace(' ', '_')}": rows for rule, rows in report.cleaned.items()}
-    found = {"log/rows": report.rows, **cleaned, "log/repeats": report.repeats}
-    return found | ({"log/unknown_items": comparison.champion.unknown_items} if comparison.champion else {})
+    metrics = {"log/rows": report.rows, **cleaned, "log/repeats": report.repeats}
+    return metrics | (
+        {"log/unknown_items": comparison.champion_scores.unknown_items} if comparison.champion_scores else {}
+    )
 
 
 def data_age(events: EventKeys) -> float | None:
+    """Seconds since the last event, or None if the log has no dates."""
     return time.time() - events.latest / 1e9 if events.timed and events.latest > EARLIEST_DATE else None
 
 
 def lag(events: EventKeys, learned: LearnedEvents | None) -> tuple[str | None, float | None]:
-    """In words, and in seconds where there are times."""
+    """How far the champion's data ends before the log's: as text, and in seconds if there are times."""
     if not learned:
         return None, None
     if not events.timed:
         return f"{(~learned.holds(events)).sum():,} events", None
     seconds = (events.latest - learned.until) / 1e9
-    return hours(seconds), seconds
+    return format_hours(seconds), seconds
 
 
-def hours(seconds: float) -> str:
+def format_hours(seconds: float) -> str:
     return f"{seconds / 3600:,.1f} hours"

@@ -7,20 +7,23 @@ from gpan.core.errors import InputError
 from gpan.serving.loading import load_recommender
 from gpan.tracking.registry import PASSED, Registry
 from gpan.tracking.store import TrackingStore
-from gpan.workflows.request import checked_name
+from gpan.workflows.request import validate_name
 
 
 @dataclass(frozen=True)
 class ChampionChange:
+    """What `rollback` and `promote` return, and print with --json."""
+
     version: int
     """The champion now."""
     was: int | None
+    """The champion before."""
 
 
 def rollback(name: str) -> ChampionChange:
     """Give the alias back to the version that had it before. It stays there until `promote`."""
     with closing(TrackingStore()) as store:
-        registry = Registry(store, checked_name(name))
+        registry = Registry(store, validate_name(name))
         champion, earlier = registry.champion_and_predecessor()
         load_recommender(f"models:/{name}/{earlier}")  # a version whose files are gone must not serve
         registry.roll_back(champion, earlier)
@@ -30,13 +33,13 @@ def rollback(name: str) -> ChampionChange:
 def promote(name: str, number: int | None) -> ChampionChange:
     """Make a version the champion, by default the newest that passed the gate."""
     with closing(TrackingStore()) as store:
-        registry = Registry(store, checked_name(name))
+        registry = Registry(store, validate_name(name))
         versions = {int(version.version): version for version in registry.versions()}
         if not versions:
             raise InputError(f"No model named {name!r} is registered. Check the name and the store.")
         passed = [n for n, version in versions.items() if version.tags.get(PASSED) == "True"]
         if (chosen := max(passed, default=0) if number is None else number) not in versions:
-            lacks = "no version that passed the gate" if number is None else f"no version {number}"
-            raise InputError(f"{name} has {lacks}. Give one of: {', '.join(map(str, versions))}.")
+            missing = "no version that passed the gate" if number is None else f"no version {number}"
+            raise InputError(f"{name} has {missing}. Give one of: {', '.join(map(str, versions))}.")
         load_recommender(f"models:/{name}/{chosen}")
         return ChampionChange(chosen, registry.promote_by_hand(versions[chosen]))

@@ -1,11 +1,11 @@
-"""What a user asks of a retraining, and what it answers."""
+"""A retraining's options, and the types of its result."""
 
 from dataclasses import dataclass, field
 from enum import StrEnum, auto
 
 from gpan.core.errors import InputError
 from gpan.core.metrics import Metrics
-from gpan.workflows.request import duration
+from gpan.workflows.request import parse_duration
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class RetrainPolicy:
 def _seconds(text: str, flag: str) -> float:
     if text.replace(".", "").isdigit():
         raise InputError(f"{flag} needs a unit, as in {text}d or {text}h.")
-    return duration(text, flag)
+    return parse_duration(text, flag)
 
 
 class DecisionCode(StrEnum):
@@ -60,6 +60,8 @@ class DecisionCode(StrEnum):
 
 @dataclass(frozen=True)
 class Verdict:
+    """The outcome of a gate rule: its code, a sentence for the user, and the metrics behind it."""
+
     code: DecisionCode
     reason: str
     evidence: Metrics = field(default_factory=dict)

@@ -16,12 +16,12 @@ from gpan.tracking.registry import DECIDED_BY, INPUT, PASSED, REASON, REPLACES, 
 from gpan.tracking.store import Run, TrackingStore
 from gpan.workflows.data_source import DataSource
 from gpan.workflows.evaluate import without_test_part
-from gpan.workflows.request import Request, SearchOptions, checked_name
+from gpan.workflows.request import Request, SearchOptions, validate_name
 from gpan.workflows.retrain.carried_settings import VALIDATION, CarriedSettings
 from gpan.workflows.retrain.challenger import ChallengerEvaluation
 from gpan.workflows.retrain.champion import Champion
 from gpan.workflows.retrain.comparison import compare
-from gpan.workflows.retrain.health import data_age, health, hours, lag
+from gpan.workflows.retrain.health import data_age, data_health, format_hours, lag
 from gpan.workflows.retrain.policy import Decision, DecisionCode, RetrainPolicy, Verdict
 from gpan.workflows.runs import active_run, identity, new_run, run_lock
 from gpan.workflows.tune.default_space import space_entries
@@ -30,45 +30,46 @@ from gpan.workflows.tune.default_space import space_entries
 def retrain(
     name: str, request: Request, search: SearchOptions | None, policy: RetrainPolicy, progress: Progress
 ) -> Decision:
-    """With an empty `request.model`: the champion's kind of model, or else the main one for the data."""
-    with run_lock(f"retrain-{checked_name(name)}", None) as store:
+    """Run `gpan retrain`. An empty `request.model` means the champion's, or else the task's main model."""
+    with run_lock(f"retrain-{validate_name(name)}", None) as store:
         _close_abandoned(store, name)
         registry = Registry(store, name)
         versions, champion = registry.versions(), Champion.of(registry)
-        choices, config = _settings(request, champion, search)
+        settings, config = _resolve_settings(request, champion, search)
         log = load_log(request.data, without_test_part(config), columns=request.columns)
-        age, most_age = data_age(log.events), policy.max_age_seconds()
-        if most_age and age is None:
+        age, max_age = data_age(log.events), policy.max_age_seconds()
+        if max_age and age is None:
             raise InputError(f"--max-age needs dates, and {log.name} has none.")
         comparison = compare(log, champion, policy)
-        held = comparison.held
-        source = DataSource(held.log, held) if held.units else DataSource(log)
+        holdout = comparison.holdout
+        source = DataSource(holdout.log, holdout) if holdout.units else DataSource(log)
         data = source.split(config.override({VALIDATION: 0}))
 
         flags = {key: value for key, value in asdict(policy).items() if key != "max_age"}
-        digest = identity(log.fingerprint, log.events.digest, config.flat(), _searched(search), flags)
-        run = _tonights_run(store, f"{name}-{digest[:10]}", log.fingerprint)
+        digest = identity(log.fingerprint, log.events.digest, config.flat(), _search_identity(search), flags)
+        run = _retraining_run(store, f"{name}-{digest[:10]}", log.fingerprint)
         with active_run(
             run, config.flat(), data.report, {"model": config.name, "registered_name": name, **flags}
         ):
-            watched = health(data.report, comparison)
-            number, verdict = None, _unchanged(versions, champion, digest, run) or comparison.refusal
+            monitoring = data_health(data.report, comparison)
+            number, verdict = None, _check_unchanged(versions, champion, digest, run) or comparison.refusal
             if champion and champion.version.tags.get(DECIDED_BY) == run.id:  # it died just after promoting
                 number, verdict = (
                     champion.number,
                     Verdict(DecisionCode.PROMOTED, champion.version.tags[REASON]),
                 )
-            elif most_age and age and age > most_age:
-                why = f"The data's last event is {hours(age)} old, and --max-age allows {policy.max_age}."
-                verdict = Verdict(DecisionCode.STALE_DATA, why)
+            elif max_age and age and age > max_age:
+                hours = format_hours(age)
+                reason = f"The data's last event is {hours} old, and --max-age allows {policy.max_age}."
+                verdict = Verdict(DecisionCode.STALE_DATA, reason)
             elif not verdict:
                 newest = max((int(version.version) for version in versions), default=0)
-                contest = ChallengerEvaluation(
+                evaluation = ChallengerEvaluation(
                     run, registry, champion, newest, comparison, data, policy, digest
                 )
                 request = replace(request, model=config.name, prepared=source)
-                verdict, number, champion = contest.decide(request, choices, config, search, progress)
-                watched["holdout/examples"] = len(held.positions)
+                verdict, number, champion = evaluation.decide(request, settings, config, search, progress)
+                monitoring["holdout/examples"] = len(holdout.positions)
             decision = Decision(
                 verdict.code == DecisionCode.PROMOTED,
                 verdict.code,
@@ -78,29 +79,32 @@ def retrain(
                 run.id,
                 *lag(log.events, champion.learned(log.events) if champion else None),
                 age,
-                verdict.evidence | watched,
+                verdict.evidence | monitoring,
             )
-            _record(run, decision)
+            _log_decision(run, decision)
     return decision
 
 
-def _settings(
+def _resolve_settings(
     request: Request, champion: Champion | None, search: SearchOptions | None
 ) -> tuple[CarriedSettings, RunConfig]:
-    """The champion's choices with tonight's, and their config. Only a search sets validation aside."""
-    kept = champion and champion.choices
-    model = request.model or (kept.model if kept else MAIN_MODEL[infer_task(request.data, request.columns)])
-    if kept and (task := model_class(kept.model).task) is not model_class(model).task:
+    """The champion's settings with the request's on top, and their config. Only a search has validation."""
+    inherited = champion and champion.settings
+    model = request.model or (
+        inherited.model if inherited else MAIN_MODEL[infer_task(request.data, request.columns)]
+    )
+    if inherited and (task := model_class(inherited.model).task) is not model_class(model).task:
         raise InputError(f"The champion is a model for {task.name}, and {model} is not.")
-    choices = (kept or CarriedSettings(model)).with_request(
+    settings = (inherited or CarriedSettings(model)).with_request(
         replace(request, model=model), search=bool(search)
     )
-    config = choices.config()
+    config = settings.config()
     share = request.settings().get(VALIDATION, config.data.validation) if search else 0
-    return choices, config.override({VALIDATION: share})
+    return settings, config.override({VALIDATION: share})
 
 
-def _searched(search: SearchOptions | None) -> object:
+def _search_identity(search: SearchOptions | None) -> object:
+    """The search options that count towards a retraining's input digest."""
     space = search and search.space and space_entries(search.space, "")
     return search and [search.trials, search.time_budget, space]
 
@@ -114,35 +118,37 @@ def _close_abandoned(store: TrackingStore, name: str) -> None:
         run.end("interrupted")
 
 
-def _tonights_run(store: TrackingStore, name: str, fingerprint: str) -> Run:
-    """Every night has a run of its own, but the same input resumes one that was cut short."""
+def _retraining_run(store: TrackingStore, name: str, fingerprint: str) -> Run:
+    """Resume the unfinished run of this name, which means the same input, or else create a run."""
     earlier = store.find(name=name)
     if earlier and earlier[-1].outcome != "finished":
         return earlier[-1]
     return new_run(store, name, "retrain", {"data.fingerprint": fingerprint})
 
 
-def _unchanged(
+def _check_unchanged(
     versions: Sequence[Version], champion: Champion | None, digest: str, run: Run
 ) -> Verdict | None:
-    """Whether a version was already made from this input, and its verdict still means something."""
+    """An UNCHANGED verdict if a version was already trained on this input and its verdict still applies."""
     for version in reversed(versions):
         tags = version.tags
-        stands = champion.saved if champion else tags.get(PASSED) == "False" and REPLACES not in tags
-        if tags.get(INPUT) == digest and tags.get(DECIDED_BY) != run.id and stands:
-            why = (
+        still_valid = (
+            champion.recommender if champion else tags.get(PASSED) == "False" and REPLACES not in tags
+        )
+        if tags.get(INPUT) == digest and tags.get(DECIDED_BY) != run.id and still_valid:
+            reason = (
                 f"The data and the config are unchanged since version {version.version}. Then: {tags[REASON]}"
             )
-            return Verdict(DecisionCode.UNCHANGED, why)
+            return Verdict(DecisionCode.UNCHANGED, reason)
     return None
 
 
-def _record(run: Run, decision: Decision) -> None:
+def _log_decision(run: Run, decision: Decision) -> None:
     numbers = {"lag_seconds": decision.lag_seconds, "data_age_seconds": decision.data_age_seconds}
-    known = {name: value for name, value in numbers.items() if value is not None}
-    words = {"gpan.promoted": decision.promoted, "gpan.decision": decision.decision, "gpan.lag": decision.lag}
+    present = {name: value for name, value in numbers.items() if value is not None}
+    tags = {"gpan.promoted": decision.promoted, "gpan.decision": decision.decision, "gpan.lag": decision.lag}
     run.log(
-        decision.metrics | known | {"promoted": float(decision.promoted)},
-        tags=words | {REASON: decision.reason},
+        decision.metrics | present | {"promoted": float(decision.promoted)},
+        tags=tags | {REASON: decision.reason},
     )
     run.log_text("decision.json", json.dumps(asdict(decision), indent=2))

@@ -1,4 +1,4 @@
-"""A study's summary, put in its parent run and where the user can open it."""
+"""Writes a study's summary and report to its parent run and to the output folder."""
 
 import shutil
 import tempfile
@@ -15,7 +15,7 @@ from gpan.experiments.report import FILES, write_report
 from gpan.experiments.summary import Row, VariantResult, summarise
 from gpan.tracking.models import local_artifact
 from gpan.tracking.store import Run
-from gpan.workflows.baselines import baseline, flat_baselines
+from gpan.workflows.baselines import evaluate_baseline, flatten_baseline_metrics
 from gpan.workflows.data_source import DataSource
 from gpan.workflows.outputs import Output
 from gpan.workflows.study.variant_runs import VariantRuns
@@ -24,55 +24,62 @@ from gpan.workflows.study.variant_runs import VariantRuns
 def publish(
     children: VariantRuns, source: DataSource, report: DataReport, out: Output | None
 ) -> tuple[list[Row], dict[str, Metrics], Output]:
-    """Sum up every run that has finished under this name. Returns where the files can be opened, too."""
+    """Report on every finished run. Returns the summary rows, the baselines' metrics and the folder."""
     parent, design = children.parent, children.study
     order = design.as_listed
     runs = sorted(children.finished.values(), key=lambda run: (order.index(run.variant), run.config.seed))
-    rows, rivals = summarise(design, runs, report.fingerprint), _rivals(design, runs, source)
-    parent.log(flat_baselines(rivals))
+    rows, baseline_metrics = (
+        summarise(design, runs, report.fingerprint),
+        _missing_baselines(design, runs, source),
+    )
+    parent.log(flatten_baseline_metrics(baseline_metrics))
     _log_means(parent, design, rows)
     facts = {
         "run": f"{parent.name} ({parent.id})",
         "data": f"{redacted(report.source)}, fingerprint {report.fingerprint}",
         "examples": ", ".join(f"{count:,} {part}" for part, count in report.examples.items()),
         **report.notes,
-        **_made_with(children.finished_tags()),
+        **_provenance_facts(children.finished_tags()),
     }
     out = out or Output(local_artifact(parent, "") or home() / "reports" / parent.id)
     with tempfile.TemporaryDirectory() as scratch, out.folder() as folder:
-        write_report(Path(scratch), design, runs, rows, rivals, facts)
+        write_report(Path(scratch), design, runs, rows, baseline_metrics, facts)
         parent.log_folder(Path(scratch))
         for name in FILES:  # the page first: it marks the folder as a report's
             with replacing(folder / name) as copy:
                 shutil.copyfile(Path(scratch, name), copy)
-    return rows, rivals, out
+    return rows, baseline_metrics, out
 
 
-def _made_with(ran: Sequence[Mapping[str, str]]) -> dict[str, str]:
-    """From the finished runs' own tags: a study may be resumed on other hardware, or with other code."""
+def _provenance_facts(run_tags: Sequence[Mapping[str, str]]) -> dict[str, str]:
+    """Hardware and versions from the finished runs' own tags, since a study may be resumed elsewhere."""
     shown = ("gpan.resources", "hardware.", "version.", "mlflow.source.git")
-    keys = sorted({key for tags in ran for key in tags if key.startswith(shown)})
+    keys = sorted({key for tags in run_tags for key in tags if key.startswith(shown)})
     return {
         key.replace("gpan.resources", "each run on"): "; ".join(
-            dict.fromkeys(t[key] for t in ran if key in t)
+            dict.fromkeys(t[key] for t in run_tags if key in t)
         )
         for key in keys
     }
 
 
-def _rivals(design: Study, runs: Sequence[VariantResult], source: DataSource) -> dict[str, Metrics]:
-    """The no-training models that are not among the runs, so that no figure stands without them."""
+def _missing_baselines(
+    design: Study, runs: Sequence[VariantResult], source: DataSource
+) -> dict[str, Metrics]:
+    """Evaluate the baselines that are not among the runs, so that every report shows them."""
     names, ran = model_class(design.model).task.baselines, {run.variant.label for run in runs}
-    rivals = [v for v in design.as_listed if v.model in names] or [Variant(name, name) for name in names]
+    variants = [v for v in design.as_listed if v.model in names] or [Variant(name, name) for name in names]
     return {
-        rival.label: baseline(rival.model, source.split(runs[0].config.override(rival.overrides)))
-        for rival in rivals
-        if rival.label not in ran
+        variant.label: evaluate_baseline(
+            variant.model, source.split(runs[0].config.override(variant.overrides))
+        )
+        for variant in variants
+        if variant.label not in ran
     }
 
 
 def _log_means(parent: Run, design: Study, rows: Sequence[Row]) -> None:
-    """With the level as the step, so that MLflow draws the curve."""
+    """Log each row's mean test metrics, with the swept value as the step so that MLflow draws a curve."""
     names = model_class(design.model).task.headline
     for row in rows:
         line, step = (row["model"], row[design.axis]) if design.axis else (row["variant"], 0)

@@ -23,11 +23,11 @@ from gpan.experiments.summary import VariantResult
 from gpan.tracking.children import ChildRuns
 from gpan.tracking.store import Run
 from gpan.workflows.data_source import DataSource
-from gpan.workflows.runs import IDENTITY, config_identity, differences, format_of
+from gpan.workflows.runs import IDENTITY, config_identity, describe_changes, format_of
 
 RESULT = "result.json"
 CHILD = "gpan.child"
-"""The run's name as it was made: users may rename it."""
+"""The tag that holds the run's original name, since users may rename the run."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class VariantRuns:
         parent: Run,
         study: Study,
         configs: Mapping[str, RunConfig],
-        wanted: Sequence[VariantRun],
+        requested: Sequence[VariantRun],
         source: DataSource,
         storage: CheckpointStore,
         progress: Progress,
@@ -63,23 +63,23 @@ class VariantRuns:
         """`configs` are those asked for now. Finished runs of the same models must have had the same."""
         self.parent, self.study, self.children = parent, study, ChildRuns(parent, "variant")
         self._source, self.storage, self._progress = source, storage, progress
-        self._wanted = {run.checkpoint: run for run in wanted}
+        self._requested = {run.checkpoint: run for run in requested}
         self.finished: dict[str, VariantResult] = {}
         self.failures: list[str] = []
         self.tags: dict[str, str] = {}
-        """For the runs that begin from now on."""
-        for run in self.children.found:
+        """Tags for the runs that begin from now on."""
+        for run in self.children.existing:
             self._restore(run, configs)
-        self.waiting = [run for run in wanted if run.name not in self.finished]
-        self._settings = {run.config.data: run.config for run in self.waiting}
+        self.waiting = [run for run in requested if run.name not in self.finished]
+        self._data_configs = {run.config.data: run.config for run in self.waiting}
 
     def datasets(self) -> list[Dataset[Any]]:
-        """One for each set of data settings among the runs that are to do."""
-        return [self._source.split(config) for config in self._settings.values()]
+        """One for each set of data settings among the waiting runs."""
+        return [self._source.split(config) for config in self._data_configs.values()]
 
     def finished_tags(self) -> list[Mapping[str, str]]:
         """The tags of each finished run, as it began."""
-        return [self.children[name].found.data.tags for name in self.finished]
+        return [self.children[name].snapshot.data.tags for name in self.finished]
 
     def next_trial(self) -> TrialSpec | None:
         if not self.waiting:
@@ -90,59 +90,64 @@ class VariantRuns:
         self.children.begin(run.name, self.tags | tags, params, self._source.split(config).report)
         self._show_progress()
         return TrialSpec(
-            run.checkpoint, model_class(config.name), config, list(self._settings).index(config.data)
+            run.checkpoint, model_class(config.name), config, list(self._data_configs).index(config.data)
         )
 
     def on_epoch(self, spec: TrialSpec, report: EpochReport) -> bool:
-        run = self._wanted[spec.name]
+        run = self._requested[spec.name]
         self.children.record(run.name, report.history)
-        if report.tested:
-            self._finish(run, report.history, report.tested)
+        if report.test_evaluation:
+            self._finish(run, report.history, report.test_evaluation)
         self._show_progress()
         return True
 
     def on_failure(self, spec: TrialSpec, error: str) -> None:
-        name = self._wanted[spec.name].name
+        name = self._requested[spec.name].name
         self.children.end(name, "failed", error)
         self.failures.append(f"{name}: {error}")
         self._progress.say(f"{name} failed: {error}")
         self._show_progress()
 
-    def _finish(self, run: VariantRun, history: History, tested: Evaluation) -> None:
-        child, metrics = self.children[run.name], tested.metrics
-        self.finished[run.name] = VariantResult(run.variant, run.config, history, metrics, tested.per_example)
+    def _finish(self, run: VariantRun, history: History, evaluation: Evaluation) -> None:
+        child, metrics = self.children[run.name], evaluation.metrics
+        self.finished[run.name] = VariantResult(
+            run.variant, run.config, history, metrics, evaluation.per_example
+        )
         child.log({f"test/{k}": v for k, v in metrics.items()}, step=run.variant.level or 0)
         child.log({"best_epoch": history.best.number})
-        outcomes = {metric: asdict(own) for metric, own in tested.per_example.items()}
+        outcomes = {metric: asdict(scores) for metric, scores in evaluation.per_example.items()}
         saved = {"history": asdict(history), "tested": metrics, "outcomes": outcomes}
         child.log_text(RESULT, json.dumps(saved, default=np.ndarray.tolist, separators=(",", ":")))
-        self.children.end(run.name, "finished", then=self.storage.child(run.checkpoint).forget)
+        self.children.end(run.name, "finished", on_stored=self.storage.child(run.checkpoint).try_clear)
         objective = model_class(run.config.name).task.metric.removeprefix("val/")
         self._progress.say(f"{run.name}: test/{metric_label(objective)} {metrics[objective]:.4f}")
 
     def _show_progress(self) -> None:
-        done = sum(run.name in self.finished for run in self._wanted.values()) + len(self.failures)
-        self._progress.advance("Runs", done, len(self._wanted))
+        done = sum(run.name in self.finished for run in self._requested.values()) + len(self.failures)
+        self._progress.advance("Runs", done, len(self._requested))
 
     def _restore(self, run: Run, configs: Mapping[str, RunConfig]) -> None:
-        tags, params, parent = run.found.data.tags, run.found.data.params, self.parent
+        """Take over a child run of an earlier attempt: load its result, or let it be resumed."""
+        tags, params, parent = run.snapshot.data.tags, run.snapshot.data.params, self.parent
         label, _, seed = tags[CHILD].rpartition("-seed")
         variant = next((variant for variant in self.study.variants if variant.label == label), None)
         if not variant:  # a user's own model that is not asked for this time
             return
-        same = label in configs and tags[IDENTITY] == config_identity(configs[label].override({"seed": seed}))
+        same_config = label in configs and tags[IDENTITY] == config_identity(
+            configs[label].override({"seed": seed})
+        )
         if run.outcome == "finished":
-            if label in configs and not same:
-                which = differences(run, configs[label].flat() | {"seed": seed}, format_of(parent))
+            if label in configs and not same_config:
+                changes = describe_changes(run, configs[label].flat() | {"seed": seed}, format_of(parent))
                 raise InputError(
                     f"The name {parent.name!r} belongs to a study that ran {label} with other settings: "
-                    f"{which}. Choose another --name."
+                    f"{changes}. Choose another --name."
                 )
-            own = {k: v for k, v in params.items() if k not in ("variant", self.study.axis)}
-            config = configure(params["model"], own, format=format_of(parent))
+            settings = {k: v for k, v in params.items() if k not in ("variant", self.study.axis)}
+            config = configure(params["model"], settings, format=format_of(parent))
             self.finished[tags[CHILD]] = _stored_result(variant, config, run.read_json(RESULT))
-        if same or run.outcome == "finished":
-            self.children.adopt(tags[CHILD], run)
+        if same_config or run.outcome == "finished":
+            self.children.attach(tags[CHILD], run)
 
 
 def _stored_result(variant: Variant, config: RunConfig, saved: dict[str, Any]) -> VariantResult:

@@ -23,7 +23,14 @@ from gpan.experiments.summary import Row
 from gpan.tracking.provenance import provenance
 from gpan.workflows.outputs import Output
 from gpan.workflows.request import Request
-from gpan.workflows.runs import active_run, identity, named_run, resume_hint, run_lock, with_original_defaults
+from gpan.workflows.runs import (
+    active_run,
+    identity,
+    resume_hint,
+    resume_or_create_run,
+    run_lock,
+    with_original_defaults,
+)
 from gpan.workflows.study.publish import publish
 from gpan.workflows.study.variant_runs import VariantRun, VariantRuns
 
@@ -45,18 +52,19 @@ class StudyScope:
             raise InputError(f"--parallel must be at least 1, not {self.parallel}.")
 
     def variants(self, study: Study) -> list[Variant]:
+        """The study's variants that --only selects; by default all."""
         names = {variant.name.lower(): variant.name for variant in study.variants}
         names |= {
             variant.model.lower(): variant.name for variant in study.variants if is_import_path(variant.model)
         }
-        asked = names if self.only is None else self.only
-        wanted = [name.strip().lower() for name in asked if name.strip()]
-        if not wanted:
+        requested = names if self.only is None else self.only
+        selected = [name.strip().lower() for name in requested if name.strip()]
+        if not selected:
             raise InputError(f"--only names no variant. Choose from {', '.join(names.values())}.")
-        for name in wanted:
+        for name in selected:
             if name not in names:
                 raise unknown(f"{study.name} variant", name, names.values())
-        return [variant for variant in study.variants if variant.name in [names[name] for name in wanted]]
+        return [variant for variant in study.variants if variant.name in [names[name] for name in selected]]
 
 
 @dataclass(frozen=True, repr=False)
@@ -77,7 +85,9 @@ class StudyResult:
         return f"<StudyResult {self.name}: {len(self.rows)} rows, in {self.report}>"
 
 
-def choose(name: str, task: str | None, data: Data, columns: str | None, models: Sequence[str] = ()) -> Study:
+def select_study(
+    name: str, task: str | None, data: Data, columns: str | None, models: Sequence[str] = ()
+) -> Study:
     """The study of this name, joined by the user's own `models`.
 
     The data tells the task only where several tasks have such a study.
@@ -89,27 +99,28 @@ def choose(name: str, task: str | None, data: Data, columns: str | None, models:
     task = infer_task(data, columns, task) if task or len(named) > 1 else next(iter(named))
     if task not in named:
         others = ", ".join(study.name for study in STUDIES if study.task == task)
-        raise InputError(f"{name} is no study of {task}. Those are: {others}.")
+        raise InputError(f"{name} is not a study of {task}. Those are: {others}.")
     return named[task].joined_by(models)
 
 
 def study(design: Study, request: Request, scope: StudyScope, progress: Progress) -> StudyResult:
+    """Run `gpan study`: train each variant and seed that has not finished, then publish the report."""
     started, request = time.monotonic(), with_original_defaults(request)
     variants, metric = scope.variants(design), request.objective()
     models = {variant.model for variant in variants}
     configs = variant_configs(
-        design, models, request.preset, request.from_file(), request.given(), request.format
+        design, models, request.preset, request.file_settings(), request.explicit_settings(), request.format
     )
-    wanted = [  # every variant's first seed, then their second: a study cut short has a whole table
-        VariantRun(variant, configs[variant.label].override({"seed": configs[variant.label].seed + more}))
-        for more in range(scope.seeds)
+    selected = [  # every variant's first seed, then their second: an interrupted study has a full table
+        VariantRun(variant, configs[variant.label].override({"seed": configs[variant.label].seed + offset}))
+        for offset in range(scope.seeds)
         for variant in variants
     ]
     name, storage = request.run_name(design.name), CheckpointStore.open(request.storage)
     out = Output.of(request.out, check_report_folder, FILES)
-    config = wanted[-1].config
+    config = selected[-1].config
     source = request.source(config)
-    for child in wanted:
+    for child in selected:
         steps_per_epoch(
             len(source.split(child.config).train), child.config.train.batch_size, request.resources.workers
         )
@@ -121,28 +132,30 @@ def study(design: Study, request: Request, scope: StudyScope, progress: Progress
     shared = {k: v for k, v in config.flat().items() if k.startswith("data.") and k not in varied}
     with run_lock(name, None) as store:
         digest = identity(design.name, without_implied(shared), metric)
-        parent = named_run(store, name, "study", data.report.fingerprint, digest, shared, None)
-        runs = VariantRuns(parent, design, configs, wanted, source, storage.child(parent.id), progress)
+        parent = resume_or_create_run(store, name, "study", data.report.fingerprint, digest, shared, None)
+        runs = VariantRuns(parent, design, configs, selected, source, storage.child(parent.id), progress)
         with active_run(parent, shared, data.report, shared | {"model": design.model, "study": design.name}):
-            _run(runs, request, scope, progress)
+            _run_variants(runs, request, scope, progress)
             if runs.finished:
-                rows, rivals, folder = publish(runs, source, data.report, out)
+                rows, baseline_metrics, folder = publish(runs, source, data.report, out)
             if failures := runs.failures:
                 page = f" The others are in {folder}/{PAGE}." if runs.finished else ""
-                raise TrainingError(f"{len(failures)} of {len(wanted)} runs failed. {failures[0]}{page}")
-    return StudyResult(parent.id, name, rows, rivals, f"{folder}/{PAGE}", time.monotonic() - started, design)
+                raise TrainingError(f"{len(failures)} of {len(selected)} runs failed. {failures[0]}{page}")
+    return StudyResult(
+        parent.id, name, rows, baseline_metrics, f"{folder}/{PAGE}", time.monotonic() - started, design
+    )
 
 
-def _run(runs: VariantRuns, request: Request, scope: StudyScope, progress: Progress) -> None:
+def _run_variants(runs: VariantRuns, request: Request, scope: StudyScope, progress: Progress) -> None:
     """Run the variants that have not finished."""
-    if not (left := len(runs.waiting)):
+    if not (remaining := len(runs.waiting)):
         progress.say(f"Every run asked of {runs.parent.name} has already finished.")
         return
     with connect() as cluster, closing(runs.children):
-        resources = cluster.provide(request.resources, progress, side_by_side=True)
-        at_once = scope.parallel or cluster.workers_that_fit(resources) // resources.workers
+        resources = cluster.resolve_resources(request.resources, progress, concurrent_runs=True)
+        max_concurrent = scope.parallel or cluster.workers_that_fit(resources) // resources.workers
         progress.say(
-            f"Runs to do: {left}, {at_once} at a time, each on {resources}."
+            f"Runs to do: {remaining}, {max_concurrent} at a time, each on {resources}."
             + resume_hint(runs.parent.name, None)
         )
         runs.tags = provenance() | {"gpan.resources": str(resources)}
@@ -150,8 +163,8 @@ def _run(runs: VariantRuns, request: Request, scope: StudyScope, progress: Progr
         run_trials(
             runs,
             runs.datasets(),
-            at_most=left,
-            at_once=at_once,
+            max_trials=remaining,
+            max_concurrent=max_concurrent,
             metric=request.objective(),
             checkpoints=runs.storage,
             cluster=cluster,

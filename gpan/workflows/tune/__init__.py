@@ -1,1 +1,1 @@
-"""Hyper-parameter search: Optuna proposes and prunes, Ray Tune runs, MLflow remembers."""
+"""Hyper-parameter search: Optuna proposes and prunes, Ray Tune runs, MLflow records."""

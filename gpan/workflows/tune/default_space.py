@@ -14,7 +14,7 @@ from gpan.workflows.settings_files import read_yaml
 
 
 def default_space_text(model: str) -> str:
-    """As YAML: the model's file in search_spaces/, else the `search_space` of its class."""
+    """A model's default space as YAML: its file in search_spaces/, else its class's `search_space`."""
     for folder in () if is_import_path(model) else (PACKAGE, PACKAGE.parent):  # in a wheel, in a checkout
         if (path := folder / "search_spaces" / f"{configure(model).name}.yaml").is_file():
             return path.read_text()
@@ -26,7 +26,7 @@ def default_space_text(model: str) -> str:
 
 
 def space_entries(given: Location | Mapping[str, Any] | None, model: str) -> dict[str, Any]:
-    """The entries of a search space file, of a dict that is spelt like one, or of the model's default."""
+    """The entries of a search space file, of a dict of the same form, or of the model's default."""
     if isinstance(given, Mapping):
         return dict(given)
     return read_yaml(given, "search space") if given else dict(yaml.safe_load(default_space_text(model)))

@@ -1,4 +1,4 @@
-"""A search's two pictures: how it went, and which keys mattered."""
+"""A search's two plots: optimisation history and parameter importance."""
 
 from pathlib import Path
 
@@ -15,7 +15,7 @@ BLUE, GREY, RED = "#2166ac", "#8c8c8c", "#b2182b"
 
 
 def save_plots(trials: Trials, folder: Path) -> None:
-    for name, draw in (("search_history", _history), ("parameter_importance", _importance)):
+    for name, draw in (("search_history", _plot_history), ("parameter_importance", _plot_importance)):
         figure = Figure(figsize=(7, 4), dpi=120, layout="constrained")
         axes = figure.subplots()
         axes.spines[["top", "right"]].set_visible(False)
@@ -23,7 +23,7 @@ def save_plots(trials: Trials, folder: Path) -> None:
         figure.savefig(folder / f"{name}.png")
 
 
-def _history(trials: Trials, axes: Axes) -> None:
+def _plot_history(trials: Trials, axes: Axes) -> None:
     def points(outcome: str) -> tuple[list[int], list[float]]:
         chosen = sorted((t.number, trials.value(t) or 0) for t in trials.all if t.outcome == outcome)
         return [number for number, _ in chosen], [value for _, value in chosen]
@@ -36,8 +36,8 @@ def _history(trials: Trials, axes: Axes) -> None:
     if points("pruned")[0]:
         axes.scatter(*points("pruned"), facecolors="none", edgecolors=GREY, label="pruned (fewer epochs)")
     if failed := points("failed")[0]:
-        foot = axes.get_xaxis_transform()
-        axes.plot(failed, [0.03] * len(failed), "x", color=RED, transform=foot, label="failed")
+        bottom_edge = axes.get_xaxis_transform()
+        axes.plot(failed, [0.03] * len(failed), "x", color=RED, transform=bottom_edge, label="failed")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     axes.set(
         title="Search history", xlabel="trial (0 is the starting config)", ylabel=metric_label(trials.metric)
@@ -45,18 +45,20 @@ def _history(trials: Trials, axes: Axes) -> None:
     axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.15), ncols=4, frameon=False)
 
 
-def _importance(trials: Trials, axes: Axes) -> None:
+def _plot_importance(trials: Trials, axes: Axes) -> None:
     study = trials.study()
-    whole = [t for t in study.trials if t.state.name == "COMPLETE" and len(t.params) == len(trials.space)]
-    axes.set_title(f"Parameter importance, from {len(whole)} finished trials")
-    if len({trial.value for trial in whole}) < 2:
+    complete = [t for t in study.trials if t.state.name == "COMPLETE" and len(t.params) == len(trials.space)]
+    axes.set_title(f"Parameter importance, from {len(complete)} finished trials")
+    if len({trial.value for trial in complete}) < 2:
         axes.set_axis_off()
         axes.text(0.5, 0.5, "It takes two finished trials that differ.", ha="center", color=GREY)
         return
-    shares = get_param_importances(
+    importances = get_param_importances(
         study, evaluator=FanovaImportanceEvaluator(seed=0), params=list(trials.space)
     )
     axes.bar_label(
-        axes.barh(list(shares)[::-1], list(shares.values())[::-1], color=BLUE), fmt="{:.0%}", padding=3
+        axes.barh(list(importances)[::-1], list(importances.values())[::-1], color=BLUE),
+        fmt="{:.0%}",
+        padding=3,
     )
     axes.set(xlabel=f"share of the variance in {metric_label(trials.metric)} (fANOVA)", xlim=(0, 1.08))

@@ -13,7 +13,7 @@ from gpan.workflows.tune.default_space import space_entries
 
 Space = dict[str, BaseDistribution]
 
-_FORMS = "Write {low: A, high: B}, with log: true or step: S if you like, or {choices: [A, B]}."
+_SYNTAX_HINT = "Write {low: A, high: B}, with log: true or step: S if you like, or {choices: [A, B]}."
 
 
 def read_space(given: Location | Mapping[str, Any] | None, config: RunConfig) -> Space:
@@ -24,10 +24,10 @@ def read_space(given: Location | Mapping[str, Any] | None, config: RunConfig) ->
             space[key] = _distribution(
                 str(key), {"choices": entry} if isinstance(entry, list) else entry, config
             )
-        except ValueError as error:  # ours and Optuna's
+        except ValueError as error:  # an InputError, or Optuna's own
             raise InputError(f"In the search space {path}, at {key}: {error}") from error
     if not space:
-        raise InputError(f"The search space {path} is empty. {_FORMS}")
+        raise InputError(f"The search space {path} is empty. {_SYNTAX_HINT}")
     return space
 
 
@@ -38,7 +38,7 @@ def _distribution(key: str, entry: Any, config: RunConfig) -> BaseDistribution:
         raise InputError(f"write each key in full, as {key}.NAME.")
     default = config.parse(key, config.flat().get(key))
     if not isinstance(entry, Mapping):
-        raise InputError(f"{entry!r} is no range. {_FORMS} Fix a value with --set.")
+        raise InputError(f"{entry!r} is not a range. {_SYNTAX_HINT} Fix a value with --set.")
     for field in entry:
         if field not in (fields := ("low", "high", "log", "step", "choices")):
             raise unknown("field", str(field), fields)
@@ -50,9 +50,9 @@ def _distribution(key: str, entry: Any, config: RunConfig) -> BaseDistribution:
         or not {"low", "high"} <= set(entry)
         or not isinstance(entry.get("log", False), bool)
     ):
-        raise InputError(_FORMS)
+        raise InputError(_SYNTAX_HINT)
     if isinstance(default, bool | str):
-        raise InputError("this key is no number. Write {choices: [A, B]}.")
+        raise InputError("this key is not a number. Write {choices: [A, B]}.")
     low, high = (float(config.parse(key, entry[end])) for end in ("low", "high"))
     step = float(str(entry["step"])) if "step" in entry else None
     if isinstance(default, float):

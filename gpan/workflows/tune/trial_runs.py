@@ -41,10 +41,12 @@ class TrialRuns:
         )
         self._report, self._count, self._deadline, self._progress = report, count, deadline, progress
         inherited = ("version.", "hardware.", "mlflow.source.")
-        self._tags = {k: v for k, v in parent.found.data.tags.items() if k.startswith(inherited)}
-        for run in self.children.found:
+        self._tags = {k: v for k, v in parent.snapshot.data.tags.items() if k.startswith(inherited)}
+        for run in self.children.existing:
             self._restore(run)
-        if not any(trial.outcome == "finished" for trial in trials.all):  # the cause may have been mended
+        if not any(
+            trial.outcome == "finished" for trial in trials.all
+        ):  # retry: the cause may be fixed by now
             for trial in trials.all:
                 trial.outcome, trial.error = "running", ""
         self._unfinished = [trial for trial in trials.all if trial.outcome == "running"]
@@ -72,7 +74,7 @@ class TrialRuns:
             return self.next_trial()
 
     def on_epoch(self, spec: TrialSpec, report: EpochReport) -> bool:
-        trial = self._named(spec.name)
+        trial = self._trial_named(spec.name)
         trial.history = report.history
         self.children.record(trial.name, report.history)
         if report.history.finished:
@@ -83,14 +85,14 @@ class TrialRuns:
         return trial.outcome == "running"
 
     def on_failure(self, spec: TrialSpec, error: str) -> None:
-        self._end(self._named(spec.name), "failed", error)
+        self._end(self._trial_named(spec.name), "failed", error)
         self._show_progress()
 
-    def _named(self, name: str) -> Trial:
+    def _trial_named(self, name: str) -> Trial:
         return next(trial for trial in self.trials.all if trial.name == name)
 
     def _is_out_of_time(self, trial: Trial) -> bool:
-        """However short its budget, a search takes its earliest trial that has not failed to the end."""
+        """Whether the time budget stops this trial. The earliest trial that can finish always does."""
         earliest = min(t.number for t in self.trials.all if t.outcome in ("running", "finished"))
         return time.monotonic() > self._deadline and trial.number != earliest
 
@@ -100,7 +102,7 @@ class TrialRuns:
         if trial.history and value is not None and not error:
             run.log({f"best/{metric}": value, "best_epoch": trial.history.best.number})
             run.log_text(HISTORY, json.dumps(asdict(trial.history)))
-        self.children.end(trial.name, outcome, error, then=self.storage.child(trial.name).forget)
+        self.children.end(trial.name, outcome, error, on_stored=self.storage.child(trial.name).try_clear)
         settings = " ".join(
             f"{k}={v:.3g}" if type(v) is float else f"{k}={v}" for k, v in trial.params.items()
         )
@@ -111,11 +113,12 @@ class TrialRuns:
         self._progress.advance("Trials", sum(t.outcome != "running" for t in self.trials.all), self._count)
 
     def _restore(self, run: Run) -> None:
-        tags = run.found.data.tags
+        """Rebuild a trial from its child run of an earlier attempt."""
+        tags = run.snapshot.data.tags
         trial = Trial(int(tags[NUMBER]), json.loads(tags[SEARCHED]))
         if run.outcome in ENDED:
             trial.outcome, trial.error = run.outcome, tags.get(ERROR, "")
         if run.outcome in ("finished", "pruned"):
             trial.history = History.of(run.read_json(HISTORY))
         self.trials.all.append(trial)
-        self.children.adopt(trial.name, run)
+        self.children.attach(trial.name, run)

@@ -1,6 +1,6 @@
-"""A search's trials, and Optuna's advice on them.
+"""A search's trials, with Optuna's sampling and pruning.
 
-The trials are the only state. Optuna's study is rebuilt from them for each question, so a search that
+The trials are the only state. Optuna's study is rebuilt from them for each decision, so a search that
 resumes has nothing else to restore.
 """
 
@@ -18,7 +18,7 @@ from gpan.workflows.tune.space import Space
 RANDOM_TRIALS = 5
 """Trials before the sampler starts to follow the results."""
 TRIALS_BEFORE_PRUNING = 3
-REDRAWS = 20
+MAX_DRAWS = 20
 
 _STATES = {
     "running": TrialState.RUNNING,
@@ -32,6 +32,8 @@ optuna.logging.set_verbosity(optuna.logging.ERROR)
 
 @dataclass
 class Trial:
+    """One sampled set of hyper-parameters, and how its training went."""
+
     number: int
     params: dict[str, Value]
     outcome: str = "running"
@@ -45,6 +47,8 @@ class Trial:
 
 @dataclass
 class Trials:
+    """The state of a search: its base config, its space, its objective and the trials so far."""
+
     base: RunConfig
     space: Space
     metric: str
@@ -56,7 +60,7 @@ class Trials:
         """The next trial: the base config first, then the sampler's, avoiding repeats while it can."""
         number = max((trial.number for trial in self.all), default=-1) + 1
         params = {key: self.base.flat()[key] for key in self.space}
-        for draw in range(REDRAWS if self.all else 0):
+        for draw in range(MAX_DRAWS if self.all else 0):
             seed = hash((self.base.seed, number, draw)) % 2**32
             tpe = optuna.samplers.TPESampler(seed=seed, n_startup_trials=RANDOM_TRIALS, constant_liar=True)
             params = self.study(optuna.samplers.RandomSampler(seed) if draw else tpe).ask(self.space).params
@@ -78,14 +82,14 @@ class Trials:
         return trial.history.best.metrics[self.metric] if trial.history else None
 
     def epochs_to_refit(self, trial: Trial, tolerance: float) -> int:
-        """Its last epoch within `tolerance`, a share, of the best one.
+        """The trial's last epoch whose metric is within the relative `tolerance` of its best.
 
         An early epoch often leads by chance, and a refit of that length would be undertrained.
         """
         assert trial.history
         best = trial.history.best.metrics[self.metric]
-        behind = {e.number: self.sign * (best - e.metrics[self.metric]) for e in trial.history.epochs}
-        return max(number for number, gap in behind.items() if gap <= tolerance * abs(best))
+        gaps = {e.number: self.sign * (best - e.metrics[self.metric]) for e in trial.history.epochs}
+        return max(number for number, gap in gaps.items() if gap <= tolerance * abs(best))
 
     def ranked(self) -> list[Trial]:
         """Finished trials first, each group from best to worst, the earlier trial winning a tie."""
@@ -97,6 +101,7 @@ class Trials:
         return sorted(self.all, key=order)
 
     def row(self, trial: Trial) -> dict[str, Any]:
+        """The trial's row of the leaderboard."""
         epochs = trial.history.epochs if trial.history else ()
         return {
             "trial": trial.number,
@@ -109,13 +114,14 @@ class Trials:
         }
 
     def study(self, sampler: optuna.samplers.BaseSampler | None = None) -> optuna.Study:
+        """A new in-memory Optuna study that holds the trials so far."""
         study = optuna.create_study(direction="maximize" if self.sign > 0 else "minimize", sampler=sampler)
         study.add_trials(self._frozen(trial) for trial in self.all)
         return study
 
     def _frozen(self, trial: Trial) -> FrozenTrial:
         # The base config may lie outside a space that the user has edited.
-        params = {key: value for key, value in trial.params.items() if _holds(self.space[key], value)}
+        params = {key: value for key, value in trial.params.items() if _contains(self.space[key], value)}
         epochs = trial.history.epochs if trial.history else ()
         return optuna.trial.create_trial(
             state=_STATES[trial.outcome],
@@ -126,7 +132,7 @@ class Trials:
         )
 
 
-def _holds(distribution: BaseDistribution, value: Value) -> bool:
+def _contains(distribution: BaseDistribution, value: Value) -> bool:
     if isinstance(distribution, CategoricalDistribution):
         return value in distribution.choices
     assert isinstance(distribution, FloatDistribution | IntDistribution)

@@ -26,7 +26,7 @@ from gpan.distributed.trials import run_trials
 from gpan.serving.loading import load_recommender
 from gpan.tracking.models import MODEL, local_artifact
 from gpan.tracking.store import Run
-from gpan.workflows.baselines import baselines, flat_baselines
+from gpan.workflows.baselines import evaluate_baselines, flatten_baseline_metrics
 from gpan.workflows.data_source import DataSource
 from gpan.workflows.outputs import Output
 from gpan.workflows.request import Request, SearchOptions
@@ -35,8 +35,8 @@ from gpan.workflows.runs import (
     active_run,
     config_identity,
     format_of,
-    named_run,
     resume_hint,
+    resume_or_create_run,
     run_lock,
     with_original_defaults,
 )
@@ -52,36 +52,39 @@ WINNER = "winner.yaml"
 def tune(
     request: Request, search: SearchOptions, progress: Progress, parent_run: Run | None = None
 ) -> Result:
+    """Run `gpan tune`, or resume the search of the same name. `parent_run` makes it a child run."""
     started, request = time.monotonic(), with_original_defaults(request)
-    config, asked, deadline = request.run_config(), request.resources, started + search.seconds()
-    trials = _no_trials_yet(request, search, config, progress)
+    config, requested, deadline = request.run_config(), request.resources, started + search.seconds()
+    trials = _new_search(request, search, config, progress)
     name, out, storage = request.run_name(), Output.of(request.out), CheckpointStore.open(request.storage)
     source = request.source(config)
     data = source.split(config)
-    steps_per_epoch(len(data.train), config.train.batch_size, asked.workers)
+    steps_per_epoch(len(data.train), config.train.batch_size, requested.workers)
     progress.data(data.report)
     with run_lock(name, parent_run) as store, connect() as cluster:
-        resources = cluster.provide(asked, progress, side_by_side=True)
-        at_once = search.parallel or cluster.workers_that_fit(resources) // resources.workers
+        resources = cluster.resolve_resources(requested, progress, concurrent_runs=True)
+        max_concurrent = search.parallel or cluster.workers_that_fit(resources) // resources.workers
         space = {key: json.loads(distribution_to_json(values)) for key, values in trials.space.items()}
         fixed = {key: value for key, value in config.flat().items() if key not in space}
         digest, params = config_identity(config, trials.metric, space), fixed | {"metric": trials.metric}
-        parent = named_run(store, name, "search", data.report.fingerprint, digest, params, parent_run)
+        parent = resume_or_create_run(
+            store, name, "search", data.report.fingerprint, digest, params, parent_run
+        )
         with active_run(parent, config.flat(), data.report, params):
             parent.log(tags={"gpan.resources": resources, "gpan.space": json.dumps(space)})
             runs = TrialRuns(
                 parent, trials, data.report, storage.child(parent.id), search.count, deadline, progress
             )
             progress.say(
-                f"Searching {', '.join(space)}: {at_once} at a time, a trial on {resources}."
+                f"Searching {', '.join(space)}: {max_concurrent} at a time, a trial on {resources}."
                 + resume_hint(name, parent_run)
             )
             with closing(runs.children):
                 run_trials(
                     runs,
                     [data.without_test()],
-                    at_most=runs.remaining(),
-                    at_once=at_once,
+                    max_trials=runs.remaining(),
+                    max_concurrent=max_concurrent,
                     metric=trials.metric,
                     checkpoints=runs.storage,
                     cluster=cluster,
@@ -92,20 +95,23 @@ def tune(
                 raise TrainingError(
                     f"All {len(trials.all)} trials failed. Trial {winner.number}: {winner.error}"
                 )
-            refit = _refit(runs, winner, source, replace(asked, gpus=resources.gpus), progress)
-            validated = baselines(request.task, data.without_test())
+            refit = _refit(runs, winner, source, replace(requested, gpus=resources.gpus), progress)
+            val_baselines = evaluate_baselines(request.task, data.without_test())
             result = replace(
                 refit,
                 run_id=parent.id,
                 name=name,
                 config=config.override(winner.params).flat(),
                 metrics=winner.history.best.metrics | refit.metrics,
-                baselines={rival: validated[rival] | tested for rival, tested in refit.baselines.items()},
+                baselines={
+                    baseline: val_baselines[baseline] | test_metrics
+                    for baseline, test_metrics in refit.baselines.items()
+                },
                 seconds=time.monotonic() - started,
                 trials=[trials.row(t) | {"run_id": runs.run_id(t)} for t in trials.ranked()],
                 winner=str(local_artifact(parent, WINNER) or home() / "winners" / f"{parent.id}.yaml"),
             )
-            _summarise(runs, winner, result)
+            _log_summary(runs, winner, result)
         runs.storage.clear()
     if out:
         with out.folder() as folder:
@@ -115,7 +121,8 @@ def tune(
     return result
 
 
-def _no_trials_yet(request: Request, search: SearchOptions, config: RunConfig, progress: Progress) -> Trials:
+def _new_search(request: Request, search: SearchOptions, config: RunConfig, progress: Progress) -> Trials:
+    """A search with no trials yet, over the keys of the space that --set has not fixed."""
     if not config.data.validation:
         raise InputError("A search compares trials on validation, so data.validation must be above 0.")
     space = read_space(search.space, config)
@@ -130,29 +137,34 @@ def _no_trials_yet(request: Request, search: SearchOptions, config: RunConfig, p
 
 
 def _refit(
-    runs: TrialRuns, winner: Trial, source: DataSource, asked: Resources, progress: Progress
+    runs: TrialRuns, winner: Trial, source: DataSource, requested: Resources, progress: Progress
 ) -> Result:
     """Train the winner on training and validation together."""
     assert winner.history
     best, trials, parent = winner.history.best, runs.trials, runs.parent
-    kind = model_class(trials.base.name)
-    from_validation, tolerance = kind.task.refit_overrides(best.metrics), kind.task.margin / 2
+    winner_class = model_class(trials.base.name)
+    from_validation, tolerance = winner_class.task.refit_overrides(best.metrics), winner_class.task.margin / 2
     epochs = trials.epochs_to_refit(winner, tolerance) if format_of(parent) > 2 else best.number
     config = trials.base.override(
         {**winner.params, **from_validation, "train.epochs": epochs, "data.validation": 0}
     )
     data = source.split(config)
-    with allocate_resources(asked, progress) as (resources, on_workers):
+    with allocate_resources(requested, progress) as (resources, on_workers):
         progress.say(f"Refitting trial {winner.number} on training and validation, on {resources}.")
         name, digest = f"refit-{winner.number}", config_identity(config)
-        run = named_run(parent.store, name, "refit", data.report.fingerprint, digest, config.flat(), parent)
-        plan = TrainingPlan(kind, config, data.without_test(), trials.metric, resources, on_workers)
+        run = resume_or_create_run(
+            parent.store, name, "refit", data.report.fingerprint, digest, config.flat(), parent
+        )
+        plan = TrainingPlan(winner_class, config, data.without_test(), trials.metric, resources, on_workers)
         return run_training(run, plan, data, source, runs.storage.child(name), progress)
 
 
-def _summarise(runs: TrialRuns, winner: Trial, result: Result) -> None:
+def _log_summary(runs: TrialRuns, winner: Trial, result: Result) -> None:
+    """Log the winner's metrics and config, the leaderboard and the plots to the search's run."""
     tags = {f"winner.{key}": value for key, value in {"trial": winner.number, **winner.params}.items()}
-    runs.parent.log(result.metrics | flat_baselines(result.baselines), tags=tags | {MODEL: result.model_uri})
+    runs.parent.log(
+        result.metrics | flatten_baseline_metrics(result.baselines), tags=tags | {MODEL: result.model_uri}
+    )
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         (folder / WINNER).write_text(yaml.safe_dump(result.config, sort_keys=False))
