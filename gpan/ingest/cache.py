@@ -2,7 +2,6 @@
 
 import json
 import time
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import asdict
 from datetime import datetime
@@ -21,13 +20,11 @@ from gpan.locations import reaching
 MAX_BYTES = 4 * 2**30
 SETTLED_SECONDS = 2
 """A store gives times in whole seconds, so a younger file could change again and keep its time."""
-_writer = ThreadPoolExecutor(1)
-"""Python finishes its writes before it exits."""
 
 
 def entry_of(file: File, settings: object) -> Path | None:
-    """A local file is known by its bytes. A remote one is known by its listing, so that it is not fetched."""
-    digest = xxhash.xxh3_128(repr((file.name, file.inside, settings)).encode() + _code())
+    """Where the file is cached, if it can be. A remote file is known by its listing, to save fetching it."""
+    digest = xxhash.xxh3_128(repr((file.name, file.path, file.inside, settings)).encode() + _code())
     if file.is_local:
         with reaching(file.name), Path(file.path).open("rb", buffering=0) as content:
             while piece := content.read(1 << 20):
@@ -36,12 +33,12 @@ def entry_of(file: File, settings: object) -> Path | None:
         changed = file.details.get("mtime")
         if not isinstance(changed, datetime) or time.time() - changed.timestamp() < SETTLED_SECONDS:
             return None
-        digest.update(repr((file.system.storage_args, sorted(file.details.items()))).encode())
+        digest.update(repr(sorted(file.details.items())).encode())
     return home() / "cache" / f"{digest.hexdigest()}.arrow"
 
 
 def read(entry: Path) -> Parsed | None:
-    """None where it is missing or damaged."""
+    """The cached events, or None where the entry is missing or damaged."""
     with suppress(OSError, ValueError, KeyError, TypeError, pa.ArrowException):
         batch = pa.ipc.open_file(pa.memory_map(str(entry))).get_batch(0)
         entry.touch()
@@ -54,36 +51,25 @@ def read(entry: Path) -> Parsed | None:
 
 
 def write(entry: Path, parsed: Parsed) -> None:
-    """In the background. A full or read-only disk only costs time."""
+    """Store the events. A full or read-only disk only costs time."""
     columns = {
         role: pa.DictionaryArray.from_arrays(c.codes, c.values, safe=False) if isinstance(c, Ids) else c
         for role, c in parsed.columns.items()
     }
     facts = asdict(parsed.facts) | {"notes": [note for note in parsed.facts.notes if note[0] != "parsed on"]}
     batch = pa.record_batch(columns, metadata={"gpan": json.dumps(facts)})
-
-    def store() -> None:
-        with replacing(entry) as scratch, pa.ipc.new_file(str(scratch), batch.schema) as writer:
-            writer.write_batch(batch)
-
-    _writer.submit(store)
+    with suppress(OSError), replacing(entry) as scratch, pa.ipc.new_file(str(scratch), batch.schema) as file:
+        file.write_batch(batch)
 
 
 def trim(in_use: set[Path]) -> None:
     """Drop the entries used longest ago. The last read's stay, or a large log would never be cached."""
-
-    def drop() -> None:
-        total, entries = 0, sorted((home() / "cache").iterdir(), key=lambda entry: -entry.stat().st_mtime_ns)
-        for entry in entries:
-            if (total := total + entry.stat().st_size) > MAX_BYTES and entry not in in_use:
+    with suppress(OSError):
+        total = 0
+        for entry in sorted((home() / "cache").iterdir(), key=lambda entry: -entry.stat().st_mtime_ns):
+            total += entry.stat().st_size
+            if total > MAX_BYTES and entry not in in_use:
                 entry.unlink()
-
-    _writer.submit(drop)
-
-
-def wait() -> None:
-    """Until all that was given to `write` is on disk."""
-    _writer.submit(int).result()
 
 
 @cache

@@ -10,6 +10,7 @@ from gpan.ingest.times import same_days, time_kind
 
 Roles = dict[str, int]
 
+_ITEM = {"item", "items"}
 _CLICKS = ("session", "user", "item", "items", "prefix", "time", "clock", "order", "type")
 _USED = {
     "sessions": _CLICKS,
@@ -23,6 +24,7 @@ _NEEDED = {"ratings": (("user",), ("item", "items"), ("rating",)), "users": (("u
 
 _ASIN, _REVIEWER = r"B[0-9A-Z]{9}|0\d{8}[\dX]|\d{9}X", r"A[0-9A-Z]{8,27}"
 _CLOCK = r"\d{1,2}:\d\d(:\d\d([.,]\d+)?)?\s*([AaPp][Mm]|Z|[+-]\d\d:?\d\d)?"
+_SMALL_NUMBER, _SPREADSHEET_TIME = r"\d{1,7}([.,]\d+)?", r"4\d{4}[.,]\d+"
 _SPAN_NAME = r"dura|dauer|length|dwell|spent|elapsed|timeon|(play|watch|run)time"
 
 
@@ -31,7 +33,7 @@ class MissingColumn(InputError):
 
 
 def has_ratings(table: Table, choice: Choice) -> bool | None:
-    """None for a table that holds no events."""
+    """Whether the table holds ratings and not clicks; None if it holds no events."""
     if not table.first_rows:
         return None
     if "rating" in choice.named:
@@ -39,23 +41,22 @@ def has_ratings(table: Table, choice: Choice) -> bool | None:
     if not table.header:
         return not choice.places() and "rating" in _known_layout(table)
     named = {choice.role(name): n for n, name in enumerate(table.header) if usual(name) != ORDER}
-    if named.keys().isdisjoint(["session", "user"]) or named.keys().isdisjoint(["item", "items"]):
+    if named.keys().isdisjoint(["session", "user"]) or named.keys().isdisjoint(_ITEM):
         return None
     if "rating" not in named or "session" in named:  # beside sessions, it is the product's own rating
         return False
-    items = table.sample(named.get("item", 0))
+    items = table.sample(named.get("item", 0))  # beside event types too, if each item always has the same
     rated = set(zip(items, table.sample(named["rating"]), strict=False))
     return "type" not in named or len(rated) > len(set(items)) or len(set(items)) == len(items)
 
 
 def find_roles(table: Table, task: str, choice: Choice) -> Roles:
+    """Each role's column; a MissingColumn if one that `task` needs has none."""
     roles = _chosen(table, choice)
-    free = [role for role in _USED[task] if role not in choice.named]
-    free = [
-        role for role in free if role not in ("item", "items") or roles.keys().isdisjoint(["item", "items"])
-    ]
+    settled = {*choice.named, *(_ITEM if roles.keys() & _ITEM else ())}
+    free = [role for role in _USED[task] if role not in settled]
     if table.header:
-        for role in sorted(free, key=lambda role: role not in ("item", "items")):
+        for role in sorted(free, key=lambda role: role not in _ITEM):  # other roles look at the item's column
             roles |= _by_name(table, role, roles, task)
         roles = _refined(table, roles, free)
     elif not choice.places():
@@ -86,19 +87,18 @@ def _refined(table: Table, roles: Roles, free: Sequence[str]) -> Roles:
         listed = roles.pop("items")
         roles |= {"prefix": listed} if names[listed] == "itemidlist" and "prefix" in free else {}
     owners = table.sample(roles.get("session", roles.get("user", 0)))
+    one_row_each = len(set(owners)) == len(owners)
     if is_free("item") and (
-        roles["item"] in table.lists or (names[roles["item"]] == "items" and len(set(owners)) == len(owners))
+        roles["item"] in table.lists or (names[roles["item"]] == "items" and one_row_each)
     ):
         roles["items"] = roles.pop("item")
-    if is_free("time") and _mostly(_CLOCK, table.sample(roles["time"])):
-        days = [
-            n
-            for n, name in enumerate(table.header or ())
-            if usual(name)[0] == "time" and _days_only(table.sample(n))
-        ]
-        roles |= {"time": days[0], "clock": roles["time"]} if days else {}
-    timed = "time" in roles and ("clock" in roles or not _days_only(table.sample(roles["time"])))
-    if is_free("clock") and ("time" not in roles or not _days_only(table.sample(roles["time"]))):
+    if is_free("time") and _mostly(_CLOCK, table.sample(roles["time"])):  # `time` beside `date`
+        times = [n for n, name in enumerate(table.header or ()) if usual(name)[0] == "time"]
+        if days := [n for n in times if _days_only(table.sample(n))]:
+            roles |= {"time": days[0], "clock": roles["time"]}
+    by_day = "time" in roles and _days_only(table.sample(roles["time"]))
+    timed = "time" in roles and ("clock" in roles or not by_day)
+    if is_free("clock") and not by_day:
         del roles["clock"]
     if is_free("order") and (timed or not _mostly(r"[\d.,\s]+", table.sample(roles["order"]))):
         del roles["order"]
@@ -126,25 +126,8 @@ def _chosen(table: Table, choice: Choice) -> Roles:
 
 
 def _by_name(table: Table, role: str, taken: Roles, task: str) -> Roles:
-    item, ranks = taken.get("item", taken.get("items")), {}
-    own_list = (
-        table.label(item).rpartition(".")[0] + "." if item is not None and item in table.lists else None
-    )
-    for column, name in enumerate(table.header or ()):
-        its, rank = usual(name)
-        beside_item = own_list is not None and name.startswith(own_list)
-        if (
-            its == role
-            and column not in taken.values()
-            and (column not in table.lists or own_list or "item" in role)
-        ):
-            # Every click has a visitor, but only those of people who signed in have a user.
-            first = (role, rank) == VISITOR and "session" in _USED[task]
-            ranks[column] = -1 if first else rank - 2 * INNER * beside_item
-    if role == "session" and ("user" in taken or "user" in [usual(name)[0] for name in table.header or ()]):
-        ranks = {
-            n: rank for n, rank in ranks.items() if rank % INNER != ORDER[1]
-        }  # an order is a last resort
+    """The filled column whose name ranks best for `role`, if any; a question if several tie."""
+    ranks = _ranks(table, role, taken, task)
     optional = role in ("order", "type", "items") or (role == "user" and "session" in taken)
     filled = {n: rank for n, rank in ranks.items() if table.sample(n)} or ({} if optional else ranks)
     best = [column for column, rank in filled.items() if rank == min(filled.values())]
@@ -157,31 +140,48 @@ def _by_name(table: Table, role: str, taken: Roles, task: str) -> Roles:
     return {role: best[0]} if best else {}
 
 
+def _ranks(table: Table, role: str, taken: Roles, task: str) -> dict[int, int]:
+    """The free columns that are named for `role`, each with its rank. The lowest is the best."""
+    header, item = table.header or (), taken.get("item", taken.get("items", -1))
+    item_list = table.label(item).rpartition(".")[0] + "." if item in table.lists else None
+    has_user = "user" in taken or any(usual(name)[0] == "user" for name in header)
+    ranks = {}
+    for column, name in enumerate(header):
+        usual_role, rank = usual(name)
+        if usual_role != role or column in taken.values():
+            continue
+        if column in table.lists and not item_list and role not in _ITEM:
+            continue
+        if (role, rank % INNER) == ORDER and has_user:  # an order is a session only as a last resort
+            continue
+        if (role, rank) == VISITOR and "session" in _USED[task]:  # only some visitors sign in as users
+            rank = -1
+        elif item_list and name.startswith(item_list):  # `events.ts` goes with `events.item`
+            rank -= 2 * INNER
+        ranks[column] = rank
+    return ranks
+
+
 def _check_time(table: Table, roles: Roles, clock_is_free: bool) -> None:
     """Ask where a column of unknown name may be the time, or a better one. Row order is no stand-in."""
     free = [n for n in range(len(table.first_rows)) if n not in roles.values()]
     others = {n: table.sample(n) for n in free if not re.search(_SPAN_NAME, plain(table.label(n)))}
+    # An event's own time has the most values; a session's start or a release date has fewer.
     timed = sorted((n for n, cells in others.items() if time_kind(cells)), key=lambda n: -len(set(others[n])))
     if "time" not in roles:
-        if (
-            timed
-        ):  # an event's own time has the most values, and a session's start or a release date has fewer
+        if timed:
             raise _question(table, timed, "time", ", or use the order of the rows with time=none")
         return
     own, label = table.sample(roles["time"]), table.label(roles["time"])
     dated = [n for n in timed if time_kind(others[n]) == "date"]
-    if dated and (
-        _mostly(_CLOCK, own) or (_mostly(r"\d{1,7}([.,]\d+)?", own) and not _mostly(r"4\d{4}[.,]\d+", own))
-    ):
-        role = "clock" if _mostly(_CLOCK, own) else "order"
-        raise _question(
-            table, [dated[0], roles["time"]], "time", f"; add {role}={label} if that orders a day's events"
-        )
+    is_clock = _mostly(_CLOCK, own)
+    if dated and (is_clock or (_mostly(_SMALL_NUMBER, own) and not _mostly(_SPREADSHEET_TIME, own))):
+        more = f"; add {'clock' if is_clock else 'order'}={label} if that orders a day's events"
+        raise _question(table, [dated[0], roles["time"]], "time", more)
     if _days_only(own) and roles.keys().isdisjoint(["clock", "order"]):
         if clock_is_free and (clocks := [n for n, cells in others.items() if _mostly(_CLOCK, cells)]):
             raise _question(table, clocks, "clock", ", or clock=none")
-        finer = [n for n in timed if not _days_only(others[n]) and same_days(own, others[n])]
-        if finer:
+        if finer := [n for n in timed if not _days_only(others[n]) and same_days(own, others[n])]:
             raise _question(table, [*finer, roles["time"]], "time")
 
 
@@ -195,8 +195,8 @@ def _question(table: Table, columns: Sequence[int], role: str, more: str = "") -
 
 
 def _known_layout(table: Table) -> Roles:
-    """Only the look of its ids can tell what a file with no header holds."""
-    if table.lists:
+    """The roles in a file with no header, where its shape or the look of its ids gives them away."""
+    if table.lists == {1}:
         return {"session": 0, "items": 1}
     cells = [table.sample(column) for column in range(len(table.first_rows))]
     while cells and not cells[-1]:

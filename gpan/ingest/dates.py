@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from datetime import date, datetime
+from datetime import date, datetime, time
 
 import numpy as np
 import pyarrow as pa
@@ -22,6 +22,7 @@ _STAMP = (
     r"(?::(?P<second>\d\d)(?:[.,](?P<fraction>\d+))?)?\s*(?P<half>[ap])?(?:\.?m\.?)?\s*"
     r"(?P<zone>(?:Z|UTC|GMT)?\s*(?:(?P<sign>[+-])(?P<hours>\d\d?):?(?P<minutes>\d\d)?)?(?: UTC)?))?$"
 )
+_DEFAULTS = datetime(2001, 1, 1), datetime(2003, 3, 3)
 _DIGITS = re.compile(r"(\d{1,4})([-/. ]) ?(\d{1,2})[-/.,]? ?(?<!\d)(\d{1,4})\.?")
 
 
@@ -37,7 +38,7 @@ class Times:
 
 
 def parse_dates(text: Column, dates: str | None) -> Times:
-    """Days are few, so each distinct one is parsed by itself; the clock is read for all rows at once."""
+    """Text as times. Days are few, so each is parsed by itself; the clock is read for all rows at once."""
     parts = pc.extract_regex(text, _STAMP)
 
     def part(name: str) -> Column:
@@ -51,19 +52,10 @@ def parse_dates(text: Column, dates: str | None) -> Times:
     short = [day for day in texts if (found := _DIGITS.fullmatch(day)) and len(found[1]) < 3]
     order = dates if dates and "-first" in dates else _order(short)[0]
     days = np.array([_day(day, order) for day in texts], float)[codes]
-    hour, minute, second, half = (
-        number("hour"),
-        number("minute"),
-        number("second"),
-        matches(part("half"), "."),
-    )
-    bad = (
-        np.isnan(days)
-        | (hour > np.where(half, 12, 23))
-        | (minute > 59)
-        | (second > 60)
-        | (number("hours") > 14)
-    )
+    hour, minute, second = number("hour"), number("minute"), number("second")
+    half = matches(part("half"), ".")
+    bad_clock = (hour > np.where(half, 12, 23)) | (minute > 59) | (second > 60) | (number("hours") > 14)
+    bad = np.isnan(days) | bad_clock
     hour = np.where(half, hour % 12 + 12 * matches(part("half"), "[pP]"), hour)
     if (offset := number("hours") * 60 + number("minutes"))[~bad].any():
         if (zoneless := matches(part("hour"), ".") & ~matches(part("zone"), r"\S") & ~bad).any():
@@ -71,12 +63,10 @@ def parse_dates(text: Column, dates: str | None) -> Times:
         minute = minute - np.where(matches(part("sign"), "-"), -offset, offset)
     fraction = pc.utf8_rpad(pc.utf8_slice_codeunits(part("fraction"), 0, 9), 9, "0").cast(pa.int64())
     clock = ((hour * 60 + minute) * 60 + second) * SECOND + np.asarray(fraction)
-    values, notes = (
-        np.nan_to_num(days).astype(np.int64) * DAY + clock,
-        [["times", f"{order} dates" if short else "dates"]],
-    )
+    values = np.nan_to_num(days).astype(np.int64) * DAY + clock
+    notes = [["times", f"{order} dates" if short else "dates"]]
     if not short or dates == order:
-        return Times(values, bad, notes * (not bad.all()))
+        return Times(values, bad, [] if bad.all() else notes)
     first = int((codes == texts.index(short[0])).argmax())
     return Times(values, bad, notes + [["short day", day] for day in short], {"short day": first})
 
@@ -91,21 +81,17 @@ def settled_order(facts: Facts) -> str | None:
 
 
 def _order(days: Sequence[str]) -> tuple[str, str]:
-    """One date that can only be day-first, or only month-first, settles all. Also what is in doubt."""
+    """The order of day and month, and any doubt about it. One date that allows only one order settles it."""
     fields = [found for day in days if (found := _DIGITS.fullmatch(day))]
-    pairs, short = (
-        [(int(f[1]), int(f[3]), f[2]) for f in fields],
-        [f for f in fields if len(f[1]) == len(f[4]) == 2],
-    )
+    pairs = [(int(f[1]), int(f[3]), f[2]) for f in fields]
+    short = [f for f in fields if len(f[1]) == len(f[4]) == 2]
     sure = [a > 12 for a, b, _ in pairs if (a > 12) != (b > 12)]
     order = "day-first" if 2 * sum(sure) >= len(sure) else "month-first"
     # Year-first is usual with dashes. With other marks, the sign is more years than days of the month.
     likely = any(f[2] == "-" for f in short) or len({f[4] for f in short}) > len({f[1] for f in short})
     if likely and len(short) == len(pairs) and all(int(f[3]) <= 12 and int(f[4]) <= 31 for f in short):
-        return (
-            order,
-            "could have its year first or last. Add --columns dates=year-first, day-first or month-first.",
-        )
+        ways = "year-first, day-first or month-first"
+        return order, f"could have its year first or last. Add --columns dates={ways}."
     if not sure and any(a != b and mark != "." and max(a, b) <= 12 for a, b, mark in pairs):
         return order, (
             "is among dates that could be day-first or month-first, and none settles it. "
@@ -118,24 +104,15 @@ def _day(text: str, order: str) -> float:
     """Days since 1970, or NaN."""
     with suppress(ValueError, OverflowError):
         if found := _DIGITS.fullmatch(text):
-            a, b, c = int(found[1]), int(found[3]), int(found[4])
-            if len(found[1]) > 2 or order == "year-first":
-                day = date(parser.parserinfo().convertyear(a, len(found[1]) > 2), b, c)
+            first, middle, last = found[1], found[3], found[4]
+            if len(first) > 2 or order == "year-first":
+                year, month, number = first, middle, last
             else:
-                day = date(
-                    parser.parserinfo().convertyear(c, len(found[4]) > 2),
-                    *((b, a) if order == "day-first" else (a, b)),
-                )
+                year, month, number = (last, middle, first) if order == "day-first" else (last, first, middle)
+            day = date(parser.parserinfo().convertyear(int(year), len(year) > 2), int(month), int(number))
         else:  # dateutil fills what a text lacks from a default, so only a whole date is the same under two
-            one, other = (
-                parser.parse(text[:50], ignoretz=True, default=datetime(n, n % 10, n % 10))
-                for n in (2001, 2003)
-            )
-            day = (
-                one.date()
-                if one == other and one.time() == datetime.min.time() and ":" not in text
-                else date.min
-            )
+            one, other = (parser.parse(text[:50], ignoretz=True, default=default) for default in _DEFAULTS)
+            day = one.date() if one == other and one.time() == time() and ":" not in text else date.min
         if 1900 <= day.year <= 2200:
             return (day - date(1970, 1, 1)).days
     return np.nan

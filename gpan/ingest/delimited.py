@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from io import StringIO
-from itertools import chain, islice
+from itertools import chain, islice, pairwise
 from typing import Any, TextIO
 
 import pyarrow as pa
@@ -21,7 +21,7 @@ from gpan.ingest.times import time_kind
 
 SEPARATORS = ("\t", ";", ",", "|", "::", " ")
 """A tie goes to the earlier: a file with decimal commas splits evenly at its commas too."""
-HEAD_ROWS, BLOCK, LONGEST_LINE = 100, 1 << 24, 1 << 22
+HEAD_ROWS, WIDEST, BLOCK, LONGEST_LINE = 100, 5000, 1 << 24, 1 << 22
 Row = tuple[int, list[str]]
 """The line on which it starts, and its cells."""
 
@@ -47,30 +47,37 @@ def find_layout(rows: Sequence[list[str]], choice: Choice) -> Layout:
     if not widths:
         return Layout(None, len(rows), 0)
     width = widths.most_common(1)[0][0]
+    places = choice.places()
     timed = [n for n, row in filled.items() if any(time_kind([cell.strip()]) for cell in row[:100])]
     events = [n for n in timed if len(rows[n]) == width > 2 and all(rows[n])]
-    above = [n for n in filled if n not in timed and n < [*events, len(rows), len(rows)][1]]
-    roles = Counter({n: len({choice.role(cell[:100]) for cell in rows[n][:5000]} - {None}) for n in above})
-    if places := choice.places():  # then words in the other columns, or words that come again, are data
+    second_event = events[1] if len(events) > 1 else len(rows)
+    above = [n for n in filled if n not in timed and n < second_event]
+    if places:  # then words in the other columns, or words that come again, are data
         roles = Counter({n: 2 for n in above[:20] if _names_columns(rows[n], rows[n + 1 :], places, choice)})
+    else:
+        roles = Counter({n: len({choice.role(c[:100]) for c in rows[n][:WIDEST]} - {None}) for n in above})
     top = max(filled, key=roles.__getitem__)
     if roles[top] < 2:
         top = next((n for n, row in filled.items() if sum(map(bool, row)) >= min(2, width)), top)
-    named = roles[top] > 0 or not (places or width == 1 or re.search(r"\d", "".join(rows[top])))
-    below = [row for n, row in filled.items() if n >= top + named]
-    width, owners = len(rows[top]) if named else width, [natural(row[0]) for row in below]
-    merit = roles[top], sum(len(row) == width for row in below) / max(1, len(below))
-    if named:
+    has_header = roles[top] > 0 or not (places or width == 1 or re.search(r"\d", "".join(rows[top])))
+    width = len(rows[top]) if has_header else width
+    below = [row for n, row in filled.items() if n >= top + has_header]
+    regular = sum(len(row) == width for row in below) / max(1, len(below))
+    merit = roles[top], regular
+    if has_header:
         return Layout([cell.strip() for cell in rows[top]], top + 1, width, merit)
     last = max(places, default=1)
     told = choice.named.get("items") == str(last + 1) and max(widths) > last + 1
-    if told or (not places and not timed and len(widths) > 2 and all(map(list.__lt__, owners, owners[1:]))):
+    ragged = not places and not timed and len(widths) > 2
+    if told or (ragged and all(natural(a[0]) < natural(b[0]) for a, b in pairwise(below))):
         return Layout(None, min(filled), last + 1, merit, is_sequence=True)
+    if ragged and regular <= 0.5:  # sequences, whose first cell may be an item as well as an id
+        return Layout(None, min(filled), 1, merit, is_sequence=True)
     return Layout(None, top, width, merit)
 
 
 def read_delimited(name: str, text: TextIO, head: str, choice: Choice) -> Table:
-    """`head` is the first `block` of `text`."""
+    """The table in `text`, whose first `block` has been read as `head`."""
     if re.match(r"\s*\d+:\s*[\r\n]", head):
         raise InputError(
             f"{name} has a block of rows for each item, under a line with its id, as the Netflix Prize's "
@@ -91,9 +98,7 @@ def read_delimited(name: str, text: TextIO, head: str, choice: Choice) -> Table:
     def read(columns: Sequence[int]) -> Iterator[Batch]:
         line = rows[0][0] if rows else 1 + HEAD_ROWS
         rest = head[sum(map(len, islice(_lines(head), line - 1))) :]
-        yield Batch(
-            [pa.array([], pa.string())] * len(columns), [], remarks=layout.start - bool(layout.header)
-        )
+        yield Batch([], [], remarks=layout.start - bool(layout.header))
         while part := rest or block(name, text):
             rest, batch = "", _regular(part, mark, layout, columns, line)
             if batch:
@@ -109,9 +114,10 @@ def read_delimited(name: str, text: TextIO, head: str, choice: Choice) -> Table:
 
 
 def table_of(name: str, rows: Sequence[Row], layout: Layout, unit: str = "line") -> Table:
-    """Of the rows below the header."""
-    first = next(batches_of(rows[:SAMPLE], layout, range(min(layout.width, 5000)), 1), None)
-    samples = first.columns if first else [pa.array([], pa.string())] * min(layout.width, 5000)
+    """The table of `rows`, which are those below the header."""
+    width = min(layout.width, WIDEST)
+    first = next(batches_of(rows[:SAMPLE], layout, range(width), 1), None)
+    samples = first.columns if first else [pa.array([], pa.string())] * width
     lists = frozenset([layout.width - 1] * layout.is_sequence)
     samples = [column.flatten() if n in lists and first else column for n, column in enumerate(samples)]
     return Table(
@@ -120,7 +126,7 @@ def table_of(name: str, rows: Sequence[Row], layout: Layout, unit: str = "line")
 
 
 def block(name: str, text: TextIO, size: int = BLOCK) -> str:
-    """Whole lines."""
+    """The next `size` characters, and the rest of their last line."""
     part, end = text.read(size), text.readline(LONGEST_LINE)
     if len(end) == LONGEST_LINE:
         raise InputError(
@@ -135,7 +141,7 @@ def batches_of(rows: Iterable[Row], layout: Layout, columns: Sequence[int], line
     named = max((n + 1 for n, name in enumerate(layout.header or ()) if name), default=width)
     while some := list(islice(rest, BATCH_ROWS)):
         kept: list[Any] = []
-        lines, broken, line = [], [], some[-1][0] + 1 + len(re.findall("\r\n|\r|\n", "".join(some[-1][1])))
+        lines, broken = [], []
         for number, cells in some:
             if not any(map(str.strip, cells)) or (len(cells) != width and cells[0].startswith("#")):
                 continue
@@ -152,6 +158,7 @@ def batches_of(rows: Iterable[Row], layout: Layout, columns: Sequence[int], line
         ]
         found = [pa.array([cells[n] for cells in kept], kind) for n, kind in zip(columns, kinds, strict=True)]
         yield Batch(found, lines, broken, len(some) - len(lines) - len(broken))
+        line = number + 1 + len(re.findall("\r\n|\r|\n", "".join(cells)))
     return line
 
 
@@ -216,7 +223,7 @@ def _names_columns(row: list[str], below: Sequence[list[str]], places: Sequence[
     own, *rest = (["".join(cells[n : n + 1]).strip() for n in places] for cells in (row, *filter(any, below)))
     numeric = [all(re.search(r"\d", cell) for cell in column[:5]) for column in zip(*rest, strict=True)]
     words = all(own) and not re.search(r"\d", "".join(own))
-    typed = any(role in choice.named for role in ("time", "rating")) or any(
-        time_kind([c]) for r in below[:1] for c in r
-    )
-    return words and (all(map(choice.role, own)) or (bool(rest) and (any if typed else all)(numeric)))
+    has_time = any(time_kind([cell]) for cells in below[:1] for cell in cells)
+    typed = has_time or "time" in choice.named or "rating" in choice.named
+    over_numbers = bool(rest) and (any(numeric) if typed else all(numeric))
+    return words and (all(map(choice.role, own)) or over_numbers)

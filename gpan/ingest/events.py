@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from functools import partial
 from itertools import chain, islice
+from os.path import commonprefix
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +33,10 @@ from gpan.ingest.times import COUNTED, period, settled_counts
 Data = str | Path | pd.DataFrame
 Spread = Callable[[Callable[[File], Parsed], Sequence[File]], Iterable[Parsed]]
 """As `map`, on other machines."""
-MOST_BAD, MEMORY_SHARE, THREADS = 0.05, 0.5, 4
+MOST_BAD, MEMORY_SHARE, DOWNLOADS = 0.05, 0.5, 4
+_FILE_TOPICS = ("encoding", "order", "other sheets", "parsed on")
+_NUMBERING = re.compile(r"[\d_-]|\b[0-9a-f-]{8,}\b|\..*")
+"""What differs between the names of one table's parts: numbers, UUIDs and extensions."""
 
 
 @dataclass(frozen=True)
@@ -100,57 +104,49 @@ def read_events(
     if order := settled_order(parsed.facts):  # one file's dates can say how to read all the others'
         del parsed
         parsed = _parse(data, replace(reading, choice=replace(choice, dates=order)), cached, spread)
-    facts, columns_ = parsed.facts, parsed.columns
+    facts, events = parsed.facts, parsed.columns
     notes, rows = _describe_files(name, facts, choice), facts.counts.get("rows", 0)
     if facts.types:
         notes["event types"] = _describe_types(name, facts.types, reading)
     notes |= _bad_rows(name, facts, most_bad)
-    if not len(getattr(next(iter(columns_.values()), None), "codes", ())):
-        raise InputError(
-            f"{name} has {'no usable row' if rows else 'a header but no rows'}. Export it again."
-        )
+    reasons = (OTHER_TYPES, NO_ITEM_TYPES, *BAD)
+    dropped = {reason: facts.counts[reason] for reason in reasons if facts.counts.get(reason)}
+    if rows == sum(dropped.values()):
+        problem = "no usable row" if rows else "a header but no rows"
+        raise InputError(f"{name} has {problem}. Export it again.")
     labels = next(table["labels"] for table in facts.tables if "labels" in table)
-    if "session" in columns_ and (users := columns_.pop("user", None)):
-        apart = sessions_of_users(columns_["session"], users, usual(labels["user"]) == VISITOR)
-        if apart:
-            columns_["session"] = apart
+    if "session" in events and (users := events.pop("user", None)):
+        are_visitors = usual(labels["user"]) == VISITOR
+        if apart := sessions_of_users(events["session"], users, are_visitors):
+            events["session"] = apart
             notes["session ids"] = "several users have the same, so a session is named USER/SESSION"
-    notes["period"] = _settle_times(columns_, facts, labels, choice)
-    used = {role: label for role, label in labels.items() if role != "user" or role in columns_}
-    dropped = {
-        reason: facts.counts[reason]
-        for reason in (OTHER_TYPES, NO_ITEM_TYPES, *BAD)
-        if facts.counts.get(reason)
-    }
-    return Events(columns_, rows, dropped, {"columns": ", ".join(map(" = ".join, used.items())), **notes})
+    notes["period"] = _settle_times(events, facts, labels, choice)
+    used = [f"{role} = {label}" for role, label in labels.items() if role != "user" or role in events]
+    return Events(events, rows, dropped, {"columns": ", ".join(used), **notes})
 
 
 def _parse(data: Data, reading: Reading, cached: bool, spread: Spread | None) -> Parsed:
+    """All of `data`'s files, end to end. Only those that the cache lacks are parsed."""
     budget = Budget(source_name(data))
     if isinstance(data, pd.DataFrame):
         return parse_table(read_frame(data), reading, budget)
     listed = list_files(data)
-    files = [file for file in listed if not holds_no_data(file.inside, reading.choice.files)]
-    skipped = [
-        ["passed over", file.name] for file in listed if holds_no_data(file.inside, reading.choice.files)
-    ]
-    cache.wait()
-    pool = ThreadPoolExecutor(max(THREADS * (not all(file.is_local for file in files)), pa.cpu_count()))
+    skipped = {file.name for file in listed if holds_no_data(file.inside, reading.choice.files)}
+    files = [file for file in listed if file.name not in skipped]
+    is_remote = not all(file.is_local for file in files)
+    pool = ThreadPoolExecutor(max(DOWNLOADS, pa.cpu_count()) if is_remote else pa.cpu_count())
     try:
         entries = list(pool.map(lambda file: cache.entry_of(file, reading) if cached else None, files))
-        parts = [cache.read(entry) if entry else None for entry in entries]
-        for part in filter(None, parts):
+        parts = {n: part for n, entry in enumerate(entries) if entry and (part := cache.read(entry))}
+        for part in parts.values():
             budget(part)
-        new = [file for file, part in zip(files, parts, strict=True) if not part]
-        elsewhere = spread and len(new) > 1 and not new[0].is_local
-        work, missing = (
-            partial(parse_file, reading=reading, charge=budget),
-            [n for n, p in enumerate(parts) if not p],
+        new = {n: file for n, file in enumerate(files) if n not in parts}
+        on_cluster = spread if is_remote and len(new) > 1 else None
+        parsed = (on_cluster or pool.map)(
+            partial(parse_file, reading=reading, charge=budget), [*new.values()]
         )
-        for n, part in zip(
-            missing, spread(work, new) if spread and elsewhere else pool.map(work, new), strict=True
-        ):
-            if elsewhere:
+        for n, part in zip(new, parsed, strict=True):
+            if on_cluster:  # there, each task charged its own copy of the budget
                 budget(part)
             if entry := entries[n]:
                 cache.write(entry, part)
@@ -158,53 +154,60 @@ def _parse(data: Data, reading: Reading, cached: bool, spread: Spread | None) ->
     finally:
         pool.shutdown(cancel_futures=True)
     cache.trim(set(filter(None, entries)))
-    found = [part for part in parts if part]
-    whole = found[0] if len(found) == 1 else Parsed.joined(found)
-    whole.facts.notes += skipped
+    whole = parts[0] if len(parts) == 1 else Parsed.joined([parts[n] for n in sorted(parts)])
+    whole.facts.notes += [["passed over", name] for name in sorted(skipped)]
     return whole
 
 
 def _describe_files(name: str, facts: Facts, choice: Choice) -> dict[str, str]:
-    """Notes on what was read; an error if the files are not parts of one table."""
-    read, others = ([table for table in facts.tables if ("labels" in table) == ok] for ok in (True, False))
+    """Notes on what was read and passed over; an error if the files are not parts of one table."""
+    read = [table for table in facts.tables if "labels" in table]
+    others = [table for table in facts.tables if "error" in table]
     if not read:
         what = "is empty. Export it again" if facts.noted("empty") else "holds or matches no data file"
         raise InputError(others[0]["error"] if others else f"{name} {what}.")
-    names, choose = set(read[0]["header"] or ()), f"Choose with --columns files={Path(read[0]['name']).name}"
-    for table in others:  # a table of items, say, has other columns; a day's file with one renamed has not
-        if 2 * len(names.intersection(table["header"] or names)) >= len(names):
-            raise InputError(
-                f"{table['error']} {read[0]['name']} has the columns. {choose}, or make them alike."
-            )
-    for table in read:
-        own, first = ({role.removesuffix("s") for role in t["labels"]} for t in (table, read[0]))
-        if odd := (own ^ first) - {"type", "order", "clock", "prefix", "user" if "session" in own else ""}:
-            raise InputError(
-                f"Only one of {read[0]['name']} and {table['name']} has a {min(odd)} column. "
-                f"{choose}, or make them alike."
-            )
-    kinds = {
-        re.sub(r"[\d_-]|\b[0-9a-f-]{8,}\b|\..*", "", Path(t["name"]).name): t for t in read if not t["header"]
-    }
-    if len(kinds) > 1 and not (choice.files or re.search(r"[*?[]", name)):
-        which = " and ".join(table["name"] for table in list(kinds.values())[:2])
+    _check_alike(read, others)
+    stems = {_NUMBERING.sub("", Path(t["name"]).name): t["name"] for t in read if not t["header"]}
+    if len(stems) > 1 and not (choice.files or re.search(r"[*?[]", name)):
         raise InputError(
-            f"{which} have no header, and may be tables of different things. {choose}, or files=* for all."
+            f"{' and '.join([*stems.values()][:2])} have no header, and may be tables of different things. "
+            "Choose with --columns files=NAME, or files=* for all."
         )
+    first, last = read[0]["name"], read[-1]["name"]
     passed = [*facts.noted("passed over"), *facts.noted("empty"), *(table["name"] for table in others)]
-    span = f"{len(read):,}, from {Path(read[0]['name']).name} to {Path(read[-1]['name']).name}"
-    notes = {
-        "files": span if len(read) > 1 else read[0]["name"] * bool(passed),
-        "files passed over": ", ".join(path.removeprefix(name).lstrip("/") for path in passed),
-        "rows passed over": f"{facts.counts.get('remarks') or '':}",
-        **{
-            topic: ", ".join(facts.noted(topic))
-            for topic in ("encoding", "order", "other sheets", "parsed on")
-        },
-    }
-    if notes["rows passed over"]:
-        notes["rows passed over"] += " titles, comments, empty rows and repeated headers"
+    root = commonprefix([first, last, *passed]).rfind("/") + 1  # noqa: RUF071 (a URL is no path)
+    notes = {topic: ", ".join(facts.noted(topic)) for topic in _FILE_TOPICS}
+    if len(read) > 1:
+        notes["files"] = f"{len(read):,}, from {first[root:]} to {last[root:]}"
+    elif passed:
+        notes["files"] = first[root:]
+    notes["files passed over"] = ", ".join(path[root:] for path in passed)
+    if remarks := facts.counts.get("remarks"):
+        notes["rows passed over"] = f"{remarks:,} titles, comments, empty rows and repeated headers"
     return {topic: note for topic, note in notes.items() if note}
+
+
+def _check_alike(read: Sequence[dict[str, Any]], others: Sequence[dict[str, Any]]) -> None:
+    """Refuse tables that differ in their roles. `others` lack a column that is needed."""
+    first = read[0]
+    header = set(first["header"] or ())
+    remedy = f"Choose with --columns files={Path(first['name']).name}, or make them alike."
+    for table in others:  # a table of items, say, has other columns; a day's file with one renamed has not
+        if 2 * len(header.intersection(table["header"] or header)) >= len(header):
+            raise InputError(f"{table['error']} {first['name']} has the columns. {remedy}")
+    for table in read:
+        own, expected = ({"item" if r == "items" else r for r in t["labels"]} for t in (table, first))
+        optional = {"type", "order", "clock", "prefix", *(["user"] if "session" in own else [])}
+        both = f"{first['name']} and {table['name']}"
+        if odd := (own ^ expected) - optional:
+            raise InputError(f"Only one of {both} has a {min(odd)} column. {remedy}")
+        for role in sorted(table["labels"].keys() & first["labels"].keys() - optional):
+            labels = {first["labels"][role], table["labels"][role]}
+            if len(labels) > 1 and labels <= header.intersection(table["header"] or ()):
+                raise InputError(
+                    f"{both} fill different columns: {' or '.join(sorted(labels))} could be the {role}. "
+                    f"Choose with --columns {role}=NAME."
+                )
 
 
 def _describe_types(name: str, counts: Mapping[str, int], reading: Reading) -> str:
@@ -218,22 +221,22 @@ def _describe_types(name: str, counts: Mapping[str, int], reading: Reading) -> s
             raise InputError(
                 f"data.event_types: {name} has no event of type {kind!r}.{hint} It has: {found}."
             )
-    return (
-        f"{found}; kept: {', '.join(wanted)}" if wanted else f"{found}; data.event_types chooses among them"
-    )
+    return found + (f"; kept: {', '.join(wanted)}" if wanted else "; data.event_types chooses among them")
 
 
 def _bad_rows(name: str, facts: Facts, most: float) -> dict[str, str]:
     """A note for each kind of bad row; an error if they are more than a few."""
     counts = {reason: facts.counts[reason] for reason in BAD if facts.counts.get(reason)}
     bad, rows = sum(counts.values()), facts.counts.get("rows", 0) - facts.counts.get(OTHER_TYPES, 0)
-    if bad > most * rows and not (most and bad <= 2 and 5 * bad <= rows):
+    one_or_two = most > 0 and bad <= min(2, rows / 5)  # a small file may have them at any setting but 0
+    if bad > most * rows and not one_or_two:
         worst = max(counts, key=counts.__getitem__)
-        share = min(1, np.ceil(20 * bad / rows + 0.2) / 20)
+        share = min(1, np.ceil(20 * bad / rows + 0.2) / 20)  # up to a twentieth, with room for tomorrow
         accept = f"Add --set data.max_bad_rows={share:g} to drop them, or check" if bad < rows else "Check"
         raise InputError(
             f"{name}: {bad:,} of {rows:,} rows cannot be used ({', '.join(counts)}). The first is "
-            f"{facts.first[worst]}. {accept} the file and its columns."
+            f"{facts.first[worst]}. {accept} the file. --columns ROLE=NAME takes another column, and "
+            "ROLE=none ignores one."
         )
     return {reason: f"the first is {facts.first[reason]}" for reason in counts}
 

@@ -28,10 +28,12 @@ _CODECS: dict[bytes, Any] = {
     rb"\xfd7zXZ": lzma.open,
     rb"\x28\xb5\x2f\xfd": lambda stream: pa.input_stream(stream, compression="zstd"),
 }
+_ZIP = b"PK\x03\x04", b"PK\x05\x06"
 # Only what is known to hold no events is passed over: a log may have any name, and must not be lost.
 _NO_DATA = re.compile(
     r"(?i)(^|/)([._]|~\$|(readme|licen[cs]e|sha\d+sums)(\.txt)?$|thumbs\.db$|desktop\.ini$)"
-    r"|\.(md|rst|pdf|html?|docx?|png|jpe?g|py|ipynb|sh|sql|ya?ml|toml|crc|md5|sha256)$"
+    r"|(^|/)[^/]*manifest(\.json)?$"
+    r"|\.(md|rst|pdf|html?|docx?|png|jpe?g|gif|svg|py|ipynb|sh|sql|ya?ml|toml|crc|md5|sha256)$"
 )
 _TABLE_FORMATS = {
     "Delta Lake": r"_delta_log/",
@@ -58,53 +60,50 @@ class File:
     @contextmanager
     def on_disk(self) -> Iterator[Path]:
         with tempfile.TemporaryDirectory() as scratch:
+            path = Path(self.path) if self.is_local else Path(scratch, "file")
             with reaching(self.name):
                 if not self.is_local:
-                    download(self.system, self.path, Path(scratch, "file"))
-                (path := Path(self.path) if self.is_local else Path(scratch, "file")).open("rb").close()
+                    download(self.system, self.path, path)
+                path.open("rb").close()  # so that a file without permission is not called damaged
             yield path
 
 
 def list_files(data: Location) -> list[File]:
-    """In the order of their names."""
+    """The files that `data` names, in the natural order of their paths."""
     if not str(data).strip():
         raise InputError("The data's name is empty. Give a file, a folder or a glob.")
     with reaching(data):
         system, root = locate(data)
         if is_web(data) or system.isfile(root):
             return [File(shown(data), "", system, root, {} if is_web(data) else system.info(root))]
-        wildcard = None if system.isdir(root) else re.search(r"[^/]*[*?[]", root)
-        if not (wildcard or system.isdir(root)):
+        is_folder = system.isdir(root)
+        wildcard = None if is_folder else re.search(r"[^/]*[*?[]", root)
+        if not (wildcard or is_folder):
             raise InputError(f"{shown(data)} is missing: there is no such file or folder.")
+        folder = root[: wildcard.start()] if wildcard else root
         found: dict[str, Any] = {}
         for path, details in (system.glob(root, detail=True) if wildcard else {root: {}}).items():
-            found |= (
-                {path: details} if details.get("type") == "file" else system.find(path, detail=True) or {}
-            )
-    start, scheme = wildcard.start() if wildcard else len(root), str(data).partition("://")[0] + "://"
-    files = [
-        File(
-            shown(scheme + p.lstrip("/")) if is_url(data) else p,
-            p[start:].lstrip("/") or Path(p).name,
-            system,
-            p,
-            d,
+            found |= {path: details} if details.get("type") == "file" else system.find(path, detail=True)
+        # A glob, or one partition's folder, would not list the log that lies beside the data.
+        table = re.sub(r"(/[^/=]+=[^/]*)*/?$", "", folder)
+        logs = [f"{log}/" for log in ("_delta_log", ".hoodie") if system.isdir(f"{table}/{log}")]
+    scheme, files = str(data).partition("://")[0], []
+    for path in sorted(found, key=natural):
+        name = shown(f"{scheme}://{path.lstrip('/')}") if is_url(data) else path
+        files.append(
+            File(name, path[len(folder) :].lstrip("/") or Path(path).name, system, path, found[path])
         )
-        for p, d in found.items()
-    ]
-    for file in files:
-        _refuse_table_format(shown(data), file.inside)
-    return sorted(files, key=lambda file: natural(file.path))
+    for inside in (*logs, *(file.inside for file in files)):
+        _refuse_table_format(shown(data), inside)
+    return files
 
 
 def holds_no_data(inside: str, pattern: str | None = None) -> bool:
-    """By its path within a folder or an archive. `pattern` is the user's choice of files."""
-    chosen = (
-        not (pattern and inside)
-        or fnmatch(inside, f"*{pattern}")
-        or bool(re.search(r"\.(zip|tar|tgz)", inside))
-    )
-    return not chosen or bool(_NO_DATA.search(inside.removeprefix("./")))
+    """Whether to pass over this path within a folder or an archive. `pattern` is the user's choice."""
+    is_archive = re.search(r"\.(zip|tar|tgz)", inside)  # the pattern then chooses among its members
+    if pattern and inside and not is_archive and not fnmatch(inside, f"*{pattern}"):
+        return True
+    return bool(_NO_DATA.search(inside.removeprefix("./")))
 
 
 def members(name: str, stream: Any, pattern: str | None, depth: int = 0) -> Iterator[tuple[str, Any]]:
@@ -116,7 +115,7 @@ def members(name: str, stream: Any, pattern: str | None, depth: int = 0) -> Iter
     if codec := next((codec for magic, codec in _CODECS.items() if re.match(magic, start)), None):
         yield from members(name, codec(stream), pattern, depth + 1)
         return
-    if start.startswith((b"PK\x03\x04", b"PK\x05\x06", b"PAR1")) and depth:
+    if start.startswith((*_ZIP, b"PAR1")) and depth:
         stream = _spooled(name, stream)
     entries: Iterator[tuple[str, IO[bytes] | None]]
     if start[257:262] == b"ustar":
@@ -126,11 +125,9 @@ def members(name: str, stream: Any, pattern: str | None, depth: int = 0) -> Iter
             for entry in tar
             if not entry.isdir()
         )
-    elif start.startswith((b"PK\x03\x04", b"PK\x05\x06")) and not _is_workbook(stream):
+    elif start.startswith(_ZIP) and not _is_workbook(stream):
         archive = zipfile.ZipFile(stream)
-        entries = (
-            (entry.filename, archive.open(entry)) for entry in archive.infolist() if not entry.is_dir()
-        )
+        entries = ((info.filename, archive.open(info)) for info in archive.infolist() if not info.is_dir())
     else:
         yield name, stream
         return

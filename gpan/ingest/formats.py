@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from io import StringIO, TextIOWrapper
 from itertools import chain, islice
@@ -19,7 +19,7 @@ from gpan.core.errors import InputError
 from gpan.core.memory import memory_limit
 from gpan.ingest.delimited import HEAD_ROWS, block, find_layout, read_delimited, table_of
 from gpan.ingest.names import Choice
-from gpan.ingest.table import BATCH_ROWS, SAMPLE, Batch, Column, Table
+from gpan.ingest.table import BATCH_ROWS, SAMPLE, Batch, Column, Table, is_list
 
 HEAD_BYTES, ARROW_ROWS = 1 << 20, 1 << 20
 _JSON = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None)
@@ -27,7 +27,7 @@ _JSON = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _
 
 
 def read_table(name: str, stream: Any, choice: Choice) -> Table:
-    """`stream` can `peek` HEAD_BYTES."""
+    """The table in one unpacked file. `stream` must be able to `peek` HEAD_BYTES."""
     head = stream.peek(HEAD_BYTES)[:HEAD_BYTES]
     if head.startswith(b"PAR1"):
         return _parquet(name, parquet.ParquetFile(stream))
@@ -41,7 +41,10 @@ def read_table(name: str, stream: Any, choice: Choice) -> Table:
     text = TextIOWrapper(stream, encoding, errors="replace", newline="\n" if b"\n" in head else "\r")
     start = text.read(4096).removeprefix("\ufeff")
     if "\0" in start:
-        raise InputError(f"{name} is not text, Parquet, a workbook or an archive. Save it as CSV in UTF-8.")
+        raise InputError(
+            f"{name} has NUL bytes, so it is not text, Parquet, a workbook or an archive that gpan reads. "
+            "Save it as CSV in UTF-8, or leave it out with --columns files=PATTERN."
+        )
     if re.match(r"\s*(\{|\[\s*[{\]])", start):
         table = _json(name, start, text)
     else:
@@ -84,7 +87,7 @@ def _parquet(name: str, file: parquet.ParquetFile) -> Table:
 
 
 def _arrow(name: str, first: pa.Table, tables: Any) -> Table:
-    """`tables` gives the rows in parts, with at least the top-level columns that it is asked for."""
+    """Arrow data as a Table. `tables` yields its rows in parts, given the top-level columns to keep."""
     leaves = [
         (n, *leaf)
         for n, field in enumerate(first.schema)
@@ -99,7 +102,7 @@ def _arrow(name: str, first: pa.Table, tables: Any) -> Table:
             yield Batch([found[leaves[n][1]] for n in columns], range(row, row + len(table)))
             row += len(table)
 
-    return _nested(name, {n: leaf[1:] for n, leaf in enumerate(leaves)}.values(), read, "row")
+    return _nested(name, [leaf[1:] for leaf in leaves], read, "row")
 
 
 def _leaves(name: str, column: Column) -> Iterator[tuple[str, Column]]:
@@ -108,21 +111,16 @@ def _leaves(name: str, column: Column) -> Iterator[tuple[str, Column]]:
         for field, inner in zip(column.type, column.flatten(), strict=True):
             yield from _leaves(f"{name}.{field.name}", inner)
     elif is_list(column) and pa.types.is_struct(column.type.value_type):
-        ends = pa.concat_arrays(
-            [pa.array([0]), pc.cumulative_sum(pc.list_value_length(column).fill_null(0).cast("int64"))]
-        )
+        lengths = pc.list_value_length(column).fill_null(0).cast("int64")
+        offsets = pa.concat_arrays([pa.array([0]), pc.cumulative_sum(lengths)])
         for path, values in _leaves(name, column.flatten()):
-            yield path, pa.LargeListArray.from_arrays(ends, values)
+            yield path, pa.LargeListArray.from_arrays(offsets, values)
     else:
         yield name, column
 
 
-def is_list(column: Column) -> bool:
-    return isinstance(column.type, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
-
-
-def _nested(name: str, leaves: Iterable[tuple[str, Column]], read: Any, unit: str) -> Table:
-    header, columns = zip(*leaves, strict=True) if (leaves := list(leaves)) else ((), ())
+def _nested(name: str, leaves: Sequence[tuple[str, Column]], read: Any, unit: str) -> Table:
+    header, columns = zip(*leaves, strict=True) if leaves else ((), ())
     lists = frozenset(n for n, column in enumerate(columns) if is_list(column))
     return Table(name, header, [c.flatten() if is_list(c) else c for c in columns], read, unit, lists)
 
@@ -169,7 +167,8 @@ def _json(name: str, start: str, text: TextIO) -> Table:
     flat = [_flattened(record) for _, record in first if isinstance(record, dict)]
     if first and not flat:
         raise InputError(
-            f"{name}, line {first[0][0]}: the JSON is cut off or damaged. Each event must be one object."
+            f"{name}, line {first[0][0]}: the JSON is cut off, damaged or spread over several lines. "
+            "Write one object a line, or one array of them."
         )
     listed: dict[str, bool] = {}
     for key, value in chain.from_iterable(record.items() for record in flat):
@@ -189,7 +188,7 @@ def _json(name: str, start: str, text: TextIO) -> Table:
             found = [column(list(rows.values()), list(listed)[n]) for n in columns]
             yield Batch(found, list(rows), [line for line, _ in some if line not in rows])
 
-    samples = ((key, column([row for row in flat if row.get(key)][:SAMPLE], key)) for key in listed)
+    samples = [(key, column([row for row in flat if row.get(key)][:SAMPLE], key)) for key in listed]
     return _nested(name, samples, read, "record" if is_array else "line")
 
 

@@ -62,9 +62,8 @@ class Ids:
     def without_points(self) -> Self:
         """`7` for `7.0` where every id ends so: one gap makes pandas write a column of integers that way."""
         filled = self.values.drop_null()
-        if filled.type != pa.string() or not all(
-            matches(part, r"^\d+\.0$").all() for part in (filled[:9], filled)
-        ):
+        quick_then_all = (matches(part, r"^\d+\.0$").all() for part in (filled[:9], filled))
+        if filled.type != pa.string() or not all(quick_then_all):
             return self
         return type(self)(self.codes, pc.replace_substring(self.values, ".0", ""))
 
@@ -95,10 +94,8 @@ def _narrowed(column: Column) -> Column:
         if column.type != pa.string():
             return numbers
         # Whatever else casts is longer than its number's own spelling, or starts with a sign or a zero.
-        letters, starts = (
-            np.frombuffer(column.buffers()[2] or b"0", np.uint8),
-            np.frombuffer(column.buffers()[1], np.int32),
-        )
+        _, offsets, data = column.buffers()
+        letters, starts = np.frombuffer(data or b"0", np.uint8), np.frombuffer(offsets, np.int32)
         starts = starts[column.offset : column.offset + len(column) + 1]
         odd = np.flatnonzero(letters.take(starts[:-1], mode="clip") <= ord("0"))
         return column if (starts[odd + 1] - starts[odd] > 1).any() else numbers

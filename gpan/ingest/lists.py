@@ -7,8 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from gpan.ingest.formats import is_list
-from gpan.ingest.table import BadCell, Column, matches, tidy
+from gpan.ingest.table import BadCell, Column, is_list, matches, tidy
 
 
 def split_cells(column: Column) -> Column:
@@ -49,19 +48,17 @@ class Prefixes:
 
     def merged(self, columns: Mapping[str, Column], owner_role: str) -> dict[str, Column]:
         """`columns` with each row's new items as a list, and without the rows that bring none."""
-        prefixes = split_cells(columns["prefix"]).cast(pa.list_(pa.string())).to_pylist()
+        texts = pa.list_(pa.string())
+        prefixes = split_cells(columns["prefix"]).cast(texts).to_pylist()
         rows = zip(columns[owner_role].to_pylist(), prefixes, tidy(columns["item"]).to_pylist(), strict=True)
         owners, items = zip(*self._continued(rows), strict=True) if prefixes else ((), ())
-        new = {
-            owner_role: pa.array(owners, columns[owner_role].type),
-            "item": pa.array(items, pa.list_(pa.string())),
-        }
+        new = {owner_role: pa.array(owners, columns[owner_role].type), "item": pa.array(items, texts)}
         return {role: column for role, column in {**columns, **new}.items() if role != "prefix"}
 
     def _continued(
         self, rows: Iterator[tuple[object, Sequence[str] | None, str]]
     ) -> Iterator[tuple[object, list[str]]]:
-        """A prefix may be cut to a longest length, and the longest may come first."""
+        """Each row's session and new items. A prefix may be cut short, and the longest may come first."""
         for owner, cells, item in rows:
             prefix, last = list(filter(None, cells or ())), self._last
             self._last = [*prefix, item]

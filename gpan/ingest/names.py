@@ -60,6 +60,7 @@ VISITOR, ORDER = _RANKS["visitorid"], _RANKS["orderid"]
 INNER = 10
 """Added to the rank of a field that is known only by the last part of its name, as `properties.sku` is."""
 _SYNONYMS = {name: role for name, (role, _) in _RANKS.items()} | {role: role for role in ROLES}
+_ENTITIES = ("product", "item", "article", "movie", "user", "customer", "visitor", "session", "traits")
 _SKIP = ("", "skip", "none", "ignore")
 _OPTIONS = ("dates", "encoding", "files")
 DATES = ("day-first", "month-first", "year-first", "spreadsheet", "seconds")
@@ -76,7 +77,10 @@ def plain(name: str) -> str:
 
 def usual(name: str) -> tuple[str, int]:
     """The role that a column of this name usually has, or "", and the name's rank."""
-    role, rank = _RANKS.get(plain(name.rpartition(".")[2]), ("", 0))
+    *parents, last = map(plain, name.split("."))
+    role, rank = _RANKS.get(last, ("", 0))
+    if role == "time" and parents and parents[-1] in _ENTITIES:
+        role = ""  # `product.created_at` is the product's time, and not the event's
     return _RANKS.get(plain(name), (role, rank + INNER))
 
 

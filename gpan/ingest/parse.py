@@ -20,17 +20,19 @@ from python_calamine import CalamineError
 from gpan.core.errors import InputError
 from gpan.ingest.columns import MissingColumn, Roles, find_roles
 from gpan.ingest.files import File, members, natural
-from gpan.ingest.formats import HEAD_BYTES, is_list, read_table
+from gpan.ingest.formats import HEAD_BYTES, read_table
 from gpan.ingest.ids import Ids
 from gpan.ingest.lists import Prefixes, exploded, split_cells
 from gpan.ingest.names import Choice, plain
 from gpan.ingest.numbers import parse_numbers
 from gpan.ingest.parsed import Facts, Parsed
-from gpan.ingest.table import BadCell, Batch, Column, Flags, Table, flags, tidy
+from gpan.ingest.table import BadCell, Batch, Column, Flags, Table, flags, is_list, tidy
 from gpan.ingest.times import parse_times
 
 NO_ID, NO_TIME, NO_NUMBER, BROKEN = BAD = "missing ids", "unusable times", "unusable numbers", "broken rows"
 OTHER_TYPES, NO_ITEM_TYPES = "other event types", "event types without items"
+_NOT_A_NUMBER = NO_NUMBER, "is not a number"
+_UNUSABLE = {"time": (NO_TIME, "is not a time"), "rating": _NOT_A_NUMBER, "order": _NOT_A_NUMBER}
 _DAMAGE = OSError, EOFError, RuntimeError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, tarfile.TarError
 Charge = Callable[[Parsed], None]
 """Told of each batch, so that it can stop a read that would not fit in memory."""
@@ -54,9 +56,8 @@ def tables_of(file: File, choice: Choice) -> Iterator[Table | str]:
                 yield name
             else:
                 whole = member if member is stream else BufferedReader(member, HEAD_BYTES)
-                yield _with_partition_keys(
-                    read_table(name, whole, choice), file.inside + name[len(file.name) :]
-                )
+                inside = file.inside + name.removeprefix(file.name)
+                yield _with_partition_keys(read_table(name, whole, choice), inside)
 
 
 def parse_file(file: File, reading: Reading, charge: Charge) -> Parsed:
@@ -105,6 +106,8 @@ def parse_table(table: Table, reading: Reading, charge: Charge) -> Parsed:
 
 
 class _BatchParser:
+    """Turns a table's cells into ids, times and numbers, and counts the rows that it must drop."""
+
     def __init__(self, table: Table, roles: Roles, reading: Reading) -> None:
         self.table, self.roles, self.reading, self.prefixes = table, roles, reading, Prefixes()
         self.owner = "session" if "session" in roles or "user" not in roles else "user"
@@ -151,17 +154,15 @@ class _BatchParser:
             values = pa.concat_arrays([item.values, pa.nulls(1, item.values.type)])
             columns["item"], reasons = Ids(np.where(uncounted, len(item.values), item.codes), values), {}
         required = [role for role in unusable if role not in ("type", "user") or role == self.owner]
-        for key, rows in (*reasons.items(), *((role, unusable[role]) for role in required)):
-            if (rows := rows & ~gone).any():
-                reason = (
-                    key
-                    if key in reasons
-                    else {"time": NO_TIME, "rating": NO_NUMBER, "order": NO_NUMBER}.get(key, NO_ID)
-                )
-                facts.counts[reason], gone = facts.counts.get(reason, 0) + int(rows.sum()), gone | rows
-                if key not in reasons:
-                    kind = {NO_ID: "no id", NO_TIME: "not a time", NO_NUMBER: "not a number"}[reason]
-                    facts.first.setdefault(reason, at(key, int(rows.argmax()), f"is {kind}"))
+        for reason, rows in reasons.items():
+            facts.counts[reason] = int((rows & ~gone).sum())
+            gone |= rows
+        for role in required:
+            if (rows := unusable[role] & ~gone).any():
+                reason, problem = _UNUSABLE.get(role, (NO_ID, "is no id"))
+                facts.counts[reason] = facts.counts.get(reason, 0) + int(rows.sum())
+                facts.first.setdefault(reason, at(role, int(rows.argmax()), problem))
+                gone |= rows
         return Parsed({role: c[~gone] for role, c in columns.items()} if gone.any() else columns, facts)
 
     def _events(self, batch: Batch) -> tuple[dict[str, Column], Any]:
@@ -180,10 +181,8 @@ class _BatchParser:
         if "prefix" in cells:
             cells = self.prefixes.merged(cells, self.owner)
             new = np.asarray(pc.list_value_length(cells["item"])) > 0
-            cells, lines = (
-                {role: column.filter(new) for role, column in cells.items()},
-                np.asarray(lines)[new],
-            )
+            cells = {role: column.filter(new) for role, column in cells.items()}
+            lines = np.asarray(lines)[new]
         if "item" in cells and is_list(cells["item"]):
             try:
                 cells, row = exploded(cells)
@@ -213,10 +212,9 @@ class _BatchParser:
         if not (types := columns.get("type")):
             return {}
         kinds = [kind.lower() for kind in tidy(types.values).to_pylist()]
-        for kind, count in zip(
-            kinds, np.bincount(types.codes[real], minlength=len(kinds)).tolist(), strict=True
-        ):
-            facts.types |= {kind: facts.types.get(kind, 0) + count} if count else {}
+        counts = np.bincount(types.codes[real], minlength=len(kinds))
+        for n in np.flatnonzero(counts):
+            facts.types[kinds[n]] = facts.types.get(kinds[n], 0) + int(counts[n])
         if self.reading.types:
             return {OTHER_TYPES: ~np.isin(kinds, self.reading.types)[types.codes]}
         has_items = np.bincount(types.codes[~unusable["item"] & real], minlength=len(kinds)) > 0
@@ -237,19 +235,15 @@ def _with_partition_keys(table: Table, inside: str) -> Table:
     if {"year", "month", "day"} <= keys.keys():
         keys.setdefault("date", "-".join(keys.pop(part).zfill(2) for part in ("year", "month", "day")))
     keys = {key: value for key, value in keys.items() if table.header and key not in table.header}
+    if not keys:
+        return table
     width, values = len(table.first_rows), list(keys.values())
 
     def read(columns: Any) -> Iterator[Batch]:
         for batch in table.read([n for n in columns if n < width]):
-            own = iter(batch.columns)
-            found = [
-                next(own) if n < width else pa.repeat(values[n - width], len(batch.lines)) for n in columns
-            ]
+            own, rows = iter(batch.columns), len(batch.lines)
+            found = [next(own, None) if n < width else pa.repeat(values[n - width], rows) for n in columns]
             yield replace(batch, columns=found)
 
     first_rows = [*table.first_rows, *(pa.array([value]) for value in values)]
-    return (
-        replace(table, header=[*(table.header or ()), *keys], first_rows=first_rows, read=read)
-        if keys
-        else table
-    )
+    return replace(table, header=[*(table.header or ()), *keys], first_rows=first_rows, read=read)

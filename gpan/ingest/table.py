@@ -15,7 +15,8 @@ Column = Any
 Flags = NDArray[np.bool_]
 SAMPLE, BATCH_ROWS = 200, 100_000
 _MARKS = (
-    "null,(null),<null>,none,(none),nan,nat,undefined,(not set),n/a,#n/a,<na>,\\n,__hive_default_partition__"
+    "null,(null),<null>,[null],#null!,none,(none),nil,<nil>,nan,nat,undefined,(not set),n/a,#n/a,<na>,\\n,-,"
+    "00000000-0000-0000-0000-000000000000,__hive_default_partition__"
 )
 MARKS = pa.array(["", *_MARKS.split(",")])
 """What databases and trackers write for "missing", in lower case. `NA` and `0` are ids."""
@@ -86,6 +87,10 @@ def as_text(column: Column) -> Column:
 
 def tidy(column: Column) -> Column:
     return pc.utf8_trim_whitespace(as_text(column))
+
+
+def is_list(column: Column) -> bool:
+    return isinstance(column.type, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
 
 
 def is_missing(text: Column) -> Flags:

@@ -19,7 +19,11 @@ from gpan.ingest.table import BadCell, Column, as_text, flags, is_missing, match
 COUNTED = "seconds from an unknown start"
 # From 1973 to 2100 the four units of Unix time do not overlap, so each value tells its own.
 _EARLIEST, _LATEST = 1e8, 4.1e9
-_UNITS = ("seconds", "milliseconds", "microseconds", "nanoseconds")
+_UNIX = {
+    f"Unix {prefix}seconds": (_EARLIEST * 1000**n, _LATEST * 1000**n, 9 - 3 * n)
+    for n, prefix in enumerate(("", "milli", "micro", "nano"))
+}
+"""By unit: its least value, its limit, and the digits that it lacks to nanoseconds."""
 _SERIAL_1970, _SERIAL_2100 = 25_569, 73_051
 _COMPACT_DAY = r"((?:19|20)\d\d)(0[1-9]|1[0-2])([0-2]\d|3[01])"
 _COMPACT = rf"^{_COMPACT_DAY}(?:[T_ ]?([01]\d|2[0-3])([0-5]\d)?([0-5]\d)?)?(Z?)(?:\.0)?$"
@@ -35,7 +39,7 @@ _LOOKS = {
 
 
 def parse_times(column: Column, dates: str | None = None) -> Times:
-    """`dates` settles whether 01/02/2024 is day-first or month-first."""
+    """Any column as times. `dates` settles whether 01/02/2024 is day-first or month-first."""
     if not (pa.types.is_integer(column.type) or pa.types.is_timestamp(column.type)):
         column = as_text(column)
     with suppress(pa.ArrowInvalid):
@@ -95,9 +99,7 @@ def same_days(days: Sequence[str], times: Sequence[str]) -> bool:
 
 
 def period(times: NDArray[np.int64]) -> str:
-    first, last = (
-        str(np.datetime64(int(t), "ns"))[:19].replace("T", " ") for t in (times.min(), times.max())
-    )
+    first, last = np.array([times.min(), times.max()], "datetime64[ns]").astype("datetime64[s]").tolist()
     return f"{first} to {last} UTC"
 
 
@@ -123,10 +125,8 @@ def _counts(column: Column, dated: int) -> Times:
     whole = pa.types.is_integer(column.type)
     size = column if whole else column.cast(pa.float64())
     if not whole and matches(column.drop_null()[:100], r"^\d(\.\d{0,6})?[eE]\+\d\d$").all():
-        raise BadCell(
-            flags(column.is_valid()),
-            "was rounded by a spreadsheet, so the order is lost. Export the column as text.",
-        )
+        problem = "was rounded by a spreadsheet, so the order is lost. Export the column as text."
+        raise BadCell(flags(column.is_valid()), problem)
 
     def scaled(part: Column, digits: int) -> NDArray[np.int64]:
         if whole:
@@ -135,9 +135,7 @@ def _counts(column: Column, dated: int) -> Times:
         return np.frombuffer(exact.buffers()[1], np.int64)[: 2 * len(exact) : 2].copy()
 
     low, high = pc.min_max(size).as_py().values()
-    ranges = {
-        f"Unix {unit}": (_EARLIEST * 1000**n, _LATEST * 1000**n, 9 - 3 * n) for n, unit in enumerate(_UNITS)
-    }
+    ranges = _UNIX
     for way, (least, most, digits) in ranges.items():
         if not column.null_count and least <= low and high < most:
             return Times(scaled(column, digits), np.zeros(len(column), bool), [["times", way]])

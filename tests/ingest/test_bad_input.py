@@ -147,7 +147,7 @@ def test_an_endless_line_is_refused_unread(tmp_path, start):
     [
         *(
             (f"{mark},a,5,1700000000", "missing ids")
-            for mark in ("", "NULL", "\\N", "None", "(not set)", "nan")
+            for mark in ("", "NULL", "\\N", "None", "(not set)", "nan", "-", "<nil>", "[NULL]")
         ),
         *((f"u,a,5,{time}", "unusable times") for time in ("", "null", "0", "soon", "9999-12-31")),
         ("u,a,n/a,1700000000", "unusable numbers"),

@@ -15,7 +15,6 @@ def log(tmp_path, monkeypatch):
 
 
 def entries(log):
-    cache.wait()
     return sorted((log.parent / "home" / "cache").iterdir())
 
 

@@ -85,6 +85,11 @@ def test_columns_by_name_are_reported(read):
         (f"session,item,ref\n1,2,{TIME}\n", None, "ref could be the time"),
         ("session,item,release_date\n1,2,2020-01-01\n", None, "release_date could be the time"),
         (
+            '{"session": 1, "product": {"id": 2, "created_at": "2020-01-01"}}',
+            None,
+            "product.created_at could be the time",
+        ),
+        (
             f"session,session_start,item,click_at\n1,{TIME},2,{TIME}\n1,{TIME},3,{TIME + 9}\n",
             None,
             "--columns time=click_at",

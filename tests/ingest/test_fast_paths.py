@@ -59,7 +59,7 @@ NUMBERS = st.integers(-4, 4) | st.integers(-(2**63), 2**63 - 1)
     )
 )
 def test_ids_are_their_text_however_they_are_held(chunks):
-    ids = Ids.joined([Ids.parse(pa.array(chunk), marks_are_ids=False)[0] for chunk in chunks])
+    ids = Ids.joined([Ids.parse(pa.array(chunk), marks_are_ids=True)[0] for chunk in chunks])
     texts = [str(n) for chunk in chunks for n in chunk]
     assert as_text(ids.values).take(ids.codes).to_pylist() == texts
     assert sorted(as_text(ids.values).to_pylist()) == sorted(set(texts))

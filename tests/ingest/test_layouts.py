@@ -54,11 +54,12 @@ def test_sequences(tmp_path, form):
     assert (read_events(path, "sessions", columns).rows, guess_task(path, columns)) == (9, "sessions")
 
 
-def test_lines_of_items_alone_are_asked_about(tmp_path):
-    (path := tmp_path / "log").write_text("9 1\n3 4 5\n3 1 8 7\n")
+@pytest.mark.parametrize("mark", " ,\t")
+def test_lines_of_items_alone_are_asked_about(tmp_path, mark):
+    (path := tmp_path / "log").write_text("9 1 4\n3 4\n3 1 8 7\n".replace(" ", mark))
     with pytest.raises(InputError, match="or just items"):
         sessions(path)
-    assert list(sessions(path, "items").values()) == [["9", "1"], ["3", "4", "5"], ["3", "1", "8", "7"]]
+    assert list(sessions(path, "items").values()) == [["9", "1", "4"], ["3", "4"], ["3", "1", "8", "7"]]
 
 
 def test_a_column_called_items_may_hold_one_item_with_spaces(tmp_path):
@@ -125,6 +126,36 @@ def test_a_table_whose_files_hold_deleted_rows_is_refused(tmp_path, marker, name
     (tmp_path / marker).write_text("{}")
     with pytest.raises(InputError, match=name):
         sessions(tmp_path)
+
+
+@pytest.mark.parametrize("part", ["date=1", "*/*.csv", "date=1/*.csv"])
+def test_a_part_of_such_a_table_is_refused_too(tmp_path, part):
+    for folder in ("_delta_log", "date=1"):
+        (tmp_path / folder).mkdir()
+    (tmp_path / "date=1" / "part.csv").write_text(CLICKS)
+    with pytest.raises(InputError, match="Delta"):
+        sessions(tmp_path / part)
+
+
+def test_files_are_named_from_the_folder_that_they_share(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for day in ("a", "b"):
+        (tmp_path / "log" / day).mkdir(parents=True)
+        (tmp_path / "log" / day / "part.csv").write_text(CLICKS)
+    (tmp_path / "log" / "manifest.json").write_text('{\n"entries": []\n}')
+    notes = read_events("log", "sessions").notes
+    assert (notes["files"], notes["files passed over"]) == (
+        "2, from a/part.csv to b/part.csv",
+        "manifest.json",
+    )
+
+
+def test_files_that_fill_different_columns_for_one_role_are_asked_about(tmp_path):
+    (tmp_path / "1.csv").write_text("user_id,client_id,item\nNULL,c,a\n")
+    (tmp_path / "2.csv").write_text("user_id,client_id,item\nu,c,b\n")
+    with pytest.raises(InputError, match="client_id or user_id could be the user"):
+        sessions(tmp_path)
+    assert sessions(tmp_path, "user=client_id") == {"c": ["a", "b"]}
 
 
 def test_every_file_that_is_passed_over_is_named(tmp_path):
