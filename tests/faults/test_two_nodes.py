@@ -13,6 +13,7 @@ import requests
 import torch
 
 import gpan
+from gpan.ingest.cache import SETTLED_SECONDS
 from tests.commands import QUICK, free_port, until
 from tests.faults import services
 from tests.faults.watch import SLOW, at_epoch, command, finished, logged_steps, processes, ray_job, runs
@@ -105,6 +106,34 @@ def test_a_retraining_that_searches_data_in_the_bucket_and_is_given_no_shared_st
     assert "promoted version 1" in log
     assert "2 at a time" in log
     assert gpan.load("models:/shop@champion").recommend([["3", "4"]], k=1)["item"].tolist() == ["5"]
+
+
+def test_a_log_in_the_bucket_is_parsed_on_both_nodes_and_outputs_go_there(site, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    store, base = boto3.client("s3"), f"s3://{services.BUCKET}/café logs"
+    (local := site.folder / "café logs").mkdir()
+    for number, name in enumerate(["day1", "day2", "day3", "day4", "día 5", "day[6]"]):
+        log = pd.DataFrame([(f"{number}-{s}", i) for s, items in enumerate(walks(50, 80)) for i in items])
+        log.set_axis(["session", "item"], axis=1).to_csv(local / f"{name}.csv", index=False)
+        store.upload_file(str(local / f"{name}.csv"), services.BUCKET, f"café logs/{name}.csv")
+
+    def run(*arguments, **variables):
+        return finished(site.folder / "bucket.log", *arguments, **variables)
+
+    time.sleep(SETTLED_SECONDS)
+    spread = run("data", base, RAY_ADDRESS=site.address)
+    assert spread["notes"]["parsed on"].count("Ray node") == 2
+    assert spread["fingerprint"] == run("data", local)["fingerprint"]
+    assert "parsed on" not in run("data", base, RAY_ADDRESS=site.address)["notes"]  # all are in the cache
+    for name in ("day?.csv", "day[12].csv", "día 5.csv", "day[6].csv"):
+        assert run("data", f"{base}/{name}")["fingerprint"] == run("data", local / name)["fingerprint"]
+
+    model = run("train", "recent", f"--data={base}/", f"--out={base} out/model", RAY_ADDRESS=site.address)
+    answers = run("recommend", model["model"], f"--input={base}/día 5.csv", f"--output={base} out/next.csv")
+    assert {"café logs out/model/manifest.json", "café logs out/next.csv"} <= set(stored("café logs out/"))
+    written = store.get_object(Bucket=services.BUCKET, Key="café logs out/next.csv")["Body"]
+    assert len(pd.read_csv(written)) == answers["rows"] == 50 * 20
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_killed_worker_and_a_lost_node_change_nothing(site):
