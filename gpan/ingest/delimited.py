@@ -14,6 +14,7 @@ import pyarrow as pa
 from pyarrow import csv as arrow_csv
 
 from gpan.core.errors import InputError
+from gpan.core.memory import memory_limit
 from gpan.ingest.files import natural
 from gpan.ingest.names import Choice
 from gpan.ingest.table import BATCH_ROWS, SAMPLE, Batch, Table
@@ -83,12 +84,10 @@ def read_delimited(name: str, text: TextIO, head: str, choice: Choice) -> Table:
             f"{name} has a block of rows for each item, under a line with its id, as the Netflix Prize's "
             "files do. Write the item on every row."
         )
-    firsts = {
-        mark: list(islice(_split(name, _lines(head), mark, 1, strict=False), HEAD_ROWS))
-        for mark in SEPARATORS
-    }
+    marks = [mark for mark in SEPARATORS if mark in head or mark in (",", " ")]
+    firsts = {m: list(islice(_split(name, _lines(head), m, 1, strict=False), HEAD_ROWS)) for m in marks}
     layouts = {mark: find_layout([cells for _, cells in rows], choice) for mark, rows in firsts.items()}
-    splitting = [mark for mark in SEPARATORS[:-1] if layouts[mark].width > 1]
+    splitting = [mark for mark in marks if mark != " " and layouts[mark].width > 1]
     # Spaces separate only where nothing else does: names and dates have spaces of their own.
     if not splitting and (layouts[" "].merit[0] > 1 or not layouts[" "].header) and layouts[" "].width > 1:
         splitting = [" "]
@@ -125,8 +124,12 @@ def table_of(name: str, rows: Sequence[Row], layout: Layout, unit: str = "line")
     )
 
 
-def block(name: str, text: TextIO, size: int = BLOCK) -> str:
-    """The next `size` characters, and the rest of their last line."""
+def block(name: str, text: TextIO, size: int | None = None) -> str:
+    """The next `size` characters, and the rest of their last line.
+
+    By default as many as memory allows: every core may hold a block, and tiny rows take far more once parsed.
+    """
+    size = size or min(BLOCK, max(BLOCK // 16, memory_limit() // (256 * pa.cpu_count())))
     part, end = text.read(size), text.readline(LONGEST_LINE)
     if len(end) == LONGEST_LINE:
         raise InputError(

@@ -21,7 +21,7 @@ from gpan.ingest.delimited import HEAD_ROWS, block, find_layout, read_delimited,
 from gpan.ingest.names import Choice
 from gpan.ingest.table import BATCH_ROWS, SAMPLE, Batch, Column, Table, is_list
 
-HEAD_BYTES, ARROW_ROWS = 1 << 20, 1 << 20
+HEAD_BYTES, ARROW_VALUES = 1 << 20, 1 << 20
 _JSON = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None)
 """Numbers stay as they were written: an id of 20 digits, a time with nine decimals."""
 
@@ -83,7 +83,11 @@ def _text(value: object) -> str:
 
 def _parquet(name: str, file: parquet.ParquetFile) -> Table:
     first = pa.Table.from_batches(islice(file.iter_batches(SAMPLE), 1), file.schema_arrow)
-    return _arrow(name, first, lambda names: file.iter_batches(ARROW_ROWS, columns=names))
+    groups = map(file.metadata.row_group, range(file.num_row_groups))
+    # A row may hold a long list, so a batch is sized by its values.
+    lengths = (g.column(n).num_values // (g.num_rows or 1) for g in groups for n in range(g.num_columns))
+    rows = 1 + ARROW_VALUES // max([1, *lengths])
+    return _arrow(name, first, lambda names: file.iter_batches(rows, columns=names))
 
 
 def _arrow(name: str, first: pa.Table, tables: Any) -> Table:

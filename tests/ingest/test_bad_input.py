@@ -4,7 +4,7 @@ import threading
 import traceback
 import zipfile
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from io import BytesIO
+from io import BytesIO, StringIO
 
 import pandas as pd
 import psutil
@@ -12,7 +12,8 @@ import pytest
 
 from gpan.core.errors import InputError
 from gpan.core.memory import memory_limit
-from gpan.ingest import events
+from gpan.ingest import delimited, events, formats
+from gpan.ingest.names import Choice
 from tests.ingest.frames import read_events
 
 HEAD = "user,item,rating,time\n"
@@ -119,6 +120,19 @@ def test_the_size_limit_counts_what_is_unpacked(tmp_path, monkeypatch, pack):
     (tmp_path / "log").write_bytes(pack((HEAD + ROW * 1000).encode()))
     with pytest.raises(InputError, match="past the limit"):
         read_events(tmp_path / "log", "ratings")
+
+
+def test_long_lists_are_unpacked_a_few_rows_at_a_time(tmp_path, monkeypatch):
+    monkeypatch.setattr(formats, "ARROW_VALUES", 1000)
+    pd.DataFrame({"session": range(100), "item_ids": [[1] * 500] * 100}).to_parquet(tmp_path / "log")
+    with (tmp_path / "log").open("rb") as stream:
+        batches = list(formats.read_table("log", stream, Choice()).read([1]))
+    assert (max(len(b.columns[0].flatten()) for b in batches), batches[-1].lines[-1]) == (1500, 100)
+
+
+def test_blocks_of_text_shrink_with_the_memory(monkeypatch):
+    monkeypatch.setattr(delimited, "memory_limit", lambda: 2**28)
+    assert len(delimited.block("log", StringIO("1,2\n" * 2**20))) == 2**20 + 4
 
 
 def test_the_memory_limit_is_the_containers(tmp_path):
