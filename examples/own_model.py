@@ -6,10 +6,7 @@ from typing import ClassVar
 
 from torch import Tensor, nn
 
-from gpan.core.config import RunConfig, setting
-from gpan.sessions.batch import SessionBatch
-from gpan.sessions.config import NeuralConfig, SessionDataConfig, SoftmaxTrainConfig
-from gpan.sessions.neural import NeuralSessionModel
+from gpan.models import NeuralConfig, NeuralSessionModel, RunConfig, SessionBatch, SessionDataConfig, SoftmaxTrainConfig, setting
 
 
 @dataclass(frozen=True)

@@ -262,7 +262,7 @@ def recommend_file(
             exclude=exclude,
             columns=columns,
             on_progress=partial(display.advance, "Recommending"),
-            on_note=display.say,
+            on_note=display.message,
         )
 
 

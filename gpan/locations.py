@@ -13,7 +13,7 @@ from fsspec.implementations.arrow import ArrowFSWrapper
 from pyarrow import fs
 
 from gpan.core.errors import InputError
-from gpan.core.redaction import shown
+from gpan.core.redaction import redact_url
 
 Location = str | Path
 REQUEST_BYTES = 1 << 25
@@ -40,7 +40,7 @@ def locate(location: Location) -> tuple[Any, str]:
 
 
 @contextmanager
-def reaching(location: Location, verb: str = "read") -> Iterator[None]:
+def reporting_io_errors(location: Location, verb: str = "read") -> Iterator[None]:
     """Turns each store's own errors, which may quote the whole URL, into an InputError."""
     try:
         yield
@@ -50,12 +50,12 @@ def reaching(location: Location, verb: str = "read") -> Iterator[None]:
         private = is_url(location) and not isinstance(error, ImportError)
         cause = type(error).__name__ if private else getattr(error, "strerror", None) or error
         raise InputError(
-            f"Cannot {verb} {shown(location)} ({cause}). Check its name and your access."
+            f"Cannot {verb} {redact_url(location)} ({cause}). Check its name and your access."
         ) from None
 
 
 def read_bytes(location: Location) -> bytes:
-    with reaching(location):
+    with reporting_io_errors(location):
         system, path = locate(location)
         return bytes(system.cat_file(path))
 
@@ -67,7 +67,7 @@ def download(system: Any, path: str, target: Path) -> None:
 
 def fetch_folder(url: str, names: Sequence[str], target: Path) -> None:
     """Download those of `names` that the folder at `url` has."""
-    with reaching(url):
+    with reporting_io_errors(url):
         system, folder = locate(url)
         for name in names:
             with suppress(FileNotFoundError):
@@ -76,7 +76,7 @@ def fetch_folder(url: str, names: Sequence[str], target: Path) -> None:
 
 def upload(files: Sequence[Path], url: str) -> None:
     """Put `files`, in this order, in the folder at `url`. An object store shows a file once it is whole."""
-    with reaching(url, "write to"):
+    with reporting_io_errors(url, "write to"):
         system, folder = locate(url)
         for file in files:
             _put(system, file, f"{folder}/{file.name}")
@@ -88,7 +88,7 @@ def uploading(url: str) -> Iterator[Path]:
     check_uploads(url, is_folder=False)
     with tempfile.TemporaryDirectory() as scratch:
         yield (file := Path(scratch, "file"))
-        with reaching(url, "write to"):
+        with reporting_io_errors(url, "write to"):
             system, path = locate(url)
             _put(system, file, path)
 
@@ -97,9 +97,9 @@ def check_uploads(url: str, *, is_folder: bool = True) -> None:
     """Find out now, and not after the work, whether files can be stored there."""
     if is_web(url):
         raise InputError(
-            f"Cannot write to {shown(url)}: a web address is only read. Use s3://, gs:// or a path."
+            f"Cannot write to {redact_url(url)}: a web address is only read. Use s3://, gs:// or a path."
         )
-    with reaching(url, "write to"), tempfile.NamedTemporaryFile(prefix=".gpan-probe-") as probe:
+    with reporting_io_errors(url, "write to"), tempfile.NamedTemporaryFile(prefix=".gpan-probe-") as probe:
         system, path = locate(url)
         target = f"{path if is_folder else path.rpartition('/')[0]}/{Path(probe.name).name}"
         _put(system, Path(probe.name), target)

@@ -3,6 +3,8 @@
 from gpan.core.config import ConfigSection, RunConfig, TrainConfig, setting
 from gpan.core.dataset import Queries
 from gpan.core.embedding import ItemEncoder
+from gpan.core.log import Log
+from gpan.sessions.collate import TrainingBatch
 from gpan.core.model import Model, Scorer
 from gpan.core.scores import Entries, Scores, Shortlist
 from gpan.ratings.collate import RatingBatch
@@ -17,7 +19,7 @@ from gpan.sessions.model import SessionModel
 from gpan.sessions.models.gpan import GPAN
 from gpan.sessions.neural import NeuralSessionModel
 
-__all__ = [
+__all__ = ["Log", "TrainingBatch",
     "GAT",
     "GPAN",
     "ConfigSection",

@@ -19,7 +19,7 @@ from gpan.cleaning.config import CleaningConfig
 from gpan.core.config import RunConfig
 from gpan.core.errors import InputError, unknown
 from gpan.core.log import Log
-from gpan.ingest.events import Spread, guess_task, source_name
+from gpan.ingest.events import RemoteMap, guess_task, source_name
 from gpan.locations import is_url
 
 Data = str | Path | pd.DataFrame
@@ -41,11 +41,11 @@ def load(
     *,
     test: Data | None = None,
     columns: str | None = None,
-    spread: Spread | None = None,
+    remote_map: RemoteMap | None = None,
 ) -> Log:
     """Read `data` as `config`'s model needs it. `test` is a ready-made test split.
 
-    `spread` parses remote files on other machines.
+    `remote_map` parses remote files on other machines.
     """
     task = model_class(config.name).task
     if prepared := _prepared(data, task.name):
@@ -58,7 +58,7 @@ def load(
             raise InputError(f"{data} comes prepared and split, so it takes neither --test nor --columns.")
         return prepared.load()
     settings = cast(CleaningConfig, config.data)
-    given, types = Input(data, test, columns, spread), task.event_types(settings)
+    given, types = Input(data, test, columns, remote_map), task.event_types(settings)
     tables, summary = read_tables(given, task.name, settings, task.cleaning_rules, types)
     return task.prepare(tables, settings, summary)
 

@@ -9,7 +9,7 @@ from http.client import HTTPException
 from pathlib import Path
 
 from gpan.core.errors import InputError
-from gpan.core.files import home, replacing, sha256
+from gpan.core.files import home, atomic_write, sha256
 
 TIMEOUT_SECONDS = 30
 
@@ -46,7 +46,7 @@ class Pinned:
         url = f"{self.url}/{file}"
         remedy = f"Try again, or put the file in $GPAN_DATA_DIR/{self.name}/."
         try:
-            with replacing(folder / file) as scratch:
+            with atomic_write(folder / file) as scratch:
                 with urllib.request.urlopen(url, timeout=TIMEOUT_SECONDS) as reply, scratch.open("wb") as out:
                     shutil.copyfileobj(reply, out)
                 if not self._matches(file, scratch):

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from gpan.core.errors import InputError, describe_error
-from gpan.core.files import home, replacing
+from gpan.core.files import home, atomic_write
 from gpan.core.model import Model
 
 ENTRY_POINTS, TRUSTED = "gpan.models", "GPAN_MODELS"
@@ -36,11 +36,13 @@ def import_path(model: object) -> str:
 
 def register(model: str | type[Model[Any]]) -> str:
     """Import a class that the user names, and remember that they did. Returns its import path."""
+    if isinstance(model, str) and model in _registered and "<locals>" in model:
+        return model
     found = _checked(_import(model), model) if isinstance(model, str) else _checked(model, import_path(model))
     name = import_path(found)
     _registered[name] = found
     if source := source_of(found):
-        with suppress(OSError), replacing(_trust_record(name)) as scratch:
+        with suppress(OSError), atomic_write(_trust_record(name)) as scratch:
             scratch.write_text(str(source))
     return name
 

@@ -10,7 +10,7 @@ import pandas as pd
 from gpan.cleaning.config import KEEP, CleaningConfig
 from gpan.cleaning.rules import clean
 from gpan.core.event_table import CleaningSummary, EventTable, Rule
-from gpan.ingest.events import Data, Events, Spread, read_events, source_name
+from gpan.ingest.events import Data, Events, RemoteMap, read_events, source_name
 from gpan.ingest.ids import Ids
 from gpan.ingest.parse import BAD
 from gpan.ingest.table import as_text
@@ -23,7 +23,7 @@ class Input:
     data: Data
     test: Data | None = None
     columns: str | None = None
-    spread: Spread | None = None
+    remote_map: RemoteMap | None = None
 
 
 def read_tables(
@@ -34,7 +34,7 @@ def read_tables(
     for prefix, data in (("", given.data), ("test ", given.test))[: 1 + (given.test is not None)]:
         assert data is not None
         events = read_events(
-            data, task, given.columns, types=types, spread=given.spread, **strictness(config)
+            data, task, given.columns, types=types, remote_map=given.remote_map, **strictness(config)
         )
         tables.append(event_table("the test data" if prefix else source_name(data), events))
         cleaned, found = clean(tables[-1], config, rules)

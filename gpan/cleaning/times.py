@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from gpan.cleaning.config import AUTO, KEEP, CleaningConfig
 from gpan.core.errors import InputError
-from gpan.core.event_table import DAY, EventTable, Finding, moment
+from gpan.core.event_table import DAY, EventTable, Finding, format_time
 
 FEW, MANY = 0.01, 0.25
 """Shares of the rows. Under `auto`, more than MANY are dropped only if the user says so."""
@@ -38,8 +38,8 @@ def stray_times(table: EventTable, config: CleaningConfig) -> Finding | None:
     rows[low:high] = False
     usual, stray = times[~rows], times[rows]
     which = (
-        f"dated {moment(stray.min())} to {moment(stray.max())}, where the others run from "
-        f"{moment(usual.min())} to {moment(usual.max())}; the first is {table.first_of(rows)}"
+        f"dated {format_time(stray.min())} to {format_time(stray.max())}, where the others run from "
+        f"{format_time(usual.min())} to {format_time(usual.max())}; the first is {table.first_of(rows)}"
     )
     if config.stray_times == AUTO and past - high > MANY * len(times):
         raise InputError(

@@ -12,7 +12,7 @@ import gpan
 import gpan.cli.options as o
 import gpan.cli.output as output
 from gpan.core.errors import InputError, TrainingError
-from gpan.core.redaction import redacted, shown
+from gpan.core.redaction import redacted, redact_url
 
 T = TypeVar("T")
 app = Typer(
@@ -194,7 +194,7 @@ def recommend(
         rows = _with_progress(
             gpan.recommend_file, ref=ref, input=source, output=target, k=k, columns=columns, **filters
         )
-        output.print_json({"rows": rows}) if json else print(f"Wrote {rows:,} rows to {shown(target)}.")
+        output.print_json({"rows": rows}) if json else print(f"Wrote {rows:,} rows to {redact_url(target)}.")
         return
     recommender = gpan.load(ref)
     query = recommender.model.task.parse_query(recommender.vocabularies, ids or ())

@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from gpan.core.errors import InputError
-from gpan.core.files import replacing
+from gpan.core.files import atomic_write
 
 FORMAT = 1
 
@@ -86,7 +86,7 @@ class Checkpoint:
 
 def save_tensors(tensors: Mapping[str, Tensor], path: Path, header: dict[str, str] | None = None) -> None:
     """Write a safetensors file atomically."""
-    with replacing(path) as scratch:
+    with atomic_write(path) as scratch:
         scratch.touch()
         mode = scratch.stat().st_mode
         try:

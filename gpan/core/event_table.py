@@ -66,7 +66,7 @@ class EventTable:
     def first_of(self, rows: NDArray[np.bool_]) -> str:
         """The first of these rows, in words that let the user find it."""
         row = int(rows.argmax())
-        when = "" if self.times is None else f" at {moment(self.times[row])}"
+        when = "" if self.times is None else f" at {format_time(self.times[row])}"
         return f"{self.owner_name(self.owners[row])}, item {self.item_ids[self.items[row]][:60]!r}{when}"
 
 
@@ -80,7 +80,7 @@ class Finding:
     """Which they are, and the setting that keeps them."""
 
 
-def moment(nanoseconds: int) -> str:
+def format_time(nanoseconds: int) -> str:
     """Format a timestamp for a message."""
     return f"{pd.Timestamp(nanoseconds):%Y-%m-%d %H:%M:%S}"
 

@@ -60,7 +60,7 @@ class LearnedEvents:
         keys = [events.keys[rows], *([] if events.neighbours is None else events.neighbours[:, rows])]
         return cls(int(timestamps.max()), events.timed, np.unique(np.concatenate(keys)), horizon)
 
-    def holds(self, events: EventKeys, *, assume_same_keys: bool = False) -> NDArray[np.bool_]:
+    def contains(self, events: EventKeys, *, assume_same_keys: bool = False) -> NDArray[np.bool_]:
         """For each event, whether it has been learned.
 
         An export may come again with other session numbers, or with its times rounded or in another zone.

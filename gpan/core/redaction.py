@@ -4,9 +4,11 @@ import re
 from pathlib import Path
 
 
-def shown(address: str | Path) -> str:
+def redact_url(address: str | Path) -> str:
     """A path or URL without credentials or query. If `a:b?c@d` is ambiguous, only the scheme is kept."""
     scheme, mark, rest = str(address).partition("://")
+    if scheme in ("s3", "gs") and "@" not in rest:  # there, a `?` without `KEY=` is a wildcard
+        return scheme + mark + re.sub(r"\?[\w-]+=.*", "", rest, flags=re.S)
     place, query = re.split(r"[?#]|$", rest, maxsplit=1)
     unclear = ":" in place and "@" in query
     return scheme + mark + ("..." if unclear else place.rpartition("@")[2])
@@ -14,7 +16,7 @@ def shown(address: str | Path) -> str:
 
 def redacted(text: str) -> str:
     """`text` with credentials and queries removed from each URL in it."""
-    return re.sub(r"://\S*", lambda url: shown(url[0]), text)
+    return re.sub(r"://\S*", lambda url: redact_url(url[0]), text)
 
 
 def printable(text: str) -> str:

@@ -74,7 +74,7 @@ def parallel_take(values: NDArray[Any], indices: NDArray[Any]) -> NDArray[Any]:
     return found
 
 
-def last_places(keys: NDArray[Any], count: int) -> NDArray[np.int32]:
+def last_indices(keys: NDArray[Any], count: int) -> NDArray[np.int32]:
     """The index of the last occurrence of each key in `range(count)`, or -1."""
     last = np.full(count, -1, np.int32)
     for first in range(0, len(keys), CHUNK_SIZE):

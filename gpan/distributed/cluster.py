@@ -72,7 +72,7 @@ class Cluster:
         if self.workers_that_fit(requested) < requested.workers:
             self._require_capacity(requested, progress)
         elif not self.is_local and _is_busy(requested):
-            progress.say("The cluster is busy; this run starts when there is room for it.")
+            progress.message("The cluster is busy; this run starts when there is room for it.")
         if requested.cpus is None and not concurrent_runs:
             candidates = (replace(requested, cpus=cpus) for cpus in range(MAX_THREADS, 0, -1))
             return next(
@@ -92,7 +92,7 @@ class Cluster:
 
     def _wait_for_autoscaler(self, requested: Resources, progress: Progress) -> str:
         """Request the resources and wait for nodes. Returns why it gave up, or an empty string."""
-        progress.say(
+        progress.message(
             f"Asking for {requested}; nodes that launch are awaited for {WAIT_SECONDS // 60} minutes."
         )
         demand = placement_group([requested.bundle] * requested.workers)

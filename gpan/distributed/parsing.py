@@ -25,7 +25,7 @@ def in_cluster() -> bool:
 
 
 def load_log(data: Data, config: RunConfig, *, test: Data | None = None, columns: str | None = None) -> Log:
-    return load(data, config, test=test, columns=columns, spread=_on_ray if in_cluster() else None)
+    return load(data, config, test=test, columns=columns, remote_map=_on_ray if in_cluster() else None)
 
 
 def _on_ray(parse: Callable[[File], Parsed], files: Sequence[File]) -> Iterator[Parsed]:

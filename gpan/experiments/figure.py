@@ -1,6 +1,7 @@
 """The papers' figures, drawn from a study's runs."""
 
 import io
+from itertools import cycle
 from collections.abc import Sequence
 
 import pandas as pd
@@ -62,7 +63,7 @@ def _bars(axes: Axes, study: Study, shown: pd.DataFrame) -> None:
 
 
 def _lines(axes: Axes, study: Study, shown: pd.DataFrame) -> None:
-    level, colours = str(study.axis), iter(LINES)
+    level, colours = str(study.axis), cycle(LINES)
     for model, own in shown.groupby("model", sort=False):
         line, colour = own.sort_values(level), FULL if model == study.model else next(colours)
         std = line["std"].fillna(0)

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from gpan.core.sorting import last_places
+from gpan.core.sorting import last_indices
 from gpan.ingest.table import BadCell, Column, Flags, as_text, encode, flags, is_missing, matches, tidy
 
 _LOST_DIGITS = "is an id that was stored as a decimal number and lost digits. Export the column as text."
@@ -62,9 +62,8 @@ class Ids:
     def without_points(self) -> Self:
         """`7` for `7.0` where every id ends so: one gap makes pandas write a column of integers that way."""
         filled = self.values.drop_null()
-        if filled.type != pa.string() or not all(
-            matches(part, r"^\d+\.0$").all() for part in (filled[:9], filled)
-        ):
+        quick_then_all = (matches(part, r"^\d+\.0$").all() for part in (filled[:9], filled))
+        if filled.type != pa.string() or not all(quick_then_all):
             return self
         return type(self)(self.codes, pc.replace_substring(self.values, ".0", ""))
 
@@ -95,10 +94,8 @@ def _narrowed(column: Column) -> Column:
         if column.type != pa.string():
             return numbers
         # Whatever else casts is longer than its number's own spelling, or starts with a sign or a zero.
-        letters, starts = (
-            np.frombuffer(column.buffers()[2] or b"0", np.uint8),
-            np.frombuffer(column.buffers()[1], np.int32),
-        )
+        _, offsets, data = column.buffers()
+        letters, starts = np.frombuffer(data or b"0", np.uint8), np.frombuffer(offsets, np.int32)
         starts = starts[column.offset : column.offset + len(column) + 1]
         odd = np.flatnonzero(letters.take(starts[:-1], mode="clip") <= ord("0"))
         return column if (starts[odd + 1] - starts[odd] > 1).any() else numbers
@@ -114,6 +111,6 @@ def _distinct(values: Column) -> tuple[NDArray[np.int32], Column]:
         codes, distinct = pd.factorize(numbers)
         return codes.astype(np.int32), pa.array(distinct)
     offsets = numbers - low
-    last = last_places(offsets, high - low + 1)
+    last = last_indices(offsets, high - low + 1)
     places = np.sort(last[last >= 0])
-    return last_places(offsets[places], len(last)).take(offsets), pa.array(numbers[places])
+    return last_indices(offsets[places], len(last)).take(offsets), pa.array(numbers[places])

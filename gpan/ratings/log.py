@@ -105,7 +105,7 @@ class RatingLog:
     def without_learned_test(self, learned: LearnedEvents) -> Self:
         if (self.test.time is not None) != learned.timed:
             return self
-        new = ~learned.holds(_events(self.test, np.ones(len(self.test), bool)))
+        new = ~learned.contains(_events(self.test, np.ones(len(self.test), bool)))
         return replace(self, is_example=new if self.is_example is None else new & self.is_example)
 
     def test_examples(self, config: RunConfig, vocabularies: Mapping[str, Vocabulary]) -> Ratings:

@@ -17,7 +17,7 @@ from gpan.catalog.models import configure, model_class
 from gpan.core.checkpoint import save_tensors
 from gpan.core.dataset import Vocabulary
 from gpan.core.errors import InputError
-from gpan.core.files import make_writable, replacing, sha256
+from gpan.core.files import make_writable, atomic_write, sha256
 from gpan.core.learned import LearnedEvents
 from gpan.core.migrations import FORMAT
 from gpan.core.model import Model
@@ -47,7 +47,7 @@ def write_model(
     check_writable(folder)
     with FileLock(folder / ".lock"):
         save_tensors(model.state_dict(), weights := folder / ".weights.safetensors")
-        with replacing(vocabulary := folder / ".vocabulary.json") as scratch:
+        with atomic_write(vocabulary := folder / ".vocabulary.json") as scratch:
             scratch.write_text(json.dumps({name: known.ids.tolist() for name, known in vocabularies.items()}))
         files = {"weights": _name_by_content(weights), "vocabulary": _name_by_content(vocabulary)}
         if record:
@@ -60,7 +60,7 @@ def write_model(
             "trained_on": trained_on,
             "files": files,
         }
-        with replacing(folder / MANIFEST) as scratch:
+        with atomic_write(folder / MANIFEST) as scratch:
             scratch.write_text(json.dumps(manifest, indent=2) + "\n")
         in_use = {entry["name"] for entry in files.values()}
         for path in folder.iterdir():

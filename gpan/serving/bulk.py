@@ -12,10 +12,10 @@ from fsspec.utils import glob_translate
 from pyarrow import parquet
 
 from gpan.core.errors import InputError
-from gpan.core.files import replacing
+from gpan.core.files import atomic_write
 from gpan.core.ids import Columns
-from gpan.core.redaction import shown
-from gpan.locations import Location, is_url, reaching, uploading
+from gpan.core.redaction import redact_url
+from gpan.locations import Location, is_url, reporting_io_errors, uploading
 from gpan.recommender.recommender import Recommender
 
 BATCH_QUERIES, BATCH_ROWS = 4096, 200_000
@@ -39,10 +39,10 @@ def recommend_file(
 
     `on_progress` gets the queries done and their total. `output` is written atomically.
     """
-    suffix = Path(shown(output)).suffix.lower()
+    suffix = Path(redact_url(output)).suffix.lower()
     if suffix not in FORMATS or Path(output).is_dir():
         raise InputError(
-            f"The output {shown(output)} must be a file whose name ends in one of {', '.join(FORMATS)}."
+            f"The output {redact_url(output)} must be a file whose name ends in one of {', '.join(FORMATS)}."
         )
     _check_output_outside_input(input, output)
     # Every batch uses the filters again, and an iterator would be exhausted after the first.
@@ -62,17 +62,17 @@ def recommend_file(
                 on_progress(min(rows.stop, total), total)
 
     try:
-        with uploading(str(output)) if is_url(output) else replacing(Path(output)) as scratch:
+        with uploading(str(output)) if is_url(output) else atomic_write(Path(output)) as scratch:
             return _write(batches(), scratch, suffix)
     except OSError as error:
-        raise InputError(f"Cannot write {shown(output)}: {error.strerror or error}.") from error
+        raise InputError(f"Cannot write {redact_url(output)}: {error.strerror or error}.") from error
 
 
 def _check_output_outside_input(input: str, output: Location) -> None:
     """Refuse an output that is the input, lies in its folder or matches its glob."""
-    with reaching(output, "write to"):
+    with reporting_io_errors(output, "write to"):
         source, target = (
-            shown(location).rstrip("/") if is_url(location) else str(Path(location).expanduser().resolve())
+            redact_url(location).rstrip("/") if is_url(location) else str(Path(location).expanduser().resolve())
             for location in (input, output)
         )
     pattern = glob_translate(source) if not Path(source).exists() else re.escape(source)
@@ -80,7 +80,7 @@ def _check_output_outside_input(input: str, output: Location) -> None:
         re.fullmatch(pattern, target[:end]) for end in range(len(target) + 1) if target[end : end + 1] in "/"
     ):
         raise InputError(
-            f"{shown(output)} is the input too, or would become part of it. Choose another output."
+            f"{redact_url(output)} is the input too, or would become part of it. Choose another output."
         )
 
 

@@ -83,7 +83,7 @@ class SessionLog:
         return replace(
             self,
             test=replace(
-                self.test, is_target=self.test.targets() & ~learned.holds(events, assume_same_keys=True)
+                self.test, is_target=self.test.targets() & ~learned.contains(events, assume_same_keys=True)
             ),
         )
 

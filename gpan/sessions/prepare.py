@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from gpan.core.dataset import hash_ids
 from gpan.core.errors import InputError
 from gpan.core.event_table import MINUTE, CleaningSummary, EventTable, is_coarse
-from gpan.core.sorting import grouped_order, last_places, map_chunks, parallel_take
+from gpan.core.sorting import grouped_order, last_indices, map_chunks, parallel_take
 from gpan.sessions.config import SessionDataConfig
 from gpan.sessions.data import Sessions
 from gpan.sessions.log import SINGLE, SessionLog, digest_of
@@ -41,9 +41,9 @@ def sessionize(table: EventTable, idle_minutes: float) -> Sessionized:
     if role == "user" and timed:
         session = _cut_at_pauses(owners, len(table.owner_ids), columns["time"], idle_minutes * MINUTE)
         note = f"each visitor's clicks, cut at pauses of over {idle_minutes:g} minutes (data.idle_minutes)"
-    last = last_places(session, session.max() + 1)
+    last = last_indices(session, session.max() + 1)
     last_rows = np.sort(last[last >= 0])
-    rank = last_places(parallel_take(session, last_rows), len(last))
+    rank = last_indices(parallel_take(session, last_rows), len(last))
     session, owners = parallel_take(rank, session), parallel_take(owners, last_rows)
     if timed or "order" not in columns:
         rows, lengths = grouped_order(session, len(last_rows))

@@ -24,20 +24,20 @@ class _TerminalProgress(Progress):
         self._display, self._last_shown = display, time.monotonic()
         self._task: tuple[str, bars.TaskID] | None = None
 
-    def say(self, text: str) -> None:
+    def message(self, text: str) -> None:
         self._display.console.print(printable(text), soft_wrap=True)
 
     def data(self, report: DataReport) -> None:
         splits = ", ".join(f"{count:,} {name}" for name, count in report.examples.items())
         dropped = ", ".join(f"{count:,} ({reason})" for reason, count in report.dropped.items())
         dropped_note = f" Of {report.rows:,} rows, dropped: {dropped}." if dropped else ""
-        self.say(f"Data {report.source}: {report.items:,} items; examples: {splits}.{dropped_note}")
+        self.message(f"Data {report.source}: {report.items:,} items; examples: {splits}.{dropped_note}")
         for topic in ("columns", "encoding", "files passed over", "parsed on"):
             if report.notes.get(topic, "utf-8") != "utf-8":
-                self.say(f"{topic.capitalize()}: {report.notes[topic]}.")
+                self.message(f"{topic.capitalize()}: {report.notes[topic]}.")
         for rule, rows in report.cleaned.items():
             for note in filter(None, (report.notes.get(rule), report.notes.get(f"test {rule}"))):
-                self.say(f"Dropped as {rule}, {rows:,} rows: {note}.")
+                self.message(f"Dropped as {rule}, {rows:,} rows: {note}.")
 
     def advance(self, what: str, done: int, total: int) -> None:
         if not self._task or self._task[0] != what:
@@ -47,7 +47,7 @@ class _TerminalProgress(Progress):
         self._display.update(self._task[1], completed=done, total=total)
         if self._display.disable and time.monotonic() - self._last_shown > LOG_EVERY_SECONDS:
             self._last_shown = time.monotonic()
-            self.say(f"{what}: {done:,} of {total:,}")
+            self.message(f"{what}: {done:,} of {total:,}")
 
     def epoch(self, epoch: Epoch, metric: str) -> None:
         scores = [
@@ -55,7 +55,7 @@ class _TerminalProgress(Progress):
             for name in ("train/loss", metric)
             if name in epoch.metrics
         ]
-        self.say(f"Epoch {epoch.number}: {', '.join([*scores, f'{epoch.seconds:.1f} s'])}")
+        self.message(f"Epoch {epoch.number}: {', '.join([*scores, f'{epoch.seconds:.1f} s'])}")
 
 
 class _NotebookProgress(_TerminalProgress):
@@ -63,7 +63,7 @@ class _NotebookProgress(_TerminalProgress):
 
     _counter = ""
 
-    def say(self, text: str) -> None:
+    def message(self, text: str) -> None:
         print("\r" * bool(self._counter) + printable(text).ljust(len(self._counter)), flush=True)
         self._counter = ""
 

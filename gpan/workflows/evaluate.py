@@ -19,7 +19,7 @@ from gpan.core.log import Log
 from gpan.core.metrics import Metrics
 from gpan.core.model import Model
 from gpan.core.progress import Progress
-from gpan.core.redaction import shown
+from gpan.core.redaction import redact_url
 from gpan.core.trainer import build_model
 from gpan.distributed.parsing import load_log
 from gpan.distributed.resources import free_cores
@@ -62,7 +62,7 @@ def evaluate(
         metrics, baseline_metrics, note = _evaluate_on_default_split(saved, log, same_data, progress)
     seconds = time.perf_counter() - started
     return Result(
-        trained_on["run_id"], config.flat(), metrics, baseline_metrics, seconds, shown(ref), figures=note
+        trained_on["run_id"], config.flat(), metrics, baseline_metrics, seconds, redact_url(ref), figures=note
     )
 
 
@@ -84,7 +84,7 @@ def _evaluate_on_unseen(
             "the model has learned. If it has learned none of them, give them with --test."
         )
     else:
-        holdout = hold_out_exactly(log, np.flatnonzero(~learned.holds(log.events)))
+        holdout = hold_out_exactly(log, np.flatnonzero(~learned.contains(log.events)))
         log, has_history = holdout.log, holdout.events.held_out.mean() < 0.5
     if not (examples := log.test_examples(config, saved.vocabularies)):
         hint = "" if log.test_is_given else ", or other visitors' events of the same period with --test"

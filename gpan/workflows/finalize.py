@@ -61,7 +61,7 @@ def finalize(
         name: metrics | evaluate_splits(baseline, data) for name, (baseline, metrics) in fitted.items()
     }
     if update:
-        progress.say(f"Bringing the model up to the end of the log: {len(update.new):,} more examples.")
+        progress.message(f"Bringing the model up to the end of the log: {len(update.new):,} more examples.")
         updated = update_model(trained, plan, update, progress)
         saved, vocabularies, summary = updated.model, updated.vocabularies, updated.summary
     if changed := update is not None and saved is not trained:

@@ -9,7 +9,7 @@ from typing import Self
 
 from gpan.core.errors import InputError
 from gpan.core.persistence import require_persistent
-from gpan.core.redaction import shown
+from gpan.core.redaction import redact_url
 from gpan.locations import Location, check_uploads, fetch_folder, is_url, upload
 from gpan.recommender.folder import MANIFEST, check_writable
 
@@ -37,11 +37,11 @@ class Output:
             try:
                 check(Path(scratch))
             except InputError as error:
-                raise InputError(str(error).replace(scratch, shown(given))) from None
+                raise InputError(str(error).replace(scratch, redact_url(given))) from None
         return cls(given)
 
     def __str__(self) -> str:
-        return shown(self.location).rstrip("/")
+        return redact_url(self.location).rstrip("/")
 
     @contextmanager
     def folder(self) -> Iterator[Path]:

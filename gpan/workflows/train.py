@@ -61,7 +61,7 @@ def train(
         run_lock(name, parent_run) as store,
         allocate_resources(requested, progress) as (resources, on_workers),
     ):
-        progress.say(f"Training {config.name} on {resources}.{resume_hint(name, parent_run)}")
+        progress.message(f"Training {config.name} on {resources}.{resume_hint(name, parent_run)}")
         digest = config_identity(config, metric)
         run = resume_or_create_run(
             store, name, "train", data.report.fingerprint, digest, config.flat(), parent_run
@@ -112,7 +112,7 @@ def run_training(
 ) -> Result:
     """Train or resume `run`, then test, update and log its model. A finished run returns its result."""
     if run.outcome == "finished":
-        progress.say(f"{run.name} has already finished.")
+        progress.message(f"{run.name} has already finished.")
         return Result(**run.read_json(RESULT))
     started = time.perf_counter()
     with active_run(run, plan.config.flat(), data.report, plan.config.flat()), ExitStack() as stack:

@@ -127,7 +127,7 @@ def _fine_tune(
         for checkpoint in run_epochs(update_plan, None, partial(progress.advance, "Updating")):
             weights = checkpoint.best_weights
     except TrainingError as error:
-        progress.say(f"The update's training failed: {error}")
+        progress.message(f"The update's training failed: {error}")
         return False
     model.load_state_dict(weights)
     return True

@@ -1,6 +1,6 @@
 import pytest
 
-from gpan.core.redaction import redacted, shown
+from gpan.core.redaction import redacted, redact_url
 
 SECRETS = {
     **{f"s3://key:a{mark}b@bucket/log.csv?token=x": "s3://bucket/log.csv" for mark in "/+@"},
@@ -19,5 +19,9 @@ SECRETS = {
 
 @pytest.mark.parametrize(("address", "safe"), SECRETS.items())
 def test_an_address_loses_its_secrets_alone_and_in_a_sentence(address, safe):
-    assert shown(address) == safe
+    assert redact_url(address) == safe
     assert redacted(f"{address} failed, as did {address} here") == f"{safe} failed, as did {safe} here"
+
+
+def test_a_wildcard_in_a_bucket_is_no_query():
+    assert redact_url("s3://b/day?.csv?region=eu") == "s3://b/day?.csv"

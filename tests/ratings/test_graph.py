@@ -72,7 +72,7 @@ def test_a_layer_never_makes_an_edges_by_dim_tensor():
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
             out = func(*args, **(kwargs or {}))
             made = out if isinstance(out, tuple) else (out,)
-            sizes.extend(t.numel() for t in made if isinstance(t, torch.Tensor) and t.groups == torch.strided)
+            sizes.extend(t.numel() for t in made if isinstance(t, torch.Tensor) and t.layout == torch.strided)
             return out
 
     layer, h = Layer(16, LEVELS, Attention(16, LEVELS)), torch.randn(80, 16, requires_grad=True)

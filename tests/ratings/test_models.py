@@ -9,7 +9,7 @@ import torch
 from sklearn.linear_model import Ridge
 
 from gpan.catalog.models import configure
-from gpan.catalog.names import MODELS as CATALOG
+from tests.toys import MODELS as CATALOG
 from gpan.core.errors import InputError
 from gpan.core.trainer import build_model, fit
 from gpan.ratings.demo import generated

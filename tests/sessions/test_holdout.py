@@ -17,7 +17,7 @@ SECOND, START = 10**9, 1_700_000_000
 
 def unlearned(earlier, now):
     log = load(now, CONFIG)
-    return log, ~LearnedEvents.of(load(earlier, CONFIG).events, with_test=True).holds(log.events)
+    return log, ~LearnedEvents.of(load(earlier, CONFIG).events, with_test=True).contains(log.events)
 
 
 def asked(held):

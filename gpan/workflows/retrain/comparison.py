@@ -45,7 +45,7 @@ def compare(log: Log, champion: Champion | None, policy: RetrainPolicy) -> Compa
             hold_out(log, None, count, window), refusal=None if policy.accept_change else range_refusal
         )
 
-    unseen = ~learned.holds(events)
+    unseen = ~learned.contains(events)
     if saved.record.holdout and saved.trained_on["events"] == events.digest and not unseen.any():
         # Other settings on the same data: the champion's own holdout, with its scores from before its update.
         positions, stored_scores = saved.record.holdout

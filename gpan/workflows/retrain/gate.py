@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from gpan.cleaning.times import latest_possible
-from gpan.core.event_table import moment
+from gpan.core.event_table import format_time
 from gpan.core.holdout import Holdout
 from gpan.core.intervals import MIN_UNITS, Gain, PerExampleMetric, paired_gain
 from gpan.core.learned import EventKeys, LearnedEvents
@@ -30,7 +30,7 @@ def check_time_range(events: EventKeys, learned: LearnedEvents) -> Verdict | Non
     """Refuse data that ends before the champion's, or in the future. None means that it passes."""
 
     def format_position(position: int) -> str:
-        return moment(position) if events.timed else f"row {position + 1:,}"
+        return format_time(position) if events.timed else f"row {position + 1:,}"
 
     ends = f"The data ends at {format_position(events.latest)}"
     if ends_early(events, learned):

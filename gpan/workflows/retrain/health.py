@@ -30,7 +30,7 @@ def lag(events: EventKeys, learned: LearnedEvents | None) -> tuple[str | None, f
     if not learned:
         return None, None
     if not events.timed:
-        return f"{(~learned.holds(events)).sum():,} events", None
+        return f"{(~learned.contains(events)).sum():,} events", None
     seconds = (events.latest - learned.until) / 1e9
     return format_hours(seconds), seconds
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from gpan.catalog.models import model_class
 from gpan.core.dataset import DataReport
-from gpan.core.files import home, replacing
+from gpan.core.files import home, atomic_write
 from gpan.core.metrics import Metrics
 from gpan.core.redaction import redacted
 from gpan.experiments.designs import Study, Variant
@@ -46,7 +46,7 @@ def publish(
         write_report(Path(scratch), design, runs, rows, baseline_metrics, facts)
         parent.log_folder(Path(scratch))
         for name in FILES:  # the page first: it marks the folder as a report's
-            with replacing(folder / name) as copy:
+            with atomic_write(folder / name) as copy:
                 shutil.copyfile(Path(scratch, name), copy)
     return rows, baseline_metrics, out
 

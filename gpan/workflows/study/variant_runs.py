@@ -105,7 +105,7 @@ class VariantRuns:
         name = self._requested[spec.name].name
         self.children.end(name, "failed", error)
         self.failures.append(f"{name}: {error}")
-        self._progress.say(f"{name} failed: {error}")
+        self._progress.message(f"{name} failed: {error}")
         self._show_progress()
 
     def _finish(self, run: VariantRun, history: History, evaluation: Evaluation) -> None:
@@ -120,7 +120,7 @@ class VariantRuns:
         child.log_text(RESULT, json.dumps(saved, default=np.ndarray.tolist, separators=(",", ":")))
         self.children.end(run.name, "finished", on_stored=self.storage.child(run.checkpoint).try_clear)
         objective = model_class(run.config.name).task.metric.removeprefix("val/")
-        self._progress.say(f"{run.name}: test/{metric_label(objective)} {metrics[objective]:.4f}")
+        self._progress.message(f"{run.name}: test/{metric_label(objective)} {metrics[objective]:.4f}")
 
     def _show_progress(self) -> None:
         done = sum(run.name in self.finished for run in self._requested.values()) + len(self.failures)

@@ -149,12 +149,12 @@ def study(design: Study, request: Request, scope: StudyScope, progress: Progress
 def _run_variants(runs: VariantRuns, request: Request, scope: StudyScope, progress: Progress) -> None:
     """Run the variants that have not finished."""
     if not (remaining := len(runs.waiting)):
-        progress.say(f"Every run asked of {runs.parent.name} has already finished.")
+        progress.message(f"Every run asked of {runs.parent.name} has already finished.")
         return
     with connect() as cluster, closing(runs.children):
         resources = cluster.resolve_resources(request.resources, progress, concurrent_runs=True)
         max_concurrent = scope.parallel or cluster.workers_that_fit(resources) // resources.workers
-        progress.say(
+        progress.message(
             f"Runs to do: {remaining}, {max_concurrent} at a time, each on {resources}."
             + resume_hint(runs.parent.name, None)
         )

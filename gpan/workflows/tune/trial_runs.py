@@ -107,7 +107,7 @@ class TrialRuns:
             f"{k}={v:.3g}" if type(v) is float else f"{k}={v}" for k, v in trial.params.items()
         )
         result = error or f"{metric_label(metric)} {value:.4f}"
-        self._progress.say(f"Trial {trial.number} {outcome}: {result}  ({settings})")
+        self._progress.message(f"Trial {trial.number} {outcome}: {result}  ({settings})")
 
     def _show_progress(self) -> None:
         self._progress.advance("Trials", sum(t.outcome != "running" for t in self.trials.all), self._count)

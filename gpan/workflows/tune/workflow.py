@@ -15,7 +15,7 @@ from optuna.distributions import distribution_to_json
 from gpan.catalog.models import model_class
 from gpan.core.config import RunConfig
 from gpan.core.errors import InputError, TrainingError
-from gpan.core.files import home, replacing
+from gpan.core.files import home, atomic_write
 from gpan.core.progress import Progress
 from gpan.core.trainer import steps_per_epoch
 from gpan.distributed.checkpoint_store import CheckpointStore
@@ -75,7 +75,7 @@ def tune(
             runs = TrialRuns(
                 parent, trials, data.report, storage.child(parent.id), search.count, deadline, progress
             )
-            progress.say(
+            progress.message(
                 f"Searching {', '.join(space)}: {max_concurrent} at a time, a trial on {resources}."
                 + resume_hint(name, parent_run)
             )
@@ -129,7 +129,7 @@ def _new_search(request: Request, search: SearchOptions, config: RunConfig, prog
     if pinned := [key for key in space if key in request.overrides]:
         if len(pinned) == len(space):
             raise InputError("--set fixes every key of the search space. Use `gpan train`, or free a key.")
-        progress.say(f"Fixed by --set, and so not searched: {', '.join(pinned)}.")
+        progress.message(f"Fixed by --set, and so not searched: {', '.join(pinned)}.")
     metric = request.objective()
     return Trials(
         config, {k: v for k, v in space.items() if k not in pinned}, metric, request.task.objectives[metric]
@@ -150,7 +150,7 @@ def _refit(
     )
     data = source.split(config)
     with allocate_resources(requested, progress) as (resources, on_workers):
-        progress.say(f"Refitting trial {winner.number} on training and validation, on {resources}.")
+        progress.message(f"Refitting trial {winner.number} on training and validation, on {resources}.")
         name, digest = f"refit-{winner.number}", config_identity(config)
         run = resume_or_create_run(
             parent.store, name, "refit", data.report.fingerprint, digest, config.flat(), parent
@@ -172,5 +172,5 @@ def _log_summary(runs: TrialRuns, winner: Trial, result: Result) -> None:
         save_plots(runs.trials, folder)
         runs.parent.log_folder(folder)
         if not local_artifact(runs.parent, WINNER):
-            with replacing(Path(str(result.winner))) as copy:
+            with atomic_write(Path(str(result.winner))) as copy:
                 shutil.copy(folder / WINNER, copy)
