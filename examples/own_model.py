@@ -6,7 +6,15 @@ from typing import ClassVar
 
 from torch import Tensor, nn
 
-from gpan.models import NeuralConfig, NeuralSessionModel, RunConfig, SessionBatch, SessionDataConfig, SoftmaxTrainConfig, setting
+from gpan.models import (
+    NeuralConfig,
+    NeuralSessionModel,
+    RunConfig,
+    SessionBatch,
+    SessionDataConfig,
+    SoftmaxTrainConfig,
+    setting,
+)
 
 
 @dataclass(frozen=True)

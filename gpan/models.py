@@ -4,7 +4,6 @@ from gpan.core.config import ConfigSection, RunConfig, TrainConfig, setting
 from gpan.core.dataset import Queries
 from gpan.core.embedding import ItemEncoder
 from gpan.core.log import Log
-from gpan.sessions.collate import TrainingBatch
 from gpan.core.model import Model, Scorer
 from gpan.core.scores import Entries, Scores, Shortlist
 from gpan.ratings.collate import RatingBatch
@@ -13,13 +12,14 @@ from gpan.ratings.model import Factors, RatingModel
 from gpan.ratings.models.gat import GAT
 from gpan.ratings.rows import Ratings
 from gpan.sessions.batch import SessionBatch
+from gpan.sessions.collate import TrainingBatch
 from gpan.sessions.config import NeuralConfig, SessionDataConfig, SoftmaxTrainConfig
 from gpan.sessions.data import Examples
 from gpan.sessions.model import SessionModel
 from gpan.sessions.models.gpan import GPAN
 from gpan.sessions.neural import NeuralSessionModel
 
-__all__ = ["Log", "TrainingBatch",
+__all__ = [
     "GAT",
     "GPAN",
     "ConfigSection",
@@ -27,6 +27,7 @@ __all__ = ["Log", "TrainingBatch",
     "Examples",
     "Factors",
     "ItemEncoder",
+    "Log",
     "Model",
     "NeuralConfig",
     "NeuralSessionModel",
@@ -44,5 +45,6 @@ __all__ = ["Log", "TrainingBatch",
     "Shortlist",
     "SoftmaxTrainConfig",
     "TrainConfig",
+    "TrainingBatch",
     "setting",
 ]

@@ -9,7 +9,7 @@ from http.client import HTTPException
 from pathlib import Path
 
 from gpan.core.errors import InputError
-from gpan.core.files import home, atomic_write, sha256
+from gpan.core.files import atomic_write, home, sha256
 
 TIMEOUT_SECONDS = 30
 

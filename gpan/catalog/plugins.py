@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from gpan.core.errors import InputError, describe_error
-from gpan.core.files import home, atomic_write
+from gpan.core.files import atomic_write, home
 from gpan.core.model import Model
 
 ENTRY_POINTS, TRUSTED = "gpan.models", "GPAN_MODELS"

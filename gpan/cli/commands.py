@@ -12,7 +12,7 @@ import gpan
 import gpan.cli.options as o
 import gpan.cli.output as output
 from gpan.core.errors import InputError, TrainingError
-from gpan.core.redaction import redacted, redact_url
+from gpan.core.redaction import redact_url, redacted
 
 T = TypeVar("T")
 app = Typer(

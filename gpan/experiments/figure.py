@@ -1,8 +1,8 @@
 """The papers' figures, drawn from a study's runs."""
 
 import io
-from itertools import cycle
 from collections.abc import Sequence
+from itertools import cycle
 
 import pandas as pd
 from matplotlib.artist import Artist

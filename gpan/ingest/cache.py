@@ -11,7 +11,7 @@ from pathlib import Path
 import pyarrow as pa
 import xxhash
 
-from gpan.core.files import home, atomic_write
+from gpan.core.files import atomic_write, home
 from gpan.ingest.files import File
 from gpan.ingest.ids import Ids
 from gpan.ingest.parsed import Facts, Parsed
@@ -58,7 +58,11 @@ def write(entry: Path, parsed: Parsed) -> None:
     }
     facts = asdict(parsed.facts) | {"notes": [note for note in parsed.facts.notes if note[0] != "parsed on"]}
     batch = pa.record_batch(columns, metadata={"gpan": json.dumps(facts)})
-    with suppress(OSError), atomic_write(entry) as scratch, pa.ipc.new_file(str(scratch), batch.schema) as file:
+    with (
+        suppress(OSError),
+        atomic_write(entry) as scratch,
+        pa.ipc.new_file(str(scratch), batch.schema) as file,
+    ):
         file.write_batch(batch)
 
 

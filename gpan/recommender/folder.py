@@ -17,7 +17,7 @@ from gpan.catalog.models import configure, model_class
 from gpan.core.checkpoint import save_tensors
 from gpan.core.dataset import Vocabulary
 from gpan.core.errors import InputError
-from gpan.core.files import make_writable, atomic_write, sha256
+from gpan.core.files import atomic_write, make_writable, sha256
 from gpan.core.learned import LearnedEvents
 from gpan.core.migrations import FORMAT
 from gpan.core.model import Model

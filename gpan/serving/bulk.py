@@ -72,7 +72,9 @@ def _check_output_outside_input(input: str, output: Location) -> None:
     """Refuse an output that is the input, lies in its folder or matches its glob."""
     with reporting_io_errors(output, "write to"):
         source, target = (
-            redact_url(location).rstrip("/") if is_url(location) else str(Path(location).expanduser().resolve())
+            redact_url(location).rstrip("/")
+            if is_url(location)
+            else str(Path(location).expanduser().resolve())
             for location in (input, output)
         )
     pattern = glob_translate(source) if not Path(source).exists() else re.escape(source)

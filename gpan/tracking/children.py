@@ -14,7 +14,7 @@ class ChildRuns:
         self.parent, self.role = parent, role
         self._runs: dict[str, Run] = {}
         self._open: set[str] = set()
-        children = parent.store.find(parent=parent.id)
+        children = [run for run in parent.store.find(parent=parent.id) if ROLE in run.snapshot.data.tags]
         for run in children:
             if run.outcome is None:  # its process died
                 run.end("interrupted")

@@ -9,7 +9,6 @@ import torch
 from sklearn.linear_model import Ridge
 
 from gpan.catalog.models import configure
-from tests.toys import MODELS as CATALOG
 from gpan.core.errors import InputError
 from gpan.core.trainer import build_model, fit
 from gpan.ratings.demo import generated
@@ -17,6 +16,7 @@ from gpan.ratings.log import RatingLog
 from gpan.ratings.rows import DAY
 from gpan.recommender import Recommender
 from tests.ratings.toys import MODELS, log_of, settings, table, trained, triples
+from tests.toys import MODELS as CATALOG
 
 every_model = pytest.mark.parametrize("name", MODELS)
 

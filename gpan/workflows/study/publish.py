@@ -7,7 +7,7 @@ from pathlib import Path
 
 from gpan.catalog.models import model_class
 from gpan.core.dataset import DataReport
-from gpan.core.files import home, atomic_write
+from gpan.core.files import atomic_write, home
 from gpan.core.metrics import Metrics
 from gpan.core.redaction import redacted
 from gpan.experiments.designs import Study, Variant

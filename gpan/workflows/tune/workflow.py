@@ -15,7 +15,7 @@ from optuna.distributions import distribution_to_json
 from gpan.catalog.models import model_class
 from gpan.core.config import RunConfig
 from gpan.core.errors import InputError, TrainingError
-from gpan.core.files import home, atomic_write
+from gpan.core.files import atomic_write, home
 from gpan.core.progress import Progress
 from gpan.core.trainer import steps_per_epoch
 from gpan.distributed.checkpoint_store import CheckpointStore
