@@ -81,6 +81,7 @@ def train(
     model: ModelSpec,
     data: Data = "demo",
     *,
+    task: str | None = None,
     test: Data | None = None,
     columns: Columns = None,
     overrides: Mapping[str, object] | None = None,
@@ -99,12 +100,12 @@ def train(
     """Train one model, test it, bring it up to the end of the log, and save it.
 
     `model` is a name such as "gpan" or "gat", a class of your own, or its "package.module:Class".
-    `gpan.load(result.model)` opens what was saved.
+    `task="topn"` asks for lists for users. `gpan.load(result.model)` opens what was saved.
     """
     from gpan.workflows.console import progress_display
     from gpan.workflows.train import train as run
 
-    request = _request(locals(), model)
+    request = _request(locals(), model).in_its_task()
     with progress_display(progress) as display:
         return run(request, display)
 
@@ -114,6 +115,7 @@ def tune(
     model: ModelSpec,
     data: Data = "demo",
     *,
+    task: str | None = None,
     test: Data | None = None,
     columns: Columns = None,
     trials: int | None = None,
@@ -141,18 +143,18 @@ def tune(
     from gpan.workflows.request import SearchOptions
     from gpan.workflows.tune.workflow import tune as run
 
-    request = _request(locals(), model)
+    request = _request(locals(), model).in_its_task()
     with progress_display(progress) as display:
         return run(request, SearchOptions(trials, time_budget, space, parallel), display)
 
 
 @_command
-def space(model: ModelSpec) -> dict[str, Any]:
+def space(model: ModelSpec, *, task: str | None = None) -> dict[str, Any]:
     """The search space that `tune` uses for `model`, to edit and pass back as `space`."""
-    from gpan.catalog.models import model_name
+    from gpan.catalog.models import in_task, model_name
     from gpan.workflows.tune.default_space import space_entries
 
-    return space_entries(None, model_name(model))
+    return space_entries(None, in_task(model_name(model), task))
 
 
 @_command
@@ -272,6 +274,7 @@ def retrain(
     data: Data = "demo",
     *,
     model: ModelSpec | None = None,
+    task: str | None = None,
     columns: Columns = None,
     window: str | None = None,
     holdout: int | None = None,
@@ -334,7 +337,7 @@ def _request(arguments: Mapping[str, Any], model: ModelSpec) -> Request:
 
     given = {f.name: arguments[f.name] for f in fields(Request) if arguments.get(f.name) is not None}
     given |= {"model": model_name(model), "columns": columns_text(given.get("columns"))}
-    return Request(**given)
+    return Request(**given, task_name=arguments.get("task"))
 
 
 def _as_list(models: Sequence[ModelSpec] | ModelSpec) -> Sequence[ModelSpec]:

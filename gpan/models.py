@@ -3,13 +3,13 @@
 from gpan.core.config import ConfigSection, RunConfig, TrainConfig, setting
 from gpan.core.dataset import Queries
 from gpan.core.embedding import ItemEncoder
+from gpan.core.histories import Histories
 from gpan.core.log import Log
 from gpan.core.model import Model, Scorer
 from gpan.core.scores import Entries, Scores, Shortlist
 from gpan.ratings.collate import RatingBatch
 from gpan.ratings.config import RatingDataConfig
 from gpan.ratings.model import Factors, RatingModel
-from gpan.ratings.models.gat import GAT
 from gpan.ratings.rows import Ratings
 from gpan.sessions.batch import SessionBatch
 from gpan.sessions.collate import TrainingBatch
@@ -18,6 +18,10 @@ from gpan.sessions.data import Examples
 from gpan.sessions.model import SessionModel
 from gpan.sessions.models.gpan import GPAN
 from gpan.sessions.neural import NeuralSessionModel
+from gpan.topn.config import ListDataConfig
+from gpan.topn.data import Interactions
+from gpan.topn.model import HistoryScorer, ListModel
+from gpan.topn.models.rating_gat import RankingGAT as GAT
 
 __all__ = [
     "GAT",
@@ -26,7 +30,12 @@ __all__ = [
     "Entries",
     "Examples",
     "Factors",
+    "Histories",
+    "HistoryScorer",
+    "Interactions",
     "ItemEncoder",
+    "ListDataConfig",
+    "ListModel",
     "Log",
     "Model",
     "NeuralConfig",

@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 import torch
 
-from gpan.catalog.models import configure, model_class, model_name
+from gpan.catalog.models import configure, in_task, model_class, model_name
 from gpan.core.config import RunConfig
 from gpan.core.dataset import Dataset
 from gpan.core.log import Log
@@ -45,7 +45,10 @@ class ModelContract:
 
     def test_it_beats_the_trivial_baseline(self) -> None:
         model, data = self.fitted()
-        task, trivial = model.task, _trained(configure(model.task.baselines[0]), data)
+        task, trivial = (
+            model.task,
+            _trained(configure(in_task(model.task.baselines[0], model.task.name)), data),
+        )
         ours, theirs = (each.evaluate_per_example(data.test).metric for each in (model, trivial))
         assert type(model) is type(trivial) or task.objectives[task.metric] * (ours - theirs) > 0, (
             ours,
@@ -97,6 +100,6 @@ class ModelContract:
 
 
 def _trained(config: RunConfig, data: Dataset[Any]) -> Model[Any]:
-    model = build_model(model_class(config.name), config, data.sizes)
+    model = build_model(model_class(config.qualified_name), config, data.sizes)
     list(fit(model, data))
     return model.eval()

@@ -6,8 +6,9 @@ import pytest
 import torch
 
 from examples.own_model import MeanPool
-from gpan.catalog.models import configure, model_class, model_name
-from gpan.catalog.names import MODELS
+from gpan.catalog.data import load
+from gpan.catalog.models import configure, in_task, model_class, model_name
+from gpan.catalog.names import CLASSES, MODELS
 from gpan.core.distributed_context import SINGLE_PROCESS
 from gpan.ratings.demo import generated
 from gpan.ratings.log import RatingLog
@@ -15,9 +16,10 @@ from gpan.recommender import Recommender
 from gpan.sessions.evaluation import rank_targets
 from gpan.testing import ModelContract
 from gpan.workflows.tune.space import read_space
+from tests.topn.toys import config_of, groceries, purchases
 from tests.toys import loss_of, new_model, toy_log, walks
 
-NAMES = [*(name for models in MODELS.values() for name in models)]
+NAMES = list(CLASSES)
 SESSION_MODELS = list(MODELS["sessions"])
 NEURAL = [name for name in SESSION_MODELS if "train.negatives" in configure(name).flat()]
 EXAMPLES = [(s[:i], s[i]) for s in walks(40, seed=1) for i in range(1, len(s))]
@@ -25,9 +27,13 @@ QUICK = {"model.dim": 16, "train.batch_size": 128, "train.lr": 0.02, "train.nega
 
 
 def contract(name):
-    is_sessions, keys = model_class(name).task.name == "sessions", configure(name).flat()
-    log = toy_log(1200) if is_sessions else RatingLog.of("generated", generated(3000, 150, 60))
-    quick = {key: value for key, value in QUICK.items() if is_sessions and key in keys}
+    task, keys = model_class(name).task.name, configure(name).flat()
+    if task == "topn":
+        config = config_of(name)
+        log, quick = load(groceries() if name == "personal" else purchases(), config), config.flat()
+    else:
+        log = toy_log(1200) if task == "sessions" else RatingLog.of("generated", generated(3000, 150, 60))
+        quick = {key: value for key, value in QUICK.items() if task == "sessions" and key in keys}
     return type(
         name, (ModelContract,), {"model": name, "overrides": quick, "log": classmethod(lambda _: log)}
     )
@@ -51,13 +57,16 @@ def test_the_contract_fails_a_model_with_an_unused_parameter():
         contract(model_name(Wasteful))().test_a_step_uses_every_parameter()
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if name not in ("pop", "mean")])
+@pytest.mark.parametrize("name", [name for name in NAMES if configure(name).name not in ("pop", "mean")])
 def test_it_learns(name):
-    trivial = model_class(name).task.baselines[0]
+    task = model_class(name).task
+    trivial = in_task(task.baselines[0], task.name)
     ours, trivial = (
         model.evaluate(data.test).metrics for model, data in (CONTRACTS[n].fitted() for n in (name, trivial))
     )
-    if name not in SESSION_MODELS:
+    if task.name == "topn":
+        assert ours["recall_at_20"] > 0.6 > 0.3 > trivial["recall_at_20"]
+    elif name not in SESSION_MODELS:
         assert ours["rmse"] < 0.95 * trivial["rmse"]
     elif name == "recent":
         assert ours["repeated_hit_at_20"] == 1 > trivial["repeated_hit_at_20"]
@@ -104,5 +113,5 @@ def test_a_step_in_bf16_follows_fp32_and_uses_every_parameter(name, negatives):
 def test_every_model_with_settings_has_a_search_space():
     settings = {name: configure(name).flat().keys() - {"model.repeat_unknown"} for name in NAMES}
     tunable = [name for name, keys in settings.items() if any(key.startswith("model.") for key in keys)]
-    assert set(NAMES) - set(tunable) == {"pop", "recent", "mean"}
+    assert set(NAMES) - set(tunable) == {"pop", "recent", "mean", "ratings/pop"}
     assert all(read_space(None, configure(name)) for name in tunable)

@@ -12,7 +12,7 @@ from gpan.recommender import Recommender
 from gpan.sessions.data import Sessions
 from gpan.sessions.log import SessionLog
 
-MODELS = {name: model_class(name) for models in names.MODELS.values() for name in models}
+MODELS = {name: model_class(name) for name in names.CLASSES}
 SMALL = {
     "model.dim": 16,
     "train.epochs": 2,
@@ -45,7 +45,7 @@ def numbered(sessions, items):
 
 
 def new_model(config, data):
-    return build_model(model_class(config.name), config, data.sizes)
+    return build_model(model_class(config.qualified_name), config, data.sizes)
 
 
 def trained(config, source=None):

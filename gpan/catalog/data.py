@@ -1,5 +1,6 @@
 """DATA as users give it (a name, a path or a table) -> the events of one task."""
 
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import cast
@@ -11,8 +12,8 @@ from gpan.catalog.benchmarks import (
     PreparedData,
     session_benchmark,
 )
-from gpan.catalog.models import model_class, task_named
-from gpan.catalog.names import MAIN_MODEL, TASKS
+from gpan.catalog.models import in_task, model_class, task_named
+from gpan.catalog.names import FALLBACK_TASK, MAIN_MODEL, TASKS, tasks_of
 from gpan.catalog.pickles import is_benchmark
 from gpan.catalog.tables import Input, read_tables
 from gpan.cleaning.config import CleaningConfig
@@ -35,6 +36,20 @@ def infer_task(data: Data, columns: str | None = None, given: str | None = None)
     return prepared.task if prepared else guess_task(data, columns)
 
 
+def model_for(name: str, data: Data, columns: str | None, task: object) -> str:
+    """The qualified name of the model that the user means by `name`: in `task`, or else as `data` allows."""
+    tasks = tasks_of(name)
+    return in_task(name, task or (tasks and task_for(tasks, data, columns)))
+
+
+def task_for(tasks: Sequence[str], data: Data, columns: str | None) -> str:
+    """The first of the `tasks` that have some model or study, unless `data` is only for another of them."""
+    if len(tasks) > 1 and (prepared := _prepared(data, tasks[0])):
+        return prepared.task if prepared.task in tasks else tasks[0]
+    fallback = FALLBACK_TASK.get(tasks[0], "")
+    return fallback if fallback in tasks and guess_task(data, columns) != tasks[0] else tasks[0]
+
+
 def load(
     data: Data,
     config: RunConfig,
@@ -47,16 +62,17 @@ def load(
 
     `remote_map` parses remote files on other machines.
     """
-    task = model_class(config.name).task
+    task = model_class(config.qualified_name).task
     if prepared := _prepared(data, task.name):
-        if prepared.task != task.name:
+        if task.name not in (prepared.task, other := FALLBACK_TASK.get(prepared.task)):
             raise InputError(
                 f"{source_name(data)} holds {prepared.task}, and {config.name} is a model for {task.name}. "
                 f"Choose other data, or a model for {prepared.task} such as {MAIN_MODEL[prepared.task]}."
+                + (f" For lists from them, add --task {other}." if other in tasks_of(config.name) else "")
             )
         if test is not None or columns:
             raise InputError(f"{data} comes prepared and split, so it takes neither --test nor --columns.")
-        return prepared.load()
+        return prepared.load() if prepared.task == task.name else task.convert(prepared.load(), config.data)
     settings = cast(CleaningConfig, config.data)
     given, types = Input(data, test, columns, remote_map), task.event_types(settings)
     tables, summary = read_tables(given, task.name, settings, task.cleaning_rules, types)

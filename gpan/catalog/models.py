@@ -7,7 +7,7 @@ from pkgutil import resolve_name
 from typing import Any, cast
 
 import gpan.catalog.plugins as plugins
-from gpan.catalog.names import MODELS, TASKS
+from gpan.catalog.names import CLASSES, TASKS, qualified, tasks_of
 from gpan.core.config import RunConfig
 from gpan.core.errors import InputError, unknown
 from gpan.core.migrations import FORMAT, defaults_of_format
@@ -29,7 +29,7 @@ def model_name(model: str | type[Model[Any]]) -> str:
     if isinstance(model, str) and not plugins.is_import_path(model):
         return model.lower()
     path = model if isinstance(model, str) else plugins.import_path(model)
-    built_in = {own: name for models in MODELS.values() for name, own in models.items()}
+    built_in = {own: name for name, own in CLASSES.items()}
     return built_in.get(path) or plugins.register(model)
 
 
@@ -37,26 +37,45 @@ def model_class(name: str) -> type[Model[Any]]:
     """The class behind a name. The name may come from a stored file, so it imports only trusted code."""
     if plugins.is_import_path(name):
         return plugins.trusted_class(name)
-    paths = {own: path for models in reversed(MODELS.values()) for own, path in models.items()}
-    if name.lower() not in paths:
-        raise InputError(f"{unknown('model', name, paths)} A class of your own is package.module:Class.")
-    return cast(type[Model[Any]], resolve_name(paths[name.lower()]))
+    if name.lower() not in CLASSES:
+        known = dict.fromkeys(map(short_name, CLASSES))
+        raise InputError(f"{unknown('model', name, known)} A class of your own is package.module:Class.")
+    return cast(type[Model[Any]], resolve_name(CLASSES[name.lower()]))
+
+
+def in_task(name: str, task: object) -> str:
+    """The qualified name of `task`'s model `name`. Without a task, `name` as it is."""
+    if not task:
+        return name
+    wanted, own = task_named(str(task)).name, plugins.is_import_path(name)
+    tasks = [] if own else tasks_of(short_name(name).lower())
+    if wanted in tasks:
+        return qualified(short_name(name).lower(), wanted)
+    if model_class(name).task.name != wanted:
+        offered = " or ".join(tasks or [model_class(name).task.name])
+        raise InputError(f"{short_name(name)} is a model for {offered}, and not for {wanted}.")
+    return name
+
+
+def task_of(settings: Mapping[str, object]) -> Task[Any, Any]:
+    """The task of a config in its flat form."""
+    return model_class(in_task(str(settings["model"]), settings.get("task"))).task
 
 
 def short_name(name: str) -> str:
-    """`Mine` for `shop.models:Mine`, where a name must fit a run or a table."""
-    return re.split("[:.]", name)[-1]
+    """`Mine` for `shop.models:Mine` and `gat` for `topn/gat`, where a name must fit a run or a table."""
+    return re.split("[:./]", name)[-1]
 
 
 def configure(
     name: str, overrides: Mapping[str, object] | None = None, preset: str | None = None, format: int = FORMAT
 ) -> RunConfig:
     """The model's defaults as of `format`, then the preset, then `overrides`."""
-    model = model_class(name)
+    overrides = dict(overrides or {})
+    model = model_class(name := in_task(name, overrides.pop("task", None)))
     presets = {DEFAULT_PRESET: {}, **model.presets}
     if preset and preset not in presets:
         raise unknown(f"{name} preset", preset, presets)
-    defaults = replace(model.defaults, name=name) if plugins.is_import_path(name) else model.defaults
-    return defaults_of_format(defaults, format).override(
-        {**presets[preset or DEFAULT_PRESET], **(overrides or {})}
-    )
+    task, _, plain = (name if plugins.is_import_path(name) else name.lower()).rpartition("/")
+    defaults = defaults_of_format(replace(model.defaults, name=plain, task=task), format)
+    return defaults.override({**presets[preset or DEFAULT_PRESET], **overrides})

@@ -3,9 +3,12 @@
 TASKS = {
     "sessions": "gpan.sessions.task:SESSIONS",
     "ratings": "gpan.ratings.task:RATINGS",
+    "topn": "gpan.topn.task:TOPN",
 }
-MAIN_MODEL = {"sessions": "gpan", "ratings": "gat"}
-"""By task: the model that is used where none is named."""
+MAIN_MODEL = {"sessions": "gpan", "ratings": "gat", "topn": "topn/gat"}
+"""By task: the qualified name of the model that is used where none is named."""
+FALLBACK_TASK = {"ratings": "topn"}
+"""By task: the one that its models turn to where a user's log lacks the columns for it."""
 MODELS = {
     "sessions": {
         "pop": "gpan.sessions.models.pop:Pop",
@@ -22,11 +25,35 @@ MODELS = {
     },
     "ratings": {
         "mean": "gpan.ratings.models.mean:Mean",
+        "pop": "gpan.topn.models.rating_pop:RatingPop",
         "bias": "gpan.ratings.models.bias:Bias",
         "svd": "gpan.ratings.models.svd:SVD",
         "mf": "gpan.ratings.models.mf:MF",
         "gcn": "gpan.ratings.models.gcn:GCN",
-        "gat": "gpan.ratings.models.gat:GAT",
+        "gat": "gpan.topn.models.rating_gat:RankingGAT",
+    },
+    "topn": {
+        "pop": "gpan.topn.models.pop:Pop",
+        "personal": "gpan.topn.models.personal:PersonalPop",
+        "itemknn": "gpan.topn.models.itemknn:ItemKNN",
+        "ease": "gpan.topn.models.ease:EASE",
+        "gcn": "gpan.topn.models.gcn:LightGCN",
+        "gpan": "gpan.topn.models.gpan:HistoryGPAN",
+        "gat": "gpan.topn.models.gat:ListGAT",
     },
 }
 """By task, cheapest first. A line here also puts a model in the `baselines` study and the contract tests."""
+
+
+def tasks_of(name: str) -> list[str]:
+    """The tasks that have a built-in model of this name. Alone, the name means the first one's."""
+    return [task for task, models in MODELS.items() if name in models]
+
+
+def qualified(name: str, task: str) -> str:
+    """The name that identifies `task`'s built-in model `name`: itself, or as in `topn/gat`."""
+    return name if tasks_of(name)[0] == task else f"{task}/{name}"
+
+
+CLASSES = {qualified(name, task): path for task, models in MODELS.items() for name, path in models.items()}
+"""Every built-in model's import path, by its qualified name."""

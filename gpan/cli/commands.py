@@ -62,6 +62,7 @@ def describe(
 def train(
     model: o.Model,
     data: o.Data = "demo",
+    task: o.Task = None,
     test: o.Test = None,
     columns: o.Columns = None,
     settings: o.Set = None,
@@ -86,6 +87,7 @@ def train(
 def tune(
     model: o.Model,
     data: o.Data = "demo",
+    task: o.Task = None,
     test: o.Test = None,
     columns: o.Columns = None,
     trials: o.Trials = None,
@@ -111,12 +113,15 @@ def tune(
 
 
 @app.command()
-def space(model: o.Model, json: o.Json = False) -> None:
+def space(model: o.Model, task: o.Task = None, json: o.Json = False) -> None:
     """Print a model's default search space, to edit and pass back as --space FILE."""
-    from gpan.catalog.models import model_name
+    from gpan.catalog.models import in_task, model_name
     from gpan.workflows.tune.default_space import default_space_text
 
-    output.print_json(gpan.space(model)) if json else print(default_space_text(model_name(model)), end="")
+    if json:
+        output.print_json(gpan.space(model, task=task))
+    else:
+        print(default_space_text(in_task(model_name(model), task)), end="")
 
 
 @app.command()
@@ -163,13 +168,15 @@ def evaluate(
 @app.command()
 def recommend(
     ref: o.Ref,
-    ids: Annotated[list[str] | None, Argument(help="A session's items, oldest first, or one user.")] = None,
+    ids: Annotated[
+        list[str] | None, Argument(help="A session's or a new user's items, oldest first; or one user.")
+    ] = None,
     k: Annotated[int, Option("-k", help="How many items.")] = 20,
     exclude_seen: Annotated[
         bool | None,
         Option(
             "--exclude-seen/--include-seen",
-            help="Leave out items already clicked or rated. Default: only for ratings.",
+            help="Leave out items already clicked or rated. Default: for users, unless they repeat.",
             show_default=False,
         ),
     ] = None,
@@ -211,6 +218,7 @@ def retrain(
         str | None, Option(help="Default: the champion's, else gpan or gat by the data.")
     ] = None,
     data: o.Data = "demo",
+    task: o.Task = None,
     columns: o.Columns = None,
     window: o.Window = None,
     holdout: o.Holdout = None,

@@ -21,7 +21,7 @@ Data = Annotated[str, Option(help=DATA_HELP, rich_help_panel="Data")]
 Test = Annotated[str | None, Option(help="A ready-made test part.", metavar="FILE", rich_help_panel="Data")]
 Task = Annotated[
     str | None,
-    Option(help="sessions or ratings. Default: inferred from the columns.", rich_help_panel="Data"),
+    Option(help="sessions, ratings or topn. Default: by the model and the columns.", rich_help_panel="Data"),
 ]
 Columns = Annotated[
     str | None,
@@ -42,7 +42,9 @@ Preset = Annotated[
 Seed = Annotated[int | None, Option(help="Seeds everything random. Default 0.", rich_help_panel="Settings")]
 Metric = Annotated[
     str | None,
-    Option(help="What picks the best. Default val/mrr@20 or val/rmse.", rich_help_panel="Settings"),
+    Option(
+        help="What picks the best. Default val/mrr@20, val/rmse or val/ndcg@20.", rich_help_panel="Settings"
+    ),
 ]
 
 Workers = Annotated[int, Option(help="DDP workers of one run.", rich_help_panel="Hardware")]
@@ -79,7 +81,10 @@ Parallel = Annotated[
 ]
 
 Study = Annotated[
-    str, Argument(help="baselines. Sessions: ablation, depth. Ratings: sparsity, updates, regularization.")
+    str,
+    Argument(
+        help="baselines. Sessions: ablation, depth. Ratings and topn: sparsity, updates, regularization."
+    ),
 ]
 CustomModels = Annotated[
     list[str] | None,

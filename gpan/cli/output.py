@@ -56,10 +56,10 @@ def print_result(result: "Result") -> None:
 
 
 def print_scores(result: "Result") -> None:
-    from gpan.catalog.models import model_class
+    from gpan.catalog.models import task_of
 
     model = str(result.config["model"])
-    headline = model_class(model).task.headline
+    headline = task_of(result.config).headline
     rows = {model: result.metrics} | {name: m for name, m in result.baselines.items() if name != model}
     for split, title in (("val", "Validation"), ("test", "Test")):
         if names := [name for name in headline if f"{split}/{name}" in result.metrics]:

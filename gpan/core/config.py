@@ -69,12 +69,18 @@ class RunConfig:
     train: TrainConfig
     data: DataConfig
     seed: int = setting(0, at_least=0, below=2**32)
+    task: str = ""
+    """Empty unless the name has a model in several tasks, and this is not the first of them."""
+
+    @property
+    def qualified_name(self) -> str:
+        """The name that identifies the model's class in the catalog, such as `gat` or `topn/gat`."""
+        return f"{self.task}/{self.name}" if self.task else self.name
 
     def flat(self) -> dict[str, Value]:
         """Every key with its value, as `override`, config files and MLflow spell them."""
-        return {"model": self.name} | {
-            key: getattr(owner, spec.name) for key, (owner, spec) in self._fields().items()
-        }
+        names: dict[str, Value] = {"model": self.name, **({"task": self.task} if self.task else {})}
+        return names | {key: getattr(owner, spec.name) for key, (owner, spec) in self._fields().items()}
 
     def parse(self, key: str, value: object) -> Value:
         """`value`, or the text of one, as `key` takes it; an InputError if it does not."""
@@ -87,7 +93,10 @@ class RunConfig:
         """A copy with these `section.key` values, each parsed and checked."""
         changes: dict[str, dict[str, Any]] = {"": {}, "model": {}, "train": {}, "data": {}}
         for key, value in overrides.items():
-            if key != "model":
+            if key == "task":
+                if value != self.task:
+                    raise InputError(f"These settings are for the task {value!r}. Give --task {value}.")
+            elif key != "model":
                 section, _, name = key.rpartition(".")
                 parsed = self.parse(key, value)
                 changes[section][name] = parsed

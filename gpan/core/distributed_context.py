@@ -1,6 +1,7 @@
 """The workers of one run, seen from one of them."""
 
 from dataclasses import dataclass, field
+from typing import Self
 
 import torch
 import torch.distributed as dist
@@ -14,6 +15,15 @@ class DistributedContext:
     rank: int = 0
     size: int = 1
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+
+    @classmethod
+    def current(cls, device: torch.device) -> Self:
+        """This process's place in the default process group, or alone if there is none."""
+        return (
+            cls(dist.get_rank(), dist.get_world_size(), device)
+            if dist.is_initialized()
+            else cls(device=device)
+        )
 
     def share(self, count: int) -> slice:
         """This worker's shard of `count` elements. In rank order, the shards cover each element once."""

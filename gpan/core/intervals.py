@@ -1,7 +1,8 @@
 """How sure a difference between two models is: a paired bootstrap over sessions or users."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -32,7 +33,12 @@ class PerExampleMetric:
     @property
     def metric(self) -> float:
         total = len(self.values) if self.counts is None else self.counts.sum()
-        return float((self.values.sum() / total) ** self.power)
+        return float((self.values.sum() / total) ** self.power) if total else 0.0
+
+    def select(self, examples: NDArray[np.bool_]) -> Self:
+        """The metric on some of the examples."""
+        counts = None if self.counts is None else self.counts[examples]
+        return replace(self, values=self.values[examples], units=self.units[examples], counts=counts)
 
 
 @dataclass(frozen=True)

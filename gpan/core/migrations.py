@@ -40,6 +40,7 @@ CHANGES = (
     Change(3, "model.repeat_unknown", False),
     Change(3, "model.shortlist", False),
     Change(3, "train.update", False),
+    Change(3, "model.ranking", False),
 )
 
 

@@ -30,6 +30,8 @@ class Model(nn.Module, ABC, Generic[S]):
     presets: ClassVar[Mapping[str, Mapping[str, Value]]] = {}
     search_space: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
     """What `gpan tune` searches, spelt as in a search space file, unless search_spaces/ has a file for it."""
+    trial_overrides: ClassVar[Mapping[str, Value]] = {}
+    """Settings that make a search's trials cheaper and change no validation metric. The refit has its own."""
     calibrated: ClassVar[tuple[str, ...]] = ()
     """The buffers that are fitted on held-out examples. An update has none, and keeps these as they are."""
     l2_in_loss: ClassVar[bool] = False
@@ -45,6 +47,15 @@ class Model(nn.Module, ABC, Generic[S]):
         super().__init__()
         self.config = config
         self.sizes = dict(sizes)
+
+    @classmethod
+    def check_sizes(cls, sizes: Mapping[str, int]) -> None:
+        """Raise an InputError if the model cannot be fitted on data of these sizes."""
+
+    @property
+    def exclude_seen(self) -> bool:
+        """Whether its recommendations leave out what the query has seen, unless told otherwise."""
+        return self.task.exclude_seen
 
     @abstractmethod
     def fit_statistics(self, train: S) -> None:

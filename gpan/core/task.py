@@ -45,6 +45,19 @@ class Evaluation:
 
 
 @dataclass(frozen=True)
+class GateScores:
+    """What the gate compares two models by, example by example."""
+
+    objective: PerExampleMetric
+    lists: PerExampleMetric | None = None
+    """The task's `list_check` metric, if it has one."""
+
+    def select(self, examples: NDArray[np.bool_]) -> "GateScores":
+        """The scores on some of the examples."""
+        return GateScores(self.objective.select(examples), self.lists and self.lists.select(examples))
+
+
+@dataclass(frozen=True)
 class EncodedQueries:
     """A caller's queries, as the model's numbers."""
 
@@ -53,6 +66,8 @@ class EncodedQueries:
     """The ids behind item numbers past the catalogue, which the model may recommend as repeats."""
     fallback: NDArray[np.bool_]
     """For each query, whether the model knows none of its ids."""
+    raters: Tensor | None = None
+    """Each query's user or UNKNOWN, where an answer also has that user's predicted rating."""
 
 
 @dataclass(frozen=True)
@@ -77,6 +92,8 @@ class Task(ABC, Generic[S, M]):
     """The no-training models that stand beside every result, the most trivial first."""
     must_beat: tuple[str, ...]
     """The baselines that a retrained model must clearly beat."""
+    list_check: tuple[str, str] | None = None
+    """Where the objective is not about lists: the metric by which the gate checks them, and its baseline."""
     margin: float
     """The share by which a retrained model may trail the champion: about the noise between good models."""
     exclude_seen: bool
@@ -100,6 +117,10 @@ class Task(ABC, Generic[S, M]):
     def prepare(self, tables: Sequence[EventTable], config: Any, summary: CleaningSummary) -> Log:
         """Make a log of a user's cleaned events. A second table is its ready-made test split."""
 
+    def convert(self, log: Log, config: Any) -> Log:
+        """Make a log of this task's from another task's benchmark, where the catalog allows that."""
+        raise NotImplementedError
+
     def event_types(self, config: Any) -> Sequence[str]:
         """The types of event to read, by the `data.*` settings. None at all means every type."""
         return ()
@@ -110,6 +131,10 @@ class Task(ABC, Generic[S, M]):
         """The training examples that get gradient steps, on the CPU. The others calibrate the model."""
         return torch.arange(len(train))
 
+    def update_indices(self, model: M, train: S, proposed: Tensor) -> Tensor:
+        """The examples that an update fine-tunes on. It has `proposed` the new ones and a few of the others."""
+        return proposed
+
     @abstractmethod
     def collator(self, model: M, train: S, on_host: S | None = None) -> Callable[[BatchIndices], Any]:
         """A function that samples and assembles what `model.forward` takes.
@@ -119,9 +144,20 @@ class Task(ABC, Generic[S, M]):
 
     # Metrics
 
+    def ranks(self, model: M) -> bool:
+        """Whether the model was trained for its lists. If not, they need not be as good as a baseline's."""
+        return True
+
     @abstractmethod
     def evaluate(self, model: M, split: S, context: DistributedContext) -> Evaluation:
         """Score `split`. The result is the same on every worker, and for any number of workers."""
+
+    def gate_scores(self, evaluation: Evaluation) -> GateScores:
+        """The part of an evaluation that the gate judges."""
+        scores = evaluation.per_example
+        return GateScores(
+            scores[self.metric.removeprefix("val/")], self.list_check and scores[self.list_check[0]]
+        )
 
     def validate(self, model: M, split: S, context: DistributedContext) -> Metrics:
         """Score the validation split, after choosing on it any threshold that the model keeps."""

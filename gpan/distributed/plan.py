@@ -41,7 +41,8 @@ class TrainingPlan:
         assert self.data.test is None, "training never sees the test part"
 
     def check_memory(self) -> None:
-        """Refuse a model whose embedding tables cannot be trained in this process's memory."""
+        """Refuse a model that cannot be trained in this process's memory."""
+        self.model_class.check_sizes(self.data.sizes)
         dim, ids = getattr(self.config.model, "dim", 0), sum(map(len, self.data.vocabularies.values()))
         if (needed := EMBEDDING_COPIES * 4 * dim * ids) > (limit := memory_limit()):
             raise InputError(

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping
 
-from gpan.catalog.models import DEFAULT_PRESET, configure, model_class
+from gpan.catalog.models import DEFAULT_PRESET, configure, in_task, model_class
 from gpan.core.config import RunConfig
 from gpan.core.errors import InputError, unknown
 from gpan.core.migrations import FORMAT
@@ -26,7 +26,10 @@ def variant_configs(
     presets = {DEFAULT_PRESET, *(name for cls in classes.values() for name in cls.presets)}
     if preset and preset not in presets:
         raise unknown("preset", preset, presets)
-    owner = from_file.get("model")
+    from_file, owner = dict(from_file), from_file.get("model")
+    if task := from_file.pop("task", None):
+        owner = owner and in_task(str(owner), task)
+    from_file.pop("model", None)
     if owner is not None and owner not in classes:
         raise InputError(f"These settings are for the model {owner!r}, which {study.name} does not run.")
     keys = dict.fromkeys(key for cls in classes.values() for key in cls.defaults.flat())
@@ -34,7 +37,7 @@ def variant_configs(
         if key not in keys:
             raise unknown(f"{study.name} key", key, keys)
     for key in given:
-        if key == "model" or all(key in variant.overrides for variant in study.variants):
+        if key in ("model", "task") or all(key in variant.overrides for variant in study.variants):
             raise InputError(f"{study.name} sets {key} itself. Leave it out, or choose variants with --only.")
 
     configs = {}
@@ -50,7 +53,7 @@ def variant_configs(
                 format,
             )
         except InputError as error:
-            raise InputError(f"For {variant.model}: {error}") from error
+            raise InputError(f"For {variant.model_name}: {error}") from error
     if study.by_epoch and not all(config.data.validation for config in configs.values()):
         raise InputError(f"{study.name} draws its curves on validation, so data.validation must be above 0.")
     return configs

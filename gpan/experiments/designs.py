@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from gpan.catalog.models import model_class, short_name
-from gpan.catalog.names import MAIN_MODEL, MODELS
+from gpan.catalog.names import MAIN_MODEL, MODELS, qualified
 from gpan.core.config import Value
 from gpan.core.errors import InputError
 
@@ -21,9 +21,16 @@ class Variant:
     """Its place on the study's axis."""
 
     @property
+    def model_name(self) -> str:
+        """As a config spells it: `model` is the qualified name."""
+        return self.model.rpartition("/")[2]
+
+    @property
     def label(self) -> str:
         """Unique in its study."""
-        return self.name if self.level is None or self.name != self.model else f"{self.name}-{self.level}"
+        return (
+            self.name if self.level is None or self.name != self.model_name else f"{self.name}-{self.level}"
+        )
 
 
 @dataclass(frozen=True)
@@ -62,7 +69,7 @@ class Study:
     def place(self, variant: Variant) -> dict[str, Any]:
         """The columns that identify `variant` in a table and among its runs' parameters."""
         level = {self.axis: variant.level} if self.axis else {}
-        return {"variant": variant.name, "model": variant.model, **level}
+        return {"variant": variant.name, "model": variant.model_name, **level}
 
     @property
     def as_listed(self) -> list[Variant]:
@@ -73,8 +80,49 @@ class Study:
         )
 
 
-def _models(*names: str) -> tuple[Variant, ...]:
-    return tuple(Variant(name, name) for name in names)
+def _models(task: str) -> tuple[Variant, ...]:
+    return tuple(Variant(name, qualified(name, task)) for name in MODELS[task])
+
+
+def _gat_studies(task: str) -> tuple[Study, ...]:
+    """The experiments of the GAT's paper, for a task that has a `gat`."""
+    gat, strategies = qualified("gat", task), ("static", "attention", "layerwise")
+    thinned = tuple(
+        replace(variant, overrides={"data.sparsity": percent / 100}, level=percent)
+        for variant in _models(task)
+        for percent in range(90, 0, -10)
+    )
+    return (
+        Study(
+            "sparsity",
+            task,
+            "What does it cost to remove a percentage of the training data? Figure 2 of the GAT's paper.",
+            thinned,
+            full="gat",
+            axis="sparsity",
+        ),
+        Study(
+            "updates",
+            task,
+            "How should the GAT's layers pass their embeddings on? Figure 3 of its paper.",
+            tuple(Variant(name, gat, {"model.update": name}) for name in strategies),
+            full="layerwise",
+            by_epoch=True,
+        ),
+        Study(
+            "regularization",
+            task,
+            "What do L2 and dropout do for the GAT? Figures 4 and 5 of its paper.",
+            (
+                Variant("none", gat, {"train.l2": 0.0, "model.dropout": 0.0}),
+                Variant("l2", gat, {"model.dropout": 0.0}),
+                Variant("dropout", gat, {"train.l2": 0.0}),
+                Variant("both", gat),
+            ),
+            full="both",
+            by_epoch=True,
+        ),
+    )
 
 
 STUDIES = (
@@ -82,7 +130,7 @@ STUDIES = (
         "baselines",
         "sessions",
         "Is GPAN worth it, against simpler models? Table 2 of its paper.",
-        _models(*MODELS["sessions"]),
+        _models("sessions"),
         full="gpan",
     ),
     Study(
@@ -108,40 +156,24 @@ STUDIES = (
         "baselines",
         "ratings",
         "Is the GAT worth it, against simpler models? Table 1 of its paper.",
-        _models(*MODELS["ratings"]),
+        _models("ratings"),
         full="gat",
     ),
+    *_gat_studies("ratings"),
     Study(
-        "sparsity",
-        "ratings",
-        "What does it cost to remove a percentage of the training ratings? Figure 2 of the GAT's paper.",
-        tuple(
-            Variant(name, name, {"data.sparsity": percent / 100}, percent)
-            for name in MODELS["ratings"]
-            for percent in range(90, 0, -10)
-        ),
-        full="gat",
-        axis="sparsity",
+        "baselines", "topn", "Which model makes the best lists for these users?", _models("topn"), full="gat"
     ),
+    *_gat_studies("topn"),
     Study(
-        "updates",
-        "ratings",
-        "How should the GAT's layers pass their embeddings on? Figure 3 of its paper.",
-        tuple(Variant(name, "gat", {"model.update": name}) for name in ("static", "attention", "layerwise")),
-        full="layerwise",
-        by_epoch=True,
-    ),
-    Study(
-        "regularization",
-        "ratings",
-        "What do L2 and dropout do for the GAT? Figures 4 and 5 of its paper.",
+        "ablation",
+        "topn",
+        "What do the GAT's attention and its reranker add, and for which users?",
         (
-            Variant("none", "gat", {"train.l2": 0.0, "model.dropout": 0.0}),
-            Variant("l2", "gat", {"model.dropout": 0.0}),
-            Variant("dropout", "gat", {"train.l2": 0.0}),
-            Variant("both", "gat"),
+            Variant("neither", "topn/gat", {"model.attention": False, "model.rerank": False}),
+            Variant("attention", "topn/gat", {"model.rerank": False}),
+            Variant("reranker", "topn/gat", {"model.attention": False}),
+            Variant("both", "topn/gat"),
         ),
         full="both",
-        by_epoch=True,
     ),
 )

@@ -10,24 +10,24 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from gpan.catalog.models import short_name
 from gpan.core.metrics import metric_label
 from gpan.experiments.designs import Study
 from gpan.experiments.summary import Row, VariantResult
-from gpan.experiments.tables import STYLES, number
+from gpan.experiments.styles import STYLES
+from gpan.experiments.tables import number
 
 FULL, OTHER, PAPER = "#2166ac", "#a6bddb", "#b2182b"
-LINES = ("#8c8c8c", "#e08214", "#1b7837", "#9970ab", "#35b0ab")
-CURVES = {
-    "val/f1": "val/f1",
-    "val/rmse": "val/rmse",
-    "train/loss": "train/loss, with any L2 term",
-}
+LINES = ("#8c8c8c", "#e08214", "#1b7837", "#9970ab", "#35b0ab", "#c51b7d")
+LOSS = "train/loss"
 
 
 def draw(study: Study, rows: Sequence[Row], runs: Sequence[VariantResult]) -> bytes:
     """The study's figure as PNG bytes: bars, lines over its axis, or validation curves."""
     style, table = STYLES[study.task], pd.DataFrame(rows)
-    names = list(CURVES) if study.by_epoch else [name for name in style.drawn if f"test/{name}" in table]
+    names = (
+        [*style.curves, LOSS] if study.by_epoch else [name for name in style.drawn if f"test/{name}" in table]
+    )
     height = 3.8 if study.by_epoch or study.axis else 1.5 + 0.32 * len(rows)
     figure = Figure(figsize=(11, height), dpi=130, layout="constrained")
     legend: dict[str, Artist] = {}
@@ -65,7 +65,7 @@ def _bars(axes: Axes, study: Study, shown: pd.DataFrame) -> None:
 def _lines(axes: Axes, study: Study, shown: pd.DataFrame) -> None:
     level, colours = str(study.axis), cycle(LINES)
     for model, own in shown.groupby("model", sort=False):
-        line, colour = own.sort_values(level), FULL if model == study.model else next(colours)
+        line, colour = own.sort_values(level), FULL if model == short_name(study.model) else next(colours)
         std = line["std"].fillna(0)
         axes.errorbar(line[level], line["test"], std, fmt="o-", color=colour, ms=4, label=model)
         if line["published"].count() > 1:  # a lone point is no curve, and is in the table
@@ -85,4 +85,4 @@ def _curves(axes: Axes, study: Study, runs: Sequence[VariantResult], metric: str
         axes.plot(line.mean(), "o-", color=colour, markersize=3, label=name)
         axes.fill_between(line.mean().index, line.min(), line.max(), color=colour, alpha=0.15, linewidth=0)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-    axes.set(title=CURVES[metric], xlabel="epoch")
+    axes.set(title=metric_label(metric) + ", with any L2 term" * (metric == LOSS), xlabel="epoch")

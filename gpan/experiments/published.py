@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from gpan.core.metrics import Metrics
 from gpan.experiments.designs import Study
+from gpan.experiments.styles import STYLES
 
 DIGINETICA, NOWPLAYING, TMALL = "0cdb03a4d75b0af7", "c2f74afd2ad2f7b5", "a4c537f4029b9af0"
 AMAZON = ("cd6b9a3a0faaf6e1", "bb386f5ac8294ace")
@@ -45,6 +46,8 @@ _F1 = {
 
 def published(study: Study, fingerprint: str) -> dict[str, Metrics]:
     """The paper's metrics by variant label, as fractions. Empty for data that the paper did not use."""
+    if not STYLES[study.task].paper_note:  # no paper has this task's figures
+        return {}
     if fingerprint in AMAZON:
         if study.name == "baselines":
             names = ("precision", "recall", "f1", "auc")

@@ -8,6 +8,7 @@ import pandas as pd
 from gpan.core.intervals import MIN_UNITS
 from gpan.core.metrics import Metrics, metric_label
 from gpan.experiments.designs import Study
+from gpan.experiments.styles import STYLES
 from gpan.experiments.summary import Row
 
 PAPER_LABELS = {"hit_at_10": "P@10", "hit_at_20": "P@20", "mrr_at_10": "MRR@10", "mrr_at_20": "MRR@20"}
@@ -17,40 +18,6 @@ DIGITS = 4
 
 def number(value: float, sign: str = "") -> str:
     return f"{value:{sign}.{DIGITS}f}"
-
-
-@dataclass(frozen=True)
-class Style:
-    """Which metrics a task's reports show."""
-
-    main: tuple[str, ...]
-    drawn: tuple[str, ...]
-    breakdown_title: str
-    breakdown: tuple[str, ...]
-    units: str
-    paper_note: str
-
-
-STYLES = {
-    "sessions": Style(
-        ("hit_at_10", "hit_at_20", "mrr_at_10", "mrr_at_20"),
-        ("hit_at_20", "mrr_at_20"),
-        "Targets that are in their session already, and new ones",
-        ("repeated_hit_at_20", "repeated_mrr_at_20", "new_hit_at_20", "new_mrr_at_20"),
-        "sessions",
-        "Spelt as in the paper: in percent, with P@K for hit@K. The paper's GPAN is what --preset paper "
-        "runs; "
-        "the default is trained and scored differently.",
-    ),
-    "ratings": Style(
-        ("rmse", "mae", "precision", "recall", "f1", "auc"),
-        ("f1", "auc", "rmse"),
-        "RMSE by the user's number of training ratings",
-        tuple(f"rmse_users_{group}" for group in ("0", "1_to_4", "5_to_9", "10_to_19", "20_up")),
-        "users",
-        "The paper names no Amazon category, split or threshold, so only the order of its figures compares.",
-    ),
-}
 
 
 @dataclass(frozen=True)
@@ -116,7 +83,12 @@ def sections(study: Study, rows: Sequence[Row], baselines: Mapping[str, Metrics]
             f"Each variant minus {study.full}",
             f"With a 95% paired bootstrap interval over {style.units}. It covers the luck of the test part, "
             "not that of the seeds. One that holds 0 shows no difference.",
-            table(style.main, "gap", gap),
+            table((*style.main, *style.lists), "gap", gap),
+        ),
+        Section(
+            "Lists",
+            "Each user's top 20, against the test items that they liked.",
+            table(style.lists, "test", mean),
         ),
         Section(style.breakdown_title, "", table(style.breakdown, "test", mean)),
         Section(

@@ -16,10 +16,15 @@ _USED = {
     "sessions": _CLICKS,
     "queries": _CLICKS,
     "ratings": ("user", "item", "items", "rating", "time", "clock"),
+    "topn": ("user", "item", "items", "rating", "time", "clock", "order", "type"),
     "users": ("user",),
 }
 """By task. `queries` are sessions, and `users` people, to recommend for."""
-_NEEDED = {"ratings": (("user",), ("item", "items"), ("rating",)), "users": (("user",),)}
+_NEEDED = {
+    "ratings": (("user",), ("item", "items"), ("rating",)),
+    "topn": (("user",), ("item", "items")),
+    "users": (("user",),),
+}
 """One role from each group. Clicks need a session or a user too, unless a row lists a session's items."""
 
 _ASIN, _REVIEWER = r"B[0-9A-Z]{9}|0\d{8}[\dX]|\d{9}X", r"A[0-9A-Z]{8,27}"
@@ -61,6 +66,8 @@ def find_roles(table: Table, task: str, choice: Choice) -> Roles:
         roles = _refined(table, roles, free)
     elif not choice.places():
         layout = {"user": 0} if task == "users" and len(table.first_rows) == 1 else _known_layout(table)
+        if layout.get("items") and "session" not in _USED[task]:  # an id and its items are then a user's
+            layout = {"user": layout["session"], "items": layout["items"]}
         roles = {role: column for role, column in layout.items() if role in free}
     groups = _NEEDED.get(task, (("item", "items"), ("session", "user", "items")))
     for group in groups:

@@ -1,4 +1,4 @@
-"""The `data.*` settings of rating models."""
+"""The `data.*` settings of models for users."""
 
 import math
 import re
@@ -13,18 +13,16 @@ _NUMBER = r"(-?\d+(?:\.\d+)?(?:e[+-]\d+)?)"
 
 
 @dataclass(frozen=True)
-class RatingDataConfig(CleaningConfig):
-    """Adds the rating scale, the thresholds for "liked", and how the ratings are split and thinned."""
+class UserDataConfig(CleaningConfig):
+    """Adds the rating scale, the threshold for "liked", and how users' events are split and thinned."""
 
     sparsity: float = setting(0.0, at_least=0, below=1)
     liked: str = AUTO
-    cut: str = AUTO
     scale: str = AUTO
     split: str = setting(AUTO, choices=(AUTO, "time", "user"))
 
     def __post_init__(self) -> None:
         self.rating("liked")
-        self.rating("cut")
         self.stated_scale()
 
     def rating(self, key: str) -> float | None:
@@ -48,3 +46,14 @@ class RatingDataConfig(CleaningConfig):
         if not ends or float(ends[1]) >= float(ends[2]):
             raise InputError(f"data.scale must be LOW..HIGH as in 1..5, {AUTO} or {ANY}, not {self.scale!r}.")
         return float(ends[1]), float(ends[2])
+
+
+@dataclass(frozen=True)
+class RatingDataConfig(UserDataConfig):
+    """Adds the lowest predicted rating that counts as liked."""
+
+    cut: str = AUTO
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.rating("cut")

@@ -3,13 +3,10 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from gpan.core.metrics import Metrics
+from gpan.core.metrics import ACTIVITY, Metrics
 
 Floats = NDArray[np.float64]
 Flags = NDArray[np.bool_]
-
-ACTIVITY = {"0": 0, "1_to_4": 1, "5_to_9": 5, "10_to_19": 10, "20_up": 20}
-"""Groups of users, each with the fewest training ratings that a user in it has."""
 
 
 def rating_metrics(predicted: Floats, actual: Floats, liked: Flags, cut: float) -> Metrics:

@@ -11,6 +11,7 @@ from torch.nn import functional as F
 
 from gpan.core.config import RunConfig
 from gpan.core.dataset import UNKNOWN, Queries
+from gpan.core.histories import Histories
 from gpan.core.model import Model, Scorer
 from gpan.core.ranking import chunk_rows
 from gpan.core.scores import Scores, Shortlist
@@ -84,6 +85,11 @@ class RatingModel(Model[Ratings]):
         self.cut.fill_(_default_cut(train) if self.given_cut is None else self.given_cut)
         self.rated_start[1:] = train.user.bincount(minlength=self.users).cumsum(0)
         self.rated_items.copy_(train.item)
+
+    @property
+    def histories(self) -> Histories | None:
+        """For a model whose scorer takes histories and not users' numbers: those of the training users."""
+        return None
 
     def standardize(self, rating: Tensor) -> Tensor:
         """Ratings as standard deviations from the mean, so that one set of settings suits every scale."""

@@ -26,7 +26,9 @@ class Ratings(Split):
     day: Tensor
     """Days since 1970 (UTC), or all 0 where the data has no times."""
     origin: Tensor | None = None
-    """[ratings, 2], outside training: each one's place and user in the source, whatever the vocabulary."""
+    """[ratings, 3], outside training: each one's place, user and item in the source, whatever the vocabulary."""
+    position: Tensor | None = None
+    """In training: each one's place in the order that the log is split in."""
 
     def __len__(self) -> int:
         return len(self.rating)
@@ -105,7 +107,9 @@ class Rows:
 
     def thinned(self, share: float) -> Self:
         """Without `share` of the ratings. What a smaller share removes, a larger one removes too."""
-        return self[np.argsort(splitmix64(self.pairs()))[round(share * len(self)) :]] if share else self
+        if not share:
+            return self
+        return self[np.sort(np.argsort(splitmix64(self.pairs()))[round(share * len(self)) :])]
 
     def vocabularies(self) -> dict[str, Vocabulary]:
         sides = {"users": (self.user_ids, self.user), "items": (self.item_ids, self.item)}
@@ -123,6 +127,12 @@ class Rows:
             order = order[((user != UNKNOWN) & (item != UNKNOWN))[order]]
         day = np.zeros(len(self)) if self.time is None else self.time // DAY
         columns = user, item, self.rating.astype(np.float32), self.rating >= liked, day.astype(np.int32)
-        origin = None if only_known else torch.from_numpy(np.stack([order, self.user[order]], axis=1))
+        origin = (
+            None
+            if only_known
+            else torch.from_numpy(np.stack([order, self.user[order], self.item[order]], axis=1))
+        )
         user_of, item_of, rating, likes, days = (torch.from_numpy(column[order]) for column in columns)
-        return Ratings(user_of, item_of, rating, likes, days, origin)
+        return Ratings(
+            user_of, item_of, rating, likes, days, origin, torch.from_numpy(order) if only_known else None
+        )

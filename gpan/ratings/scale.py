@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from gpan.core.errors import InputError
 from gpan.core.event_table import EventTable, Finding, listed
-from gpan.ratings.config import ANY, RatingDataConfig
+from gpan.ratings.config import ANY, UserDataConfig
 
 Values = NDArray[np.float64]
 Counts = NDArray[np.int64]
@@ -18,9 +18,9 @@ MAX_DROPPED_SHARE = 0.25
 """The largest share of the ratings that is dropped unless the user sets data.scale."""
 
 
-def stray_ratings(table: EventTable, config: RatingDataConfig) -> Finding | None:
+def stray_ratings(table: EventTable, config: UserDataConfig) -> Finding | None:
     """The cleaning rule for ratings outside the stated or inferred scale."""
-    if config.scale.lower() == ANY:
+    if config.scale.lower() == ANY or "rating" not in table.columns:
         return None
     ratings = table.columns["rating"]
     values, counts = np.unique(ratings, return_counts=True)

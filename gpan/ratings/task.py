@@ -5,7 +5,8 @@ from functools import partial
 from typing import Any, Protocol, cast
 
 import numpy as np
-import pandas as pd
+import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -15,19 +16,25 @@ from gpan.core.dataset import UNKNOWN, Queries
 from gpan.core.distributed_context import DistributedContext
 from gpan.core.errors import InputError, TrainingError
 from gpan.core.event_table import CleaningSummary, EventTable
-from gpan.core.ids import as_ids
+from gpan.core.histories import Histories, encode_histories, is_list
+from gpan.core.ids import as_ids, as_list
+from gpan.core.list_metrics import HeldOutEvents, best_items, evaluate_lists
 from gpan.core.intervals import PerExampleMetric
 from gpan.core.log import Log
 from gpan.core.metrics import Metrics
-from gpan.core.model import Model, RatingPredictor
-from gpan.core.task import BatchIndices, EncodedQueries, Evaluation, TableQueries, Task, Vocabularies
+from gpan.core.model import Model, RatingPredictor, Scorer
+from gpan.core.task import BatchIndices, EncodedQueries, Evaluation, Vocabularies
 from gpan.ratings.collate import RatingBatch, collate_ratings
 from gpan.ratings.config import RatingDataConfig
 from gpan.ratings.demo import generated
 from gpan.ratings.log import RatingLog
 from gpan.ratings.metrics import Flags, Floats, best_cut, by_activity, rating_metrics
-from gpan.ratings.prepare import RATING_RULES, prepare
+from gpan.ratings.prepare import prepare
 from gpan.ratings.rows import Ratings
+from gpan.ratings.users import UserTask
+
+LIST_USERS = 20_000
+"""The most users whose lists are measured."""
 
 
 class FittedRatings(RatingPredictor, Protocol):
@@ -41,19 +48,22 @@ class FittedRatings(RatingPredictor, Protocol):
     rated_start: Tensor
     rated_items: Tensor
 
+    @property
+    def histories(self) -> Histories | None: ...
 
-class RatingTask(Task[Ratings, FittedRatings]):
+    def scorer(self) -> Scorer: ...
+
+
+class RatingTask(UserTask[Ratings, FittedRatings]):
     """Rating prediction for (user, item) pairs."""
 
     name = "ratings"
     objectives = {"val/rmse": -1, "val/mae": -1, "val/auc": 1, "val/f1": 1}  # noqa: RUF012
-    headline = ("rmse", "mae", "precision", "recall", "f1", "auc")
-    baselines = ("mean", "bias")
+    headline = ("rmse", "mae", "precision", "recall", "f1", "auc", "recall_at_20", "ndcg_at_20")
+    baselines = ("mean", "bias", "pop")
     must_beat = ("mean",)
+    list_check = ("ndcg_at_20", "pop")
     margin = 0.005
-    exclude_seen = True
-    cleaning_rules = RATING_RULES
-    query_columns = "users"
 
     def demo(self) -> Log:
         return RatingLog.of("demo", generated())
@@ -68,10 +78,13 @@ class RatingTask(Task[Ratings, FittedRatings]):
     ) -> Callable[[BatchIndices], RatingBatch]:
         return partial(collate_ratings, cast(Model[Ratings], model), train)
 
+    def ranks(self, model: FittedRatings) -> bool:
+        return model.histories is not None
+
     def evaluate(self, model: FittedRatings, split: Ratings, context: DistributedContext) -> Evaluation:
-        """Every worker scores all of `split`: once the factors exist, that is cheaper than exchanging it."""
+        """Every worker predicts all of `split`: once the factors exist, that is cheaper than exchanging it."""
         assert split.origin is not None
-        place, user = split.origin.cpu().numpy().T
+        place, user, item = split.origin.cpu().numpy().T
         order, unknown = place.argsort(), (split.item == UNKNOWN).double().mean().item()
         predicted, liked = _predictions(model, split)
         errors, predicted_liked = (predicted - split.rating.cpu().numpy()) ** 2, predicted >= model.cut.item()
@@ -81,7 +94,21 @@ class RatingTask(Task[Ratings, FittedRatings]):
             per_example["f1"] = PerExampleMetric(
                 f1_numerator[order], user[order], unknown, counts=f1_denominator[order]
             )
-        return Evaluation(_metrics(model, split, predicted, liked), per_example)
+        numbers, users = split.item.cpu().numpy(), split.user.cpu()[order]
+        item = np.where(numbers == UNKNOWN, UNKNOWN - item, numbers)
+        events = HeldOutEvents(
+            *(column[order] for column in (user, item, liked, _rating_counts(model, split)))
+        )
+
+        def lists_of(chosen: Tensor) -> NDArray[np.int64]:
+            queries = _queries(model, users[chosen].to(model.cut.device))
+            return best_items(model.scorer(), queries, partial(self.seen_items, model), context)
+
+        lists = evaluate_lists(events, lists_of, model.sizes["items"], LIST_USERS)
+        del lists.metrics["unknown_targets"]
+        return Evaluation(
+            _metrics(model, split, predicted, liked) | lists.metrics, per_example | lists.per_example
+        )
 
     def validate(self, model: FittedRatings, split: Ratings, context: DistributedContext) -> Metrics:
         predicted, liked = _predictions(model, split)
@@ -100,29 +127,26 @@ class RatingTask(Task[Ratings, FittedRatings]):
     def encode_queries(
         self, model: FittedRatings, vocabularies: Vocabularies, queries: Iterable[Any], *, in_full: bool
     ) -> EncodedQueries:
+        if (stored := model.histories) is not None:
+            histories = encode_histories(queries, vocabularies, stored)
+            return EncodedQueries(
+                histories, np.zeros(0, object), (histories.lengths == 0).numpy(), histories.user
+            )
+        if any(map(is_list, queries := as_list(queries, "queries"))):
+            raise InputError(
+                "This model takes one user for each query, and no list of items. For many users on the "
+                "command line, give --input and --output."
+            )
         users = vocabularies["users"].encode(as_ids(queries, "queries"))
-        known = users != UNKNOWN
-        return EncodedQueries(Queries.of(users[known], known), np.zeros(0, object), ~known)
+        return EncodedQueries(_queries(model, torch.from_numpy(users)), np.zeros(0, object), users == UNKNOWN)
 
     def seen_items(self, model: FittedRatings, queries: Queries) -> tuple[Tensor, Tensor]:
+        if isinstance(queries, Histories):
+            return queries.entries()[:2]
         query, user, _ = queries.entries()
         rated = Queries(model.rated_items, model.rated_start[user], model.rated_start[user + 1])
         which, item, _ = rated.entries()
         return query[which], item
-
-    def parse_query(self, vocabularies: Vocabularies, words: Sequence[str]) -> str:
-        if len(words) > 1:
-            raise InputError(
-                f"This model takes one user, not {len(words)}. For many, give --input and --output."
-            )
-        return words[0]
-
-    def queries_in(self, table: EventTable, config: RatingDataConfig) -> TableQueries:
-        users = pd.Index(table.owner_texts(pd.unique(table.owners)), dtype="str", name="user")
-        return TableQueries(users, lambda rows: users[rows].tolist())
-
-    def example_queries(self, vocabularies: Vocabularies, count: int) -> list[Any]:
-        return list(vocabularies["users"].ids[:count])
 
 
 RATINGS = RatingTask()
@@ -138,6 +162,20 @@ def _predictions(model: FittedRatings, split: Ratings) -> tuple[Floats, Flags]:
 
 def _metrics(model: FittedRatings, split: Ratings, predicted: Floats, liked: Flags) -> Metrics:
     columns = predicted, split.rating.double().cpu().numpy(), liked, model.cut.item()
-    counts = F.pad(model.rated_start.diff().cpu(), (0, 1))[split.user.cpu()]  # UNKNOWN reads the padding
     metrics = rating_metrics(*columns)
-    return metrics | {"loss": metrics["rmse"] ** 2} | by_activity(*columns, counts.numpy())
+    return metrics | {"loss": metrics["rmse"] ** 2} | by_activity(*columns, _rating_counts(model, split))
+
+
+def _rating_counts(model: FittedRatings, split: Ratings) -> NDArray[np.int64]:
+    """For each example, how many training ratings its user has."""
+    return F.pad(model.rated_start.diff().cpu(), (0, 1))[
+        split.user.cpu()
+    ].numpy()  # UNKNOWN reads the padding
+
+
+def _queries(model: FittedRatings, users: Tensor) -> Queries:
+    """What the model's scorer takes for these users: their histories, or else their numbers."""
+    if (stored := model.histories) is not None:
+        return stored.of_users(users)
+    place = torch.arange(len(users), device=users.device)
+    return Queries(users, place, place + (users != UNKNOWN))

@@ -95,7 +95,7 @@ def _read(folder: Path, text: bytes) -> Contents:
             )
         paths = {role: _verified(folder, entry) for role, entry in manifest["files"].items()}
         config = configure(manifest["config"]["model"], manifest["config"], format=manifest["gpan_format"])
-        model = build_model(model_class(config.name), config, manifest["sizes"])
+        model = build_model(model_class(config.qualified_name), config, manifest["sizes"])
         model.load_state_dict(load_file(paths["weights"]))
         ids = json.loads(paths["vocabulary"].read_bytes())
         trained_on = {"format": manifest["gpan_format"], **manifest["trained_on"]}

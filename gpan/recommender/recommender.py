@@ -78,7 +78,7 @@ class Recommender:
         if not isinstance(k, int | np.integer) or k < 1:
             raise InputError(f"k must be a whole number of at least 1, not {k!r}.")
         task = self.model.task
-        exclude_seen = task.exclude_seen if exclude_seen is None else exclude_seen
+        exclude_seen = self.model.exclude_seen if exclude_seen is None else exclude_seen
         encoded = task.encode_queries(self.model, self.vocabularies, queries, in_full=exclude_seen)
         numbered, unknown = encoded.queries, encoded.unknown_items
         items, excluded = self.vocabularies["items"], self._excluded(allow, exclude, unknown)

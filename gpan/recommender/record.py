@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -11,6 +11,9 @@ from torch import Tensor
 
 from gpan.core.intervals import PerExampleMetric
 from gpan.core.learned import LearnedEvents
+from gpan.core.task import GateScores
+
+LISTS = "lists."
 
 
 @dataclass(frozen=True)
@@ -20,16 +23,16 @@ class TrainingRecord:
     learned: LearnedEvents
     baselines: Mapping[str, Mapping[str, Tensor]] = field(default_factory=dict)
     """By name, the weights of baselines that know what the model knows; less those that it has itself."""
-    holdout: tuple[NDArray[np.int64], PerExampleMetric] | None = None
+    holdout: tuple[NDArray[np.int64], GateScores] | None = None
     """For a retrained model: its holdout's events, and how it did on them before it learned them."""
 
     def tensors(self) -> dict[str, Tensor]:
         own = self.learned
         arrays = {"keys": own.keys.view(np.int64), "extent": np.array([own.until, own.timed, own.horizon])}
         if self.holdout:
-            events, scored = self.holdout
-            arrays |= {"events": events, "values": scored.values, "units": scored.units}
-            arrays["scalars"] = np.array([scored.unknown_items, scored.power])
+            events, scores = self.holdout
+            arrays |= {"events": events, **_as_arrays(scores.objective, "")}
+            arrays |= _as_arrays(scores.lists, LISTS) if scores.lists else {}
         baselines = {f"{name}:{key}": t for name, state in self.baselines.items() for key, t in state.items()}
         return {name: torch.tensor(array) for name, array in arrays.items()} | baselines
 
@@ -43,7 +46,19 @@ class TrainingRecord:
             baselines.setdefault(name, {})[key] = tensors[f"{name}:{key}"]
         if "events" not in tensors:
             return cls(learned, baselines)
-        scored = PerExampleMetric(
-            tensors["values"].numpy(), tensors["units"].numpy(), *tensors["scalars"].tolist()
+        lists = _from_arrays(tensors, LISTS) if f"{LISTS}values" in tensors else None
+        return cls(
+            learned, baselines, (tensors["events"].numpy(), GateScores(_from_arrays(tensors, ""), lists))
         )
-        return cls(learned, baselines, (tensors["events"].numpy(), scored))
+
+
+def _as_arrays(metric: PerExampleMetric, prefix: str) -> dict[str, NDArray[Any]]:
+    scalars = np.array([metric.unknown_items, metric.power])
+    arrays = {"values": metric.values, "units": metric.units, "scalars": scalars, "counts": metric.counts}
+    return {prefix + name: array for name, array in arrays.items() if array is not None}
+
+
+def _from_arrays(tensors: Mapping[str, Tensor], prefix: str) -> PerExampleMetric:
+    values, units, scalars = (tensors[prefix + name].numpy() for name in ("values", "units", "scalars"))
+    counts = tensors[f"{prefix}counts"].numpy() if f"{prefix}counts" in tensors else None
+    return PerExampleMetric(values, units, float(scalars[0]), float(scalars[1]), counts)

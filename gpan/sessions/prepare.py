@@ -18,6 +18,7 @@ from gpan.sessions.data import Sessions
 from gpan.sessions.log import SINGLE, SessionLog, digest_of
 
 Integers = NDArray[np.int64]
+HISTORIES = "To learn from each user's whole history, add --task topn"
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,10 @@ def prepare(tables: Sequence[EventTable], config: SessionDataConfig, summary: Cl
             remedy = (
                 "Check the session column (--columns)" if role == "session" else "Raise data.idle_minutes"
             )
-            raise InputError(f"Dropping one-click sessions leaves nothing of {table.name}. {remedy}.")
+            raise InputError(
+                f"Dropping one-click sessions leaves nothing of {table.name}. {remedy}."
+                + f" {HISTORIES}." * (role == "user")
+            )
     times = [split.timestamps if split.timed else None for split in splits]
     if len(splits) == 1:
         ends = None if times[0] is None else times[0][np.cumsum(splits[0].lengths) - 1]
@@ -95,12 +99,19 @@ def prepare(tables: Sequence[EventTable], config: SessionDataConfig, summary: Cl
         if times[0] is not None and times[1] is not None and times[1].max() <= times[0].max():
             note += "; they end no later than the training data, so the result may be too good"
     count = sum(len(own.sessions) for own in found)
+    singles = count - len(past) - len(later)
+    mostly_singles = roles[0] == "user" and 2 * singles > sum(len(own.sessions.clicks) for own in found)
     return SessionLog(
         tables[0].name,
         past,
         later.capped(config.max_share),
-        {**summary.notes, "sessions": f"{count:,}, {found[0].note}", "test": note},
-        {**summary.dropped, SINGLE: count - len(past) - len(later)},
+        {**summary.notes, "sessions": f"{count:,}, {found[0].note}", "test": note}
+        | (
+            {"hint": f"most events are one-click sessions, and are dropped. {HISTORIES}"}
+            if mostly_singles
+            else {}
+        ),
+        {**summary.dropped, SINGLE: singles},
         digest.result(),
         raw=True,
         max_share=config.max_share,

@@ -43,7 +43,11 @@ def save_mlflow_model(recommender: Recommender, folder: Path) -> None:
     """Write `recommender` to `folder` as an MLflow pyfunc model, with the code that serves it."""
     task = recommender.model.task
     outputs = {"query": "long", "rank": "long", "item": "string", "score": "double", "fallback": "boolean"}
-    params = [ParamSpec("k", "long", 20), ParamSpec("exclude_seen", "boolean", task.exclude_seen)]
+    outputs |= dict.fromkeys(recommender.recommend([]).columns.drop(list(outputs)), "double")
+    params = [
+        ParamSpec("k", "long", 20),
+        ParamSpec("exclude_seen", "boolean", recommender.model.exclude_seen),
+    ]
     params += [
         ParamSpec("allow", "string", EVERYTHING, shape=(-1,)),
         ParamSpec("exclude", "string", [], shape=(-1,)),

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from gpan.catalog.models import configure, model_class
+from gpan.catalog.models import configure, in_task, model_class
 from gpan.core.dataset import Dataset
 from gpan.core.metrics import Metrics
 from gpan.core.model import Model
@@ -22,7 +22,8 @@ def evaluate_splits(model: Model[Any], data: Dataset[Any], splits: Iterable[str]
 
 
 def fit_baseline(name: str, data: Dataset[Any]) -> tuple[Model[Any], Metrics]:
-    """Fit a baseline with its default settings. Returns the model and its validation metrics."""
+    """Fit a baseline of `data`'s task with its default settings. Returns it and its val metrics."""
+    name = in_task(name, data.report.task)
     model = build_model(model_class(name), configure(name), data.sizes)
     *_, last = fit(model, data)
     return model.eval(), last.history.best.metrics

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from gpan.catalog.data import Data
-from gpan.catalog.models import model_class
+from gpan.catalog.models import in_task, model_class
 from gpan.core.config import RunConfig
 from gpan.core.dataset import Split
 from gpan.core.errors import InputError
@@ -129,7 +129,8 @@ def _evaluate_on_default_split(
 
 def _stored_baseline(name: str, model: Model[Any], stored_weights: Mapping[str, Tensor]) -> Model[Any] | None:
     """Rebuild a baseline from its stored weights and those it shares with `model`; None if any is missing."""
-    baseline = build_model(baseline_class := model_class(name), baseline_class.defaults, model.sizes)
+    baseline_class = model_class(in_task(name, model.task.name))
+    baseline = build_model(baseline_class, baseline_class.defaults, model.sizes)
     weights = model.state_dict() | dict(stored_weights)
     if not baseline.state_dict().keys() <= weights.keys():
         return None

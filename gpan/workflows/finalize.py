@@ -96,13 +96,15 @@ def finalize(
         "metrics": val_metrics | test_metrics,
         "baselines": baseline_metrics,
     }
-    objective, weights = trained.task.metric.removeprefix("val/"), saved.state_dict()
+    weights = saved.state_dict()
     baseline_weights = {
         name: {k: t for k, t in baseline.state_dict().items() if k not in weights or not t.equal(weights[k])}
         for name, baseline in refitted.items()
     }
     record = TrainingRecord(
-        learned, baseline_weights, (holdout.positions, evaluation.per_example[objective]) if holdout else None
+        learned,
+        baseline_weights,
+        (holdout.positions, trained.task.gate_scores(evaluation)) if holdout else None,
     )
     return FinalModel(
         Recommender(saved, vocabularies, trained_on, record), test_metrics, baseline_metrics, note, summary

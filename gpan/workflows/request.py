@@ -5,13 +5,13 @@ import re
 import secrets
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import pandas as pd
 
-from gpan.catalog.data import Data
+from gpan.catalog.data import Data, model_for
 from gpan.catalog.models import configure, model_class, short_name
 from gpan.core.config import RunConfig
 from gpan.core.errors import InputError, unknown
@@ -45,6 +45,8 @@ class Request:
     name: str | None = None
     out: str | Path | None = None
     storage: str | Path | None = None
+    task_name: str | None = None
+    """The flag --task."""
     base: RunConfig | None = None
     """A resolved config that replaces the settings above. A retraining passes it."""
     prepared: DataSource | None = None
@@ -78,8 +80,16 @@ class Request:
         """What the user has set: the config file, then the overrides and the seed."""
         return self.file_settings() | self.explicit_settings()
 
+    def in_its_task(self, default: str | None = None) -> Self:
+        """With the model's qualified name: by --task, a config file's task, the `default`, or the data."""
+        task = self.task_name or self.settings().get("task") or default
+        return replace(self, model=model_for(self.model, self.data, self.columns, task))
+
     def run_config(self) -> RunConfig:
-        return self.base or configure(self.model, self.settings(), self.preset, self.format)
+        settings = self.settings()
+        if (task := settings.pop("task", self.task.name)) != self.task.name:
+            raise InputError(f"These settings are for the task {task!r}, not {self.task.name!r}.")
+        return self.base or configure(self.model, settings, self.preset, self.format)
 
     def objective(self) -> str:
         """The validation metric that selects the best epoch or trial, in its canonical spelling."""

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from gpan.catalog.models import model_class
+from gpan.catalog.models import task_of
 from gpan.core.config import Value
 from gpan.core.metrics import Metrics, metric_label
 
@@ -33,7 +33,7 @@ class Result:
     """How the saved model was brought up to the end of the log, if it was."""
 
     def __repr__(self) -> str:
-        headline = model_class(str(self.config["model"])).task.headline[:2]
+        headline = task_of(self.config).headline[:2]
         keys = [
             key
             for split in ("test", "val")

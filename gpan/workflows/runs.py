@@ -9,7 +9,7 @@ from dataclasses import replace
 import yaml
 from filelock import FileLock, Timeout
 
-from gpan.catalog.models import configure
+from gpan.catalog.models import configure, in_task
 from gpan.catalog.names import MODELS
 from gpan.core.config import RunConfig, Value
 from gpan.core.dataset import DataReport
@@ -106,7 +106,7 @@ def describe_changes(run: Run, settings: Mapping[str, Value], format: int) -> st
     """Describe up to five `settings` that differ from those of `run`, which was started in `format`."""
     stored = run.snapshot.data.params
     if any(stored.get("model") in models for models in MODELS.values()):
-        added = configure(stored["model"], format=format).flat()
+        added = configure(in_task(stored["model"], stored.get("task")), format=format).flat()
         stored = {key: str(added[key]) for key in added.keys() - without_implied(added)} | stored
     changed = [key for key, value in settings.items() if stored.get(key, str(value)) != str(value)]
     return "; ".join(f"{key} was {stored[key] or 'empty'}, not {settings[key]}" for key in changed[:5])

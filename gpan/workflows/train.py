@@ -67,7 +67,7 @@ def train(
             store, name, "train", data.report.fingerprint, digest, config.flat(), parent_run
         )
         plan = TrainingPlan(
-            model_class(config.name), config, data.without_test(), metric, resources, on_workers
+            model_class(config.qualified_name), config, data.without_test(), metric, resources, on_workers
         )
         plan.check_memory()
         if warm_start_from:

@@ -94,7 +94,8 @@ def _update_indices(trained: Model[Any], plan: TrainingPlan, update: UpdateData)
     seen[len(plan.data.train) :] = True
     count = min(int(seen.sum()), round(REPLAY_RATIO * len(update.new)))
     replayed = np.random.default_rng(plan.config.seed).choice(old[seen], count, replace=False)
-    return torch.cat([update.new, torch.from_numpy(old[~seen]), torch.from_numpy(replayed)])
+    proposed = torch.cat([update.new, torch.from_numpy(old[~seen]), torch.from_numpy(replayed)])
+    return trained.task.update_indices(trained, update.train, proposed)
 
 
 def _fine_tune(

@@ -10,6 +10,8 @@ from gpan.core.config import RunConfig, Value
 from gpan.core.errors import InputError
 from gpan.workflows.request import Request
 
+NAMES = ("model", "task")
+"""The keys of a config that say whose settings the others are."""
 VALIDATION = "data.validation"
 """A retraining sets it: only a search has a validation part."""
 
@@ -35,12 +37,12 @@ class CarriedSettings:
     @classmethod
     def inferred(cls, config: RunConfig, format: int, *, searched: bool) -> Self:
         """Infer them for a model that recorded none, as whatever differs from the defaults of `format`."""
-        changed = _changes(configure(config.name, format=format), config)
+        changed = _changes(configure(config.qualified_name, format=format), config)
         changed.pop(VALIDATION, None)
         if searched:  # its refit was given the cut that validation had chosen
             changed.pop("data.cut", None)
         tuned = {key: value for key, value in changed.items() if _is_hyperparameter(key)}
-        return cls(config.name, None, {k: v for k, v in changed.items() if k not in tuned}, tuned)
+        return cls(config.qualified_name, None, {k: v for k, v in changed.items() if k not in tuned}, tuned)
 
     def with_request(self, request: Request, *, search: bool) -> Self:
         """These settings, overridden by the request's. A new search discards the tuned ones."""
@@ -49,12 +51,13 @@ class CarriedSettings:
             request.file_settings(),
             request.explicit_settings(),
         )
-        name = configure(request.model).name
+        name = configure(request.model).qualified_name
         preset = request.preset or (self.preset if name == self.model else None)
-        start = configure(name, {"model": request.settings().get("model", name)}, preset)
-        requested = {
-            key: start.parse(key, value) for key, value in request.settings().items() if key != "model"
-        }
+        given = request.settings()
+        start = configure(name, preset=preset).override(
+            {key: given.pop(key) for key in NAMES if key in given}
+        )
+        requested = {key: start.parse(key, value) for key, value in given.items()}
         if requested.pop(VALIDATION, 0) and VALIDATION in explicit and not search:
             raise InputError(
                 f"Retraining learns from all but the holdout. {VALIDATION} is for a search (--trials)."

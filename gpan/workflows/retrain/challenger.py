@@ -6,7 +6,9 @@ from typing import Any
 import gpan.workflows.retrain.gate as gate
 from gpan.core.config import RunConfig
 from gpan.core.dataset import Dataset
+from gpan.core.model import Model
 from gpan.core.progress import Progress
+from gpan.core.task import GateScores
 from gpan.serving.loading import load_recommender
 from gpan.tracking.models import MODEL
 from gpan.tracking.registry import CHOICES, DECIDED_BY, INPUT, PASSED, REASON, REPLACES, Registry
@@ -55,21 +57,7 @@ class ChallengerEvaluation:
         # Judge it on the scores stored with it, which also proves that the saved model loads.
         challenger = load_recommender(address, wait_for_store=True)
         assert challenger.record and challenger.record.holdout
-        task, scores, champion_scores = (
-            challenger.model.task,
-            challenger.record.holdout[1],
-            self.comparison.champion_scores,
-        )
-        verdict = gate.judge(
-            task,
-            scores,
-            {
-                name: fit_baseline(name, self.data)[0].evaluate_per_example(self.data.test)
-                for name in task.must_beat
-            },
-            champion_scores and replace(champion_scores, units=scores.units),
-            task.margin if self.policy.margin is None else self.policy.margin,
-        )
+        verdict = self._judge(challenger.model, challenger.record.holdout[1])
         self.run.log(tags={MODEL: address})
         self.run.store.flush()
         settings, passed = (
@@ -100,6 +88,26 @@ class ChallengerEvaluation:
             Champion.of(self.registry),
         )
 
+    def _judge(self, model: Model[Any], scores: GateScores) -> Verdict:
+        task, champion, units = model.task, self.comparison.champion_scores, scores.objective.units
+
+        def baseline(name: str) -> GateScores:
+            return task.gate_scores(fit_baseline(name, self.data)[0].evaluate(self.data.test))
+
+        verdict = gate.judge(
+            task,
+            scores.objective,
+            {name: baseline(name).objective for name in task.must_beat},
+            champion and replace(champion.objective, units=units),
+            task.margin if self.policy.margin is None else self.policy.margin,
+        )
+        if not (task.list_check and scores.lists):
+            return verdict
+        metric, rival = task.list_check
+        lists = {rival: baseline(rival).lists, "champion": champion and champion.lists}
+        references = {name: replace(found, units=units) for name, found in lists.items() if found}
+        return gate.check_lists(verdict, metric, scores.lists, references, ranks=task.ranks(model))
+
     def _train(self, request: Request, search: SearchOptions | None, progress: Progress) -> Result:
         if search:
             from gpan.workflows.tune.workflow import tune  # only a search needs Ray Tune
@@ -107,5 +115,5 @@ class ChallengerEvaluation:
             return tune(request, search, progress, self.run)
         warm = self.policy.window is not None if self.policy.warm is None else self.policy.warm
         initial = self.comparison.warm_start_from if warm else None
-        same_model = initial and initial.model.config.name == request.run_config().name
+        same_model = initial and initial.model.config.qualified_name == request.model
         return train(request, progress, self.run, initial if same_model else None)

@@ -1,14 +1,14 @@
 """Chooses the holdout on which a challenger is judged, and scores the champion on it."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
 import gpan.workflows.retrain.gate as gate
 from gpan.core.errors import InputError
 from gpan.core.holdout import Holdout, hold_out
-from gpan.core.intervals import PerExampleMetric
 from gpan.core.log import Log
+from gpan.core.task import GateScores
 from gpan.recommender import Recommender
 from gpan.workflows.retrain.champion import Champion
 from gpan.workflows.retrain.policy import RetrainPolicy, Verdict
@@ -19,7 +19,7 @@ class Comparison:
     """A retraining's holdout, and the champion's per-example scores on it."""
 
     holdout: Holdout
-    champion_scores: PerExampleMetric | None = None
+    champion_scores: GateScores | None = None
     """None where there is no champion that can be measured on this data."""
     warm_start_from: Recommender | None = None
     """The champion's model, if a challenger may start from it: it must not have seen the holdout."""
@@ -51,16 +51,14 @@ def compare(log: Log, champion: Champion | None, policy: RetrainPolicy) -> Compa
         positions, stored_scores = saved.record.holdout
         unseen[positions] = True
         holdout = hold_out(log, unseen, count, window)
-        selected = np.isin(positions, holdout.positions)
-        scores = replace(
-            stored_scores, values=stored_scores.values[selected], units=stored_scores.units[selected]
-        )
+        scores = stored_scores.select(np.isin(positions, holdout.positions))
         return Comparison(holdout, scores, refusal=gate.check_holdout_size(holdout.units))
     holdout = hold_out(log, unseen, count, window)
     if not holdout.units:
         return Comparison(holdout, refusal=gate.check_holdout_size(0))
-    scores = saved.model.evaluate_per_example(
-        holdout.log.test_examples(saved.model.config, saved.vocabularies)
+    examples = holdout.log.test_examples(saved.model.config, saved.vocabularies)
+    scores = saved.model.task.gate_scores(saved.model.evaluate(examples))
+    shift_refusal = (
+        None if policy.accept_change else gate.check_data_shift(holdout, saved.trained_on, scores.objective)
     )
-    shift_refusal = None if policy.accept_change else gate.check_data_shift(holdout, saved.trained_on, scores)
     return Comparison(holdout, scores, saved, shift_refusal or gate.check_holdout_size(holdout.units))

@@ -8,7 +8,7 @@ from gpan.core.event_table import format_time
 from gpan.core.holdout import Holdout
 from gpan.core.intervals import MIN_UNITS, Gain, PerExampleMetric, paired_gain
 from gpan.core.learned import EventKeys, LearnedEvents
-from gpan.core.metrics import metric_label
+from gpan.core.metrics import Metrics, metric_label
 from gpan.core.task import Task
 from gpan.workflows.retrain.policy import DecisionCode, Verdict
 
@@ -87,15 +87,11 @@ def judge(
     """
     metric, sign = task.metric.removeprefix("val/"), task.objectives[task.metric]
     references = {**baselines, **({"champion": champion} if champion else {})}
-    gains = {name: paired_gain(challenger, reference, sign) for name, reference in references.items()}
-    evidence = {f"holdout/{metric}": challenger.metric}
-    for name, gain in gains.items():
-        evidence[f"holdout/{name}/{metric}"] = references[name].metric
-        evidence |= {f"gain/{name}": gain.value, f"gain/{name}/low": gain.low, f"gain/{name}/high": gain.high}
+    gains, evidence = _compare(metric, sign, challenger, references, "gain")
 
     def verdict(code: DecisionCode, claim: str, reference: str) -> Verdict:
-        scores = f"{metric_label(metric)} {challenger.metric:.4f} against {references[reference].metric:.4f}"
-        return Verdict(code, f"The challenger {claim}: {scores}, {_format_gain(gains[reference])}.", evidence)
+        scores = _format_scores(metric, challenger, references[reference], gains[reference])
+        return Verdict(code, f"The challenger {claim}: {scores}.", evidence)
 
     if refusal := check_holdout_size(challenger.unit_count):
         return Verdict(refusal.code, refusal.reason, evidence)
@@ -118,5 +114,47 @@ def judge(
     return verdict(DecisionCode.PROMOTED, f"{beaten}, and keeps up with the champion", "champion")
 
 
-def _format_gain(gain: Gain) -> str:
-    return f"a gain of {gain.value:+.4f} (95% interval {gain.low:+.4f} to {gain.high:+.4f})"
+def check_lists(
+    verdict: Verdict,
+    metric: str,
+    challenger: PerExampleMetric,
+    references: Mapping[str, PerExampleMetric],
+    *,
+    ranks: bool,
+) -> Verdict:
+    """`verdict` on a model's ratings, overturned if its lists are significantly worse than a reference's.
+
+    Unless the model `ranks`, it is not expected to match popularity, and that gap is only recorded.
+    """
+    gains, evidence = _compare(metric, 1, challenger, references, "list_gain")
+    evidence |= verdict.evidence
+    for name, gain in gains.items():
+        if verdict.code == DecisionCode.PROMOTED and gain.high < 0 and (ranks or name == "champion"):
+            scores = _format_scores(metric, challenger, references[name], gain)
+            whose = "the champion's" if name == "champion" else f"{name}'s"
+            reason = f"The challenger's ratings pass, but its lists are clearly worse than {whose}: {scores}."
+            return Verdict(DecisionCode.WORSE_LISTS, reason, evidence)
+    return Verdict(verdict.code, verdict.reason, evidence)
+
+
+def _compare(
+    metric: str, sign: int, challenger: PerExampleMetric, references: Mapping[str, PerExampleMetric], key: str
+) -> tuple[dict[str, Gain], Metrics]:
+    """The challenger's gain over each reference, and all figures as metrics, with the gains under `key`."""
+    gains = {name: paired_gain(challenger, reference, sign) for name, reference in references.items()}
+    evidence = {f"holdout/{metric}": challenger.metric}
+    for name, gain in gains.items():
+        evidence[f"holdout/{name}/{metric}"] = references[name].metric
+        evidence |= {
+            f"{key}/{name}": gain.value,
+            f"{key}/{name}/low": gain.low,
+            f"{key}/{name}/high": gain.high,
+        }
+    return gains, evidence
+
+
+def _format_scores(metric: str, challenger: PerExampleMetric, reference: PerExampleMetric, gain: Gain) -> str:
+    return (
+        f"{metric_label(metric)} {challenger.metric:.4f} against {reference.metric:.4f}, "
+        f"a gain of {gain.value:+.4f} (95% interval {gain.low:+.4f} to {gain.high:+.4f})"
+    )

@@ -16,7 +16,9 @@ def data_health(report: DataReport, comparison: Comparison) -> Metrics:
     cleaned = {f"log/{rule.replace(' ', '_')}": rows for rule, rows in report.cleaned.items()}
     metrics = {"log/rows": report.rows, **cleaned, "log/repeats": report.repeats}
     return metrics | (
-        {"log/unknown_items": comparison.champion_scores.unknown_items} if comparison.champion_scores else {}
+        {"log/unknown_items": comparison.champion_scores.objective.unknown_items}
+        if comparison.champion_scores
+        else {}
     )
 
 

@@ -54,6 +54,7 @@ class DecisionCode(StrEnum):
     TOO_FEW_EVENTS = auto()
     BELOW_BASELINE = auto()
     WORSE_THAN_CHAMPION = auto()
+    WORSE_LISTS = auto()
     HELD = auto()
     OVERLAPPED = auto()
 

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import asdict, replace
 
 from gpan.catalog.data import infer_task
-from gpan.catalog.models import model_class
-from gpan.catalog.names import MAIN_MODEL
+from gpan.catalog.models import model_class, short_name
+from gpan.catalog.names import MAIN_MODEL, tasks_of
 from gpan.core.config import RunConfig
 from gpan.core.errors import InputError
 from gpan.core.progress import Progress
@@ -67,7 +67,7 @@ def retrain(
                 evaluation = ChallengerEvaluation(
                     run, registry, champion, newest, comparison, data, policy, digest
                 )
-                request = replace(request, model=config.name, prepared=source)
+                request = replace(request, model=config.qualified_name, prepared=source)
                 verdict, number, champion = evaluation.decide(request, settings, config, search, progress)
                 monitoring["holdout/examples"] = len(holdout.positions)
             decision = Decision(
@@ -90,11 +90,15 @@ def _resolve_settings(
 ) -> tuple[CarriedSettings, RunConfig]:
     """The champion's settings with the request's on top, and their config. Only a search has validation."""
     inherited = champion and champion.settings
+    task = model_class(inherited.model).task.name if inherited else None
     model = request.model or (
-        inherited.model if inherited else MAIN_MODEL[infer_task(request.data, request.columns)]
+        inherited.model
+        if inherited
+        else MAIN_MODEL[infer_task(request.data, request.columns, request.task_name)]
     )
-    if inherited and (task := model_class(inherited.model).task) is not model_class(model).task:
-        raise InputError(f"The champion is a model for {task.name}, and {model} is not.")
+    model = replace(request, model=model).in_its_task(task if task in tasks_of(model) else None).model
+    if task and model_class(model).task.name != task:
+        raise InputError(f"The champion is a model for {task}, and {short_name(model)} is not.")
     settings = (inherited or CarriedSettings(model)).with_request(
         replace(request, model=model), search=bool(search)
     )

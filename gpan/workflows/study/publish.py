@@ -68,10 +68,12 @@ def _missing_baselines(
 ) -> dict[str, Metrics]:
     """Evaluate the baselines that are not among the runs, so that every report shows them."""
     names, ran = model_class(design.model).task.baselines, {run.variant.label for run in runs}
-    variants = [v for v in design.as_listed if v.model in names] or [Variant(name, name) for name in names]
+    variants = [v for v in design.as_listed if v.model_name in names] or [
+        Variant(name, name) for name in names
+    ]
     return {
         variant.label: evaluate_baseline(
-            variant.model, source.split(runs[0].config.override(variant.overrides))
+            variant.model_name, source.split(runs[0].config.override(variant.overrides))
         )
         for variant in variants
         if variant.label not in ran

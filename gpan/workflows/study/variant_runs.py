@@ -90,7 +90,10 @@ class VariantRuns:
         self.children.begin(run.name, self.tags | tags, params, self._source.split(config).report)
         self._show_progress()
         return TrialSpec(
-            run.checkpoint, model_class(config.name), config, list(self._data_configs).index(config.data)
+            run.checkpoint,
+            model_class(config.qualified_name),
+            config,
+            list(self._data_configs).index(config.data),
         )
 
     def on_epoch(self, spec: TrialSpec, report: EpochReport) -> bool:
@@ -119,7 +122,7 @@ class VariantRuns:
         saved = {"history": asdict(history), "tested": metrics, "outcomes": outcomes}
         child.log_text(RESULT, json.dumps(saved, default=np.ndarray.tolist, separators=(",", ":")))
         self.children.end(run.name, "finished", on_stored=self.storage.child(run.checkpoint).try_clear)
-        objective = model_class(run.config.name).task.metric.removeprefix("val/")
+        objective = model_class(run.config.qualified_name).task.metric.removeprefix("val/")
         self._progress.message(f"{run.name}: test/{metric_label(objective)} {metrics[objective]:.4f}")
 
     def _show_progress(self) -> None:
@@ -144,7 +147,7 @@ class VariantRuns:
                     f"{changes}. Choose another --name."
                 )
             settings = {k: v for k, v in params.items() if k not in ("variant", self.study.axis)}
-            config = configure(params["model"], settings, format=format_of(parent))
+            config = configure(variant.model, settings, format=format_of(parent))
             self.finished[tags[CHILD]] = _stored_result(variant, config, run.read_json(RESULT))
         if same_config or run.outcome == "finished":
             self.children.attach(tags[CHILD], run)

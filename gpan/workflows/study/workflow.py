@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
 
-from gpan.catalog.data import Data, infer_task
+from gpan.catalog.data import Data, infer_task, task_for
 from gpan.catalog.models import model_class
+from gpan.catalog.names import TASKS
 from gpan.catalog.plugins import is_import_path
 from gpan.core.errors import InputError, TrainingError, unknown
 from gpan.core.metrics import Metrics
@@ -21,6 +22,7 @@ from gpan.experiments.designs import STUDIES, Study, Variant
 from gpan.experiments.report import FILES, PAGE, check_report_folder
 from gpan.experiments.summary import Row
 from gpan.tracking.provenance import provenance
+from gpan.workflows.data_source import DataSource
 from gpan.workflows.outputs import Output
 from gpan.workflows.request import Request
 from gpan.workflows.runs import (
@@ -96,7 +98,11 @@ def select_study(
     if not named:
         raise unknown("study", name, dict.fromkeys(study.name for study in STUDIES))
     task = task or (model_class(models[0]).task.name if models else None)
-    task = infer_task(data, columns, task) if task or len(named) > 1 else next(iter(named))
+    task = (
+        infer_task(data, columns, task)
+        if task or len(named) == len(TASKS)
+        else task_for([*named], data, columns)
+    )
     if task not in named:
         others = ", ".join(study.name for study in STUDIES if study.task == task)
         raise InputError(f"{name} is not a study of {task}. Those are: {others}.")
@@ -125,6 +131,8 @@ def study(design: Study, request: Request, scope: StudyScope, progress: Progress
             len(source.split(child.config).train), child.config.train.batch_size, request.resources.workers
         )
     data = source.split(config)
+    if scope.only is None:
+        selected = _without_refusals(selected, source, progress)
     if not data.test:
         raise InputError(f"{data.report.source} has no test part. Raise data.test, or give --test FILE.")
     progress.data(data.report)
@@ -144,6 +152,20 @@ def study(design: Study, request: Request, scope: StudyScope, progress: Progress
     return StudyResult(
         parent.id, name, rows, baseline_metrics, f"{folder}/{PAGE}", time.monotonic() - started, design
     )
+
+
+def _without_refusals(runs: list[VariantRun], source: DataSource, progress: Progress) -> list[VariantRun]:
+    """Without the runs of models that cannot hold this data, each of which gets a message."""
+    kept, reasons = [], {}
+    for run in runs:
+        try:
+            model_class(run.variant.model).check_sizes(source.split(run.config).sizes)
+            kept.append(run)
+        except InputError as error:
+            reasons[run.variant.name] = error
+    for name, reason in reasons.items():
+        progress.message(f"Leaving out {name}: {reason}")
+    return kept
 
 
 def _run_variants(runs: VariantRuns, request: Request, scope: StudyScope, progress: Progress) -> None:

@@ -16,10 +16,11 @@ from gpan.workflows.settings_files import read_yaml
 def default_space_text(model: str) -> str:
     """A model's default space as YAML: its file in search_spaces/, else its class's `search_space`."""
     for folder in () if is_import_path(model) else (PACKAGE, PACKAGE.parent):  # in a wheel, in a checkout
-        if (path := folder / "search_spaces" / f"{configure(model).name}.yaml").is_file():
+        if (path := folder / "search_spaces" / f"{configure(model).qualified_name}.yaml").is_file():
             return path.read_text()
     if not (space := model_class(model).search_space):
-        raise InputError(f"{model} has nothing to tune. Run `gpan train {model}`, or give --space FILE.")
+        name = configure(model).name
+        raise InputError(f"{name} has nothing to tune. Run `gpan train {name}`, or give --space FILE.")
     return yaml.safe_dump(
         {key: dict(entry) for key, entry in space.items()}, default_flow_style=None, sort_keys=False
     )

@@ -19,7 +19,7 @@ _SYNTAX_HINT = "Write {low: A, high: B}, with log: true or step: S if you like, 
 def read_space(given: Location | Mapping[str, Any] | None, config: RunConfig) -> Space:
     """Optuna's distributions for a file, a dict, or with None the model's default space."""
     space, path = {}, given if isinstance(given, str | Path) else f"of {config.name}"
-    for key, entry in space_entries(given, config.name).items():
+    for key, entry in space_entries(given, config.qualified_name).items():
         try:
             space[key] = _distribution(
                 str(key), {"choices": entry} if isinstance(entry, list) else entry, config

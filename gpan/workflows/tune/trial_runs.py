@@ -68,7 +68,9 @@ class TrialRuns:
         self.children.begin(trial.name, self._tags | tags, base.flat() | trial.params, self._report)
         self._show_progress()
         try:
-            return TrialSpec(trial.name, model_class(base.name), base.override(trial.params))
+            model = model_class(base.qualified_name)
+            cheaper = {key: value for key, value in model.trial_overrides.items() if key in base.flat()}
+            return TrialSpec(trial.name, model, base.override(trial.params | cheaper))
         except InputError as error:  # values that are valid alone, but not together
             self._end(trial, "failed", str(error))
             return self.next_trial()

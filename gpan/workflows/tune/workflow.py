@@ -142,7 +142,7 @@ def _refit(
     """Train the winner on training and validation together."""
     assert winner.history
     best, trials, parent = winner.history.best, runs.trials, runs.parent
-    winner_class = model_class(trials.base.name)
+    winner_class = model_class(trials.base.qualified_name)
     from_validation, tolerance = winner_class.task.refit_overrides(best.metrics), winner_class.task.margin / 2
     epochs = trials.epochs_to_refit(winner, tolerance) if format_of(parent) > 2 else best.number
     config = trials.base.override(

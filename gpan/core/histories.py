@@ -1,0 +1,75 @@
+"""Users as queries: each is a history of items, looked up by id or given by the caller."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from itertools import chain
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpan.core.dataset import UNKNOWN, Queries
+from gpan.core.ids import as_ids, as_list
+from gpan.core.task import Vocabularies
+
+_EACH_QUERY = "Each query, as in ['user', ['item a', 'item b']],"
+
+
+@dataclass(frozen=True)
+class Histories(Queries):
+    """Each query's items, oldest first. All of them are in the catalogue."""
+
+    liked: Tensor
+    """Beside `values`: false for an item that the user rated low."""
+    user: Tensor
+    """[queries]: the user's number, or UNKNOWN."""
+
+    def __getitem__(self, index: slice | Tensor) -> Self:
+        return replace(self, start=self.start[index], end=self.end[index], user=self.user[index])
+
+    def last(self, count: int) -> Self:
+        return replace(self, start=torch.maximum(self.start, self.end - count))
+
+    def events(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """`entries`, and for each whether it is liked."""
+        query, item, back = self.entries()
+        return query, item, back, self.liked[self.end[query] - 1 - back]
+
+    def of_users(self, users: Tensor) -> Self:
+        """From the histories of all users in order, those of some. An UNKNOWN user's is empty."""
+        found = self[users.clamp(min=0)]
+        return replace(found, end=found.end.where(users != UNKNOWN, found.start), user=users)
+
+    def with_lists(self, lists: Queries) -> Self:
+        """With each query's list of liked items in place of its history, where that list is not empty."""
+        if not len(lists.values):
+            return self
+        _, items, _, liked = self.events()
+        listed, end = lists.lengths > 0, self.lengths.cumsum(0)
+        return type(self)(
+            torch.cat([items, lists.values]),
+            torch.where(listed, len(items) + lists.start, end - self.lengths),
+            torch.where(listed, len(items) + lists.end, end),
+            torch.cat([liked, liked.new_ones(len(lists.values))]),
+            self.user,
+        )
+
+
+def is_list(query: object) -> bool:
+    """Whether a query is a list of items, and not a user's id."""
+    return isinstance(query, Iterable) and not isinstance(query, str | bytes)
+
+
+def encode_histories(queries: Iterable[Any], vocabularies: Vocabularies, stored: Histories) -> Histories:
+    """The history of each query, which is a user's id or a list of items. Unknown items are left out."""
+    given, items = as_list(queries, "queries"), vocabularies["items"]
+    listed = np.array([is_list(query) for query in given], bool)
+    users = np.full(len(given), UNKNOWN)
+    users[~listed] = vocabularies["users"].encode(as_ids((q for q in given if not is_list(q)), "queries"))
+    histories = stored.of_users(torch.from_numpy(users))
+    if not listed.any():
+        return histories
+    lists = [as_ids(query, _EACH_QUERY) if is_list(query) else [] for query in given]
+    numbers = items.extend(list(chain.from_iterable(lists)))[0]
+    return histories.with_lists(Queries.of(numbers, map(len, lists)).known(len(items)))

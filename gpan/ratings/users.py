@@ -1,0 +1,30 @@
+"""What the tasks share whose queries are users."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import pandas as pd
+
+from gpan.core.dataset import S
+from gpan.core.event_table import EventTable
+from gpan.core.task import M, TableQueries, Task, Vocabularies
+from gpan.ratings.prepare import RATING_RULES
+
+
+class UserTask(Task[S, M]):
+    """A task that recommends for users, whom a query names by their id."""
+
+    exclude_seen = True
+    cleaning_rules = RATING_RULES
+    query_columns = "users"
+
+    def parse_query(self, vocabularies: Vocabularies, words: Sequence[str]) -> str | list[str]:
+        """One id is a user's. Several are the items of a new user."""
+        return list(words) if len(words) > 1 else words[0]
+
+    def queries_in(self, table: EventTable, config: Any) -> TableQueries:
+        users = pd.Index(table.owner_texts(pd.unique(table.owners)), dtype="str", name="user")
+        return TableQueries(users, lambda rows: users[rows].tolist())
+
+    def example_queries(self, vocabularies: Vocabularies, count: int) -> list[Any]:
+        return list(vocabularies["users"].ids[:count])

@@ -1,0 +1,1 @@
+"""The task `topn`: lists for users, from events with or without times and ratings."""

@@ -1,0 +1,60 @@
+"""Users' events as models see them."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from gpan.core.dataset import UNKNOWN, Split
+from gpan.core.histories import Histories
+
+TREND_SPAN = 0.1
+"""The share of a log over which an event's weight in what is popular lately falls by a factor of e."""
+
+
+@dataclass(frozen=True)
+class Interactions(Split):
+    """Events, each tensor [events]. In training they are sorted by user, and each user's oldest first.
+
+    Elsewhere they are in the source's order, a user may be UNKNOWN, and unknown items have negative numbers.
+    """
+
+    user: Tensor
+    item: Tensor
+    liked: Tensor
+    position: Tensor
+    """In the order that the log is split in, where later events are held out first."""
+    by_time: bool
+    """Whether that is the order of time."""
+    unit: Tensor | None = None
+    """Outside training: the user's number in the source, whatever the vocabulary."""
+    earlier: Histories | None = None
+    """Outside training: for each event, its user's history. None stands for the one that a model stored."""
+
+    def __len__(self) -> int:
+        return len(self.item)
+
+    def __getitem__(self, index: Tensor) -> Self:
+        """Some events of a training split."""
+        columns = {name: getattr(self, name)[index] for name in ("user", "item", "liked", "position")}
+        return replace(self, **columns)
+
+    def histories(self, users: int) -> Histories:
+        """A training split as the history of each of its `users`."""
+        edges = F.pad(self.user.bincount(minlength=users).cumsum(0), (1, 0))
+        return Histories(
+            self.item, edges[:-1], edges[1:], self.liked, torch.arange(users, device=edges.device)
+        )
+
+    def likes(self, items: int, span: float = 0.0) -> Tensor:
+        """[items]: the liked events of each. With a `span` and an order of time, recent ones weigh more."""
+        weight = self.liked.double()
+        if span and self.by_time and len(self):
+            weight = weight * ((self.position - self.position.max()) / (span * len(self))).exp()
+        return weight.new_zeros(items).index_add_(0, self.item, weight).float()
+
+    @property
+    def is_unknown(self) -> Tensor:
+        return (self.user == UNKNOWN) | (self.item < 0)

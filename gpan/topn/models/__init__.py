@@ -1,0 +1,1 @@
+"""The models of the task `topn`, and the rating models that rank with one."""

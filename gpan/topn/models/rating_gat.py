@@ -1,0 +1,45 @@
+"""The `gat` of the task `ratings`: one graph attention network predicts ratings, and another ranks."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import ClassVar, cast
+
+from gpan.core.config import RunConfig, Value
+from gpan.ratings.models.gat import GAT
+from gpan.ratings.network import NetworkConfig
+from gpan.topn.model import ListModel
+from gpan.topn.models.gat import ListGAT
+from gpan.topn.ranked_ratings import RankedRatingModel
+
+
+@dataclass(frozen=True)
+class RankingGATConfig(NetworkConfig):
+    ranking: bool = True
+
+
+class RankingGAT(RankedRatingModel, GAT):
+    """The rating GAT, with the top-N GAT as its ranker."""
+
+    defaults = replace(GAT.defaults, model=RankingGATConfig())
+    presets: ClassVar[Mapping[str, Mapping[str, Value]]] = {
+        "paper": {**GAT.presets["paper"], "model.ranking": False}
+    }
+    trial_overrides: ClassVar[Mapping[str, Value]] = {"model.ranking": False}
+
+    def ranker_config(self) -> tuple[type[ListModel], RunConfig] | None:
+        """The ranker's defaults, since what suits squared error does not suit a softmax.
+
+        It follows the seed and the update strategy, drops what is turned off, and is shortened in proportion.
+        """
+        hparams, train, ranker = (
+            cast(RankingGATConfig, self.config.model),
+            self.config.train,
+            ListGAT.defaults,
+        )
+        if not getattr(hparams, "ranking", False):  # a subclass may have its own section
+            return None
+        epochs = math.ceil(ranker.train.epochs * min(1, train.epochs / GAT.defaults.train.epochs))
+        turned_off = {key: 0 for key in ("model.dropout", "train.l2") if not self.config.flat()[key]}
+        shared = {"seed": self.config.seed, "model.update": hparams.update, "train.epochs": epochs}
+        return ListGAT, ranker.override(shared | turned_off)

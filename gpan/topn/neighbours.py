@@ -1,0 +1,114 @@
+"""Each item's strongest neighbours: a sparse table whose size is linear in the catalogue."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from scipy.sparse import csr_array
+from torch import Tensor, nn
+
+from gpan.core.histories import Histories
+from gpan.sessions.counting import Matrix, filter_entries, rows_of, top_per_row
+
+MAX_HISTORY = 256
+"""The latest events of a user that count. Pairs grow with the square of a history, so this keeps work linear."""
+CHUNK_PAIRS = 1 << 22
+REACH = 5
+"""Events further apart than this in a history do not follow one another."""
+
+
+class Neighbours(nn.Module):
+    """For each item, some other items and a weight for each, in CSR layout."""
+
+    start: Tensor
+    item: Tensor
+    weight: Tensor
+
+    def __init__(self, items: int) -> None:
+        super().__init__()
+        self.register_buffer("start", torch.zeros(items + 1, dtype=torch.long))
+        self.register_buffer("item", torch.zeros(0, dtype=torch.int32))
+        self.register_buffer("weight", torch.zeros(0))
+        self.register_load_state_dict_pre_hook(Neighbours._resize)  # type: ignore[no-untyped-call]
+
+    def fill(self, blocks: Iterable[Matrix], count: int) -> None:
+        """Keep the `count` largest entries in each row of an items-by-items matrix, given as blocks of rows."""
+        kept, first = [], 0
+        for block in blocks:
+            others = filter_entries(block, rows_of(block) + first != block.indices)
+            kept.append(filter_entries(others, top_per_row(others, count)))
+            first += block.shape[0]
+        lengths = np.concatenate([[0], *(np.diff(block.indptr) for block in kept)])
+        self.start = torch.from_numpy(lengths.cumsum()).to(self.start)
+        self.item = torch.from_numpy(np.concatenate([b.indices for b in kept], dtype=np.int32)).to(self.item)
+        self.weight = torch.from_numpy(np.concatenate([b.data for b in kept])).to(self.weight)
+
+    def expand(self, row: Tensor, item: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """For each neighbour of each [n] `item`: which of the n, its place in a [rows, items] matrix, its weight."""
+        start = self.start.index_select(0, item)
+        lengths = self.start.index_select(0, item + 1) - start
+        which = torch.repeat_interleave(lengths)
+        entry = (start + lengths - lengths.cumsum(0)).index_select(0, which)
+        entry += torch.arange(len(which), device=which.device)
+        place = (row * (len(self.start) - 1)).index_select(0, which).add_(self.item.index_select(0, entry))
+        return which, place, self.weight.index_select(0, entry)
+
+    def _resize(self, state: Mapping[str, Tensor], prefix: str, *_: Any) -> None:
+        """Resize the buffers before loading, since their size depends on the training data."""
+        for name in ("item", "weight"):
+            if prefix + name in state:
+                self.register_buffer(name, self.get_buffer(name).new_empty(state[prefix + name].shape))
+
+
+def user_item_matrix(histories: Histories, items: int, disliked: float = 1.0) -> Matrix:
+    """[histories, items]: 1 where the user has the item, or `disliked` if they never liked it."""
+    user, item, _, liked = (column.cpu().numpy() for column in histories.events())
+    shape = len(histories), items
+    matrix = csr_array((liked + np.float32(1e-9), (user, item)), shape=shape)
+    matrix.data = np.where(matrix.data >= 1, np.float32(1), np.float32(disliked))
+    return matrix
+
+
+def shared_users(
+    matrix: Matrix, user_damping: float, damping: float, shrink: float = 0.0
+) -> Iterator[Matrix]:
+    """Blocks of rows of the item similarity: the users that two items share, over a mean of their own counts.
+
+    A user counts as their number of items to the power `-user_damping`. `damping` is the neighbour's exponent
+    in the geometric mean of the two counts, to each of which `shrink` is added.
+    """
+    sizes, by_item = np.diff(matrix.indptr), matrix.T.tocsr()
+    support = np.diff(by_item.indptr).clip(min=1) + shrink
+    work = np.bincount(rows_of(by_item), sizes[by_item.indices], len(support))
+    by_item.data = by_item.data * sizes[by_item.indices] ** -float(user_damping)
+    by_item.data = (by_item.data * (support ** (damping - 1))[rows_of(by_item)]).astype(np.float32)
+    scaled = (matrix.data * (support**-damping)[matrix.indices]).astype(np.float32)
+    right = csr_array((scaled, matrix.indices, matrix.indptr), shape=matrix.shape)
+    return (by_item[first:last] @ right for first, last in _blocks(work))
+
+
+def nearby_events(histories: Histories, items: int, *, both_ways: bool) -> Iterator[Matrix]:
+    """Blocks of rows: how often an item closely follows another in a history, or with `both_ways` is near it."""
+    user, item, _ = (column.cpu().numpy() for column in histories.entries())
+    by_item, counts = item.argsort(kind="stable"), np.bincount(item, minlength=items)
+    starts, scale = np.concatenate([[0], counts.cumsum()]), (counts + 1.0) ** -0.5
+    steps = np.array([step for step in range(-REACH if both_ways else 1, REACH + 1) if step])
+    for first, last in _blocks(counts * len(steps)):
+        at = by_item[starts[first] : starts[last], None]
+        inside = (
+            (user.take(at + steps, mode="clip") == user[at]) & (at + steps >= 0) & (at + steps < len(item))
+        )
+        event, step = inside.nonzero()
+        row, column = item[at[event, 0]], item[at[event, 0] + steps[step]]
+        weight = (scale[row] * scale[column] / np.abs(steps[step])).astype(np.float32)
+        yield csr_array((weight, (row - first, column)), shape=(last - first, items))
+
+
+def _blocks(work: NDArray[Any]) -> Iterator[tuple[int, int]]:
+    """Ranges of rows, each with about CHUNK_PAIRS of the rows' `work`."""
+    total = work.cumsum()
+    edges = np.unique([0, *total.searchsorted(np.arange(CHUNK_PAIRS, total[-1], CHUNK_PAIRS)), len(work)])
+    return pairwise(edges.tolist())

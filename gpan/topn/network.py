@@ -1,0 +1,119 @@
+"""Models that pass messages over the graph of users and items, trained to restore edges that are hidden."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import cast
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from gpan.core.config import RunConfig, TrainConfig, setting
+from gpan.core.dropout import Dropout
+from gpan.core.embedding import ItemEncoder, SparseEmbedding, unit_length
+from gpan.core.histories import Histories
+from gpan.ratings.sparse import Edges
+from gpan.topn.data import Interactions
+from gpan.topn.graph import Bipartite, GraphBatch, GraphCollator
+from gpan.topn.neural import EmbeddingConfig, NeuralListModel
+from gpan.topn.partition import log_partition
+from gpan.topn.signals import Embeddings
+
+INIT_STD = 0.1
+DISLIKE_MARGIN = math.log(20)
+"""A disliked item is pushed down while the model gives it more than about a twentieth of the probability."""
+
+
+@dataclass(frozen=True)
+class GraphTrainConfig(TrainConfig):
+    """Adds the softmax's draws, and how often an epoch goes through the events."""
+
+    negatives: int = setting(1024, at_least=1)
+    passes: int = setting(6, at_least=1, at_most=1000)
+
+
+# A step reads the whole graph, so it takes a fixed share of the events, a quarter, and the cost stays linear.
+TRAINING = GraphTrainConfig(
+    epochs=4, batch_size=10**9, min_steps=24, lr=0.01, lr_decay=0.05, l2=0.1, patience=4
+)
+
+
+@dataclass(frozen=True)
+class Nodes:
+    """What message passing leaves for scoring."""
+
+    items: Tensor
+    """[items, dim]"""
+    messages: Tensor
+    """[items, dim]: what each item sends to its users."""
+    degree: Tensor
+    """[items]"""
+
+
+class GraphListModel(NeuralListModel):
+    """A graph neural network for lists. A subclass supplies `propagate` and `aggregate`."""
+
+    def __init__(self, config: RunConfig, sizes: Mapping[str, int]) -> None:
+        super().__init__(config, sizes)
+        hparams = cast(EmbeddingConfig, config.model)
+        self.scale, self.dropout = hparams.cosine, Dropout(hparams.dropout)
+        self.items = ItemEncoder(sizes["items"], hparams.dim, INIT_STD, sparse=False)
+        self.users = SparseEmbedding(sizes["users"], hparams.dim, INIT_STD, sparse=False, holds=("users",))
+        self.popularity_weight = nn.Parameter(torch.tensor(0.5))
+
+    @abstractmethod
+    def propagate(self, graph: Bipartite, users: Tensor, items: Tensor) -> Nodes:
+        """Pass messages between the [users, dim] and [items, dim] embeddings."""
+
+    @abstractmethod
+    def aggregate(self, nodes: Nodes, edges: Edges, liked: Tensor, user: Tensor) -> Tensor:
+        """-> [targets, dim]: a vector for each user that `edges` lead to. A `user` may be UNKNOWN."""
+
+    def train_indices(self, train: Interactions) -> Tensor:
+        passes = cast(GraphTrainConfig, self.config.train).passes
+        return (~self.held_out(train)).nonzero()[:, 0].int().cpu().repeat(passes)
+
+    def update_indices(self, train: Interactions, proposed: Tensor) -> Tensor:
+        """All of them, since a step reads the whole graph however few events it predicts."""
+        return self.train_indices(train)
+
+    def collator(self, train: Interactions) -> GraphCollator:
+        negatives = cast(GraphTrainConfig, self.config.train).negatives
+        return GraphCollator(train, ~self.held_out(train), self.sizes, negatives)
+
+    def forward(self, batch: GraphBatch) -> Tensor:
+        graph = batch.graph
+        with torch.autocast(batch.users.device.type, enabled=False):  # only the softmax gains from bf16
+            nodes = self.propagate(graph, self.dropout(self.users.weight), self.dropout(self.items.all()))
+            everyone = torch.arange(self.sizes["users"], device=batch.users.device)
+            users = self.aggregate(nodes, graph.to_users, graph.liked, everyone).index_select(0, batch.users)
+            users, items, bias = self.scale * unit_length(users), unit_length(nodes.items), self._bias(graph)
+            own = batch.targets.dots(users, items) + bias.index_select(0, batch.targets.source)
+        drawn = items.index_select(0, batch.negatives), bias[batch.negatives] + batch.log_weights
+        others = log_partition(users, *drawn, batch.excluded).index_select(0, batch.targets.target)
+        return F.softplus(torch.where(batch.liked, others - own, own - others + DISLIKE_MARGIN)).sum()
+
+    @torch.no_grad()
+    def embeddings(self, histories: Histories) -> Embeddings:
+        graph = Bipartite.of_histories(histories, self.sizes["items"])
+        nodes = self.propagate(graph, self.users.weight, self.items.all())
+
+        def users(asked: Histories) -> Tensor:
+            row, item, _, liked = asked.events()
+            edges = Edges.of(row, item, len(asked), self.sizes["items"])
+            return self.scale * unit_length(self.aggregate(nodes, edges, liked, asked.user))
+
+        return Embeddings(users, unit_length(nodes.items), self._bias(graph))
+
+    def _bias(self, graph: Bipartite) -> Tensor:
+        """[items]: a learned multiple of the logarithm of each one's likes."""
+        likes = graph.to_items.total(graph.liked.index_select(0, graph.by_item).float()).log1p()
+        return self.popularity_weight * (likes - likes.mean())
+
+
+def degree_weights(edges: Edges, item_degree: Tensor) -> Tensor:
+    """[edges] from items to users: 1 / sqrt(the user's degree * the item's)."""
+    user_degree = edges.start.diff().float()
+    return (user_degree.index_select(0, edges.target) * item_degree.index_select(0, edges.source)).rsqrt()

@@ -1,0 +1,74 @@
+"""Rating models whose lists come from a top-N model of the same ratings."""
+
+from abc import abstractmethod
+from collections.abc import Mapping
+
+import torch
+
+from gpan.core.config import RunConfig
+from gpan.core.dataset import DataReport, Dataset
+from gpan.core.distributed_context import DistributedContext
+from gpan.core.histories import Histories
+from gpan.core.model import Scorer
+from gpan.core.trainer import build_model, fit
+from gpan.ratings.model import RatingModel
+from gpan.ratings.rows import Ratings
+from gpan.topn.data import Interactions
+from gpan.topn.model import ListModel
+
+
+class RankedRatingModel(RatingModel):
+    """Predicts ratings as its other base class does, and ranks with a `ranker`.
+
+    The items with the highest predicted ratings make poor lists: they say how much a user would like an item,
+    and not whether they would choose it. The ranker is trained first and apart, so it cannot change a rating.
+    """
+
+    def __init__(self, config: RunConfig, sizes: Mapping[str, int]) -> None:
+        super().__init__(config, sizes)
+        self.ranker: ListModel | None = None
+        if ranking := self.ranker_config():
+            own_sizes = {
+                "users": sizes["users"],
+                "items": sizes["items"],
+                "events": sizes["ratings"],
+                "repeats": 0,
+            }
+            ranker = build_model(*ranking, own_sizes).requires_grad_(False)
+            assert isinstance(ranker, ListModel)
+            self.ranker = ranker
+
+    @abstractmethod
+    def ranker_config(self) -> tuple[type[ListModel], RunConfig] | None:
+        """The ranker's class and config, or None to rank by predicted rating."""
+
+    @property
+    def histories(self) -> Histories | None:
+        return self.ranker.histories if self.ranker else None
+
+    def fit_statistics(self, train: Ratings) -> None:
+        super().fit_statistics(train)
+        if self.ranker:
+            report = DataReport("topn", "", "", len(train), {}, self.sizes["items"], {})
+            data = Dataset(
+                _as_interactions(train.to(torch.device("cpu"))), None, None, {}, self.ranker.sizes, report
+            )
+            with torch.enable_grad():
+                for _ in fit(
+                    self.ranker.requires_grad_(True), data, DistributedContext.current(train.user.device)
+                ):
+                    pass
+            self.ranker.requires_grad_(False)  # out of the rating model's optimiser, and out of DDP
+
+    def scorer(self) -> Scorer:
+        return self.ranker.scorer() if self.ranker else super().scorer()
+
+
+def _as_interactions(train: Ratings) -> Interactions:
+    position = torch.arange(len(train)) if train.position is None else train.position
+    order = position.argsort()
+    steps = train.day[order].diff()
+    for key in (train.day, train.user):
+        order = order[key[order].argsort(stable=True)]
+    by_time = bool((steps >= 0).all() and steps.any())
+    return Interactions(train.user, train.item, train.liked, position, by_time)[order]

@@ -1,0 +1,142 @@
+"""The task `topn`: a list for each user. A query is a user's id, or the items of a user who is new."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from gpan.cleaning.config import AUTO, DROP, KEEP
+from gpan.core.config import Value
+from gpan.core.dataset import UNKNOWN, Queries, Tensors
+from gpan.core.distributed_context import DistributedContext
+from gpan.core.errors import InputError
+from gpan.core.event_table import CleaningSummary, EventTable
+from gpan.core.histories import Histories, encode_histories
+from gpan.core.list_metrics import MAX_USERS, HeldOutEvents, best_items, evaluate_lists
+from gpan.core.log import Log
+from gpan.core.metrics import LIST_METRICS, Metrics
+from gpan.core.model import Scorer
+from gpan.core.task import BatchIndices, EncodedQueries, Evaluation, Vocabularies
+from gpan.ratings.log import RatingLog
+from gpan.ratings.prepare import rows_of
+from gpan.ratings.users import UserTask
+from gpan.sessions.config import SessionDataConfig
+from gpan.topn.config import ListDataConfig
+from gpan.topn.data import Interactions
+from gpan.topn.demo import generated
+from gpan.topn.log import InteractionLog
+from gpan.topn.order import RANDOM
+
+VALIDATION_USERS = 10_000
+
+
+class FittedLists(Protocol):
+    """What this task reads of a model. `ListModel` explains each."""
+
+    sizes: dict[str, int]
+
+    @property
+    def histories(self) -> Histories: ...
+
+    @property
+    def exclude_seen(self) -> bool: ...
+
+    def scorer(self) -> Scorer: ...
+
+    def train_indices(self, train: Interactions) -> Tensor: ...
+
+    def update_indices(self, train: Interactions, proposed: Tensor) -> Tensor: ...
+
+    def collator(self, train: Interactions) -> Callable[[BatchIndices], Tensors]: ...
+
+
+class TopNTask(UserTask[Interactions, FittedLists]):
+    """Top-N recommendation from implicit or explicit feedback."""
+
+    name = "topn"
+    objectives = {f"val/{name}": 1 for name in LIST_METRICS}  # noqa: RUF012
+    headline = ("recall_at_20", "ndcg_at_20", "recall_at_10", "ndcg_at_10", "hit_at_20", "coverage_at_20")
+    baselines = must_beat = ("pop", "personal")
+    margin = 0.02
+
+    def demo(self) -> Log:
+        log = InteractionLog.of("demo", generated(), None, ListDataConfig(repeats=DROP), rated=False)
+        return replace(log, tests_after_validation=False)
+
+    def prepare(self, tables: Sequence[EventTable], config: ListDataConfig, summary: CleaningSummary) -> Log:
+        rated = "rating" in tables[0].columns
+        rows, *test = map(rows_of, tables)
+        if rated and test and "rating" not in tables[1].columns:  # a test part of plain events lists likes
+            test = [replace(test[0], rating=np.full(len(test[0]), rows.rating.max()))]
+        elif test and not rated:
+            test = [replace(test[0], rating=np.ones(len(test[0])))]
+        return InteractionLog.of(tables[0].name, rows, (*test, None)[0], config, rated=rated).cleaned_as(
+            summary
+        )
+
+    def convert(self, log: Log, config: ListDataConfig) -> Log:
+        """A rating benchmark. Unless `data.split` is set, its parts are those of the task `ratings`."""
+        assert isinstance(log, RatingLog)
+        rows, own_split = log.past.joined(log.test), config.split == AUTO
+        rows = rows[np.argsort(rows.timestamps, kind="stable")]
+        config = replace(config, split=RANDOM if own_split else config.split, max_share=1.0)
+        converted = InteractionLog.of(log.name, rows, None, config, rated=True)
+        return replace(converted, tests_after_validation=not own_split)
+
+    def event_types(self, config: ListDataConfig) -> Sequence[str]:
+        return SessionDataConfig(event_types=config.event_types).types
+
+    def train_indices(self, model: FittedLists, train: Interactions) -> Tensor:
+        if not len(indices := model.train_indices(train)):
+            raise InputError("No user has a second event to learn from. Check the user column (--columns).")
+        return indices
+
+    def update_indices(self, model: FittedLists, train: Interactions, proposed: Tensor) -> Tensor:
+        return model.update_indices(train, proposed)
+
+    def collator(self, model: FittedLists, train: Interactions) -> Callable[[BatchIndices], Tensors]:
+        return model.collator(train)
+
+    def evaluate(self, model: FittedLists, split: Interactions, context: DistributedContext) -> Evaluation:
+        return self._evaluate(model, split, context, MAX_USERS)
+
+    def validate(self, model: FittedLists, split: Interactions, context: DistributedContext) -> Metrics:
+        return self._evaluate(model, split, context, VALIDATION_USERS).metrics
+
+    def evaluation_overrides(self, model: FittedLists) -> dict[str, Value]:
+        return {"data.repeats": KEEP if model.sizes["repeats"] else DROP}
+
+    def encode_queries(
+        self, model: FittedLists, vocabularies: Vocabularies, queries: Iterable[Any], *, in_full: bool
+    ) -> EncodedQueries:
+        histories = encode_histories(queries, vocabularies, model.histories)
+        return EncodedQueries(histories, np.zeros(0, object), (histories.lengths == 0).numpy())
+
+    def seen_items(self, model: FittedLists, queries: Queries) -> tuple[Tensor, Tensor]:
+        return queries.entries()[:2]
+
+    def parse_query(self, vocabularies: Vocabularies, words: Sequence[str]) -> str | list[str]:
+        """One id is a user's, unless the model knows it only as an item's."""
+        user, item = (vocabularies[side].encode(words[:1])[0] != UNKNOWN for side in ("users", "items"))
+        return list(words) if item and not user else super().parse_query(vocabularies, words)
+
+    def _evaluate(
+        self, model: FittedLists, split: Interactions, context: DistributedContext, max_users: int
+    ) -> Evaluation:
+        stored = model.histories
+        split = split.to(stored.start.device)
+        earlier = stored.of_users(split.user) if split.earlier is None else split.earlier
+        assert split.unit is not None
+
+        def lists_of(events: Tensor) -> NDArray[np.int64]:
+            seen = (lambda queries: self.seen_items(model, queries)) if model.exclude_seen else None
+            return best_items(model.scorer(), earlier[events.to(split.user.device)], seen, context)
+
+        columns = (column.cpu().numpy() for column in (split.unit, split.item, split.liked, earlier.lengths))
+        return evaluate_lists(HeldOutEvents(*columns), lists_of, model.sizes["items"], max_users)
+
+
+TOPN = TopNTask()

@@ -1,0 +1,154 @@
+"""Each sparse or chunked computation against its dense, obvious twin."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import gpan.topn.neighbours as neighbours
+import gpan.topn.partition as partition
+from gpan.core.task import BatchIndices
+from gpan.topn.data import Interactions
+from gpan.topn.graph import Bipartite
+from gpan.topn.signals import RETRIEVAL, Retriever
+from tests.topn.toys import config_of, fitted, groceries, reviews
+
+USERS, ITEMS = 9, 12
+SEEDS = st.integers(0, 1000)
+
+
+def events(seed, count=40):
+    rng = np.random.default_rng(seed)
+    columns = np.sort(rng.integers(USERS, size=count)), rng.integers(ITEMS, size=count), rng.random(count) < 0.8
+    return Interactions(*map(torch.from_numpy, columns), torch.arange(count), False)
+
+
+def dense(table):
+    items = len(table.start) - 1
+    matrix = torch.zeros(items, items)
+    matrix[torch.repeat_interleave(table.start.diff()), table.item.long()] = table.weight
+    return matrix
+
+
+def counts_of(histories, items, weights=1.0):
+    user, item, _ = histories.entries()
+    return torch.zeros(len(histories), items).index_put_((user, item), torch.ones(len(item)) * weights, True)
+
+
+@given(SEEDS)
+def test_the_partition_and_its_gradients(seed):
+    torch.manual_seed(seed)
+    inputs = [torch.randn(*shape, dtype=torch.double, requires_grad=True) for shape in ((7, 3), (5, 3), (5,))]
+    mask = (torch.rand(7, 5) < 0.3).index_fill(1, torch.tensor(0), False)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(partition, "CPU_ROWS", 3)
+        ours = partition.log_partition(*inputs, mask.flatten().nonzero()[:, 0])
+        weights = torch.randn_like(ours)
+        gradients = torch.autograd.grad(ours @ weights, inputs)
+    plain = (inputs[0] @ inputs[1].T + inputs[2]).masked_fill(mask, -torch.inf).logsumexp(1)
+    torch.testing.assert_close((ours, gradients), (plain, torch.autograd.grad(plain @ weights, inputs)))
+
+
+@given(SEEDS)
+def test_the_graphs_products_and_their_gradients(seed):
+    torch.manual_seed(seed)
+    log = events(seed)
+    graph = Bipartite.of_histories(log.histories(USERS), ITEMS)
+    inputs = weights, users, items = [torch.randn(*s, requires_grad=True) for s in ((40,), (USERS, 3), (ITEMS, 3))]
+    matrix = torch.zeros(USERS, ITEMS).index_put((log.user, log.item), weights, accumulate=True)
+    ours = (
+        graph.to_users.product(weights, items),
+        graph.to_items.product(weights[graph.by_item], users),
+        graph.to_users.dots(users, items),
+    )
+    plain = matrix @ items, matrix.T @ users, (users[log.user] * items[log.item]).sum(1)
+    gradients = [torch.autograd.grad(sum(t.sin().sum() for t in found), inputs) for found in (ours, plain)]
+    torch.testing.assert_close((ours, gradients[0]), (plain, gradients[1]), atol=1e-4, rtol=1e-4)
+
+
+@given(SEEDS)
+def test_neighbours_by_shared_users_and_by_order(seed):
+    histories, table = events(seed).histories(USERS), neighbours.Neighbours(ITEMS)
+    counts = counts_of(histories, ITEMS)
+    has = counts.clamp(max=1)
+    support = has.sum(0).clamp(min=1) + 2
+    similar = (has.T / has.sum(1).clamp(min=1) ** 0.7) @ has / (support[:, None] ** 0.6 * support**0.4)
+    following, (user, item, _) = torch.zeros(ITEMS, ITEMS), histories.entries()
+    for first in range(len(item)):
+        for second in range(first + 1, min(len(item), first + 1 + neighbours.REACH)):
+            following[item[first], item[second]] += (user[first] == user[second]) / (second - first)
+    following /= torch.outer(counts.sum(0) + 1, counts.sum(0) + 1).sqrt()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(neighbours, "CHUNK_PAIRS", 30)
+        matrix = neighbours.user_item_matrix(histories, ITEMS)
+        cases = [
+            (neighbours.shared_users(matrix, 0.7, 0.4, 2), similar),
+            (neighbours.nearby_events(histories, ITEMS, both_ways=False), following),
+            (neighbours.nearby_events(histories, ITEMS, both_ways=True), following + following.T),
+        ]
+        for blocks, expected in cases:
+            blocks = list(blocks)
+            table.fill(blocks, ITEMS)
+            torch.testing.assert_close(dense(table), expected.clone().fill_diagonal_(0))
+            whole = dense(table)
+            table.fill(blocks, 3)
+            torch.testing.assert_close(dense(table).sum(1), whole.topk(3).values.sum(1))
+
+
+def test_ease_is_a_ridge_regression_of_each_item_on_the_others():
+    model = fitted(config_of("ease", model__user_damping=0, model__damping=0), groceries(600, 40, 30))[0].model
+    has, l2 = counts_of(model.histories, model.sizes["items"]).clamp(max=1), model.hparams.l2
+    others = has[:, 1:]
+    weights = torch.linalg.solve(others.T @ others + l2 * torch.eye(others.shape[1]), others.T @ has[:, 0])
+    torch.testing.assert_close(model.history_scorer()(model.histories)[:, 0], others @ weights)
+
+
+def test_lightgcn_is_the_sum_of_the_normalised_graphs_powers():
+    model = fitted(config_of("gcn", model__own=1), groceries(600, 40, 30))[0].model
+    graph, users = counts_of(model.histories, model.sizes["items"]), model.sizes["users"]
+    graph = graph / torch.outer(graph.sum(1), graph.sum(0)).sqrt()
+    layers = [(model.users.weight, model.items.weight)]
+    for _ in range(model.config.model.layers):
+        layers.append((graph @ layers[-1][1], graph.T @ layers[-1][0]))
+    users, items = (torch.nn.functional.normalize(sum(side)) for side in zip(*layers, strict=True))
+    network = model.embeddings(model.histories)
+    torch.testing.assert_close((network.users(model.histories) / model.scale, network.items), (users, items))
+
+
+@pytest.fixture(scope="module")
+def rated():
+    return fitted(config_of("gat"), reviews())
+
+
+def test_the_candidates_signals(rated):
+    model = rated[0].model
+    histories, tables, items = model.histories[:20], model.statistics, model.sizes["items"]
+    network = model.embeddings(model.histories)
+    found = Retriever(network, tables, repeats=False)(histories)
+    _, _, back, liked = histories.events()
+    likes, dislikes = (counts_of(histories, items, flags) for flags in (liked, ~liked))
+    expected = {
+        "network": network.users(histories) @ network.items.T,
+        "walk": (likes @ dense(tables.walk)).log1p(),
+        "disliked_walk": (dislikes @ dense(tables.walk)).log1p(),
+        "cosine": (likes @ dense(tables.cosine)).log1p(),
+        "recently_near": (counts_of(histories, items, liked / (1 + back)) @ dense(tables.near)).log1p(),
+    }
+    for name, values in expected.items():
+        ours = found.signals[..., list(RETRIEVAL).index(name)]
+        torch.testing.assert_close(ours, values.gather(1, found.items), atol=1e-4, rtol=1e-4)
+    scores = found.retrieval.gather(1, found.items)
+    torch.testing.assert_close(found.signals @ torch.tensor([*RETRIEVAL.values()]), scores, atol=1e-4, rtol=1e-4)
+    assert not (likes + dislikes).gather(1, found.items).any()
+
+
+def test_a_step_sees_neither_its_own_events_nor_the_rerankers(rated):
+    model, train = rated[0].model, rated[1].train
+    examples = model.train_indices(train)[:300]
+    batch = model.collator(train)(BatchIndices(examples, slice(0, 300), np.random.default_rng(0)))
+    hidden = model.held_out(train)
+    assert hidden.any() and not hidden[model.train_indices(train)].any()
+    hidden[examples] = True
+    edges = batch.graph.to_users
+    assert edges.target.equal(train.user[~hidden]) and edges.source.equal(train.item[~hidden])
