@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint test-faults test-gpu benchmark-speed benchmark-gpu
+.PHONY: demo test lint test-faults test-gpu benchmark-speed benchmark-peers benchmark-gpu
 
 demo: .venv/ready  ## the main job, on generated data
 	$(BIN)/python jobs/tune_gpan.py --trials 8
@@ -21,8 +21,11 @@ test-faults: .venv/ready  ## needs PostgreSQL and SeaweedFS; see docs/operations
 test-gpu:  ## uses the Python at hand, so that it runs on a GPU box with only the core's dependencies
 	$(PYTHON) -m pytest --noconftest tests/test_gpu.py
 
-benchmark-speed: .venv/ready .venv-recbole/ready
+benchmark-speed: .venv/ready
 	$(BIN)/python benchmarks/speed.py
+
+benchmark-peers: .venv/ready .venv-recbole/ready .venv-rectools/ready
+	$(BIN)/python benchmarks/peers.py
 
 benchmark-gpu:
 	PYTHONPATH=. $(PYTHON) benchmarks/gpu.py
@@ -31,6 +34,11 @@ benchmark-gpu:
 	$(PYTHON) -m venv .venv-recbole
 	.venv-recbole/bin/pip install --quiet --requirement $<
 	.venv-recbole/bin/pip install --quiet --no-deps recbole==1.2.1
+	touch $@
+
+.venv-rectools/ready: benchmarks/rectools-requirements.txt
+	$(PYTHON) -m venv .venv-rectools
+	.venv-rectools/bin/pip install --quiet --requirement $<
 	touch $@
 
 .venv/ready: pyproject.toml constraints.txt

@@ -61,7 +61,7 @@ def worker(rank: int, workers: int, ratings: int, steps: int, folder: Path) -> N
         "set-up s": clock[0] - started,
         "step ms": 1000 * step,
         "of which CPU": 1000 * (busy[-1] - busy[WARM_UP_STEPS - 1]) / (len(timed) - 1),
-        "epoch s": step * steps_per_epoch(len(data.train), config.train.batch_size),
+        "epoch s": step * steps_per_epoch(len(data.train), config.train),
     }
     if workers == 1:  # several workers each do the same
         model.eval().evaluate(data.val, group)

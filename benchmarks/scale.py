@@ -65,7 +65,7 @@ def serving(items: int, group: DistributedContext) -> dict[str, float]:
     data = generated(items, 3 * CLICKS).split(CONFIG)
     saved = Recommender(build_model(GPAN, CONFIG, data.sizes), data.vocabularies, {})
     saved.model.fit_statistics(data.train)
-    long, query = [str(item) for item in range(10_000)], torch.randn(1, 100)
+    long, query = [str(item) for item in range(10_000)], torch.randn(1, CONFIG.model.dim)
     work = {
         "short": lambda: saved.recommend([long[:5]]),
         "window": lambda: saved.recommend([long[-saved.model.window :]]),
@@ -76,13 +76,16 @@ def serving(items: int, group: DistributedContext) -> dict[str, float]:
 
 
 def rows() -> Any:
+    steps = []
     for size in (1, 2):
         small, large = (on_workers(size, step_ms, items, 3 * CLICKS)["step"] for items in (SMALL, LARGE))
+        steps.append(small)
         yield (
             f"a step at 1M items against 43K, {size} worker(s)",
             f"{large / small:.2f}",
             f"{large:.0f}, {small:.0f} ms",
         )
+    yield "two workers' speed against one's", f"{steps[0] / steps[1]:.2f}", ""
     yield "peak memory of a run at 1M items", "", f"{on_workers(1, whole_run):.1f} GB"
     once, tenfold = (on_workers(1, step_ms, SMALL, clicks) for clicks in (CLICKS, 10 * CLICKS))
     for key, name, unit in (
@@ -93,11 +96,10 @@ def rows() -> Any:
         yield f"10M clicks against 1M: {name}", f"{tenfold[key] / once[key]:.1f}", measured
     for items in (SMALL, LARGE):
         ms = on_workers(1, serving, items)
-        name = f"`recommend` at {items:,} items against twice the product plus 2 ms"
         yield (
-            name,
-            f"{ms['short'] / (2 * ms['bare'] + 2):.2f}",
-            f"{ms['short']:.1f} ms; the product {ms['bare']:.1f} ms",
+            f"`recommend` at {items:,} items against the bare product",
+            f"{ms['short'] / ms['bare']:.2f}",
+            f"{ms['short']:.1f}, {ms['bare']:.1f} ms",
         )
         if items == SMALL:
             measured = f"{ms['long']:.1f}, {ms['window']:.1f} ms"

@@ -1,129 +1,126 @@
-"""GPAN beside RecBole and beside its own matrix products, on Diginetica: make benchmark-speed
+"""GPAN's speed through the interfaces that users call, beside another checkout of gpan.
 
-One thread and fp32 on both sides. It takes about a quarter of an hour; name parts to run only those:
-python benchmarks/speed.py peer loss ranking workers
+    python benchmarks/speed.py [--against CHECKOUT] [--data diginetica]
+
+Everything runs in fresh processes, on one core and in fp32. The checkouts take turns, and a short measurement
+is the best of three. It takes about two minutes, and the other checkout's time on top.
 """
 
+import argparse
+import json
+import os
+import statistics
+import subprocess
 import sys
-from collections.abc import Iterator
-from functools import cache
-from typing import Any
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
 
-import torch
-from peer import recbole_speed
-from timing import medians, now, print_table
-from training import examples_per_second, on_workers
-
-from gpan.catalog.data import load
-from gpan.catalog.models import configure
-from gpan.core.config import RunConfig
-from gpan.core.dataset import Dataset
-from gpan.core.ranking import chunk_rows
-from gpan.core.softmax import softmax_loss
-from gpan.core.trainer import build_model, fit, uses_bf16
-from gpan.sessions.models.gpan import GPAN
-
-PAPER = {"hit_at_20": 0.5396, "mrr_at_20": 0.1884}
-Rows = Iterator[tuple[str, str, str]]
+ROUNDS, BULK, SINGLES = 3, 10_000, 300
+ONE_CORE = ["--cpus=1", "--set=train.precision=fp32", "--json"]
+Figures = dict[str, float]
 
 
-def config(**overrides: object) -> RunConfig:
-    settings = {"train.precision": "fp32", "data.validation": 0}
-    return configure("gpan", settings | {key.replace("__", "."): value for key, value in overrides.items()})
-
-
-@cache
-def data() -> Dataset[Any]:
-    return load("diginetica", config()).split(config())
-
-
-@cache
-def srgnn() -> tuple[int, float]:
-    return recbole_speed(data(), "SRGNN")
-
-
-def peer() -> Rows:
-    batch, theirs = srgnn()
-    variants = {
-        "default (K=1, sampled softmax)": {},
-        "full softmax, K=4": {"train__negatives": 0, "model__layers": 4},
-    }
-    for name, overrides in variants.items():
-        for precision in ("fp32", "bf16")[: 1 + uses_bf16("auto", torch.device("cpu"))]:
-            ours = examples_per_second(
-                config(train__precision=precision, **overrides), data(), 40 if overrides else 200
-            )
-            detail = f"{ours:,.0f} against {theirs:,.0f} a second (its best batch, {batch})"
-            yield f"{name}, {precision}: examples a second against SRGNN", f"{ours / theirs:.1f}", detail
-
-
-def loss() -> Rows:
-    queries, items = torch.randn(512, 100) / 3, torch.randn(data().sizes["items"], 100) / 3
-    targets, logits = torch.randint(len(items), (512,)), torch.empty(512, len(items))
-    d_queries, d_items = torch.empty_like(queries), torch.empty_like(items)
-    leaves = [tensor.clone().requires_grad_() for tensor in (queries, items)]
-
-    def bare() -> None:
-        torch.mm(queries, items.T, out=logits)
-        torch.mm(logits, items, out=d_queries)
-        torch.mm(logits.T, queries, out=d_items)
-
-    work = {
-        "ours": lambda: torch.autograd.grad(softmax_loss(*leaves, targets, None, None), leaves),
-        "bare": bare,
-    }
-    yield _against("full-softmax loss, forward and back, against its three products", medians(work, 15))
-
-
-def ranking() -> Rows:
-    model, test = build_model(GPAN, config(), data().sizes).eval(), data().test
-    model.fit_statistics(data().train)
-    items, rows = model.items.weight.detach(), chunk_rows(data().sizes["items"])
-    queries, buffer = torch.randn(len(test), 100), torch.empty(rows, len(items))
-    work = {
-        "ours": lambda: [piece.best(20)[1].sum() for piece in model.scorer()(test.prefixes)],
-        "all": lambda: model.evaluate(test).metrics,
-        "bare": lambda: [torch.mm(some, items.T, out=buffer[: len(some)]) for some in queries.split(rows)],
-    }
-    seconds = medians(work, 2)
-    yield _against("encoding and ranking all test examples, against the product", seconds)
-    yield _against("the same with the test loss and every metric", seconds | {"ours": seconds["all"]})
-
-
-def workers() -> Rows:
-    one, two = (
-        on_workers(size, examples_per_second, config(train__batch_size=1024), data(), 150) for size in (1, 2)
+def run(checkout: Path, home: Path, *arguments: object) -> tuple[str, float]:
+    """What a Python process prints, and its CPU seconds."""
+    environment = os.environ | {"PYTHONPATH": str(checkout), "GPAN_HOME": str(home), "OMP_NUM_THREADS": "1"}
+    before = sum(os.times()[2:4])
+    printed = subprocess.check_output(
+        [sys.executable, *map(str, arguments)], env=environment, cwd=home, text=True
     )
-    yield (
-        "two DDP workers against one, batch 1,024",
-        f"{two / one:.2f}",
-        f"{two:,.0f} against {one:,.0f} a second",
-    )
+    return printed, sum(os.times()[2:4]) - before
 
 
-def target() -> Rows:
-    """The network alone, with settings fixed beforehand: the test part is read once, and stops nothing."""
-    model, started = build_model(GPAN, config(model__blend=False), data().sizes), now()
-    list(fit(model, data()))
-    ours, theirs = now() - started, len(data().train) / srgnn()[1]
-    metrics = model.evaluate(data().test).metrics
-    reached = all(metrics[name] >= figure for name, figure in PAPER.items())
-    figures = " / ".join(f"{100 * metrics[name]:.2f}" for name in PAPER)
-    ratio = f"1/{theirs / ours:.1f}" if reached else "not reached"
-    yield (
-        "time to the paper's figures, against one SRGNN epoch",
-        ratio,
-        f"{figures} in {ours:.0f} s; {theirs:,.0f} s",
-    )
+def time_recommend(model: str, sessions: str) -> Figures:
+    import gpan
+
+    loaded, queries = gpan.load(model), json.loads(Path(sessions).read_text())
+
+    def seconds(some: list[list[str]]) -> float:
+        started = time.perf_counter()
+        loaded.recommend(some)
+        return time.perf_counter() - started
+
+    one = statistics.median(seconds([query]) for query in queries[:SINGLES])
+    return {
+        "`recommend`, one session, ms": 1e3 * one,
+        "`recommend` in bulk, µs a session": 1e6 * seconds(queries) / len(queries),
+    }
 
 
-def _against(name: str, seconds: dict[str, float]) -> tuple[str, str, str]:
-    ours, bare = seconds["ours"], seconds["bare"]
-    return name, f"{ours / bare:.2f}", f"{1000 * ours:,.0f} against {1000 * bare:,.0f} ms"
+def test_sessions(data: str) -> list[list[str]]:
+    from gpan.catalog.data import load
+    from gpan.catalog.models import configure
+
+    split = load(data, config := configure("gpan")).split(config)
+    ids = split.vocabularies["items"].ids
+    prefixes = split.test.prefixes[:: max(1, len(split.test) // BULK)].known(len(ids))
+    return [
+        ids[prefixes.values[start:end].numpy()].tolist()
+        for start, end in zip(prefixes.start, prefixes.end, strict=True)
+    ]
+
+
+def compare(checkouts: list[Path], data: str, folder: Path) -> None:
+    (sessions := folder / "sessions.json").write_text(json.dumps(test_sessions(data)))
+    figures: dict[Path, Figures] = {checkout: {} for checkout in checkouts}
+
+    def in_turns(measure: Callable[[Path, Path], Figures], rounds: int) -> None:
+        for _ in range(rounds):
+            for number, (checkout, own) in enumerate(figures.items()):
+                (home := folder / str(number)).mkdir(exist_ok=True)
+                own |= {
+                    name: min(value, own.get(name, value)) for name, value in measure(checkout, home).items()
+                }
+
+    def training(checkout: Path, home: Path) -> Figures:
+        flags = [f"--data={data}", "--set=data.validation=0", "--out=model", *ONE_CORE]
+        printed, seconds = run(checkout, home, "-m", "gpan", "train", "gpan", *flags)
+        result = json.loads(printed)
+        tested = {
+            name.replace("_at_", "@"): result["metrics"][f"test/{name}"]
+            for name in ("hit_at_20", "mrr_at_20")
+        }
+        return {
+            "training examples a second": result["examples_per_second"],
+            "`gpan train`, CPU seconds": seconds,
+            **tested,
+        }
+
+    def short_commands(checkout: Path, home: Path) -> Figures:
+        return {
+            **json.loads(run(checkout, home, __file__, "--time-recommend", "model", sessions)[0]),
+            "`gpan recommend`, CPU seconds": run(
+                checkout, home, "-m", "gpan", "recommend", "model", "1", "2"
+            )[1],
+            "`gpan train` on `demo`, CPU seconds": run(
+                checkout, home, "-m", "gpan", "train", "gpan", *ONE_CORE
+            )[1],
+        }
+
+    in_turns(training, 1)
+    in_turns(short_commands, ROUNDS)
+    print(f"| {data} | {' | '.join(checkout.name for checkout in checkouts)} | ratio |")
+    for name in figures[checkouts[0]]:
+        values = [own[name] for own in figures.values()]
+        print(
+            f"| {name} | {' | '.join(f'{value:,.5g}' for value in values)} | {values[0] / values[-1]:.2f} |"
+        )
 
 
 if __name__ == "__main__":
-    torch.set_num_threads(1)
-    parts = {part.__name__: part for part in (peer, target, loss, ranking, workers)}
-    rows = (row for name in sys.argv[1:] or parts for row in parts[name]())
-    print_table(("Diginetica, one thread", "ratio", "measured"), rows)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--against", type=Path, metavar="CHECKOUT")
+    parser.add_argument("--data", default="diginetica")
+    parser.add_argument("--time-recommend", nargs=2, help=argparse.SUPPRESS)
+    given = parser.parse_args()
+    if given.time_recommend:
+        print(json.dumps(time_recommend(*given.time_recommend)))
+    else:
+        with tempfile.TemporaryDirectory() as scratch:
+            both = [
+                Path(__file__).resolve().parents[1],
+                *([given.against.resolve()] if given.against else []),
+            ]
+            compare(both, given.data, Path(scratch))

@@ -36,7 +36,7 @@ def examples_per_second(
     with suppress(InterruptedError):
         list(fit(model, data, group or DistributedContext(), on_step=tick))
     examples = len(model.task.train_indices(model, data.train))
-    batch = examples / steps_per_epoch(examples, config.train.batch_size)
+    batch = examples / steps_per_epoch(examples, config.train)
     return steps * batch / (times[1] - times[0])
 
 

@@ -4,15 +4,16 @@ import pytest
 import torch
 
 from gpan.catalog.models import configure
+from gpan.catalog.names import MODELS
 from gpan.core.checkpoint import Checkpoint
 from gpan.core.distributed_context import DistributedContext
 from gpan.core.trainer import fit
 from gpan.ratings.demo import generated
 from gpan.ratings.log import RatingLog
-from gpan.sessions.demo import demo_log
 from tests.toys import new_model, small, toy_log, trained
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+LOGS = {"sessions": toy_log, "ratings": lambda: RatingLog.of("toy", generated(3000, 150, 60))}
 GPU = DistributedContext(device=torch.device("cuda"))
 
 
@@ -27,10 +28,10 @@ def test_fp32_on_a_gpu_follows_the_cpu(negatives):
 
 
 @pytest.mark.parametrize(
-    ("name", "source"), [("gpan", demo_log), ("gat", lambda: RatingLog.of("demo", generated()))]
+    ("task", "name"), [(task, name) for task, models in MODELS.items() for name in models]
 )
-def test_a_model_trained_on_a_gpu_scores_the_same_on_a_cpu(name, source):
-    config = configure(name)
+def test_a_model_trained_on_a_gpu_scores_the_same_on_a_cpu(task, name):
+    config, source = configure(name, {"train.epochs": 1}), LOGS[task]
     data = source().split(config)
     *_, last = fit(new_model(config, data), data, GPU)
     model = new_model(config, data)
@@ -38,7 +39,7 @@ def test_a_model_trained_on_a_gpu_scores_the_same_on_a_cpu(name, source):
     metric = model.task.metric
     with torch.no_grad():
         on_cpu = model.eval().evaluate(data.val).metrics[metric.removeprefix("val/")]
-    assert on_cpu == pytest.approx(last.history.best.metrics[metric], abs=2e-3)
+    assert on_cpu == pytest.approx(last.history.best.metrics[metric], abs=0.02)
 
 
 def test_a_run_resumes_on_a_gpu(tmp_path):

@@ -1,5 +1,7 @@
 """The command line. Commands import their dependencies when they run, so that --help is instant."""
 
+import atexit
+import gc
 import os
 import signal
 import sys
@@ -10,12 +12,17 @@ from gpan.core.errors import InputError, TrainingError
 from gpan.core.redaction import printable
 from gpan.distributed.local import USER_HOME
 
+GC_ALLOCATIONS = 100_000
+
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run the command line. Exit status: 0 done, 1 failed, 2 bad input, 130 interrupted."""
     if USER_HOME in os.environ:  # a job on `gpan head`
         os.environ["HOME"] = os.environ[USER_HOME]
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # `ray job stop` closes runs as Ctrl-C does
+    # Imports make many objects that never die, and searching them for garbage slows the start and the exit.
+    gc.set_threshold(GC_ALLOCATIONS)
+    atexit.register(gc.freeze)
     try:
         app(arguments, prog_name="gpan")
     except (InputError, TrainingError, OSError) as error:

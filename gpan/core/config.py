@@ -11,6 +11,7 @@ from gpan.core.errors import InputError, unknown
 Value = bool | int | float | str
 V = TypeVar("V", bound=Value)
 
+OPTIMIZERS = ("adamw", "adam", "rmsprop")
 _BOUNDS = {"at least": operator.ge, "above": operator.gt, "at most": operator.le, "below": operator.lt}
 _TYPES: dict[str, type] = {"bool": bool, "int": int, "float": float, "str": str}
 _KINDS: dict[type, str] = {bool: "true or false", int: "a whole number", float: "a number"}
@@ -42,10 +43,11 @@ class TrainConfig(ConfigSection):
 
     epochs: int = setting(3, at_least=1, at_most=10_000)
     batch_size: int = setting(512, at_least=1)
+    min_steps: int = setting(0, at_least=0)
     lr: float = setting(4e-3, above=0)
     schedule: str = setting("linear", choices=("linear", "step"))
     lr_decay: float = setting(0.01, at_least=0, at_most=1)
-    optimizer: str = setting("adamw", choices=("adamw", "adam"))
+    optimizer: str = setting("adamw", choices=OPTIMIZERS)
     l2: float = setting(0.05, at_least=0)
     table_rate: float = setting(3.0, above=0)
     patience: int = setting(2, at_least=1)

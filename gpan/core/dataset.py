@@ -2,7 +2,9 @@
 
 import hashlib
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import repeat
 from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
@@ -15,6 +17,7 @@ from torch.nn import functional as F
 from gpan.core.sorting import CHUNK_SIZE
 
 UNKNOWN = -1
+CPU = torch.device("cpu")
 
 
 class Vocabulary:
@@ -22,7 +25,6 @@ class Vocabulary:
 
     def __init__(self, ids: Iterable[str]) -> None:
         self.ids: NDArray[np.object_] = np.array(list(ids), dtype=object)
-        self._index = pd.Index(self.ids, dtype=object)
 
     @classmethod
     def shuffled(cls, ids: Iterable[str]) -> Self:
@@ -35,7 +37,14 @@ class Vocabulary:
 
     def encode(self, ids: Sequence[str] | NDArray[Any]) -> NDArray[np.int64]:
         """Each id's number, or UNKNOWN."""
-        return self._index.get_indexer(pd.Index(ids, dtype=object)).astype(np.int64)
+        return np.fromiter(map(self._numbers.get, ids, repeat(UNKNOWN)), np.int64, len(ids))
+
+    @cached_property
+    def _numbers(self) -> dict[str, int]:
+        return dict(zip(self.ids, range(len(self.ids)), strict=True))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"ids": self.ids}
 
     def extend(self, ids: Sequence[str] | NDArray[Any]) -> tuple[NDArray[np.int64], NDArray[np.object_]]:
         """Each id's number, where unknown ids are numbered on from the last known one; and those ids."""
@@ -53,10 +62,14 @@ class Tensors:
     """A record of tensors that moves between devices as one."""
 
     def to(self, device: torch.device) -> Self:
-        values = {spec.name: getattr(self, spec.name) for spec in fields(self)}
-        return replace(
-            self, **{k: v.to(device) for k, v in values.items() if isinstance(v, Tensor | Tensors)}
-        )
+        """The record on `device`. A copy to a GPU does not make the host wait."""
+        moved: dict[str, Any] = {}
+        for name, value in vars(self).items():
+            if isinstance(value, Tensors):
+                moved[name] = value.to(device)
+            elif isinstance(value, Tensor) and value.device != device:
+                moved[name] = value.to(device, non_blocking=device.type == "cuda")
+        return replace(self, **moved) if moved else self
 
 
 @dataclass(frozen=True)
@@ -78,17 +91,24 @@ class Queries(Tensors):
 
     def known(self, vocabulary_size: int) -> Self:
         """Without the numbers past the vocabulary, which `Vocabulary.extend` gives to unknown ids."""
-        keep = self.values < vocabulary_size
-        if keep.all():
+        if self.values.cpu().numpy().max(initial=-1) < vocabulary_size:
             return self
+        keep = self.values < vocabulary_size
         before = F.pad(keep.cumsum(0), (1, 0))
         return type(self)(self.values[keep], before[self.start], before[self.end])
 
     def __len__(self) -> int:
-        return len(self.start)
+        return self.start.shape[0]
 
     def __getitem__(self, index: slice | Tensor) -> Self:
-        return replace(self, start=self.start[index], end=self.end[index])
+        if isinstance(index, slice) and index.indices(len(self)) == (0, len(self), 1):
+            return self
+        return type(self)(self.values, self.start[index], self.end[index])
+
+    @property
+    def is_empty(self) -> NDArray[np.bool_]:
+        """For each query."""
+        return np.asarray(self.start.cpu().numpy() == self.end.cpu().numpy())
 
     @property
     def lengths(self) -> Tensor:
@@ -96,17 +116,28 @@ class Queries(Tensors):
 
     def last(self, count: int) -> Self:
         """Each query cut to its last `count` entries."""
-        return replace(self, start=torch.maximum(self.start, self.end - count))
+        if self.values.shape[0] <= count:
+            return self
+        return type(self)(self.values, torch.maximum(self.start, self.end - count), self.end)
 
-    def entries(self, count: int | None = None) -> tuple[Tensor, Tensor, Tensor]:
-        """For every entry, query by query: its query, its value, and how many entries follow it there.
+    def entries(self) -> tuple[Tensor, Tensor, Tensor]:
+        """For every entry, query by query: its query, its value, and how many entries follow it there."""
+        query, value, back = (
+            torch.from_numpy(column).to(self.values.device) for column in self.host_entries()
+        )
+        return query, value, back
 
-        Knowing their `count` spares the host a wait for a GPU.
-        """
-        lengths = self.lengths
-        query = torch.repeat_interleave(lengths, output_size=count)
-        back = lengths.cumsum(0)[query] - 1 - torch.arange(len(query), device=query.device)
-        return query, self.values[self.end[query] - 1 - back].long(), back
+    def host_entries(self) -> tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.int64]]:
+        """`entries` as NumPy arrays."""
+        end = self.end.cpu().numpy()
+        lengths = end - self.start.cpu().numpy()
+        query = np.arange(len(end)).repeat(lengths)
+        back = (lengths.cumsum() - 1).repeat(lengths) - np.arange(len(query))
+        return (
+            query,
+            self.values.cpu().numpy().take((end - 1).repeat(lengths) - back).astype(np.int64),
+            back,
+        )
 
 
 @dataclass(frozen=True)

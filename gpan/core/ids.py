@@ -11,6 +11,8 @@ from gpan.core.errors import InputError
 
 def as_list(values: Iterable[Any], what: str) -> list[Any]:
     """`values` as a list. Strings, mappings and frames are refused; `what` names the argument."""
+    if isinstance(values, list):
+        return values
     if isinstance(values, str | bytes | Mapping | pd.DataFrame) or not isinstance(values, Iterable):
         raise InputError(f"{what} must be a list, not {type(values).__name__}.")
     return list(values)

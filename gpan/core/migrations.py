@@ -25,6 +25,21 @@ class Change:
         return self.key in settings and self.model in (None, settings.get("model"))
 
 
+_FORMAT_2_TRAINING: dict[str, Value] = {
+    "model.dim": 100,
+    "model.window": 30,
+    "train.epochs": 3,
+    "train.batch_size": 512,
+    "train.lr": 4e-3,
+    "train.table_rate": 3.0,
+    "train.optimizer": "adamw",
+    "train.l2": 0.05,
+    "train.negatives": 2048,
+}
+_FORMAT_2_DEFAULTS: dict[str, dict[str, Value]] = {
+    "gpan": _FORMAT_2_TRAINING | {"model.heads": 4, "model.dropout": 0.2, "model.cosine": 12.0},
+    "gru4rec": _FORMAT_2_TRAINING | {"model.dropout": 0.25},
+}
 CHANGES = (
     Change(2, "model.blend", False, model="gpan"),
     Change(2, "model.read_out", "sum", model="gpan"),
@@ -40,6 +55,16 @@ CHANGES = (
     Change(3, "model.repeat_unknown", False),
     Change(3, "model.shortlist", False),
     Change(3, "train.update", False),
+    Change(3, "data.sample_validation", False),
+    Change(3, "train.min_steps", 0),
+    Change(3, "train.sampler", "uniform"),
+    Change(3, "train.sampler_power", 0.3),  # the uniform sampler does not read it
+    Change(3, "model.tied", False, model="gru4rec"),
+    *(
+        Change(3, key, before, added=False, model=model)
+        for model, old in _FORMAT_2_DEFAULTS.items()
+        for key, before in old.items()
+    ),
 )
 
 

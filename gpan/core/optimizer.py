@@ -1,5 +1,6 @@
 """Adam for a network and its embedding tables, of which a step may use only some rows."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 
 import torch
@@ -14,18 +15,21 @@ BETAS, EPS = (0.9, 0.999), 1e-8
 UPDATE_EPS = 1e-4
 """Adam's epsilon in fine-tuning. Without moments yet, it would take full steps on tiny gradients."""
 MOMENTS = ("exp_avg", "exp_avg_sq", "step")
+RMS_DECAY = 0.99
 WARM_UP = 0.03
 STEP_EPOCHS = 3
 
 
-class RowAdam:
-    """Adam on the rows that a step took. Each row counts its own steps, as if it were its own tensor."""
+class RowOptimizer(ABC):
+    """Updates the rows of a table that a step took. Each row counts its own steps."""
+
+    state: dict[str, Tensor]
 
     def __init__(
         self, table: SparseEmbedding, weight_decay: float, *, decoupled: bool, eps: float = EPS
     ) -> None:
-        self.table, self.weight_decay, self.decoupled = table, weight_decay, decoupled
-        self.eps, self.state = eps, _moments(table.weight, (len(table.weight), 1))
+        self.table, self.weight_decay, self.decoupled, self.eps = table, weight_decay, decoupled, eps
+        self.state = self._initial_state()
 
     @torch.no_grad()
     def step(self, lr: float, context: DistributedContext) -> None:
@@ -38,15 +42,44 @@ class RowAdam:
             values.mul_(1 - lr * self.weight_decay)
         else:
             grad.add_(values, alpha=self.weight_decay)
-        mean, square, step = updated = [state.index_select(0, rows) for state in self.state.values()]
+        taken = [state.index_select(0, rows) for state in self.state.values()]
+        self._update(values, grad, lr, *taken)
+        for state, new in zip((*self.state.values(), self.table.weight), (*taken, values), strict=True):
+            state.index_copy_(0, rows, new)
+
+    @abstractmethod
+    def _initial_state(self) -> dict[str, Tensor]: ...
+
+    @abstractmethod
+    def _update(self, values: Tensor, grad: Tensor, lr: float, *state: Tensor) -> None:
+        """Change the rows' `values` and `state` in place."""
+
+
+class RowAdam(RowOptimizer):
+    def _initial_state(self) -> dict[str, Tensor]:
+        return _moments(self.table.weight, (len(self.table.weight), 1))
+
+    def _update(self, values: Tensor, grad: Tensor, lr: float, *state: Tensor) -> None:
+        mean, square, step = state
         mean.lerp_(grad, 1 - BETAS[0])
         square.mul_(BETAS[1]).addcmul_(grad, grad, value=1 - BETAS[1])
         step.add_(1)
-        for state, new in zip(self.state.values(), updated, strict=True):
-            state.index_copy_(0, rows, new)
-        denominator = square.div_(1 - BETAS[1] ** step).sqrt_().add_(self.eps)
-        values.addcdiv_(mean.mul_(-lr / (1 - BETAS[0] ** step)), denominator)
-        self.table.weight.index_copy_(0, rows, values)
+        denominator = square.div(1 - BETAS[1] ** step).sqrt_().add_(self.eps)
+        values.addcdiv_(mean.mul(-lr / (1 - BETAS[0] ** step)), denominator)
+
+
+class RowRMSprop(RowOptimizer):
+    """RMSprop with one bias-corrected mean square for a whole row, so its state is two numbers a row."""
+
+    def _initial_state(self) -> dict[str, Tensor]:
+        return {kind: self.table.weight.new_zeros(len(self.table.weight)) for kind in MOMENTS[1:]}
+
+    def _update(self, values: Tensor, grad: Tensor, lr: float, *state: Tensor) -> None:
+        square, step = state
+        square.lerp_(grad.norm(dim=1).square_() / grad.shape[1], 1 - RMS_DECAY)
+        step.add_(1)
+        denominator = square.div(1 - RMS_DECAY**step).sqrt_().add_(self.eps)
+        values.addcdiv_(grad, denominator[:, None], value=-lr)
 
 
 class Optimizer:
@@ -54,12 +87,13 @@ class Optimizer:
 
     def __init__(self, model: nn.Module, config: TrainConfig, weight_decay: float, eps: float = EPS) -> None:
         self._table_rate, self._weight_decay = config.table_rate, weight_decay
-        self._decoupled, self._eps = config.optimizer == "adamw", eps
+        self._decoupled, self._eps = config.optimizer != "adam", eps
         self._tables = {
             f"{name}.weight": m for name, m in model.named_modules() if isinstance(m, SparseEmbedding)
         }
+        row_optimizer = RowRMSprop if config.optimizer == "rmsprop" else RowAdam
         self._rows = {
-            name: RowAdam(table, weight_decay, decoupled=self._decoupled, eps=eps)
+            name: row_optimizer(table, weight_decay, decoupled=self._decoupled, eps=eps)
             for name, table in self._tables.items()
             if table.sparse
         }

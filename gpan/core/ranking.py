@@ -1,12 +1,15 @@
 """The best items of a row of scores. Evaluation and serving both rank here, so they cannot disagree."""
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from gpan.core.errors import TrainingError
 from gpan.core.metrics import RANK_METRICS, Metrics
 
 BLOCK = 64
+_IN_BLOCK = np.arange(BLOCK)
 CHUNK_SCORES = 1 << 21
 MIN_CHUNK_ROWS = 48
 
@@ -24,34 +27,46 @@ def top_k(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
     """
     queries, count = scores.shape
     blocks = count // BLOCK
-    items = torch.arange(count if blocks <= 2 * k else 0, device=scores.device).expand(queries, -1)
-    if blocks > 2 * k:
-        maxima = _without_nan(scores[:, : blocks * BLOCK].unflatten(1, (blocks, BLOCK)).amax(2))
-        best = _keys(maxima, torch.arange(blocks, device=scores.device)).topk(k, sorted=False).indices
-        inside = best[:, :, None] * BLOCK + torch.arange(BLOCK, device=scores.device)
-        tail = torch.arange(blocks * BLOCK, count, device=scores.device).expand(queries, -1)
-        items = torch.cat([inside.flatten(1), tail], dim=1)
-        scores = scores.gather(1, items)
-    return best_of(scores, items, k)
+    if blocks <= 2 * k:
+        items = _best_items(scores, np.arange(count), k)
+    else:
+        maxima = scores.as_strided((queries, blocks, BLOCK), (scores.stride(0), BLOCK, 1)).amax(2)
+        items = np.empty((queries, k * BLOCK + count % BLOCK), np.int64)
+        best = _best_items(maxima, np.arange(blocks), k)
+        items[:, : k * BLOCK] = (best[:, :, None] * BLOCK + _IN_BLOCK).reshape(queries, -1)
+        items[:, k * BLOCK :] = np.arange(blocks * BLOCK, count)
+        items = _best_items(scores.gather(1, torch.from_numpy(items).to(scores.device)), items, k)
+    chosen = torch.from_numpy(items).to(scores.device)
+    return scores.gather(1, chosen), chosen
 
 
 def best_of(scores: Tensor, items: Tensor, k: int) -> tuple[Tensor, Tensor]:
     """As `top_k`, where each row has its own [queries, candidates] `items`."""
-    chosen = _keys(_without_nan(scores), items).topk(min(k, scores.shape[1])).indices
+    keys = _keys(scores, items.cpu().numpy())
+    chosen = torch.from_numpy(np.argsort(keys, axis=1)[:, :k]).to(scores.device)
     return scores.gather(1, chosen), items.gather(1, chosen)
 
 
-def _keys(scores: Tensor, items: Tensor) -> Tensor:
-    """Integers that sort as (score, -item) does, so that no two are equal."""
-    bits = (scores.float() + 0.0).view(torch.int32)  # adding zero turns -0.0 into 0.0
-    ordered = bits ^ ((bits >> 31) & 0x7FFFFFFF)
-    return (ordered.long() << 32).sub_(items)
+def _best_items(scores: Tensor, items: NDArray[np.int64], k: int) -> NDArray[np.int64]:
+    """NumPy partitions plain integers several times as fast as torch finds a top k."""
+    keys = _keys(scores, items)
+    if k < keys.shape[1]:
+        keys.partition(k, axis=1)
+    return np.sort(keys[:, :k], axis=1) & 0xFFFFFFFF
 
 
-def _without_nan(scores: Tensor) -> Tensor:
-    if scores.isnan().any():
+def _keys(scores: Tensor, items: NDArray[np.int64]) -> NDArray[np.int64]:
+    """Integers that sort as (-score, item) does, so that no two are equal."""
+    negated = np.subtract(
+        0, scores.detach().cpu().numpy(), dtype=np.float32
+    )  # 0 - 0.0 and 0 - -0.0 are the same
+    if np.isnan(negated).any():
         raise TrainingError("The model scored an item as NaN. Train it again with a lower train.lr.")
-    return scores
+    bits = negated.view(np.int32)
+    bits ^= (bits >> 31) & 0x7FFFFFFF
+    keys: NDArray[np.int64] = np.left_shift(bits, 32, dtype=np.int64)
+    keys |= items
+    return keys
 
 
 def rank_metrics(ranks: Tensor) -> Metrics:

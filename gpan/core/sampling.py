@@ -1,49 +1,65 @@
-"""Chooses the items that one step of a sampled softmax scores."""
+"""Chooses the items that all examples of one step of a sampled softmax are scored against."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Self
 
 import numpy as np
-import torch
-from torch import Tensor
-from torch.nn import functional as F
+from numpy.typing import NDArray
+
+Integers = NDArray[np.int64]
 
 
 @dataclass(frozen=True)
-class Candidates:
-    """The items that one step scores: the batch's own, counted exactly, then draws from the rest.
+class Sample:
+    items: Integers
+    """Distinct."""
+    log_weights: NDArray[np.float64]
+    """Added to each one's logit: the logarithm of how many items it stands for."""
 
-    The rest is cut into equal runs with one draw from each, which stands for its run. Items are numbered
-    in a random order, so a run is a random set; and no draw can repeat another.
+
+Sampler = Callable[[Integers, np.random.Generator], Sample]
+"""Takes the distinct items of a batch, ascending."""
+
+
+class PopularitySampler:
+    """Draws items in proportion to their count to a `power`, one from each of `draws` equal strata.
+
+    An item that would be expected more than once is expected just once, and leaves its draws to the others.
     """
 
-    items: Tensor
-    own: Tensor
-    """The batch's own items, ascending, then numbers past the catalogue."""
-    log_weights: Tensor
-    """Added to each candidate's logit."""
+    def __init__(self, counts: Integers, draws: int, power: float) -> None:
+        self.draws = min(draws, len(counts))
+        mass = counts.clip(min=1).astype(float) ** power
+        descending = -np.sort(-mass)
+        # With the n most popular items certain, the others share the remaining draws at this rate.
+        rates = (self.draws - np.arange(self.draws)) / descending[::-1].cumsum()[::-1][: self.draws]
+        rate = rates[np.argmax(rates * descending[: self.draws] <= 1 + 1e-9)]
+        self.expected = np.minimum(rate * mass, 1)
+        self._edges = self.expected.cumsum()[:-1]
 
-    @classmethod
-    def draw(cls, clicked: Tensor, catalogue: int, negatives: int, rng: np.random.Generator) -> Self:
-        """No shape depends on a GPU's data: there, the room that repeated items leave goes to more draws."""
-        ordered = clicked.sort().values
-        distinct = F.pad((ordered.diff() > 0).cumsum(0), (1, 0))
-        exact = distinct[-1] + 1
-        size = min(catalogue, negatives + (int(exact) if clicked.is_cpu else len(clicked)))
-        place = torch.arange(size, device=clicked.device)
-        own = (place + catalogue).scatter_(0, distinct, ordered)
+    def __call__(self, batch_items: Integers, rng: np.random.Generator) -> Sample:
+        drawn = self._edges.searchsorted(np.arange(self.draws) + rng.random(self.draws), side="right")
+        items, times = np.unique(drawn, return_counts=True)
+        return Sample(items, np.log(times / self.expected[items]))
 
-        rest, draws, run = catalogue - exact, (size - exact).clamp(min=1), (place - exact).clamp(min=0)
-        first = run * rest // draws
-        span = (run + 1) * rest // draws - first
-        uniform = torch.from_numpy(rng.random(size))
-        uniform = (uniform.pin_memory() if clicked.is_cuda else uniform).to(clicked.device, non_blocking=True)
-        nth = first + (uniform * span).long()
-        # The n-th item outside `own` lies past as many own items as have at most n others before them.
-        drawn = nth + torch.searchsorted(own - place, nth, right=True)
-        is_own = place < exact
-        return cls(torch.where(is_own, own, drawn), own, torch.where(is_own, 1, span).log())
 
-    def column(self, items: Tensor) -> Tensor:
-        """Where some of the batch's own items stand among the candidates."""
-        return torch.searchsorted(self.own, items)
+@dataclass(frozen=True)
+class UniformSampler:
+    """Takes the batch's own items, then one draw from each of `draws` equal runs of the other items.
+
+    Items are numbered in a random order, so a run is a random set.
+    """
+
+    catalogue: int
+    draws: int
+
+    def __call__(self, batch_items: Integers, rng: np.random.Generator) -> Sample:
+        own, rest = len(batch_items), self.catalogue - len(batch_items)
+        draws = min(rest, self.draws)
+        edges = np.arange(draws + 1) * rest // max(1, draws)
+        nth = edges[:-1] + (rng.random(own + draws)[own:] * np.diff(edges)).astype(np.int64)
+        # The n-th item outside the batch lies past as many of its items as have at most n others before them.
+        drawn = nth + np.searchsorted(batch_items - np.arange(own), nth, side="right")
+        return Sample(
+            np.concatenate([batch_items, drawn]), np.concatenate([np.zeros(own), np.log(np.diff(edges))])
+        )

@@ -4,7 +4,7 @@ A shortlist of items is scored for every query, and each query may have a few mo
 items rank below those, in one order for everybody.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Self
 
 import torch
@@ -39,7 +39,7 @@ class Shortlist:
         return cls(items, rest, popularity[rest], columns)
 
     def column(self, items: Tensor) -> Tensor:
-        return self.columns.index_select(0, items.clamp(max=len(self.columns) - 1))
+        return self.columns.index_select(0, items.clamp(max=self.columns.shape[0] - 1))
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Entries:
     item: Tensor
     value: Tensor
 
-    def __getitem__(self, index: Tensor) -> Self:
+    def __getitem__(self, index: Tensor | slice) -> Self:
         return type(self)(self.row[index], self.item[index], self.value[index])
 
 
@@ -65,18 +65,18 @@ class Scores:
     """Distinct pairs whose items are not on the shortlist."""
 
     def __len__(self) -> int:
-        return len(self.dense)
+        return self.dense.shape[0]
 
     def with_entries(self, entries: Entries, *, add: bool = False) -> Self:
-        """Write distinct `entries`, once and in place. With `add`, they add to the shortlist's scores."""
+        """Write distinct `entries`, once and in place. With `add`, they add to the scores, and may repeat."""
         column = self.shortlist.column(entries.item)
         outside = column == NO_COLUMN
         extra = entries[outside] if outside.any() else None
         if extra is not None:
             entries, column = entries[~outside], column[~outside]
-        flat, places = self.dense.view(-1), entries.row * self.dense.shape[1] + column
+        flat, places = self.dense.view(-1), column.add(entries.row, alpha=self.dense.shape[1])
         (flat.index_add_ if add else flat.index_copy_)(0, places, entries.value.to(flat.dtype))
-        return replace(self, extra=extra)
+        return type(self)(self.dense, self.shortlist, extra)
 
     def best(
         self, k: int, excluded: Tensor | None = None, seen: tuple[Tensor, Tensor] | None = None
@@ -94,7 +94,7 @@ class Scores:
             self.dense[seen[0][column != NO_COLUMN], column[column != NO_COLUMN]] = -torch.inf
             extra = extra and extra[~torch.isin(pair_keys(extra.row, extra.item), pair_keys(*seen))]
         scores, columns = top_k(self.dense, k)
-        best = scores, shortlist.items[columns]
+        best = scores, shortlist.items.take(columns)
         if extra is not None:
             beaten = (extra.value < scores[extra.row, -1]) & (scores.shape[1] == k)
             best = _merge_extra(*best, extra[~beaten], k)

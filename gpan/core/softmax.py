@@ -1,4 +1,8 @@
-"""Cross-entropy over the catalogue or a sample of it, without ever holding all the logits."""
+"""Cross-entropy over the catalogue or a sample of it, without ever holding all the logits.
+
+An example's logits are its products with the candidates that the whole batch shares, followed by a few of its
+own, which the model works out itself. The target is always among its own.
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,39 +10,32 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gpan.core.ranking import chunk_rows
-from gpan.core.sampling import Candidates
+from gpan.core.dataset import Tensors
 
-CPU_LOGITS, GPU_LOGITS = 1 << 23, 1 << 27
-"""Logits in a chunk. More than in scoring, since every chunk also adds to the whole table's gradient."""
+CPU_LOGITS, GPU_LOGITS = 1 << 17, 1 << 27
+"""Logits in a chunk. On a CPU they fit the core's cache."""
+MIN_ROWS = 192
+"""In a chunk. Every chunk adds to the gradient of all candidates, which must not outweigh its products."""
 
 
 @dataclass(frozen=True)
-class Bonus:
-    """Amounts added to a few logits: `value[i]` at (`row[i]`, `column[i]`)."""
+class SoftmaxLayout(Tensors):
+    """How the shared and the own logits of each example make up its softmax."""
 
-    row: Tensor
-    column: Tensor
-    value: Tensor
-
-    def add_to(self, chunk: Tensor, first_row: int) -> tuple[Tensor, Tensor]:
-        """Add what falls in `chunk`. Returns each entry's flat place in it, and whether it has one."""
-        row = self.row - first_row
-        inside = (row >= 0) & (row < len(chunk))
-        place = (row * chunk.shape[1] + self.column) * inside
-        chunk.view(-1).index_add_(0, place, (self.value * inside).to(chunk.dtype))
-        return place, inside
+    targets: Tensor
+    """[n]: the target's place among the example's own logits."""
+    duplicates: Tensor
+    """[n, own]: the shared candidate that is the same item as each own one, and so is left out; or -1."""
+    log_weights: Tensor | None = None
+    """[shared]: added to the logits of sampled candidates."""
 
 
-def softmax_loss(
-    queries: Tensor, items: Tensor, targets: Tensor, bonus: Bonus | None, sample: Candidates | None
-) -> Tensor:
-    """[n, dim] queries, [columns, dim] items, [n] target columns -> the summed cross-entropy."""
+def softmax_loss(queries: Tensor, shared: Tensor, own_logits: Tensor, layout: SoftmaxLayout) -> Tensor:
+    """[n, dim], [shared, dim] and [n, own], with -inf in spare places -> the summed cross-entropy."""
     device = "cuda" if queries.is_cuda else "cpu"
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else items.dtype
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else shared.dtype
     with torch.autocast(device, enabled=False):
-        arguments = queries.to(dtype), items.to(dtype), bonus and bonus.value, targets, bonus, sample
-        loss: Tensor = _Loss.apply(*arguments)  # type: ignore[no-untyped-call]
+        loss: Tensor = _Loss.apply(queries.to(dtype), shared.to(dtype), own_logits, layout)  # type: ignore[no-untyped-call]
     return loss
 
 
@@ -47,40 +44,38 @@ class _Loss(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any,
-        queries: Tensor,
-        items: Tensor,
-        _bonus_value: Tensor | None,
-        targets: Tensor,
-        bonus: Bonus | None,
-        sample: Candidates | None,
+        ctx: Any, queries: Tensor, shared: Tensor, own_logits: Tensor, layout: SoftmaxLayout
     ) -> Tensor:
-        rows = chunk_rows(len(items), CPU_LOGITS if queries.is_cpu else GPU_LOGITS)
-        accum_dtype = torch.promote_types(queries.dtype, torch.float32)
-        buffer = queries.new_empty(min(rows, len(queries)), len(items))
-        d_queries, d_items = torch.empty_like(queries), torch.empty_like(items)
-        d_bonus = torch.zeros_like(bonus.value) if bonus else None
-        target_probs = queries.new_empty(len(queries), 1, dtype=accum_dtype)
+        count, dtype = len(shared), queries.dtype
+        rows = max(MIN_ROWS, (CPU_LOGITS if queries.is_cpu else GPU_LOGITS) // count)
+        exact = torch.promote_types(dtype, torch.float32)
+        buffer = queries.new_empty(min(rows, len(queries)), count + own_logits.shape[1], dtype=exact)
+        duplicates = layout.duplicates.where(layout.duplicates >= 0, count)
+        d_queries, d_shared = torch.empty_like(queries), torch.empty_like(shared)
+        d_own = torch.empty_like(own_logits, dtype=exact)
         for start in range(0, len(queries), rows):
             batch = slice(start, start + rows)
-            target = targets[batch, None]
-            chunk = torch.mm(queries[batch], items.T, out=buffer[: len(target)]).to(accum_dtype)
-            if sample:
-                chunk += sample.log_weights
-            added = bonus.add_to(chunk, start) if bonus else None
+            chunk = buffer[: len(queries[batch])]
+            products = chunk[:, :count]
+            if dtype == exact:
+                torch.mm(queries[batch], shared.T, out=products)
+            else:
+                products.copy_(queries[batch] @ shared.T)
+            if layout.log_weights is not None:
+                products += layout.log_weights
+            chunk.scatter_(1, duplicates[batch], -torch.inf)
+            chunk[:, count:] = own_logits[batch]
             torch.softmax(chunk, 1, out=chunk)
-            target_probs[batch] = chunk.gather(1, target)
-            chunk.scatter_(1, target, target_probs[batch] - 1)
-            if added and d_bonus is not None:
-                d_bonus += chunk.view(-1)[added[0]] * added[1]
-            chunk = chunk.to(queries.dtype)
-            torch.mm(chunk, items, out=d_queries[batch])
-            d_items.addmm_(chunk.T, queries[batch], beta=1 if start else 0)
-        ctx.gradients = d_queries, d_items, d_bonus
-        return -target_probs.clamp(min=torch.finfo(accum_dtype).tiny).log().sum()
+            d_own[batch], products = chunk[:, count:], products.to(dtype)
+            torch.mm(products, shared, out=d_queries[batch])
+            d_shared.addmm_(products.T, queries[batch], beta=1 if start else 0)
+        target_probs = d_own.gather(1, layout.targets[:, None])
+        d_own.scatter_(1, layout.targets[:, None], target_probs - 1)
+        ctx.gradients = d_queries, d_shared, d_own.to(own_logits.dtype)
+        return -target_probs.clamp(min=torch.finfo(exact).tiny).log().sum()
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
-        scaled = [None if gradient is None else gradient.mul_(scale) for gradient in ctx.gradients]
+        scaled = [gradient.mul_(scale) for gradient in ctx.gradients]
         del ctx.gradients
-        return *scaled, None, None, None
+        return *scaled, None

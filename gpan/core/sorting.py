@@ -7,7 +7,6 @@ from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.sparse import csr_array
 
 T = TypeVar("T")
 CHUNK_SIZE = 1 << 17
@@ -46,6 +45,8 @@ def grouped_order(keys: NDArray[Any], count: int) -> tuple[NDArray[np.int32], ND
 
     Transposing a sparse matrix with one entry a row is a counting sort.
     """
+    from scipy.sparse import csr_array  # loading a model does not need SciPy
+
     rows = np.arange(len(keys) + 1, dtype=np.int32)
     by_key = csr_array((np.empty(len(keys), bool), keys, rows), shape=(len(keys), count)).tocsc()
     return by_key.indices, np.diff(by_key.indptr).astype(np.int64)

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from gpan.core.config import Value
-from gpan.core.dataset import Queries, S, Vocabulary
+from gpan.core.dataset import Queries, S, Tensors, Vocabulary
 from gpan.core.distributed_context import DistributedContext
 from gpan.core.event_table import CleaningSummary, EventTable, Rule
 from gpan.core.intervals import PerExampleMetric
@@ -31,8 +31,6 @@ class BatchIndices:
     examples: Tensor
     share: slice
     rng: np.random.Generator
-    on_host: Tensor | None = None
-    """A CPU copy of `examples` where those are on a GPU, so that shapes are known without waiting for it."""
 
 
 @dataclass(frozen=True)
@@ -111,10 +109,10 @@ class Task(ABC, Generic[S, M]):
         return torch.arange(len(train))
 
     @abstractmethod
-    def collator(self, model: M, train: S, on_host: S | None = None) -> Callable[[BatchIndices], Any]:
+    def collator(self, model: M, train: S) -> Callable[[BatchIndices], Tensors]:
         """A function that samples and assembles what `model.forward` takes.
 
-        `on_host` is a CPU copy of `train`, where that is on another device.
+        `train` and the indices are on the CPU. The trainer moves each batch to the model's device.
         """
 
     # Metrics

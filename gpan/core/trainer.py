@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from gpan.core.checkpoint import Checkpoint, Epoch, History
-from gpan.core.config import RunConfig
-from gpan.core.dataset import Dataset, Split
+from gpan.core.config import RunConfig, TrainConfig
+from gpan.core.dataset import Dataset, Split, Tensors
 from gpan.core.distributed_context import SINGLE_PROCESS, DistributedContext
 from gpan.core.errors import InputError, TrainingError
 from gpan.core.metrics import Metrics
@@ -23,6 +23,9 @@ from gpan.core.task import BatchIndices
 OnStep = Callable[[int, int], None]
 """Called with the steps done and the steps planned, over all epochs."""
 
+MIN_BATCH = 256
+MIN_BF16_DIM = 96
+"""On a CPU, narrower layers lose more to conversions than they gain from bf16."""
 CHECK_LOSS_EVERY = 100
 """Steps between checks for a non-finite loss. Each check makes the host wait for a GPU."""
 
@@ -34,9 +37,12 @@ def build_model(model_class: type[Model[Any]], config: RunConfig, sizes: Mapping
         return model_class(config, sizes)
 
 
-def steps_per_epoch(examples: int, batch_size: int, workers: int = 1) -> int:
-    """The number of batches in an epoch. They are of equal size, at most `batch_size`, so none is tiny."""
-    steps = math.ceil(examples / batch_size)
+def steps_per_epoch(examples: int, config: TrainConfig, workers: int = 1) -> int:
+    """The number of batches in an epoch. They are of equal size, at most `batch_size`, so none is tiny.
+
+    A small log gets smaller batches, down to MIN_BATCH, so that it has `min_steps` steps to learn in.
+    """
+    steps = max(math.ceil(examples / config.batch_size), min(config.min_steps, examples // MIN_BATCH))
     if examples // steps < workers:
         raise InputError(
             f"A batch of {examples // steps} examples cannot be shared by {workers} workers. "
@@ -45,13 +51,14 @@ def steps_per_epoch(examples: int, batch_size: int, workers: int = 1) -> int:
     return steps
 
 
-def uses_bf16(precision: str, device: torch.device) -> bool:
+def uses_bf16(config: RunConfig, device: torch.device) -> bool:
     """Whether to train in bf16. `auto` needs hardware support: emulation is far slower than fp32."""
-    if precision != "auto":
+    if (precision := config.train.precision) != "auto":
         return precision == "bf16"
     if device.type == "cuda":
         return bool(torch.cuda.is_bf16_supported(including_emulation=False))
-    return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+    is_wide = getattr(config.model, "dim", 0) >= MIN_BF16_DIM
+    return is_wide and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
 def fit(
@@ -86,7 +93,7 @@ def fit(
     )
     history, best_weights = None, {}
     train_indices = model.task.train_indices(model, train) if only is None else only
-    collate = model.task.collator(model, train, data.train)
+    collate = model.task.collator(model, data.train)
     if resume:
         model.load_state_dict(resume.weights)
         optimizer.restore(resume.optimizer)
@@ -120,7 +127,7 @@ def _train_epoch(
     model: Model[Any],
     loss_fn: Callable[[Any], Tensor],
     optimizer: Optimizer,
-    collate: Callable[[BatchIndices], Any],
+    collate: Callable[[BatchIndices], Tensors],
     train_indices: Tensor,
     number: int,
     context: DistributedContext,
@@ -128,17 +135,17 @@ def _train_epoch(
 ) -> float:
     """One pass over the `train_indices`; returns the mean loss."""
     config, device = model.config.train, context.device
-    steps = steps_per_epoch(len(train_indices), config.batch_size, context.size)
+    steps = steps_per_epoch(len(train_indices), config, context.size)
     rng = np.random.default_rng([model.config.seed, number])
     order = train_indices[torch.from_numpy(rng.permutation(len(train_indices)))]
-    batches = zip(order.to(device).tensor_split(steps), order.tensor_split(steps), strict=True)
-    autocast = torch.autocast(device.type, torch.bfloat16, enabled=uses_bf16(config.precision, device))
+    batches = order.tensor_split(steps)
+    autocast = torch.autocast(device.type, torch.bfloat16, enabled=uses_bf16(model.config, device))
     total = torch.zeros((), dtype=torch.float64, device=device)
     model.train()
     with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
         torch.manual_seed(int(rng.integers(2**62)) + context.rank)  # dropout differs by worker
-        for step, (examples, on_host) in enumerate(batches, start=(number - 1) * steps):
-            batch = collate(BatchIndices(examples, context.share(len(examples)), rng, on_host))
+        for step, examples in enumerate(batches, start=(number - 1) * steps):
+            batch = collate(BatchIndices(examples, context.share(len(examples)), rng)).to(device)
             with autocast:
                 loss = loss_fn(batch)
             (loss * (context.size / len(examples))).backward()

@@ -7,6 +7,7 @@ from typing import Protocol, runtime_checkable
 import torch
 from torch import Tensor
 
+from gpan.core.dataset import Tensors
 from gpan.core.model import Model
 from gpan.core.task import BatchIndices
 from gpan.ratings.graph import Graph, Neighbourhood
@@ -41,7 +42,7 @@ class Subgraph:
 
 
 @dataclass(frozen=True)
-class RatingBatch:
+class RatingBatch(Tensors):
     """Nodes are the users, then the items. All but `nodes` is this worker's share."""
 
     nodes: Tensor
@@ -54,7 +55,7 @@ class RatingBatch:
 
 def collate_ratings(model: Model[Ratings], train: Ratings, indices: BatchIndices) -> RatingBatch:
     """The batch of one step, with sampled subgraphs if the model reads the graph."""
-    examples, share = indices.examples, indices.share
+    examples, share = indices.examples.to(train.user.device), indices.share
     ends = torch.stack([train.user[examples], train.item[examples] + model.sizes["users"]])
     nodes, pairs = ends.unique(return_inverse=True)
     batch = RatingBatch(nodes, pairs[:, share], train.rating[examples[share]])

@@ -63,10 +63,9 @@ class RatingTask(Task[Ratings, FittedRatings]):
     ) -> Log:
         return prepare(tables, config, summary)
 
-    def collator(
-        self, model: FittedRatings, train: Ratings, on_host: Ratings | None = None
-    ) -> Callable[[BatchIndices], RatingBatch]:
-        return partial(collate_ratings, cast(Model[Ratings], model), train)
+    def collator(self, model: FittedRatings, train: Ratings) -> Callable[[BatchIndices], RatingBatch]:
+        """It samples on the model's device, where the graph is."""
+        return partial(collate_ratings, cast(Model[Ratings], model), train.to(model.cut.device))
 
     def evaluate(self, model: FittedRatings, split: Ratings, context: DistributedContext) -> Evaluation:
         """Every worker scores all of `split`: once the factors exist, that is cheaper than exchanging it."""

@@ -4,12 +4,13 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 import pandas as pd
 import torch
 from numpy.typing import NDArray
+from pandas.api.internals import create_dataframe_from_blocks
 from torch import Tensor
 
 from gpan.core.dataset import UNKNOWN, Vocabulary
@@ -19,6 +20,9 @@ from gpan.core.model import Model, RatingPredictor, Scorer
 from gpan.core.task import TableQueries
 from gpan.recommender.folder import read_model, write_model
 from gpan.recommender.record import TrainingRecord
+
+_ANSWER_COLUMNS = pd.Index(["query", "rank", "item", "score", "fallback"])
+_TEXT = pd.StringDtype(na_value=np.nan)
 
 
 class Recommender:
@@ -82,29 +86,19 @@ class Recommender:
         encoded = task.encode_queries(self.model, self.vocabularies, queries, in_full=exclude_seen)
         numbered, unknown = encoded.queries, encoded.unknown_items
         items, excluded = self.vocabularies["items"], self._excluded(allow, exclude, unknown)
-        k, rows = min(int(k), len(items) + min(len(unknown), self.model.window or 0)), slice(0, 0)
-        scores, best = (
-            torch.full((len(numbered), k), -torch.inf),
-            torch.empty(len(numbered), k, dtype=torch.long),
-        )
+        k, done = min(int(k), len(items) + min(len(unknown), self.model.window or 0)), 0
+        scores, best = np.full((len(numbered), k), -np.inf), np.empty((len(numbered), k), np.int64)
         for chunk in self._scorer(numbered) if len(numbered) else ():
-            rows = slice(rows.stop, rows.stop + len(chunk))
-            found = chunk.best(
-                k, excluded, task.seen_items(self.model, numbered[rows]) if exclude_seen else None
-            )
-            scores[rows, : found[0].shape[1]], best[rows, : found[0].shape[1]] = found
-        query, place = np.nonzero(scores.numpy() > -np.inf)
-        numbers = best.numpy()[query, place]
+            rows = slice(done, done := done + len(chunk))
+            seen = task.seen_items(self.model, numbered[rows]) if exclude_seen else None
+            values, numbers = (found.numpy() for found in chunk.best(k, excluded, seen))
+            scores[rows, : values.shape[1]], best[rows, : values.shape[1]] = values, numbers
+        query, place = np.nonzero(scores > -np.inf)
+        numbers = best[query, place]
         ids = items.ids.take(numbers, mode="clip")
-        ids[numbers >= len(items)] = unknown[numbers[numbers >= len(items)] - len(items)]
-        result = {
-            "query": query,
-            "rank": place + 1,
-            "item": pd.array(ids, dtype="str"),
-            "score": scores.numpy()[query, place].astype(float),
-            "fallback": encoded.fallback[query],
-        }
-        return pd.DataFrame(result, copy=False)
+        if len(unknown):
+            ids[numbers >= len(items)] = unknown[numbers[numbers >= len(items)] - len(items)]
+        return _answer_frame(query, place + 1, ids, scores[query, place], encoded.fallback[query])
 
     def read_queries(
         self, events: str | Path | pd.DataFrame, columns: Columns, on_note: Callable[[str], None]
@@ -169,3 +163,15 @@ class Recommender:
                 excluded[numbers[numbers < len(items)]] = name == "exclude"
                 excluded[len(items) :][Vocabulary(others).encode(unknown) != UNKNOWN] = name == "exclude"
         return torch.from_numpy(excluded)
+
+
+def _answer_frame(
+    query: NDArray[Any], rank: NDArray[Any], ids: NDArray[Any], *rest: NDArray[Any]
+) -> pd.DataFrame:
+    """Built from blocks, since the DataFrame constructor takes longer than scoring one session does."""
+    items = pd.array(ids, dtype=_TEXT)
+    columns = query[None], rank[None], items, *(column[None] for column in rest)
+    blocks = [(column, np.array([place])) for place, column in enumerate(columns)]
+    return cast(
+        pd.DataFrame, create_dataframe_from_blocks(blocks, pd.RangeIndex(len(query)), _ANSWER_COLUMNS.view())
+    )

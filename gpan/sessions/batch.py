@@ -6,16 +6,25 @@ slots as long as the next power of two, and runs sorted by length fill the bins 
 """
 
 from dataclasses import dataclass
+from functools import cache
 from typing import Self
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from gpan.core.dataset import Queries
+from gpan.core.dataset import Queries, Tensors
+
+MIN_WIDTH = 4
+"""On CUDA, torch hands a batched product of inner size 1 to Triton, which needs a C compiler."""
+_MINUS_INFINITY = torch.tensor(-torch.inf)
+VECTOR_WIDTH = 16
+"""Floats in a CPU's widest register."""
 
 
 @dataclass(frozen=True)
-class SessionBatch:
+class SessionBatch(Tensors):
     """Session prefixes in both layouts, flat and packed, with the indices and masks that link them."""
 
     lengths: Tensor
@@ -38,27 +47,32 @@ class SessionBatch:
     """[bins, width, width]: whether two slots hold clicks of one prefix. A spare slot is its own prefix."""
     same: Tensor
     """[bins, width, width]: whether they also hold the same item."""
+    is_node: Tensor
+    """[bins, 1, width]: whether the slot is its item's last in the prefix, which stands for its node."""
 
     @classmethod
-    def of(cls, prefixes: Queries, host_lengths: Tensor | None = None) -> Self:
-        """At least one of `prefixes` must have a click. Every shape follows from `host_lengths`."""
-        lengths = prefixes.lengths
-        host_lengths = lengths.cpu() if host_lengths is None else host_lengths
-        prefix, item, back = prefixes.entries(int(host_lengths.sum()))
-        runs, order = _padded_lengths(lengths).sort(descending=True, stable=True)
-        first_slot = torch.empty_like(runs).scatter_(0, order, runs.cumsum(0) - runs)
-        slot = (first_slot + lengths - 1)[prefix] - back
-        host_runs = _padded_lengths(host_lengths)
-        width, used = int(host_runs.max()), int(host_runs.sum())
-        slots = torch.arange(-(-used // width) * width, device=slot.device)
+    def of(cls, prefixes: Queries) -> Self:
+        """Lay out `prefixes`, which are on the CPU, and of which at least one must have a click."""
+        lengths = (prefixes.end.numpy() - prefixes.start.numpy()).astype(np.int64)
+        prefix, item, back = prefixes.host_entries()
+        exponents = np.frexp(np.maximum(lengths - 1, 0))[1]  # of each length, rounded up to a power of two
+        order = np.argsort(-exponents.astype(np.int8), kind="stable")
+        runs, first_slot = 1 << exponents[order].astype(np.int64), np.empty_like(lengths)
+        first_slot[order] = runs.cumsum() - runs
+        slot, width = (first_slot + lengths - 1)[prefix] - back, max(MIN_WIDTH, int(runs[0]))
+        slots = -(-int(runs.sum()) // width) * width
 
-        click = torch.zeros_like(slots).index_copy_(0, slot, slots[: len(slot)]).view(-1, width)
-        owner = (-1 - slots).index_copy_(0, slot, prefix).view(-1, width)
-        together = _pairwise_equal(owner)
-        same = together & _pairwise_equal(item[click])
-        count = same.sum(2).flatten()[slot]
-        latest = ~same.triu(1).any(2).flatten()[slot]
-        return cls(lengths, prefix, item, back, count, latest, slot, click, together, same)
+        click, owner = np.zeros(slots, np.int64), -1 - np.arange(slots, dtype=np.int32)
+        click[slot], owner[slot] = np.arange(len(slot)), prefix
+        together = _pairwise_equal(owner.reshape(-1, width))
+        same = together & _pairwise_equal(item[click].astype(np.int32).reshape(-1, width))
+        # For each slot: its item's clicks in the prefix, and those that come later.
+        counts = same.reshape(slots, width).astype(np.float32) @ _from_here_on(width)
+        is_node = counts.reshape(-1, width, width + 1).diagonal(1, 1, 2) == 0
+        flat = lengths, prefix, item, back, counts[slot, 0], is_node.ravel()[slot], slot
+        return cls(
+            *map(torch.from_numpy, (*flat, click.reshape(-1, width), together, same, is_node[:, None]))
+        )
 
     def pack(self, clicks: Tensor) -> Tensor:
         """[clicks, ...] -> [bins, width, ...]"""
@@ -85,11 +99,20 @@ class SessionBatch:
         return prefixes.index_select(0, self.prefix)
 
 
-def _padded_lengths(lengths: Tensor) -> Tensor:
-    """Each length rounded up to a power of two."""
-    return 1 << torch.frexp((lengths - 1).clamp(min=0).float()).exponent.long()
+def masked_softmax(scores: Tensor, mask: Tensor) -> Tensor:
+    """A softmax over the last axis, among the places where `mask` holds."""
+    scores = scores.where(mask, _MINUS_INFINITY)
+    # torch vectorises only along the innermost axis, so many short rows are transposed.
+    if scores.is_cpu and scores.shape[-1] < VECTOR_WIDTH <= scores.shape[0]:
+        return scores.flatten(0, -2).T.softmax(0).T.reshape(scores.shape)
+    return scores.softmax(-1)
 
 
-def _pairwise_equal(slots: Tensor) -> Tensor:
-    narrow = slots.int()
-    return narrow[:, :, None] == narrow[:, None, :]
+@cache
+def _from_here_on(width: int) -> NDArray[np.float32]:
+    """A row times this matrix is its sum from each column on, and then 0."""
+    return np.tri(width, width + 1, dtype=np.float32)
+
+
+def _pairwise_equal(slots: NDArray[np.int32]) -> NDArray[np.bool_]:
+    return np.asarray(slots[:, :, None] == slots[:, None, :])

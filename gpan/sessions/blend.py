@@ -8,15 +8,18 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from gpan.core.dataset import Queries
+from gpan.core.dataset import CPU, Queries
 from gpan.core.model import Scorer
-from gpan.core.scores import NO_COLUMN, Entries, Scores, pair_keys, pairs_of
+from gpan.core.scores import NO_COLUMN, Entries, Scores, pair_keys
 from gpan.sessions.calibration import held_out
 from gpan.sessions.data import Examples
+from gpan.sessions.signals import signals_of
 from gpan.sessions.statistics import ClickStatistics
 
 PRIOR = {
@@ -34,10 +37,9 @@ PRIOR = {
 }
 """The signals, and their weights before fitting."""
 PRIOR_STRENGTH = 10.0
-SEEN_WINDOW, PAIR_WINDOW = 200, 30
-"""The last clicks that count as repeats, and those whose partners count."""
-SHARE_UNIT = 1 / 300
 CANDIDATES = 100
+TOLERANCE = 1e-3
+"""The fit ends when no weight moves by more."""
 
 
 @dataclass(frozen=True)
@@ -52,19 +54,18 @@ class NetworkScores:
     bonus: Entries | None
     """To be added to the products of some pairs outside the shortlist."""
 
-    def of_pairs(self, keys: Tensor, best: Tensor) -> Tensor:
-        """The scores at ascending `pair_keys`. An unknown item gets its row's `best`."""
-        (row, item), dense = pairs_of(keys), self.scores.dense
-        column = self.scores.shortlist.column(item)
-        found = dense.view(-1).index_select(0, row * dense.shape[1] + column.clamp(min=0))
+    def of_pairs(self, row: Tensor, item: Tensor, best: Tensor) -> Tensor:
+        """The scores of distinct pairs in ascending order. An unknown item gets its row's `best`."""
+        dense, column = self.scores.dense, self.scores.shortlist.column(item)
+        found = dense.take(column.add(row, alpha=dense.shape[1]))
         if len(outside := (column == NO_COLUMN).nonzero()[:, 0]):
-            row, item, last = row[outside], item[outside], len(self.catalogue) - 1
-            products = self.vectors.index_select(0, row) * self.catalogue.index_select(
-                0, item.clamp(max=last)
+            own_row, own_item, last = row[outside], item[outside], len(self.catalogue) - 1
+            products = self.vectors.index_select(0, own_row) * self.catalogue.index_select(
+                0, own_item.clamp(max=last)
             )
-            found[outside] = torch.where(item > last, best[row], products.sum(1))
+            found[outside] = torch.where(own_item > last, best[own_row], products.sum(1))
         if self.bonus:
-            wanted = pair_keys(self.bonus.row, self.bonus.item)
+            keys, wanted = pair_keys(row, item), pair_keys(self.bonus.row, self.bonus.item)
             at = torch.searchsorted(keys, wanted).clamp(max=len(keys) - 1)
             found.index_add_(0, at, self.bonus.value * (keys[at] == wanted))
         return found
@@ -96,10 +97,8 @@ class Blend(nn.Module):
 
     def scorer(self, network: Callable[[Queries], Iterator[NetworkScores]]) -> Scorer:
         """The network's scores, blended in place."""
-        counts = self.counts
-        return lambda queries: (
-            found[0] for found in _blended(network(queries), queries, counts, self.weights)
-        )
+        blend = _Blender(self.counts, self.weights)
+        return lambda queries: (found[0] for found in blend.chunks(network(queries), queries))
 
     def fit(
         self, chunks: Iterator[NetworkScores], queries: Queries, targets: Tensor, train: Examples
@@ -109,19 +108,21 @@ class Blend(nn.Module):
         `queries` are the examples held out of `train`, and are scored with the counts of its other sessions.
         """
         if self._others is None:
-            others = train.whole()[~held_out(train)]
-            self._others = ClickStatistics.of(others, len(self.counts.trend)).to(self.weights.device)
-        prior, trend = self.weights.new_tensor(self.prior), F.pad(self._others.trend, (0, 1))
+            self._others = ClickStatistics.of(train.whole()[~held_out(train)], len(self.counts.trend))
+        prior = self.weights.new_tensor(self.prior)
+        trend, blend = F.pad(self._others.trend, (0, 1)).to(prior), _Blender(self._others, prior)
         signals, chosen, done = [], [], 0
-        for chunk, keys, values in _blended(chunks, queries, self._others, prior):
+        for chunk, pairs, values in blend.chunks(chunks, queries):
             score, items = chunk.best(min(CANDIDATES, len(trend) - 1))
-            wanted = pair_keys(torch.arange(len(chunk), device=items.device)[:, None], items)
+            found, place = (items == targets[done : done + len(chunk), None]).max(1)
+            rows, keys = found.nonzero(), pair_keys(pairs.row, pairs.item)
+            score, items = score[found], items[found]
+            wanted = pair_keys(rows, items)
             at = torch.searchsorted(keys, wanted).clamp(max=len(keys) - 1)
-            own = values[at] * (keys[at] == wanted)[..., None]
+            own = torch.from_numpy(values).to(prior).T[at] * (keys[at] == wanted)[..., None]
             rest = torch.cat([trend[items.clamp(max=len(trend) - 1), None], own], 2)
             network = (score - rest @ prior[1:]) / prior[0]
-            found, place = (items == targets[done : done + len(chunk), None]).max(1)
-            signals.append(torch.cat([network[..., None], rest], 2)[found])
+            signals.append(torch.cat([network[..., None], rest], 2))
             chosen.append(place[found])
             done += len(chunk)
         self.weights.copy_(fit_softmax_regression(torch.cat(signals), torch.cat(chosen), prior))
@@ -131,82 +132,69 @@ class Blend(nn.Module):
             self.register_buffer(spec.name, getattr(counts, spec.name))
 
 
+class _Blender:
+    """Applies fixed weights to chunks of a network's scores."""
+
+    def __init__(self, counts: ClickStatistics, weights: Tensor) -> None:
+        self.counts, self.weights = counts.to(CPU), weights.cpu().numpy()
+        self.trend = F.pad(self.counts.trend, (0, 1)).numpy() * self.weights[1]
+        self._listed_trend: Tensor | None = None
+
+    def chunks(
+        self, chunks: Iterator[NetworkScores], queries: Queries
+    ) -> Iterator[tuple[Scores, Entries, NDArray[Any]]]:
+        """For each chunk: the blended scores, the pairs that have signals, and those [signals, pairs]."""
+        weights, done, unknown = self.weights, 0, len(self.trend) - 1
+        queries = queries.to(CPU)
+        for network in chunks:
+            chunk, dense = network.scores, network.scores.dense
+            if self._listed_trend is None:
+                self._listed_trend = (
+                    torch.from_numpy(self.trend).to(dense).index_select(0, chunk.shortlist.items)
+                )
+            found = signals_of(queries[done : done + len(chunk)], self.counts)
+            row, item = (torch.from_numpy(column).to(dense.device) for column in (found.query, found.item))
+            best = dense.amax(1)
+            own = network.of_pairs(row, item, best).cpu().numpy()
+            behind = found.values[0] * (own - best.cpu().numpy()[found.query])
+            values = np.vstack([found.values, behind, found.item >= unknown])[: len(weights) - 2]
+            blended = (
+                weights[0] * own
+                + self.trend.take(found.item, mode="clip")
+                + np.einsum("s,sp", weights[2:], values)
+            )
+            torch.add(self._listed_trend, dense, alpha=float(weights[0]), out=dense)
+            done += len(chunk)
+            pairs = Entries(row, item, torch.from_numpy(blended).to(dense))
+            yield chunk.with_entries(pairs), pairs, values
+
+
 def fit_softmax_regression(signals: Tensor, chosen: Tensor, prior: Tensor) -> Tensor:
     """[examples, candidates, n], [examples] -> the n weights of a softmax regression, by Newton's method."""
-    signals = (signals - signals[torch.arange(len(chosen)), chosen][:, None]).double()
-    weights = prior = prior.double()
+    signals = signals - signals[torch.arange(len(chosen)), chosen][:, None]
+    flat, weights = signals.flatten(0, 1).T.contiguous(), (prior := prior.to(signals))
 
-    def loss(weights: Tensor) -> Tensor:
-        return (signals @ weights).logsumexp(1).sum() + PRIOR_STRENGTH / 2 * (weights - prior).square().sum()
+    def loss_and_probs(weights: Tensor) -> tuple[Tensor, Tensor]:
+        logits = (weights @ flat).view(signals.shape[:2])
+        total = logits.logsumexp(1, keepdim=True)
+        return total.double().sum() + PRIOR_STRENGTH / 2 * (weights - prior).square().sum(), (
+            logits - total
+        ).exp()
 
+    loss, probs = loss_and_probs(weights)
     for _ in range(30):
-        weighted = signals * (signals @ weights).softmax(1)[..., None]
-        means = weighted.sum(1)
-        gradient = means.sum(0) + PRIOR_STRENGTH * (weights - prior)
-        hessian = weighted.flatten(0, 1).T @ signals.flatten(0, 1) - means.T @ means
-        step = torch.linalg.solve(hessian + PRIOR_STRENGTH * torch.eye(len(prior)).to(hessian), gradient)
-        if step.abs().max() < 1e-4:
-            break
-        before = loss(weights)
-        while loss(weights - step) > before:
+        weighted = flat * probs.flatten()
+        means = weighted.view(len(prior), *probs.shape).sum(2)
+        gradient = means.sum(1) + PRIOR_STRENGTH * (weights - prior)
+        hessian = weighted @ flat.T - means @ means.T + PRIOR_STRENGTH * torch.eye(len(prior)).to(flat)
+        step = torch.linalg.solve(hessian.double(), gradient.double()).to(flat)
+        while step.abs().max() > TOLERANCE and (trial := loss_and_probs(weights - step))[0] > loss:
             step /= 2
         weights = weights - step
+        if not step.abs().max() > TOLERANCE:
+            break
+        loss, probs = trial
     return weights
-
-
-def _blended(
-    chunks: Iterator[NetworkScores], queries: Queries, counts: ClickStatistics, weights: Tensor
-) -> Iterator[tuple[Scores, Tensor, Tensor]]:
-    """For each chunk: the blended scores, the ascending `pair_keys` that have signals, and those signals."""
-    items, done, lengths = len(counts.trend), 0, queries.lengths.clamp(1, SEEN_WINDOW).log()
-    trend, listed_trend = F.pad(counts.trend, (0, 1)) * weights[1], None
-    for network in chunks:
-        chunk = network.scores
-        if listed_trend is None:
-            listed_trend = trend.index_select(0, chunk.shortlist.items)
-        keys, values = _signals(queries[done : done + len(chunk)], counts)
-        (row, item), repeated, best = pairs_of(keys), values[:, 0], chunk.dense.amax(1)
-        own = network.of_pairs(keys, best)
-        more = [repeated * lengths[done + row], repeated * (own - best[row]), item >= items]
-        values = torch.column_stack([values, *more])[:, : len(weights) - 2].to(own.dtype)
-        blended = weights[0] * own + trend.index_select(0, item.clamp(max=items)) + values @ weights[2:]
-        torch.add(listed_trend, chunk.dense, alpha=weights[0].item(), out=chunk.dense)
-        done += len(chunk)
-        yield chunk.with_entries(Entries(row, item, blended)), keys, values
-
-
-def _signals(queries: Queries, counts: ClickStatistics) -> tuple[Tensor, Tensor]:
-    """The ascending `pair_keys` of the queries' own and co-clicked items, and [pairs, 6] signals."""
-    items = len(counts.trend)
-    query, item, back = queries.last(SEEN_WINDOW).entries()
-    recency, paired = 1 / (1 + back), (back < PAIR_WINDOW) & (item < items)
-    click_weights = torch.stack([recency, torch.ones_like(recency)], 1) * paired[:, None]
-    click_weights /= (
-        click_weights.new_zeros(len(queries), 2).index_add_(0, query, click_weights)[query].clamp(min=1e-9)
-    )
-
-    source = item.clamp(max=items - 1)
-    start = counts.first[source]
-    lengths = (counts.first[source + 1] - start) * paired
-    click = torch.repeat_interleave(lengths)
-    first_pair = (start + lengths - lengths.cumsum(0)).index_select(0, click)
-    pair = torch.arange(len(click), device=click.device) + first_pair
-    partners = pair_keys(query.index_select(0, click), counts.partner.index_select(0, pair))
-    keys, place = torch.cat([pair_keys(query, item), partners]).unique(return_inverse=True)
-
-    def total(values: Tensor, entries: slice) -> Tensor:
-        return values.new_zeros(len(keys)).index_add_(0, place[entries], values)
-
-    own, others = slice(len(item)), slice(len(item), None)
-    near, after = counts.shares.index_select(0, pair).to(click_weights.dtype).T / SHARE_UNIT
-    late, even = click_weights.index_select(0, click).T
-    times, recency_sum = total(torch.ones_like(recency), own), total(recency, own)
-    shares = [total(share, others) * (times == 0) for share in (near * late, after * late, near * even)]
-    signals = [
-        (times > 0).to(times.dtype),
-        *torch.stack([3 * recency_sum, F.relu(times - 1), *shares]).log1p(),
-    ]
-    return keys, torch.stack(signals, 1)
 
 
 def _resize_pair_buffers(blend: Blend, state: Mapping[str, Tensor], prefix: str, *_: Any) -> None:

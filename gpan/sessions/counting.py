@@ -15,7 +15,7 @@ Matrix = csr_array
 
 def incidence_matrix(sessions: Queries, items: int) -> Matrix:
     """[sessions, items]: 1 where the session has clicked the item."""
-    session, item, _ = (entries.cpu().numpy() for entries in sessions.entries())
+    session, item, _ = sessions.host_entries()
     matrix = csr_array((np.ones(len(item)), (session, item)), shape=(len(sessions), items))
     matrix.data[:] = 1
     return matrix

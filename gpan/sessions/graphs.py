@@ -26,9 +26,10 @@ class SessionGraphs:
 
     @classmethod
     def of(cls, batch: SessionBatch) -> Self:
-        out = (transitions(batch) > 0) & ~batch.same
-        relation = out.byte() * OUT + out.mT.byte() * IN
-        return cls(((relation > 0) | batch.same) & node_columns(batch), relation.long())
+        same = batch.same
+        out = (transitions(batch) > 0).masked_fill_(same, False)
+        relation = out.long().add_(out.mT, alpha=IN)  # OUT is 1, and BOTH is their sum
+        return cls((out | out.mT | same) & batch.is_node, relation)
 
 
 def transitions(batch: SessionBatch) -> Tensor:
@@ -36,8 +37,3 @@ def transitions(batch: SessionBatch) -> Tensor:
     same = batch.same.float()
     goes_on = batch.together.diagonal(1, 1, 2)[:, None, :]
     return torch.bmm(same[:, :, :-1] * goes_on, same[:, 1:, :])
-
-
-def node_columns(batch: SessionBatch) -> Tensor:
-    """[bins, 1, width]: whether the column is the one that stands for its node."""
-    return ~batch.same.triu(1).any(2)[:, None, :]

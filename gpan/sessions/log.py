@@ -19,6 +19,8 @@ from gpan.core.log import CHECK_EXAMPLES, EventGroups, UpdateData
 from gpan.sessions.config import SessionDataConfig
 from gpan.sessions.data import Examples, Sessions
 
+MIN_VALIDATION = 2000
+"""Examples. Fewer could not tell two epochs apart."""
 SINGLE, RARE = "one-click sessions", "clicks on rare items"
 
 
@@ -104,9 +106,17 @@ class SessionLog:
         dropped[RARE] += len(earlier.clicks) - len(frequent.clicks)
         dropped[SINGLE] += len(frequent.clicks) - len(train.clicks)
         items = Vocabulary.shuffled(train.items())
+        scored = val.capped(self.max_share)
+        unscored = sum(
+            len(s.clicks) - len(s) - int(s.targets().sum())
+            for s in (scored, self.test)
+            if s.is_target is not None
+        )
+        if _data(config).sample_validation:
+            scored = _evenly_sampled(scored, validation_budget(len(train.clicks) - len(train), len(items)))
         splits = {
             "train": train.examples(items),
-            "val": val.capped(self.max_share).examples(items),
+            "val": scored.examples(items),
             "test": self.test.examples(items),
         }
         for name in ("train", "val") if held_out else ("train",):
@@ -115,16 +125,13 @@ class SessionLog:
                     f"{self.name}: with data.validation={config.data.validation}, the {name} part has no "
                     "session of two clicks or more. Change data.validation, or give more sessions."
                 )
-        unscored = sum(
-            len(s.clicks) - len(s) - len(splits[n]) for n, s in (("val", val), ("test", self.test))
-        )
         return Dataset(
             splits["train"],
             splits["val"] or None,
             splits["test"] or None,
             {"items": items},
             {"items": len(items), "clicks": len(train.clicks)},
-            self._report(splits, held_out, dropped, len(items), unscored),
+            self._report(splits, (held_out, len(scored)), dropped, len(items), unscored),
         )
 
     def update(self, config: RunConfig) -> UpdateData | None:
@@ -157,13 +164,22 @@ class SessionLog:
         return sessions.without_rare(_data(config).min_item_count) if self.raw else sessions
 
     def _report(
-        self, splits: Mapping[str, Examples], held_out: int, dropped: Counter[str], items: int, unscored: int
+        self,
+        splits: Mapping[str, Examples],
+        validation: tuple[int, int],
+        dropped: Counter[str],
+        items: int,
+        unscored: int,
     ) -> DataReport:
         filled = {name: split for name, split in splits.items() if split}
         repeated = {name: _share(split.repeated) for name, split in filled.items()}
         unknown = {name: _share(split.unrankable(items, True)) for name, split in filled.items()}
+        held_out, scored = validation
+        sampled = f", of which {scored:,} are scored (data.sample_validation)" * (scored < held_out)
         notes = {
-            "validation": f"the latest {held_out:,} of {len(self.past):,} sessions" if held_out else "none",
+            "validation": f"the latest {held_out:,} of {len(self.past):,} sessions{sampled}"
+            if held_out
+            else "none",
             "repeated targets": ", ".join(f"{name} {share:.1%}" for name, share in repeated.items()),
             "unknown targets": ", ".join(f"{name} {share:.1%}" for name, share in unknown.items()),
         }
@@ -186,6 +202,22 @@ class SessionLog:
             cleaned={rule: self.dropped.get(rule, 0) for rule in self.cleaned},
             repeats=[*repeated.values()][-1],
         )
+
+
+def validation_budget(train_examples: int, items: int) -> int:
+    """The validation examples that take about an eighth of the time of a default GPAN's epoch.
+
+    Ranking one example costs as much as a training example does, and as much again for every 8,000 items.
+    """
+    return max(MIN_VALIDATION, int(train_examples / 8 / (1 + items / 8000)))
+
+
+def _evenly_sampled(sessions: Sessions, examples: int) -> Sessions:
+    """Whole sessions at even steps, with about so many `examples`."""
+    share = examples / max(1, len(sessions.clicks) - len(sessions))
+    return (
+        sessions if share >= 1 else sessions.only(np.diff(np.ceil(np.arange(len(sessions) + 1) * share)) > 0)
+    )
 
 
 def digest_of(*splits: Sessions) -> str:

@@ -41,8 +41,10 @@ class SessionModel(Model[Examples]):
 
         def with_fallback(queries: Queries) -> Iterator[Scores]:
             known, done = queries.known(self.sizes["items"]), 0
+            is_empty = known.is_empty
             for chunk in score(queries if self.repeats_unknown else known):
-                if (empty := known[done : done + len(chunk)].lengths == 0).any():
+                if is_empty[done : done + len(chunk)].any():
+                    empty = torch.from_numpy(is_empty[done : done + len(chunk)]).to(chunk.dense.device)
                     chunk.dense[empty.nonzero()[:, 0]] = self.popularity[chunk.shortlist.items]
                     if own := chunk.extra:  # such a session's own items come first, in the model's order
                         own.value.copy_(torch.where(empty[own.row], 2 + F.softsign(own.value), own.value))

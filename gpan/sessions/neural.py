@@ -2,28 +2,29 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from gpan.core.config import RunConfig, Value
-from gpan.core.dataset import Queries
+from gpan.core.dataset import CPU, Queries
 from gpan.core.dropout import Dropout
 from gpan.core.embedding import ItemEncoder, unit_length
 from gpan.core.model import Scorer
 from gpan.core.ranking import CHUNK_SCORES, chunk_rows
 from gpan.core.scores import Entries, Scores, Shortlist
-from gpan.core.softmax import GPU_LOGITS, Bonus, softmax_loss
+from gpan.core.softmax import GPU_LOGITS, softmax_loss
 from gpan.sessions.batch import SessionBatch
-from gpan.sessions.blend import SEEN_WINDOW, Blend, NetworkScores
+from gpan.sessions.blend import Blend, NetworkScores
 from gpan.sessions.calibration import calibration_set
 from gpan.sessions.collate import TrainingBatch
 from gpan.sessions.config import NeuralConfig, SessionDataConfig, SoftmaxTrainConfig
 from gpan.sessions.data import Examples
 from gpan.sessions.model import SessionModel
+from gpan.sessions.signals import SEEN_WINDOW
 
 ENCODE_BATCH_SIZE = 1024
 CONTEXT_OFFSETS = (-3, -2, -1, 1, 2, 3)
@@ -42,14 +43,12 @@ class NeuralSessionModel(SessionModel):
     }
     presets: ClassVar[Mapping[str, Mapping[str, Value]]] = {
         "recipe": {
-            "model.cosine": NeuralConfig.cosine,
-            "model.dropout": NeuralConfig.dropout,
+            "model.cosine": 12.0,
+            "model.dropout": 0.2,
             "model.blend": True,
         }
     }
     calibrated = ("blend.weights",)
-    tied: ClassVar[bool] = True
-    """Whether an item has one row as a click and as a candidate, or one for each."""
 
     def __init__(self, config: RunConfig, sizes: Mapping[str, int]) -> None:
         super().__init__(config, sizes)
@@ -68,8 +67,12 @@ class NeuralSessionModel(SessionModel):
             normalize=hparams.cosine > 0,
         )
         self.items = encoder()
-        self.inputs = None if self.tied else encoder()
+        self.inputs = None if self.ties_tables() else encoder()
         self.dropout = Dropout(hparams.dropout)
+
+    def ties_tables(self) -> bool:
+        """Whether an item has one vector as a click and as a candidate, or one for each."""
+        return True
 
     @abstractmethod
     def encode(self, clicks: Tensor, batch: SessionBatch) -> tuple[Tensor, Tensor | None]:
@@ -106,19 +109,24 @@ class NeuralSessionModel(SessionModel):
                 self.blend.fit(self.network_scorer()(queries), queries, targets, train)
 
     def forward(self, batch: TrainingBatch) -> Tensor:
-        prefixes, sample = batch.prefixes, batch.candidates
-        if sample is None or batch.clicked is None:
-            rows = self.items.all()
-            queries, bonus = self._queries(prefixes, self._clicks(prefixes, rows), prefixes.item)
-            return softmax_loss(queries, rows, batch.targets, bonus, None)
-        rows, column = self.items(sample.items), sample.column(prefixes.item)
-        if self.inputs is None:
-            clicks = rows.index_select(0, column)
-        else:
-            distinct = batch.clicked.unique()
-            clicks = self.inputs(distinct)[torch.searchsorted(distinct, prefixes.item)]
-        queries, bonus = self._queries(prefixes, clicks, column)
-        return softmax_loss(queries, rows, sample.column(batch.targets), bonus, sample)
+        prefixes = batch.prefixes
+        rows = self.items.all() if batch.items is None else self.items(batch.items)
+        # One lookup for all three, so that their gradients are added up in one pass.
+        places = [batch.clicks, batch.targets, *([] if batch.shared is None else [batch.shared])]
+        clicked, targets, *shared = rows.index_select(0, torch.cat(places)).split([len(p) for p in places])
+        clicks = clicked
+        if self.inputs is not None:
+            clicks = (self.inputs.all() if batch.items is None else self.inputs(batch.items)).index_select(
+                0, batch.clicks
+            )
+        queries, bonus = self._queries(prefixes, clicks)
+        of_clicks, of_targets = (prefixes.broadcast(queries) * clicked).sum(1), (queries * targets).sum(1)
+        of_clicks = of_clicks if bonus is None else of_clicks + bonus
+        own = batch.own_bias.to(of_clicks.dtype).index_put(
+            (prefixes.prefix, prefixes.back), of_clicks, accumulate=True
+        )
+        own[:, -1] += of_targets
+        return softmax_loss(queries, shared[0] if shared else rows, own, batch.layout)
 
     def session_scorer(self) -> Scorer:
         network, blend = self.network_scorer(), self.blend
@@ -130,31 +138,39 @@ class NeuralSessionModel(SessionModel):
         """A scorer of the network alone, before the blend."""
         catalogue = self.items.all().detach()
         shortlist = Shortlist.of(self.popularity, self._shortlist_size())
-        items = catalogue.index_select(0, shortlist.items) if len(shortlist.rest) else catalogue
-        rows = chunk_rows(len(items), CHUNK_SCORES if items.is_cpu else GPU_LOGITS)
+        columns = (
+            catalogue.index_select(0, shortlist.items) if len(shortlist.rest) else catalogue
+        ).T.contiguous()
+        rows = chunk_rows(columns.shape[1], CHUNK_SCORES if columns.is_cpu else GPU_LOGITS)
 
         @torch.no_grad()
         def score(queries: Queries) -> Iterator[NetworkScores]:
-            buffer = items.new_empty(min(rows, ENCODE_BATCH_SIZE, len(queries)), len(items))
-            known = queries.known(len(catalogue))
+            buffer = columns.new_empty(min(rows, ENCODE_BATCH_SIZE, len(queries)), columns.shape[1])
+            known = queries.to(CPU).known(len(catalogue)).last(self.hparams.window)
             for first in range(0, len(queries), ENCODE_BATCH_SIZE):
-                prefixes = known[first : first + ENCODE_BATCH_SIZE].last(self.hparams.window)
-                vectors, bonus = items.new_zeros(len(prefixes), self.hparams.dim), None
-                if prefixes.lengths.any():
-                    batch = SessionBatch.of(prefixes)
-                    vectors, bonus = self._queries(batch, self._clicks(batch, catalogue), batch.item)
-                for start in range(0, len(vectors), rows):
-                    chunk_vectors = vectors[start : start + rows]
-                    scores = Scores(
-                        torch.mm(chunk_vectors, items.T, out=buffer[: len(chunk_vectors)]), shortlist
-                    )
+                vectors, bonus = self._encode_prefixes(known[first : first + ENCODE_BATCH_SIZE], catalogue)
+                starts = np.arange(0, len(vectors) + rows, rows)
+                edges = bonus.row.cpu().numpy().searchsorted(starts).tolist() if bonus else []
+                for number, start in enumerate(starts[:-1].tolist()):
+                    own = vectors[start : start + rows]
+                    scores = Scores(torch.mm(own, columns, out=buffer[: len(own)]), shortlist)
                     if bonus:
-                        in_chunk = (bonus.row >= start) & (bonus.row < start + rows) & batch.latest
-                        added = Entries(bonus.row - start, bonus.column, bonus.value)[in_chunk]
-                        scores = scores.with_entries(added, add=True)
-                    yield NetworkScores(replace(scores, extra=None), chunk_vectors, catalogue, scores.extra)
+                        added = bonus[edges[number] : edges[number + 1]]
+                        scores = scores.with_entries(
+                            Entries(added.row - start, added.item, added.value), add=True
+                        )
+                    yield NetworkScores(Scores(scores.dense, shortlist), own, catalogue, scores.extra)
 
         return score
+
+    def _encode_prefixes(self, prefixes: Queries, catalogue: Tensor) -> tuple[Tensor, Entries | None]:
+        """The vectors of prefixes that may be empty, and the bonus of their items, in order of prefix."""
+        if prefixes.is_empty.all():
+            return catalogue.new_zeros(len(prefixes), self.hparams.dim), None
+        batch = SessionBatch.of(prefixes).to(catalogue.device)
+        clicks = catalogue.index_select(0, batch.item) if self.inputs is None else self.inputs(batch.item)
+        vectors, bonus = self._queries(batch, clicks)
+        return vectors, None if bonus is None else Entries(batch.prefix, batch.item, bonus * batch.latest)
 
     def _shortlist_size(self) -> int:
         """How many items the network scores for every session. The blend brings in others as they matter."""
@@ -163,16 +179,7 @@ class NeuralSessionModel(SessionModel):
         frequent = int((self.popularity * self.sizes["clicks"] > FREQUENT_CLICKS - 0.5).sum())
         return max(MIN_SHORTLIST, 2 * frequent)
 
-    def _clicks(self, batch: SessionBatch, catalogue: Tensor) -> Tensor:
-        if self.inputs is None:
-            return catalogue.index_select(0, batch.item)
-        clicks: Tensor = self.inputs(batch.item)
-        return clicks
-
-    def _queries(self, batch: SessionBatch, clicks: Tensor, column: Tensor) -> tuple[Tensor, Bonus | None]:
-        if self.hparams.input_dropout:
-            clicks = self.dropout(clicks)
-        vectors, extra = self.encode(clicks, batch)
-        if self.hparams.cosine:
-            vectors = unit_length(vectors) * self.hparams.cosine
-        return vectors, None if extra is None else Bonus(batch.prefix, column, extra * batch.latest)
+    def _queries(self, batch: SessionBatch, clicks: Tensor) -> tuple[Tensor, Tensor | None]:
+        """`encode`, between the input dropout and the cosine's scale."""
+        vectors, bonus = self.encode(self.dropout(clicks) if self.hparams.input_dropout else clicks, batch)
+        return unit_length(vectors) * self.hparams.cosine if self.hparams.cosine else vectors, bonus

@@ -31,7 +31,7 @@ def encode_sessions(
     numbers, unknown = items.extend(list(chain.from_iterable(lists)))
     queries = Queries.of(numbers, map(len, lists))
     known = queries.known(len(items))
-    fallback = (known.lengths == 0).numpy()
+    fallback = known.is_empty
     return (
         EncodedQueries(queries, unknown, fallback)
         if keep_unknown

@@ -51,10 +51,8 @@ class SessionTask(Task[Examples, Model[Examples]]):
             return gets_gradient(train).nonzero()[:, 0].cpu()
         return super().train_indices(model, train)
 
-    def collator(
-        self, model: Model[Examples], train: Examples, on_host: Examples | None = None
-    ) -> SessionCollator:
-        return SessionCollator(model.config, model.sizes["items"], train, on_host or train)
+    def collator(self, model: Model[Examples], train: Examples) -> SessionCollator:
+        return SessionCollator(model.config, model.sizes["items"], train)
 
     def evaluate(self, model: Model[Examples], split: Examples, context: DistributedContext) -> Evaluation:
         return evaluate_next_item(model, split, context)

@@ -55,7 +55,7 @@ def train(
     config, metric, requested = request.run_config(), request.objective(), request.resources
     name, out, storage = request.run_name(), Output.of(request.out), CheckpointStore.open(request.storage)
     data = (source := request.source(config)).split(config)
-    steps_per_epoch(len(data.train), config.train.batch_size, requested.workers)
+    steps_per_epoch(len(data.train), config.train, requested.workers)
     progress.data(data.report)
     with (
         run_lock(name, parent_run) as store,

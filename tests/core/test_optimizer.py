@@ -2,9 +2,9 @@ import pytest
 import torch
 
 from gpan.core.config import TrainConfig
-from gpan.core.distributed_context import DistributedContext
+from gpan.core.distributed_context import SINGLE_PROCESS, DistributedContext
 from gpan.core.embedding import SparseEmbedding
-from gpan.core.optimizer import RowAdam, learning_rate
+from gpan.core.optimizer import RMS_DECAY, RowAdam, RowRMSprop, learning_rate
 
 
 @pytest.mark.parametrize("decoupled", [True, False])
@@ -34,3 +34,21 @@ def test_the_rate_falls_by_lr_decay_under_each_schedule():
     assert rates[-1] == pytest.approx(0.2)
     stepped = TrainConfig(lr=1.0, lr_decay=0.1, schedule="step", epochs=9)
     assert [learning_rate(stepped, step, 10) for step in (0, 29, 30, 60)] == pytest.approx([1, 1, 0.1, 0.01])
+
+
+def test_row_rmsprop_equals_a_loop_over_the_rows_taken():
+    torch.manual_seed(0)
+    table = SparseEmbedding(6, 3, 1.0, sparse=True).train()
+    rows, slow, past = RowRMSprop(table, 0.1, decoupled=True), table.weight.clone(), [[] for _ in range(6)]
+    for taken in ([0, 2], [2, 3, 5], [0, 2]):
+        grad = torch.randn(len(taken), 3)
+        table.take(torch.tensor(taken)).backward(grad)
+        rows.step(0.05, SINGLE_PROCESS)
+        for row, own in zip(taken, grad, strict=True):
+            past[row].insert(0, own.square().mean())
+            weights = RMS_DECAY ** torch.arange(len(past[row]))
+            slow[row] = (
+                slow[row] * (1 - 0.05 * 0.1)
+                - 0.05 * own / (weights @ torch.stack(past[row]) / weights.sum()).sqrt()
+            )
+    torch.testing.assert_close(table.weight, slow)

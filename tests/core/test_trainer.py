@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from gpan.core.checkpoint import Checkpoint
+from gpan.core.config import TrainConfig
 from gpan.core.errors import InputError, TrainingError
 from gpan.core.trainer import fit, steps_per_epoch
 from tests.toys import new_model, small, toy_log, trained
@@ -95,9 +96,14 @@ def test_training_leaves_the_callers_random_state_alone():
 
 
 def test_every_worker_needs_an_example_in_every_batch():
-    assert steps_per_epoch(101, 100, workers=50) == 2
+    assert steps_per_epoch(101, TrainConfig(batch_size=100), workers=50) == 2
     with pytest.raises(InputError, match="cannot be shared by 3 workers"):
-        steps_per_epoch(101, 2, workers=3)
+        steps_per_epoch(101, TrainConfig(batch_size=2), workers=3)
+
+
+def test_a_large_batch_does_not_starve_a_small_log():
+    config = TrainConfig(batch_size=1024, min_steps=100)
+    assert [steps_per_epoch(n, config) for n in (100, 2560, 50_000, 1_024_000)] == [1, 10, 100, 1000]
 
 
 def test_a_damaged_checkpoint_is_refused(tmp_path):

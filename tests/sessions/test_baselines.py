@@ -23,7 +23,7 @@ def fpmc(model, session):
 
 
 def gru4rec(model, session):
-    return model.gru(model.inputs.weight[session])[0][-1]
+    return model.gru(model.items.weight[session])[0][-1]
 
 
 def narm(model, session):

@@ -7,8 +7,8 @@ from hypothesis import given
 from sklearn.linear_model import LogisticRegression
 
 from gpan.core.scores import Scores, Shortlist
-from gpan.sessions import blend
-from gpan.sessions import statistics as pairs
+from gpan.sessions import blend, co_clicks, statistics
+from gpan.sessions import signals as sparse
 from gpan.sessions.calibration import gets_gradient, held_out
 from gpan.sessions.data import Sessions
 from gpan.sessions.log import SessionLog
@@ -24,21 +24,21 @@ def slow_counts(log):
     for here, (session, item) in enumerate(clicks):
         age = 1 - here / (len(clicks) - 1)
         count[item] += 1
-        lately[item] += math.exp(-age / pairs.TREND_SPAN)
+        lately[item] += math.exp(-age / statistics.TREND_SPAN)
         for there, (other_session, other) in enumerate(clicks):
-            if other_session == session and other != item and abs(there - here) <= pairs.REACH:
-                near[item, other] += math.exp(-age / pairs.PAIR_SPAN) / abs(there - here) ** 0.5
+            if other_session == session and other != item and abs(there - here) <= co_clicks.REACH:
+                near[item, other] += math.exp(-age / statistics.PAIR_SPAN) / abs(there - here) ** 0.5
                 after[item, other] += (there > here) / abs(there - here)
     trend = (lately + 0.5) / (count * lately.sum() / len(clicks) + 0.5)
-    near /= near.sum(1, keepdims=True) + pairs.NEAR_SHRINK
-    return np.log(trend), near, after / (after.sum(1, keepdims=True) + pairs.NEXT_SHRINK)
+    near /= near.sum(1, keepdims=True) + co_clicks.NEAR_SHRINK
+    return np.log(trend), near, after / (after.sum(1, keepdims=True) + co_clicks.NEXT_SHRINK)
 
 
 def slow_signals(log, prefix, network):
     """The last of the ITEMS is unknown: no session of the log has it."""
     trend, near, after = slow_counts(log)
-    seen, unknown = prefix[::-1][: blend.SEEN_WINDOW], ITEMS - 1
-    last = [(back, item) for back, item in enumerate(seen[: blend.PAIR_WINDOW]) if item != unknown]
+    seen, unknown = prefix[::-1][: sparse.SEEN_WINDOW], ITEMS - 1
+    last = [(back, item) for back, item in enumerate(seen[: sparse.PAIR_WINDOW]) if item != unknown]
     late, known = np.array([1 / (1 + back) for back, _ in last]), [item for _, item in last]
     shares = late @ near[known], late @ after[known], near[known].sum(0)
     shares = [
@@ -50,7 +50,7 @@ def slow_signals(log, prefix, network):
         if backs:
             own = [1, math.log1p(3 * sum(1 / (1 + back) for back in backs)), math.log(len(backs)), 0, 0, 0]
         else:
-            own = [0, 0, 0, *(math.log1p(share[item] / blend.SHARE_UNIT) for share in shares)]
+            own = [0, 0, 0, *(math.log1p(share[item] / sparse.SHARE_UNIT) for share in shares)]
         repeat = [math.log(len(seen)), network[item] - max(network)] if backs else [0, 0]
         if backs or item != unknown:
             rows.append([network[item], trend[item], *own, *repeat, item == unknown])
@@ -62,10 +62,10 @@ def test_blended_scores_equal_a_count_by_hand(log, sessions):
     items, log = ITEMS - 1, [[item % (ITEMS - 1) for item in session] for session in log]
     with pytest.MonkeyPatch.context() as patch:
         for module, name, value in (
-            (pairs, "REACH", 3),
-            (pairs, "CHUNK_CLICKS", 7),
-            (blend, "SEEN_WINDOW", 8),
-            (blend, "PAIR_WINDOW", 4),
+            (co_clicks, "REACH", 3),
+            (co_clicks, "CHUNK_CLICKS", 7),
+            (sparse, "SEEN_WINDOW", 8),
+            (sparse, "PAIR_WINDOW", 4),
         ):
             patch.setattr(module, name, value)
         mixer = blend.Blend(items, repeats_unknown=True)
@@ -86,8 +86,10 @@ def test_blended_scores_equal_a_count_by_hand(log, sessions):
 
 
 def test_an_item_keeps_only_its_strongest_partners(monkeypatch):
-    monkeypatch.setattr(pairs, "PARTNERS", 2)
-    counts = pairs.ClickStatistics.of(whole([[0, 1], [0, 2], [0, 3], [0, 1], [0, 1], [0, 3]], 4).whole(), 4)
+    monkeypatch.setattr(co_clicks, "PARTNERS", 2)
+    counts = statistics.ClickStatistics.of(
+        whole([[0, 1], [0, 2], [0, 3], [0, 1], [0, 1], [0, 3]], 4).whole(), 4
+    )
     assert counts.partner[: counts.first[1]].tolist() == [1, 3]
 
 

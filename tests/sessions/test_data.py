@@ -8,7 +8,8 @@ from gpan.core.dataset import Vocabulary
 from gpan.core.errors import InputError
 from gpan.core.sorting import stable_order
 from gpan.sessions.data import Sessions
-from gpan.sessions.log import SessionLog
+from gpan.sessions.log import SessionLog, validation_budget
+from tests.toys import toy_log
 
 LISTS = st.lists(st.lists(st.sampled_from("abcde"), min_size=1, max_size=6), min_size=1, max_size=8)
 
@@ -95,3 +96,18 @@ def test_ready_made_examples_of_one_visit_are_resampled_together():
     ready = [list("abcd"), list("abc"), list("ab"), list("ab"), list("xy"), list("xyz")]
     examples = Sessions.of(ready, last_only=True).examples(Vocabulary("abcdxyz"))
     assert examples.session.tolist() == [0, 0, 0, 1, 2, 2]
+
+
+def test_a_large_validation_part_is_scored_on_an_even_sample_of_whole_sessions(monkeypatch):
+    monkeypatch.setattr("gpan.sessions.log.MIN_VALIDATION", 10)
+    log, half = toy_log(1000), {"data.validation": 0.5}
+    sampled, whole = (
+        log.split(configure("gpan", half | {"data.sample_validation": flag})) for flag in (True, False)
+    )
+    assert len(sampled.train) == len(whole.train)
+    assert len(sampled.val) == pytest.approx(
+        validation_budget(len(whole.train), whole.sizes["items"]), rel=0.15
+    )
+    assert len(sampled.val) < len(whole.val) / 5
+    assert (sampled.val.prefixes.lengths == 1).sum() == len(sampled.val.session.unique())
+    assert "are scored" in sampled.report.notes["validation"]

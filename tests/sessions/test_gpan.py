@@ -4,12 +4,14 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn import functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from gpan.catalog.models import configure
 from gpan.core.distributed_context import DistributedContext
-from gpan.core.optimizer import Optimizer, RowAdam
+from gpan.core.optimizer import Optimizer, RowRMSprop
 from gpan.core.task import BatchIndices
 from gpan.core.trainer import build_model
+from gpan.sessions.batch import masked_softmax
 from gpan.sessions.models.gpan import GPAN
 from tests import toys
 from tests.sessions import reference
@@ -20,6 +22,7 @@ SESSIONS = st.lists(st.lists(st.integers(0, 6), min_size=2, max_size=14), min_si
 VARIANTS = {
     "default": ({"model.window": 9}, None),
     "paper": ({}, "paper"),
+    "two heads": ({"model.heads": 2}, None),
     "GPAN-N": ({"model.position": False, "model.layers": 2}, None),
     "GPAN-S": ({"model.undirected": False}, None),
     "last click": ({"model.read_out": "last"}, "paper"),
@@ -62,9 +65,12 @@ def test_scores_loss_and_gradients_equal_the_equations(variant, sessions):
 
 
 @settings(max_examples=10)
-@given(SESSIONS)
-def test_a_sample_of_everything_is_the_full_softmax(sessions):
-    full, sampled = random_model("default"), random_model("default", **{"train.negatives": ITEMS})
+@given(SESSIONS, st.sampled_from(["popularity", "uniform"]))
+def test_a_sample_of_everything_is_the_full_softmax(sessions, sampler):
+    full, sampled = (
+        random_model("default"),
+        random_model("default", **{"train.negatives": ITEMS, "train.sampler": sampler}),
+    )
     losses = [loss_of(model, sessions) for model in (full, sampled)]
     torch.testing.assert_close(*losses)
     sum(losses).backward()
@@ -91,11 +97,11 @@ def test_a_step_never_reads_a_value_from_its_device(negatives):
     model, meta = random_model("default", **{"train.negatives": negatives}).float(), torch.device("meta")
     train, examples = numbered([[1, 2, 1, 3], [4, 5], [6, 6, 6]], ITEMS), torch.tensor([2, 0])
     model.fit_statistics(train)
-    step = BatchIndices(examples.to(meta), slice(None), np.random.default_rng(0), on_host=examples)
-    model.to(meta).train()(model.task.collator(model, train.to(meta), train)(step)).backward()
+    batch = model.task.collator(model, train)(BatchIndices(examples, slice(0, 2), np.random.default_rng(0)))
+    model.to(meta).train()(batch.to(meta)).backward()
     assert model.w4.weight.grad.is_meta
     if negatives:
-        rows = RowAdam(model.items, 0.1, decoupled=True)
+        rows = RowRMSprop(model.items, 0.1, decoupled=True)
         rows.step(0.1, DistributedContext(device=meta))
         assert model.items.taken is None
 
@@ -111,3 +117,29 @@ def test_the_papers_preset_trains_with_torchs_adam_also_when_it_samples():
         theirs.step()
         theirs.zero_grad()
     torch.testing.assert_close(fast.state_dict(), slow.state_dict())
+
+
+@given(st.integers(1, 40), st.sampled_from([4, 8, 16]))
+def test_the_transposed_softmax_is_the_plain_one(bins, width):
+    scores, mask = (
+        torch.randn(bins, 2, width, width),
+        (torch.rand(bins, 1, width, width) < 0.5) | torch.eye(width).bool(),
+    )
+    torch.testing.assert_close(
+        masked_softmax(scores, mask), scores.masked_fill(~mask, -torch.inf).softmax(-1)
+    )
+
+
+@pytest.mark.parametrize("sessions", [[[1, 2]], [[1, 2, 3]], [[1, 2]] * 3])
+def test_no_batched_product_has_an_inner_size_of_one(sessions):
+    """On CUDA, torch gives those to Triton, which needs a C compiler."""
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
+            inner.extend([arguments[0].shape[2]] if function is torch.ops.aten.bmm.default else [])
+            return function(*arguments, **keywords or {})
+
+    inner = []
+    with Watch():
+        loss_of(random_model("default"), sessions).backward()
+    assert min(inner) > 1

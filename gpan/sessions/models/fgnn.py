@@ -1,7 +1,7 @@
 """FGNN of Qiu et al. (2019): weighted graph attention, and a read-out that learns the nodes' order itself."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import cast
 
 import torch
@@ -11,8 +11,8 @@ from torch.nn import functional as F
 from gpan.core.config import RunConfig, setting
 from gpan.core.segments import grouped_softmax
 from gpan.sessions.batch import SessionBatch
-from gpan.sessions.config import PlainConfig, SessionDataConfig, SoftmaxTrainConfig
-from gpan.sessions.graphs import node_columns, transitions
+from gpan.sessions.config import BASELINE_TRAINING, PlainConfig, SessionDataConfig
+from gpan.sessions.graphs import transitions
 from gpan.sessions.neural import NeuralSessionModel
 
 LEAK = 0.2
@@ -40,7 +40,7 @@ class Edges:
     @classmethod
     def of(cls, batch: SessionBatch) -> "Edges":
         counts = transitions(batch)
-        weights = torch.where(batch.same, counts.clamp(min=1), counts) * node_columns(batch)
+        weights = torch.where(batch.same, counts.clamp(min=1), counts) * batch.is_node
         slot = batch.slot[batch.latest]
         rows = weights.flatten(0, 1)[slot]
         node, column = rows.nonzero().T
@@ -75,7 +75,7 @@ class FGNN(NeuralSessionModel):
     """Weighted graph attention layers with a Set2Set read-out."""
 
     defaults = RunConfig(
-        "fgnn", FGNNConfig(), SoftmaxTrainConfig(lr=0.0015, table_rate=16.0), SessionDataConfig()
+        "fgnn", FGNNConfig(), replace(BASELINE_TRAINING, lr=0.0015, table_rate=16.0), SessionDataConfig()
     )
 
     def __init__(self, config: RunConfig, sizes: Mapping[str, int]) -> None:

@@ -12,18 +12,33 @@ from gpan.core.config import RunConfig, Value, setting
 from gpan.core.dataset import Queries
 from gpan.core.dropout import Dropout
 from gpan.core.errors import InputError
-from gpan.sessions.batch import SessionBatch
+from gpan.sessions.batch import SessionBatch, masked_softmax
 from gpan.sessions.config import NeuralConfig, SessionDataConfig, SoftmaxTrainConfig
 from gpan.sessions.graphs import RELATIONS, SessionGraphs
 from gpan.sessions.neural import NeuralSessionModel
 
 LEAK = 0.2
+_WIDE: dict[str, Value] = {
+    "model.dim": 100,
+    "model.heads": 4,
+    "model.window": 30,
+    "model.dropout": 0.2,
+    "model.cosine": 12.0,
+    "train.epochs": 3,
+    "train.batch_size": 512,
+    "train.min_steps": 0,
+    "train.lr": 4e-3,
+    "train.optimizer": "adamw",
+    "train.negatives": 2048,
+    "train.sampler": "uniform",
+}
+"""The size and the training that the neural baselines have."""
 
 
 @dataclass(frozen=True)
 class GPANConfig(NeuralConfig):
     layers: int = setting(1, at_least=1, at_most=32)
-    heads: int = setting(4, at_least=1)
+    heads: int = setting(1, at_least=1)
     position: bool = True
     undirected: bool = True
     repeat_bonus: bool = True
@@ -43,14 +58,17 @@ class GraphAttention(nn.Module):
         self.w = nn.Linear(dim, dim, bias=False)
         self.a = nn.Parameter(torch.empty(2 * relations, dim))  # the halves for node i, then for node j
 
-    def forward(self, slots: Tensor, graphs: SessionGraphs, batch: SessionBatch) -> Tensor:
-        """[bins, width, dim] -> [clicks, dim]. W is linear, so it is applied last, to real clicks only."""
+    def weights(self, slots: Tensor, graphs: SessionGraphs) -> Tensor:
+        """[bins, width, dim] -> [bins, width, width]: each row's attention to its neighbours (eq. 1-3)"""
         own, other = F.linear(slots, self.a @ self.w.weight).chunk(2, dim=2)
         other = other.mT
         if own.shape[2] > 1:
             own, other = own.gather(2, graphs.relation), other.gather(1, graphs.relation)
-        weights = torch.where(graphs.linked, F.leaky_relu(own + other, LEAK), -torch.inf).softmax(2)
-        mixed: Tensor = self.w(batch.unpack(weights @ slots))
+        return masked_softmax(F.leaky_relu(own + other, LEAK), graphs.linked)
+
+    def forward(self, slots: Tensor, graphs: SessionGraphs, batch: SessionBatch) -> Tensor:
+        """[bins, width, dim] -> [clicks, dim]. W is linear, so it is applied last, to real clicks only."""
+        mixed: Tensor = self.w(batch.unpack(self.weights(slots, graphs) @ slots))
         return mixed
 
 
@@ -66,7 +84,7 @@ class PositionLayer(nn.Module):
     def forward(self, clicks: Tensor, batch: SessionBatch) -> Tensor:
         """[clicks, dim] -> [clicks, dim]"""
         position = self.w1_position(self.positions).index_select(0, batch.back)
-        return torch.addcmul(self.w1_click(clicks), position, batch.count[:, None]).tanh()
+        return torch.addcmul(self.w1_click(clicks), position, batch.count[:, None].to(position.dtype)).tanh_()
 
 
 class Gate(nn.Module):
@@ -79,7 +97,7 @@ class Gate(nn.Module):
 
     def forward(self, clicks: Tensor, placed: Tensor, batch: SessionBatch) -> Tensor:
         """[clicks, dim] twice -> [clicks, dim], between 0 and 1"""
-        return torch.sigmoid(batch.broadcast(self.w2(batch.mean(clicks))) + self.w3(placed))
+        return torch.addmm(batch.broadcast(self.w2(batch.mean(clicks))), placed, self.w3.weight.T).sigmoid_()
 
 
 class SelfAttentionBlock(nn.Module):
@@ -95,10 +113,18 @@ class SelfAttentionBlock(nn.Module):
 
     def forward(self, clicks: Tensor, batch: SessionBatch, *, summed: bool) -> Tensor:
         """[clicks, dim] -> [clicks, dim]; if `summed`, their sum for each prefix, [prefixes, dim]."""
-        q, k, v = batch.pack(self.qkv(clicks)).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
-        heads = F.scaled_dot_product_attention(q, k, v, batch.together[:, None], scale=self.scale)
-        attended = batch.unpack(heads.transpose(1, 2).flatten(2))
-        long_term = self.dropout(self.w6(self.w5(attended.relu()).relu()))
+        slots, (w_q, w_k, w_v) = batch.pack(clicks), self.qkv.weight.chunk(3)
+        if self.heads == 1:  # then Q and K fold into one matrix, and V can follow the weighted sum
+            weights = masked_softmax((slots @ (self.scale * w_q.T @ w_k)) @ slots.mT, batch.together)
+            attended = F.linear(batch.unpack(weights @ slots), w_v)
+        else:
+            q, k, v = (
+                F.linear(slots, w).unflatten(2, (self.heads, -1)).transpose(1, 2)
+                for w in (self.scale * w_q, w_k, w_v)
+            )
+            heads = masked_softmax(q @ k.mT, batch.together[:, None]) @ v
+            attended = batch.unpack(heads.transpose(1, 2).flatten(2))
+        long_term = self.dropout(self.w6(self.w5(attended.relu_()).relu_()))
         if summed:  # eq. 13 is linear, so summing first gives the same for less
             clicks, long_term = batch.sum(clicks), batch.sum(long_term)
         mixed: Tensor = clicks + self.w8(long_term - clicks)
@@ -110,7 +136,9 @@ class GPAN(NeuralSessionModel):
 
     defaults = RunConfig("gpan", GPANConfig(), SoftmaxTrainConfig(), SessionDataConfig())
     presets: ClassVar[Mapping[str, Mapping[str, Value]]] = {
+        "wide": _WIDE,
         "paper": {
+            **_WIDE,
             "model.layers": 4,
             "model.window": 200,
             "model.init_std": 0.1,
@@ -130,7 +158,7 @@ class GPAN(NeuralSessionModel):
             "train.lr_decay": 0.1,
             "train.l2": 1e-5,
             "train.patience": 3,
-        }
+        },
     }
 
     def __init__(self, config: RunConfig, sizes: Mapping[str, int]) -> None:
@@ -167,9 +195,8 @@ class GPAN(NeuralSessionModel):
         state = self.w4(gate) * h  # eq. 8-9
         bonus = self.bonus(gate)[:, 0] if self.bonus else None
         if self.read_out == "sum_first":  # as if each prefix were one click
-            rows = torch.arange(len(batch.lengths), device=clicks.device)
-            one_each = Queries(rows, rows, rows + 1), torch.ones(len(rows), dtype=torch.long)
-            state, batch = batch.sum(state), SessionBatch.of(*one_each)
+            rows = torch.arange(len(batch.lengths))
+            state, batch = batch.sum(state), SessionBatch.of(Queries(rows, rows, rows + 1)).to(clicks.device)
         for block in self.blocks:  # eq. 14-15
             state = block(state, batch, summed=block is self.blocks[-1] and self.read_out != "last")
         return batch.last(state) if self.read_out == "last" else state, bonus

@@ -1,7 +1,8 @@
-"""GRU4Rec of Hidasi et al. (2016): one GRU layer, with its own output weights."""
+"""GRU4Rec of Hidasi et al. (2016): one GRU layer."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import cast
 
 from torch import Tensor, nn
 
@@ -15,17 +16,26 @@ from gpan.sessions.recurrent import gru_states
 @dataclass(frozen=True)
 class GRU4RecConfig(PlainConfig):
     dropout: float = setting(0.25, at_least=0, below=1)
+    window: int = setting(10, at_least=1, at_most=512)
+    tied: bool = True
 
 
 class GRU4Rec(NeuralSessionModel):
     """A GRU's last state, scored against separate output embeddings."""
 
-    defaults = RunConfig("gru4rec", GRU4RecConfig(), SoftmaxTrainConfig(), SessionDataConfig())
-    tied = False
+    defaults = RunConfig(
+        "gru4rec",
+        GRU4RecConfig(),
+        SoftmaxTrainConfig(lr=0.004, table_rate=6.0),
+        SessionDataConfig(),
+    )
 
     def __init__(self, config: RunConfig, sizes: Mapping[str, int]) -> None:
         super().__init__(config, sizes)
         self.gru = nn.GRU(self.hparams.dim, self.hparams.dim)
+
+    def ties_tables(self) -> bool:
+        return cast(GRU4RecConfig, self.config.model).tied
 
     def encode(self, clicks: Tensor, batch: SessionBatch) -> tuple[Tensor, None]:
         return self.dropout(batch.last(gru_states(self.gru, clicks, batch))), None

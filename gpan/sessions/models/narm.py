@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from gpan.core.config import RunConfig, setting
 from gpan.core.dropout import Dropout
 from gpan.sessions.batch import SessionBatch
-from gpan.sessions.config import PlainConfig, SessionDataConfig, SoftmaxTrainConfig
+from gpan.sessions.config import BASELINE_TRAINING, PlainConfig, SessionDataConfig
 from gpan.sessions.neural import NeuralSessionModel
 from gpan.sessions.recurrent import gru_states
 
@@ -24,7 +24,7 @@ class NARMConfig(PlainConfig):
 class NARM(NeuralSessionModel):
     """A GRU with attention over its states."""
 
-    defaults = RunConfig("narm", NARMConfig(), SoftmaxTrainConfig(), SessionDataConfig())
+    defaults = RunConfig("narm", NARMConfig(), BASELINE_TRAINING, SessionDataConfig())
 
     def __init__(self, config: RunConfig, sizes: Mapping[str, int]) -> None:
         super().__init__(config, sizes)

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from gpan.core.config import RunConfig, setting
 from gpan.sessions.batch import SessionBatch
-from gpan.sessions.config import PlainConfig, SessionDataConfig, SoftmaxTrainConfig
-from gpan.sessions.graphs import node_columns, transitions
+from gpan.sessions.config import BASELINE_TRAINING, PlainConfig, SessionDataConfig
+from gpan.sessions.graphs import transitions
 from gpan.sessions.neural import NeuralSessionModel
 
 
@@ -23,7 +23,7 @@ class SRGNNConfig(PlainConfig):
 class SRGNN(NeuralSessionModel):
     """A gated graph network with an attention read-out."""
 
-    defaults = RunConfig("srgnn", SRGNNConfig(), SoftmaxTrainConfig(), SessionDataConfig())
+    defaults = RunConfig("srgnn", SRGNNConfig(), BASELINE_TRAINING, SessionDataConfig())
 
     def __init__(self, config: RunConfig, sizes: Mapping[str, int]) -> None:
         super().__init__(config, sizes)
@@ -35,7 +35,7 @@ class SRGNN(NeuralSessionModel):
         self.w3 = nn.Linear(2 * dim, dim, bias=False)
 
     def encode(self, clicks: Tensor, batch: SessionBatch) -> tuple[Tensor, None]:
-        counts, nodes = transitions(batch), node_columns(batch)
+        counts, nodes = transitions(batch), batch.is_node
         edges = [(adjacency * nodes).to(clicks.dtype) for adjacency in (counts, counts.mT)]
         edges = [adjacency / adjacency.sum(2, keepdim=True).clamp(min=1) for adjacency in edges]
         h = clicks

@@ -7,14 +7,14 @@ from torch import Tensor, nn
 
 from gpan.core.config import RunConfig
 from gpan.sessions.batch import SessionBatch
-from gpan.sessions.config import PlainConfig, SessionDataConfig, SoftmaxTrainConfig
+from gpan.sessions.config import BASELINE_TRAINING, PlainConfig, SessionDataConfig
 from gpan.sessions.neural import NeuralSessionModel
 
 
 class STAMP(NeuralSessionModel):
     """Attention over the clicks, with priority for the last one."""
 
-    defaults = RunConfig("stamp", PlainConfig(), SoftmaxTrainConfig(), SessionDataConfig())
+    defaults = RunConfig("stamp", PlainConfig(), BASELINE_TRAINING, SessionDataConfig())
 
     def __init__(self, config: RunConfig, sizes: Mapping[str, int]) -> None:
         super().__init__(config, sizes)

@@ -63,7 +63,7 @@ class VSKNN(Pop):
         by_item = filter_entries(by_item, top_per_row(by_item, hparams.sample))
 
         def votes(queries: Queries) -> Matrix:
-            query, item, back = (entries.cpu().numpy() for entries in queries.last(hparams.window).entries())
+            query, item, back = queries.last(hparams.window).host_entries()
             latest = len(item) - 1 - np.unique((query * items + item)[::-1], return_index=True)[1]
             where, back = (query[latest], item[latest]), back[latest]
             length = queries.lengths.clamp(max=hparams.window).cpu().numpy()[where[0]]

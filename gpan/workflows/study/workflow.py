@@ -121,9 +121,7 @@ def study(design: Study, request: Request, scope: StudyScope, progress: Progress
     config = selected[-1].config
     source = request.source(config)
     for child in selected:
-        steps_per_epoch(
-            len(source.split(child.config).train), child.config.train.batch_size, request.resources.workers
-        )
+        steps_per_epoch(len(source.split(child.config).train), child.config.train, request.resources.workers)
     data = source.split(config)
     if not data.test:
         raise InputError(f"{data.report.source} has no test part. Raise data.test, or give --test FILE.")

@@ -59,7 +59,7 @@ def tune(
     name, out, storage = request.run_name(), Output.of(request.out), CheckpointStore.open(request.storage)
     source = request.source(config)
     data = source.split(config)
-    steps_per_epoch(len(data.train), config.train.batch_size, requested.workers)
+    steps_per_epoch(len(data.train), config.train, requested.workers)
     progress.data(data.report)
     with run_lock(name, parent_run) as store, connect() as cluster:
         resources = cluster.resolve_resources(requested, progress, concurrent_runs=True)
