@@ -1,5 +1,5 @@
-# The recipe's own settings, near their defaults: `gpan tune gpan --space search_spaces/gpan-recipe.yaml`.
-# No trial costs more than the default. search_spaces/gpan.yaml explains the format.
+# The recipe's own settings: `gpan tune gpan --preset wide --space search_spaces/gpan-recipe.yaml`.
+# No trial costs more than the first. search_spaces/gpan.yaml explains the format.
 
 model.cosine: {low: 9, high: 16, step: 1}
 model.dropout: {low: 0.1, high: 0.5, step: 0.05}

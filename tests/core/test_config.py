@@ -18,7 +18,7 @@ from tests.toys import MODELS
         ({"train.lr": None}, "must be a number"),
         ({"train.schedule": "liner"}, "Did you mean 'linear'"),
         ({"model.position": "maybe"}, "true or false"),
-        ({"model.dim": 30}, "multiple of model.heads"),
+        ({"model.heads": 5}, "multiple of model.heads"),
         ({"model": "pop"}, "for the model 'pop'"),
     ],
 )

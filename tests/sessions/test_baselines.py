@@ -97,7 +97,9 @@ def random_model(twin, negatives=0):
 @given(SESSIONS)
 def test_a_network_equals_its_equations(twin, sessions):
     model = random_model(twin)
-    slow = torch.stack([model.items.weight @ twin(model, session[:-1]) for session in sessions])
+    slow = torch.stack(
+        [model.items.weight @ twin(model, session[:-1][-model.window :]) for session in sessions]
+    )
     slow_loss = F.cross_entropy(slow, torch.tensor([session[-1] for session in sessions]), reduction="sum")
     torch.testing.assert_close(all_scores(model, numbered(sessions, ITEMS).prefixes), slow.detach())
     parameters = list(model.parameters())

@@ -57,7 +57,7 @@ def test_a_trial_behind_the_median_is_weak_and_never_wins():
 @pytest.mark.parametrize("name", ["diginetica", "tmall", "nowplaying"])
 def test_a_shipped_config_is_a_point_of_the_space_that_it_was_searched_in(name):
     base, config = (
-        configure("gpan"),
+        configure("gpan", preset="wide"),
         Request("gpan", "demo", config=ROOT / f"configs/{name}.yaml").run_config(),
     )
     space = read_space(ROOT / "search_spaces/gpan-recipe.yaml", base)
