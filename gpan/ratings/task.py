@@ -73,10 +73,9 @@ class RatingTask(UserTask[Ratings, FittedRatings]):
     ) -> Log:
         return prepare(tables, config, summary)
 
-    def collator(
-        self, model: FittedRatings, train: Ratings, on_host: Ratings | None = None
-    ) -> Callable[[BatchIndices], RatingBatch]:
-        return partial(collate_ratings, cast(Model[Ratings], model), train)
+    def collator(self, model: FittedRatings, train: Ratings) -> Callable[[BatchIndices], RatingBatch]:
+        """It samples on the model's device, where the graph is."""
+        return partial(collate_ratings, cast(Model[Ratings], model), train.to(model.cut.device))
 
     def ranks(self, model: FittedRatings) -> bool:
         return model.histories is not None

@@ -15,8 +15,11 @@ from gpan.core.sorting import grouped_order
 from gpan.core.task import BatchIndices
 from gpan.ratings.sparse import Edges
 from gpan.topn.data import Interactions
+from gpan.topn.partition import Negatives
 
 SAMPLER_POWER = 0.5
+GROUP_USERS = 256
+"""Users who share their negatives. Their logits fit a core's cache."""
 
 
 @dataclass(frozen=True)
@@ -61,12 +64,7 @@ class GraphBatch(Tensors):
     """From items to places in `users`."""
     liked: Tensor
     """[targets]"""
-    negatives: Tensor
-    """The items drawn for the softmax, the same on every worker."""
-    log_weights: Tensor
-    """[negatives]: the logarithm of how many items each stands for."""
-    excluded: Tensor
-    """Ascending places in [users, negatives] of items that the user has, and so cannot be the answer."""
+    negatives: Negatives
 
 
 class GraphCollator:
@@ -77,6 +75,9 @@ class GraphCollator:
         self.train, self.visible, self.sizes = train, visible.numpy(), sizes
         counts = np.bincount(train.item.numpy()[self.visible], minlength=sizes["items"])
         self.sampler = PopularitySampler(counts, negatives, SAMPLER_POWER)
+        barred = self.visible & (not sizes["repeats"])
+        self._had_by, self._had = (ids.numpy()[barred].astype(np.int32) for ids in (train.user, train.item))
+        self._group_starts = self._had_by.searchsorted(np.arange(0, sizes["users"] + GROUP_USERS, GROUP_USERS))
 
     def __call__(self, indices: BatchIndices) -> GraphBatch:
         train, items, tensor = self.train, self.sizes["items"], torch.from_numpy
@@ -85,22 +86,26 @@ class GraphCollator:
         edges, own = train[tensor(np.flatnonzero(visible))], train[tensor(examples[indices.share]).long()]
         graph = Bipartite.of(edges.user, edges.item, edges.liked, self.sizes["users"], items)
         users, row = own.user.unique_consecutive(return_inverse=True)
-        sample = self.sampler(np.zeros(0, np.int64), indices.rng)
-        return GraphBatch(
-            graph,
-            users,
-            Edges.of(row, own.item, len(users), items),
-            own.liked,
-            tensor(sample.items),
-            tensor(sample.log_weights).float(),
-            tensor(self._excluded(users.numpy(), sample.items)),
-        )
+        negatives = self._negatives(users.numpy(), int(indices.rng.integers(2**62)))
+        return GraphBatch(graph, users, Edges.of(row, own.item, len(users), items), own.liked, negatives)
 
-    def _excluded(self, users: NDArray[np.int64], negatives: NDArray[np.int64]) -> NDArray[np.int64]:
-        if self.sizes["repeats"]:
-            return users[:0]
+    def _negatives(self, users: NDArray[np.int64], key: int) -> Negatives:
+        """A group's draws depend on its number and `key` alone, so they are the same whichever worker asks."""
+        groups, firsts = np.unique(users // GROUP_USERS, return_index=True)
         row, column = np.full(self.sizes["users"], -1), np.full(self.sizes["items"], -1)
-        row[users], column[negatives] = np.arange(len(users)), np.arange(len(negatives))
-        drawn = np.flatnonzero((column >= 0)[self.train.item.numpy()] & self.visible)
-        row, column = row[self.train.user.numpy()[drawn]], column[self.train.item.numpy()[drawn]]
-        return np.sort((row * len(negatives) + column)[row >= 0])
+        row[users] = np.arange(len(users))
+        samples, excluded = [], []
+        for group, first in zip(groups, firsts, strict=True):
+            samples.append(sample := self.sampler(users[:0], np.random.default_rng([key, group])))
+            events = slice(*self._group_starts[group : group + 2])
+            column[sample.items] = np.arange(len(sample.items))
+            rows, columns = row[self._had_by[events]], column[self._had[events]]
+            excluded.append(((rows - first) * len(sample.items) + columns)[(rows >= 0) & (columns >= 0)])
+            column[sample.items] = -1
+        sizes = np.cumsum([(0, 0), *((len(s.items), len(e)) for s, e in zip(samples, excluded, strict=True))], 0)
+        starts = [(first, *ends) for first, ends in zip([*firsts.tolist(), len(users)], sizes.tolist(), strict=True)]
+        items, log_weights, places = (
+            torch.from_numpy(np.concatenate(parts))
+            for parts in ([s.items for s in samples], [s.log_weights for s in samples], excluded)
+        )
+        return Negatives(items, log_weights.float(), places, starts)

@@ -30,7 +30,7 @@ DISLIKE_MARGIN = math.log(20)
 class GraphTrainConfig(TrainConfig):
     """Adds the softmax's draws, and how often an epoch goes through the events."""
 
-    negatives: int = setting(1024, at_least=1)
+    negatives: int = setting(512, at_least=1)
     passes: int = setting(6, at_least=1, at_most=1000)
 
 
@@ -91,8 +91,7 @@ class GraphListModel(NeuralListModel):
             users = self.aggregate(nodes, graph.to_users, graph.liked, everyone).index_select(0, batch.users)
             users, items, bias = self.scale * unit_length(users), unit_length(nodes.items), self._bias(graph)
             own = batch.targets.dots(users, items) + bias.index_select(0, batch.targets.source)
-        drawn = items.index_select(0, batch.negatives), bias[batch.negatives] + batch.log_weights
-        others = log_partition(users, *drawn, batch.excluded).index_select(0, batch.targets.target)
+        others = log_partition(users, items, bias, batch.negatives).index_select(0, batch.targets.target)
         return F.softplus(torch.where(batch.liked, others - own, own - others + DISLIKE_MARGIN)).sum()
 
     @torch.no_grad()

@@ -6,11 +6,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+import gpan.topn.graph as graphs
 import gpan.topn.neighbours as neighbours
-import gpan.topn.partition as partition
 from gpan.core.task import BatchIndices
 from gpan.topn.data import Interactions
 from gpan.topn.graph import Bipartite
+from gpan.topn.partition import log_partition
 from gpan.topn.signals import RETRIEVAL, Retriever
 from tests.topn.toys import config_of, fitted, groceries, reviews
 
@@ -37,17 +38,19 @@ def counts_of(histories, items, weights=1.0):
 
 
 @given(SEEDS)
-def test_the_partition_and_its_gradients(seed):
+def test_with_every_item_drawn_the_partition_is_that_of_the_items_that_a_user_lacks(seed):
     torch.manual_seed(seed)
-    inputs = [torch.randn(*shape, dtype=torch.double, requires_grad=True) for shape in ((7, 3), (5, 3), (5,))]
-    mask = (torch.rand(7, 5) < 0.3).index_fill(1, torch.tensor(0), False)
+    log, sizes = events(seed, 20), {"users": USERS, "items": ITEMS, "repeats": 0}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(partition, "CPU_ROWS", 3)
-        ours = partition.log_partition(*inputs, mask.flatten().nonzero()[:, 0])
-        weights = torch.randn_like(ours)
-        gradients = torch.autograd.grad(ours @ weights, inputs)
-    plain = (inputs[0] @ inputs[1].T + inputs[2]).masked_fill(mask, -torch.inf).logsumexp(1)
-    torch.testing.assert_close((ours, gradients), (plain, torch.autograd.grad(plain @ weights, inputs)))
+        patch.setattr(graphs, "GROUP_USERS", 2)
+        collate = graphs.GraphCollator(log, torch.ones(20, dtype=torch.bool), sizes, ITEMS)
+        batch = collate(BatchIndices(torch.arange(0, 20, 3), slice(1, 7), np.random.default_rng(seed)))
+    shapes = (len(batch.users), 3), (ITEMS, 3), (ITEMS,)
+    inputs = users, items, bias = [torch.randn(*shape, requires_grad=True) for shape in shapes]
+    has = counts_of(log.histories(USERS), ITEMS)[batch.users] > 0
+    ours, plain = log_partition(*inputs, batch.negatives), (users @ items.T + bias).masked_fill(has, -torch.inf).logsumexp(1)
+    gradients = [torch.autograd.grad(found.sin().sum(), inputs) for found in (ours, plain)]
+    torch.testing.assert_close((ours, gradients[0]), (plain, gradients[1]), atol=1e-4, rtol=1e-4)
 
 
 @given(SEEDS)
