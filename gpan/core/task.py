@@ -130,7 +130,7 @@ class Task(ABC, Generic[S, M]):
         return torch.arange(len(train))
 
     def update_indices(self, model: M, train: S, proposed: Tensor) -> Tensor:
-        """The examples that an update fine-tunes on. It has `proposed` the new ones and a few of the others."""
+        """The examples that an update fine-tunes on. It has `proposed` the new ones and a few old ones."""
         return proposed
 
     @abstractmethod

@@ -13,8 +13,8 @@ from matplotlib.ticker import MaxNLocator
 from gpan.catalog.models import short_name
 from gpan.core.metrics import metric_label
 from gpan.experiments.designs import Study
-from gpan.experiments.summary import Row, VariantResult
 from gpan.experiments.styles import STYLES
+from gpan.experiments.summary import Row, VariantResult
 from gpan.experiments.tables import number
 
 FULL, OTHER, PAPER = "#2166ac", "#a6bddb", "#b2182b"

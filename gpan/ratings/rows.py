@@ -26,7 +26,7 @@ class Ratings(Split):
     day: Tensor
     """Days since 1970 (UTC), or all 0 where the data has no times."""
     origin: Tensor | None = None
-    """[ratings, 3], outside training: each one's place, user and item in the source, whatever the vocabulary."""
+    """[ratings, 3], outside training: each one's place, user and item as the source numbers them."""
     position: Tensor | None = None
     """In training: each one's place in the order that the log is split in."""
 

@@ -18,8 +18,8 @@ from gpan.core.errors import InputError, TrainingError
 from gpan.core.event_table import CleaningSummary, EventTable
 from gpan.core.histories import Histories, encode_histories, is_list
 from gpan.core.ids import as_ids, as_list
-from gpan.core.list_metrics import HeldOutEvents, best_items, evaluate_lists
 from gpan.core.intervals import PerExampleMetric
+from gpan.core.list_metrics import HeldOutEvents, best_items, evaluate_lists
 from gpan.core.log import Log
 from gpan.core.metrics import Metrics
 from gpan.core.model import Model, RatingPredictor, Scorer
@@ -81,7 +81,7 @@ class RatingTask(UserTask[Ratings, FittedRatings]):
         return model.histories is not None
 
     def evaluate(self, model: FittedRatings, split: Ratings, context: DistributedContext) -> Evaluation:
-        """Every worker predicts all of `split`: once the factors exist, that is cheaper than exchanging it."""
+        """Every worker predicts all of `split`: with the factors at hand, that is cheaper than sharing it."""
         assert split.origin is not None
         place, user, item = split.origin.cpu().numpy().T
         order, unknown = place.argsort(), (split.item == UNKNOWN).double().mean().item()
@@ -128,9 +128,7 @@ class RatingTask(UserTask[Ratings, FittedRatings]):
     ) -> EncodedQueries:
         if (stored := model.histories) is not None:
             histories = encode_histories(queries, vocabularies, stored)
-            return EncodedQueries(
-                histories, np.zeros(0, object), (histories.lengths == 0).numpy(), histories.user
-            )
+            return EncodedQueries(histories, np.zeros(0, object), histories.is_empty, histories.user)
         if any(map(is_list, queries := as_list(queries, "queries"))):
             raise InputError(
                 "This model takes one user for each query, and no list of items. For many users on the "

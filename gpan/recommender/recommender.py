@@ -66,10 +66,12 @@ class Recommender:
     ) -> pd.DataFrame:
         """The best `k` items for each session (a list of item ids, oldest first) or each user.
 
+        A user is an id or, for one that training never met, a list of items.
         Returns the columns query (its position), rank (from 1), item, score and fallback (true where
         nothing in the query is known). An item of the query can come back as a repeat even if training never
         saw it. The filters apply before the top k, so a list is short only when
-        they leave fewer than `k` items. `exclude_seen` defaults to false for sessions and true for users.
+        they leave fewer than `k` items. `exclude_seen` defaults to true for users, unless they repeat items.
+        A rating model that was trained to rank adds the column rating, its prediction for the pair.
 
         `queries` may be a DataFrame of events, which is read as a log is, with `columns` where its names do
         not tell. The first column is then `session` or `user`, and holds the frame's own ids.

@@ -77,7 +77,9 @@ class GraphCollator:
         self.sampler = PopularitySampler(counts, negatives, SAMPLER_POWER)
         barred = self.visible & (not sizes["repeats"])
         self._had_by, self._had = (ids.numpy()[barred].astype(np.int32) for ids in (train.user, train.item))
-        self._group_starts = self._had_by.searchsorted(np.arange(0, sizes["users"] + GROUP_USERS, GROUP_USERS))
+        self._group_starts = self._had_by.searchsorted(
+            np.arange(0, sizes["users"] + GROUP_USERS, GROUP_USERS)
+        )
 
     def __call__(self, indices: BatchIndices) -> GraphBatch:
         train, items, tensor = self.train, self.sizes["items"], torch.from_numpy
@@ -90,7 +92,7 @@ class GraphCollator:
         return GraphBatch(graph, users, Edges.of(row, own.item, len(users), items), own.liked, negatives)
 
     def _negatives(self, users: NDArray[np.int64], key: int) -> Negatives:
-        """A group's draws depend on its number and `key` alone, so they are the same whichever worker asks."""
+        """A group's draws depend on its number and `key` alone, so every worker gets the same."""
         groups, firsts = np.unique(users // GROUP_USERS, return_index=True)
         row, column = np.full(self.sizes["users"], -1), np.full(self.sizes["items"], -1)
         row[users] = np.arange(len(users))
@@ -102,8 +104,12 @@ class GraphCollator:
             rows, columns = row[self._had_by[events]], column[self._had[events]]
             excluded.append(((rows - first) * len(sample.items) + columns)[(rows >= 0) & (columns >= 0)])
             column[sample.items] = -1
-        sizes = np.cumsum([(0, 0), *((len(s.items), len(e)) for s, e in zip(samples, excluded, strict=True))], 0)
-        starts = [(first, *ends) for first, ends in zip([*firsts.tolist(), len(users)], sizes.tolist(), strict=True)]
+        sizes = np.cumsum(
+            [(0, 0), *((len(s.items), len(e)) for s, e in zip(samples, excluded, strict=True))], 0
+        )
+        starts = [
+            (first, *ends) for first, ends in zip([*firsts.tolist(), len(users)], sizes.tolist(), strict=True)
+        ]
         items, log_weights, places = (
             torch.from_numpy(np.concatenate(parts))
             for parts in ([s.items for s in samples], [s.log_weights for s in samples], excluded)

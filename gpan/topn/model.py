@@ -31,6 +31,7 @@ class ListModel(Model[Interactions]):
     history_start: Tensor
     history_items: Tensor
     history_liked: Tensor
+    _users: Tensor
 
     def __init__(self, config: RunConfig, sizes: Mapping[str, int]) -> None:
         """`sizes` has the `users`, `items` and `events`, and `repeats`: 1 if users return to items."""
@@ -40,6 +41,7 @@ class ListModel(Model[Interactions]):
         self.register_buffer("history_start", torch.zeros(sizes["users"] + 1, dtype=torch.long))
         self.register_buffer("history_items", torch.zeros(sizes["events"], dtype=torch.int32))
         self.register_buffer("history_liked", torch.zeros(sizes["events"], dtype=torch.bool))
+        self.register_buffer("_users", torch.arange(sizes["users"]), persistent=False)
 
     @property
     def exclude_seen(self) -> bool:
@@ -49,8 +51,7 @@ class ListModel(Model[Interactions]):
     def histories(self) -> Histories:
         """Those of the training users, by their numbers."""
         start, end = self.history_start[:-1], self.history_start[1:]
-        users = torch.arange(len(start), device=start.device)
-        return Histories(self.history_items, start, end, self.history_liked, users)
+        return Histories(self.history_items, start, end, self.history_liked, self._users)
 
     def fit_statistics(self, train: Interactions) -> None:
         likes = train.likes(self.sizes["items"], self.trend_span)

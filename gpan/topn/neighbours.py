@@ -14,7 +14,7 @@ from gpan.core.histories import Histories
 from gpan.sessions.counting import Matrix, filter_entries, rows_of, top_per_row
 
 MAX_HISTORY = 256
-"""The latest events of a user that count. Pairs grow with the square of a history, so this keeps work linear."""
+"""The latest events of a user that count. It keeps work linear: pairs grow with a history's square."""
 CHUNK_PAIRS = 1 << 22
 REACH = 5
 """Events further apart than this in a history do not follow one another."""
@@ -35,7 +35,7 @@ class Neighbours(nn.Module):
         self.register_load_state_dict_pre_hook(Neighbours._resize)  # type: ignore[no-untyped-call]
 
     def fill(self, blocks: Iterable[Matrix], count: int) -> None:
-        """Keep the `count` largest entries in each row of an items-by-items matrix, given as blocks of rows."""
+        """Keep the `count` largest entries in each row of an items-by-items matrix, given in blocks."""
         kept, first = [], 0
         for block in blocks:
             others = filter_entries(block, rows_of(block) + first != block.indices)
@@ -47,7 +47,7 @@ class Neighbours(nn.Module):
         self.weight = torch.from_numpy(np.concatenate([b.data for b in kept])).to(self.weight)
 
     def expand(self, row: Tensor, item: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """For each neighbour of each [n] `item`: which of the n, its place in a [rows, items] matrix, its weight."""
+        """For each neighbour of the [n] `item`s: which of the n, its place in [rows, items], its weight."""
         start = self.start.index_select(0, item)
         lengths = self.start.index_select(0, item + 1) - start
         which = torch.repeat_interleave(lengths)
@@ -91,8 +91,8 @@ def shared_users(
 
 
 def nearby_events(histories: Histories, items: int, *, both_ways: bool) -> Iterator[Matrix]:
-    """Blocks of rows: how often an item closely follows another in a history, or with `both_ways` is near it."""
-    user, item, _ = (column.cpu().numpy() for column in histories.entries())
+    """Blocks of rows: how often an item closely follows another, or with `both_ways` is near it."""
+    user, item, _ = histories.host_entries()
     by_item, counts = item.argsort(kind="stable"), np.bincount(item, minlength=items)
     starts, scale = np.concatenate([[0], counts.cumsum()]), (counts + 1.0) ** -0.5
     steps = np.array([step for step in range(-REACH if both_ways else 1, REACH + 1) if step])

@@ -45,7 +45,7 @@ class Nodes:
     """What message passing leaves for scoring."""
 
     items: Tensor
-    """[items, dim]"""
+    """[items, dim], of unit length"""
     messages: Tensor
     """[items, dim]: what each item sends to its users."""
     degree: Tensor
@@ -89,7 +89,7 @@ class GraphListModel(NeuralListModel):
             nodes = self.propagate(graph, self.dropout(self.users.weight), self.dropout(self.items.all()))
             everyone = torch.arange(self.sizes["users"], device=batch.users.device)
             users = self.aggregate(nodes, graph.to_users, graph.liked, everyone).index_select(0, batch.users)
-            users, items, bias = self.scale * unit_length(users), unit_length(nodes.items), self._bias(graph)
+            users, items, bias = self.scale * unit_length(users), nodes.items, self._bias(graph)
             own = batch.targets.dots(users, items) + bias.index_select(0, batch.targets.source)
         others = log_partition(users, items, bias, batch.negatives).index_select(0, batch.targets.target)
         return F.softplus(torch.where(batch.liked, others - own, own - others + DISLIKE_MARGIN)).sum()
@@ -104,7 +104,7 @@ class GraphListModel(NeuralListModel):
             edges = Edges.of(row, item, len(asked), self.sizes["items"])
             return self.scale * unit_length(self.aggregate(nodes, edges, liked, asked.user))
 
-        return Embeddings(users, unit_length(nodes.items), self._bias(graph))
+        return Embeddings(users, nodes.items, self._bias(graph))
 
     def _bias(self, graph: Bipartite) -> Tensor:
         """[items]: a learned multiple of the logarithm of each one's likes."""

@@ -49,7 +49,7 @@ def in_order(rows: Rows, order: str) -> Rows:
 
 
 def _is_sorted_by_item(rows: Rows) -> bool:
-    """Whether nearly every user's rows follow one order of the items. Their order then says nothing of time."""
+    """Whether nearly every user's rows follow one order of the items. That says nothing of time."""
     by_user = stable_order(rows.user)
     item, same_user = rows.item[by_user], np.diff(rows.user[by_user]) == 0
     ids = pd.Series(rows.item_ids, dtype="str")

@@ -24,7 +24,7 @@ class Negatives(Tensors):
     log_weights: Tensor
     """Beside `items`: the logarithm of how many items each stands for."""
     excluded: Tensor
-    """Places in a group's flattened [users, draws] of items that the user has, and so cannot be the answer."""
+    """Places in a group's flattened [users, draws] of items that the user has, which are no rivals."""
     starts: list[tuple[int, int, int]]
     """Where each group's users, `items` and `excluded` begin, and where the last group's end."""
 

@@ -1,4 +1,4 @@
-"""Retrieves each user's candidates, and describes them by the network's score and by counts from the graph."""
+"""Retrieves each user's candidates, and describes them by the network's score and the graph's counts."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -161,7 +161,7 @@ class Retriever:
     def _similarities(
         self, vectors: Tensor, row: Tensor, item: Tensor, back: Tensor, liked: Tensor
     ) -> list[Tensor]:
-        """Each candidate's cosine with the nearest of the user's latest liked items, and with the very last."""
+        """Each candidate's cosine with the nearest of the user's latest liked items, and with the last."""
         latest, used = vectors.new_zeros(len(vectors), COMPARED, vectors.shape[2]), liked & (back < COMPARED)
         latest[row[used], back[used]] = self.network.items[item[used]]
         cosines = vectors @ latest.mT

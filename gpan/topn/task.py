@@ -113,7 +113,7 @@ class TopNTask(UserTask[Interactions, FittedLists]):
         self, model: FittedLists, vocabularies: Vocabularies, queries: Iterable[Any], *, in_full: bool
     ) -> EncodedQueries:
         histories = encode_histories(queries, vocabularies, model.histories)
-        return EncodedQueries(histories, np.zeros(0, object), (histories.lengths == 0).numpy())
+        return EncodedQueries(histories, np.zeros(0, object), histories.is_empty)
 
     def seen_items(self, model: FittedLists, queries: Queries) -> tuple[Tensor, Tensor]:
         return queries.entries()[:2]

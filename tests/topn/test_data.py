@@ -55,7 +55,9 @@ def test_last_holds_out_each_users_last_event_and_validates_on_the_one_before():
     data = log.split(config)
     assert data.val.unit.unique().numel() == len(data.val) == (table["user"].value_counts() > 2).sum()
     user, history = data.vocabularies["users"].ids[data.test.user[-1]], data.test.earlier[-1:].entries()[1]
-    assert data.vocabularies["items"].ids[history].tolist() == table[table["user"] == user]["item"][:-1].tolist()
+    assert (
+        data.vocabularies["items"].ids[history].tolist() == table[table["user"] == user]["item"][:-1].tolist()
+    )
 
 
 def test_rows_without_times_are_in_order_unless_they_are_sorted_by_item():

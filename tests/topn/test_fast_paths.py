@@ -21,7 +21,11 @@ SEEDS = st.integers(0, 1000)
 
 def events(seed, count=40):
     rng = np.random.default_rng(seed)
-    columns = np.sort(rng.integers(USERS, size=count)), rng.integers(ITEMS, size=count), rng.random(count) < 0.8
+    columns = (
+        np.sort(rng.integers(USERS, size=count)),
+        rng.integers(ITEMS, size=count),
+        rng.random(count) < 0.8,
+    )
     return Interactions(*map(torch.from_numpy, columns), torch.arange(count), False)
 
 
@@ -48,7 +52,10 @@ def test_with_every_item_drawn_the_partition_is_that_of_the_items_that_a_user_la
     shapes = (len(batch.users), 3), (ITEMS, 3), (ITEMS,)
     inputs = users, items, bias = [torch.randn(*shape, requires_grad=True) for shape in shapes]
     has = counts_of(log.histories(USERS), ITEMS)[batch.users] > 0
-    ours, plain = log_partition(*inputs, batch.negatives), (users @ items.T + bias).masked_fill(has, -torch.inf).logsumexp(1)
+    ours, plain = (
+        log_partition(*inputs, batch.negatives),
+        (users @ items.T + bias).masked_fill(has, -torch.inf).logsumexp(1),
+    )
     gradients = [torch.autograd.grad(found.sin().sum(), inputs) for found in (ours, plain)]
     torch.testing.assert_close((ours, gradients[0]), (plain, gradients[1]), atol=1e-4, rtol=1e-4)
 
@@ -58,7 +65,9 @@ def test_the_graphs_products_and_their_gradients(seed):
     torch.manual_seed(seed)
     log = events(seed)
     graph = Bipartite.of_histories(log.histories(USERS), ITEMS)
-    inputs = weights, users, items = [torch.randn(*s, requires_grad=True) for s in ((40,), (USERS, 3), (ITEMS, 3))]
+    inputs = weights, users, items = [
+        torch.randn(*s, requires_grad=True) for s in ((40,), (USERS, 3), (ITEMS, 3))
+    ]
     matrix = torch.zeros(USERS, ITEMS).index_put((log.user, log.item), weights, accumulate=True)
     ours = (
         graph.to_users.product(weights, items),
@@ -100,7 +109,9 @@ def test_neighbours_by_shared_users_and_by_order(seed):
 
 
 def test_ease_is_a_ridge_regression_of_each_item_on_the_others():
-    model = fitted(config_of("ease", model__user_damping=0, model__damping=0), groceries(600, 40, 30))[0].model
+    model = fitted(config_of("ease", model__user_damping=0, model__damping=0), groceries(600, 40, 30))[
+        0
+    ].model
     has, l2 = counts_of(model.histories, model.sizes["items"]).clamp(max=1), model.hparams.l2
     others = has[:, 1:]
     weights = torch.linalg.solve(others.T @ others + l2 * torch.eye(others.shape[1]), others.T @ has[:, 0])
@@ -142,7 +153,9 @@ def test_the_candidates_signals(rated):
         ours = found.signals[..., list(RETRIEVAL).index(name)]
         torch.testing.assert_close(ours, values.gather(1, found.items), atol=1e-4, rtol=1e-4)
     scores = found.retrieval.gather(1, found.items)
-    torch.testing.assert_close(found.signals @ torch.tensor([*RETRIEVAL.values()]), scores, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(
+        found.signals @ torch.tensor([*RETRIEVAL.values()]), scores, atol=1e-4, rtol=1e-4
+    )
     assert not (likes + dislikes).gather(1, found.items).any()
 
 

@@ -19,7 +19,9 @@ def list_of(user):
 def measure(events, **limits):
     unit, item, liked = map(np.array, zip(*events, strict=True))
     held_out = HeldOutEvents(unit, item, liked, unit)
-    return evaluate_lists(held_out, lambda at: np.array([*map(list_of, unit[at.numpy()])]).reshape(-1, 20), 40, **limits)
+    return evaluate_lists(
+        held_out, lambda at: np.array([*map(list_of, unit[at.numpy()])]).reshape(-1, 20), 40, **limits
+    )
 
 
 @given(EVENTS)
@@ -28,7 +30,9 @@ def test_metrics_are_means_over_the_users_with_a_like(events):
     for user, item, liked in events:
         if liked:
             wanted.setdefault(user, set()).add(item)
-    expected = {name: [] for name in ("recall_at_10", "recall_at_20", "ndcg_at_10", "ndcg_at_20", "hit_at_20")}
+    expected = {
+        name: [] for name in ("recall_at_10", "recall_at_20", "ndcg_at_10", "ndcg_at_20", "hit_at_20")
+    }
     for user, items in wanted.items():
         for k in (10, 20):
             places = [place for place, item in enumerate(list_of(user)[:k]) if item in items]

@@ -31,18 +31,19 @@ def rating_gat():
 
 
 def history_of(recommender, user):
-    numbers = recommender.model.histories.of_users(torch.from_numpy(recommender.vocabularies["users"].encode([user])))
+    numbers = recommender.model.histories.of_users(
+        torch.from_numpy(recommender.vocabularies["users"].encode([user]))
+    )
     return recommender.vocabularies["items"].ids[numbers.entries()[1]].tolist()
 
 
 def test_what_is_served_is_what_was_measured(shop):
     recommender, data = shop
     users, items = (data.vocabularies[side].ids for side in ("users", "items"))
-    lists = recommender.recommend(users).groupby("query")["item"].agg(set)
-    assert (data.val.user >= 0).all()
+    lists = recommender.recommend([*users, "new"]).groupby("query")["item"].agg(set).tolist()
     events = zip(data.val.user.tolist(), data.val.item.tolist(), strict=True)
     hits = pd.Series([item >= 0 and items[item] in lists[user] for user, item in events])
-    recall = hits.groupby(data.val.user.numpy()).mean().mean()
+    recall = hits.groupby(data.val.unit.numpy()).mean().mean()
     assert recommender.model.evaluate(data.val).metrics["recall_at_20"] == pytest.approx(recall)
 
 
@@ -76,7 +77,9 @@ def test_repeats_are_learned(name):
 
 def test_a_dislike_counts_against_an_item(rating_gat):
     unrated = fitted(config_of("gat"), reviews().drop(columns="rating"))[0]
-    shares = [is_bad(r.recommend(r.vocabularies["users"].ids, k=5)["item"]).mean() for r in (rating_gat[0], unrated)]
+    shares = [
+        is_bad(r.recommend(r.vocabularies["users"].ids, k=5)["item"]).mean() for r in (rating_gat[0], unrated)
+    ]
     assert shares[0] < 0.02 < 0.1 < shares[1]
 
 
@@ -87,7 +90,9 @@ def test_the_ranker_changes_the_lists_and_no_rating(rating_gat):
     assert ours["rmse"] == theirs["rmse"]
     assert ours["ndcg_at_20"] > 2 * theirs["ndcg_at_20"]
     answer = ranking.recommend(["u3", ["i51", "i52"]], k=5)
-    assert answer["rating"].tolist() == pytest.approx(ranking.predict(["u3"] * 5 + ["new"] * 5, answer["item"]))
+    assert answer["rating"].tolist() == pytest.approx(
+        ranking.predict(["u3"] * 5 + ["new"] * 5, answer["item"])
+    )
     assert "rating" not in plain.recommend(["u3"])
     with pytest.raises(InputError, match="no list of items"):
         plain.recommend([["i51", "i52"]])

@@ -69,7 +69,9 @@ def test_the_gate_keeps_a_rating_model_with_better_lists():
 def test_only_a_model_that_ranks_must_match_popularity():
     poor, good = (PerExampleMetric(np.full(50, value), np.arange(50), 0.0) for value in (0.1, 0.2))
     passed = Verdict(DecisionCode.PROMOTED, "It passes.")
-    codes = [check_lists(passed, "ndcg_at_20", poor, {"pop": good}, ranks=ranks).code for ranks in (True, False)]
+    codes = [
+        check_lists(passed, "ndcg_at_20", poor, {"pop": good}, ranks=ranks).code for ranks in (True, False)
+    ]
     assert codes == ["worse_lists", "promoted"]
 
 
@@ -84,7 +86,9 @@ def test_only_a_model_that_ranks_must_match_popularity():
 def test_a_study_reports_lists(tmp_path, name, table, only, title):
     study = select_study(name, "topn" if name == "baselines" else None, table(), None)
     variants, runs = [variant for variant in study.variants if variant.label in only], []
-    configs = variant_configs(study, {v.model for v in variants}, None, {}, QUICK if study.task == "topn" else {})
+    configs = variant_configs(
+        study, {v.model for v in variants}, None, {}, QUICK if study.task == "topn" else {}
+    )
     for variant in variants:
         data = load(table(), config := configs[variant.label]).split(config)
         *_, last = fit(model := new_model(config, data), data)

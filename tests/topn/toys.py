@@ -22,7 +22,11 @@ def config_of(name, **overrides):
 def purchases(events=3000, users=250, items=200, seed=0):
     """Each user buys through one topic of 25 items, and no item twice. Times are seconds."""
     rows = generated(events, users, items, seed)
-    columns = {"user": rows.user_ids[rows.user], "item": rows.item_ids[rows.item], "time": rows.time // 10**9 + 7}
+    columns = {
+        "user": rows.user_ids[rows.user],
+        "item": rows.item_ids[rows.item],
+        "time": rows.time // 10**9 + 7,
+    }
     return pd.DataFrame(columns).drop_duplicates(["user", "item"]).reset_index(drop=True)
 
 
@@ -30,7 +34,11 @@ def groceries(events=4000, users=150, items=300, seed=0):
     """Each user mostly buys five staples of their own again."""
     rng = np.random.default_rng(seed)
     user, staples = rng.integers(users, size=events), rng.integers(items, size=(users, 5))
-    item = np.where(rng.random(events) < 0.7, staples[user, rng.integers(5, size=events)], rng.integers(items, size=events))
+    item = np.where(
+        rng.random(events) < 0.7,
+        staples[user, rng.integers(5, size=events)],
+        rng.integers(items, size=events),
+    )
     return pd.DataFrame({"user": user, "item": item, "time": 1_700_000_001 + 601 * np.arange(events)})
 
 

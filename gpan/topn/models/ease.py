@@ -47,7 +47,8 @@ class EASE(ListModel):
         if (needed := MATRIX_COPIES * 4 * sizes["items"] ** 2) > (limit := memory_limit()):
             raise InputError(
                 f"ease holds a weight for each pair of items. For {sizes['items']:,} items that takes about "
-                f"{needed / 2**30:,.1f} GiB, and this process may use {limit / 2**30:,.1f}. Train gat or itemknn."
+                f"{needed / 2**30:,.1f} GiB, and this process may use {limit / 2**30:,.1f}. "
+                "Train gat or itemknn."
             )
 
     def fit_statistics(self, train: Interactions) -> None:

@@ -1,4 +1,4 @@
-"""The graph attention network for lists: a user is a weighted sum of their items, so a new one needs no training."""
+"""The GAT for lists. A user is a weighted sum of their items, so a new one needs no training."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,7 +15,9 @@ from gpan.topn.graph import Bipartite
 from gpan.topn.network import TRAINING, GraphListModel, Nodes, degree_weights
 from gpan.topn.neural import EmbeddingConfig
 
-ATTENTION_GAIN = 3.0
+DISLIKE_START = 0.7
+"""Even a low rating says what kind of item a user picks."""
+SCALAR_GAIN = 3.0
 """Lets a few scalars travel further than Adam's steps would take them in a short run."""
 
 
@@ -45,18 +47,16 @@ class ListGAT(GraphListModel):
         to_users, to_items = (weights * self._sign(graph.liked, side) for side in (0, 1))
         to_items = to_items.index_select(0, graph.by_item)
         for layer, gain in enumerate(self.gains):
-            # A static network's users stay as they are embedded, and do not hear from their items.
-            heard = (
-                users if self.hparams.update == "static" else graph.to_users.product(to_users, outputs[-1])
-            )
-            own = heard + users if not layer and heard is not users else heard
-            outputs.append(graph.to_items.product(gain * to_items, own))
+            if self.hparams.update != "static":  # otherwise a user stays as embedded, and only sends
+                heard = graph.to_users.product(to_users, outputs[-1])
+                users = heard if layer else heard + users
+            outputs.append(graph.to_items.product(gain * to_items, users))
         if self.mix is None:
             final = sum(outputs[1:], outputs[0])
         else:
             stacked = torch.stack(outputs)
             final = ((stacked @ self.mix).softmax(0)[..., None] * stacked).sum(0)
-        return Nodes(final, final, degree)
+        return Nodes(unit_length(final), final, degree)
 
     def aggregate(self, nodes: Nodes, edges: Edges, liked: Tensor, user: Tensor) -> Tensor:
         """Attention compares each item with the user's mean, and weighs its degree anew."""
@@ -64,18 +64,12 @@ class ListGAT(GraphListModel):
         if self.attention is not None:
             with torch.no_grad():
                 query = unit_length(edges.product(weights, nodes.messages))
-                lengths = nodes.messages.norm(dim=1) if edges.sources <= len(liked) else None
-                norm = (
-                    nodes.messages.index_select(0, edges.source).norm(dim=1)
-                    if lengths is None
-                    else lengths.index_select(0, edges.source)
-                )
-                cosine = edges.dots(query, nodes.messages) / norm.clamp(min=1e-6)
-            of_cosine, of_degree = ATTENTION_GAIN * self.attention
+                cosine = edges.dots(query, nodes.items)
+            of_cosine, of_degree = SCALAR_GAIN * self.attention
             degree = nodes.degree.index_select(0, edges.source).log()
             weights = weights * edges.softmax(of_cosine * cosine + of_degree * degree)
         return edges.product(weights, nodes.messages)
 
     def _sign(self, liked: Tensor, side: int) -> Tensor:
         """[edges]: 1 for a like, and for a dislike a learned weight, which may be negative."""
-        return torch.where(liked, 1.0, 0.7 + ATTENTION_GAIN * self.dislike[side])
+        return torch.where(liked, 1.0, DISLIKE_START + SCALAR_GAIN * self.dislike[side])

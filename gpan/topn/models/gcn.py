@@ -1,4 +1,4 @@
-"""LightGCN (He et al., 2020), trained as the GAT is: a sampled softmax on cosines, where the paper has BPR."""
+"""LightGCN (He et al., 2020), trained as the GAT is, by a sampled softmax where the paper has BPR."""
 
 from dataclasses import dataclass
 from typing import cast
@@ -7,6 +7,7 @@ from torch import Tensor
 
 from gpan.core.config import RunConfig, setting
 from gpan.core.dataset import UNKNOWN
+from gpan.core.embedding import unit_length
 from gpan.ratings.sparse import Edges
 from gpan.topn.config import ListDataConfig
 from gpan.topn.graph import Bipartite
@@ -35,7 +36,7 @@ class LightGCN(GraphListModel):
             heard = graph.to_users.product(to_users, items) if layer < layers else users
             users, items = heard, graph.to_items.product(to_items, users)
             messages, total = total, total + items
-        return Nodes(total, messages, degree)
+        return Nodes(unit_length(total), messages, degree)
 
     def aggregate(self, nodes: Nodes, edges: Edges, liked: Tensor, user: Tensor) -> Tensor:
         """The sum of a user's layers is one product with the sum of the items' layers before them."""
