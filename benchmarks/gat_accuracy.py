@@ -18,23 +18,21 @@ import yaml
 from gpan.catalog.data import load
 from gpan.catalog.models import configure, model_class
 from gpan.core.config import RunConfig
-from gpan.core.dataset import UNKNOWN, Dataset, Queries
+from gpan.core.dataset import Dataset
 from gpan.core.intervals import PerExampleMetric, paired_gain
-from gpan.core.model import Model, Scorer
-from gpan.core.scores import Scores, Shortlist
+from gpan.core.metrics import ACTIVITY
+from gpan.core.model import Model
 from gpan.core.trainer import build_model, fit
-from gpan.ratings.metrics import ACTIVITY
 from gpan.ratings.rows import Ratings
 from gpan.ratings.task import RATINGS
 
 SPACES = Path(__file__).parents[1] / "search_spaces"
 TUNED = ("bias", "svd", "mf")
-LIST_LENGTH = 20
-COLUMNS = (*RATINGS.headline, "recall_at_20", *(f"rmse_users_{name}" for name in list(ACTIVITY)[1:]))
+COLUMNS = (*RATINGS.headline, *(f"rmse_users_{name}" for name in list(ACTIVITY)[1:]))
 
 
 def trained(config: RunConfig, data: Dataset[Ratings]) -> tuple[Model[Any], float]:
-    model = build_model(model_class(config.name), config, data.sizes)
+    model = build_model(model_class(config.qualified_name), config, data.sizes)
     *_, last = fit(model, data.without_test())
     return model, last.history.best.metrics["val/rmse"]
 
@@ -54,26 +52,12 @@ def tuned(name: str, data: Dataset[Ratings], trials: int) -> dict[str, Any]:
     return study.best_params
 
 
-def recall(model: Model[Any], score: Scorer, test: Ratings) -> float:
-    """The share of the liked test ratings whose item is in its user's list. Anything unknown is a miss."""
-    known = test.liked & (test.user != UNKNOWN)
-    users, row = test.user[known].unique(return_inverse=True)
-    queries, lists, done = Queries(users, torch.arange(len(users)), torch.arange(len(users)) + 1), [], 0
-    for piece in score(queries):
-        lists.append(
-            piece.best(
-                LIST_LENGTH, seen=model.task.seen_items(model, queries[done : (done := done + len(piece))])
-            )[1]
-        )
-    return float((torch.cat(lists)[row] == test.item[known, None]).sum() / test.liked.sum())
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", default="amazon-music")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--trials", type=int, default=30)
-    parser.add_argument("--models", nargs="+", default=["gat", "gcn", "mf", "svd", "bias", "mean"])
+    parser.add_argument("--models", nargs="+", default=["gat", "gcn", "mf", "svd", "bias", "ratings/pop"])
     args = parser.parse_args()
     torch.set_num_threads(1)
     optuna.logging.set_verbosity(optuna.logging.WARNING)
@@ -84,7 +68,7 @@ def main() -> None:
         runs, squares = [], []
         for seed in range(args.seeds):
             model = trained(configure(name, settings | {"seed": seed}), data)[0]
-            runs.append(model.evaluate(test).metrics | {"recall_at_20": recall(model, model.scorer(), test)})
+            runs.append(model.evaluate(test).metrics)
             squares.append((model.predictor()(test.user, test.item) - test.rating).square().numpy())
         errors = PerExampleMetric(np.mean(squares, 0), test.user.numpy(), unknown_items=0.0, power=0.5)
         gap = paired_gain(errors, first := first or errors, sign=1)
@@ -93,14 +77,6 @@ def main() -> None:
         rows.append([name, *means, f"{spread:.4f}", f"{gap.low:+.4f} to {gap.high:+.4f}"])
     for row in (["model", *COLUMNS, "rmse's range over seeds", f"rmse minus {args.models[0]}'s"], *rows):
         print("| " + " | ".join(row) + " |")
-    counts = data.train.item.bincount().float()
-    everything = Shortlist.of(counts, len(counts))
-    by_count = recall(
-        model,
-        lambda asked: (Scores(counts.repeat(len(s), 1), everything) for s in asked.start.split(512)),
-        test,
-    )
-    print(f"recall_at_20 of the most rated items: {by_count:.4f}")
 
 
 if __name__ == "__main__":

@@ -2,7 +2,8 @@
 
     python benchmarks/topn_scale.py [--model gat] [--events 10000000] [--items 500000] [--steps 3]
 
-It runs `--steps` real steps, or with 0 a whole epoch, and then fits the reranker and ranks for 1,000 users.
+`--events` are those of training. It runs `--steps` real steps, or with 0 a whole epoch, then fits the
+reranker and ranks for 1,000 users.
 """
 
 import argparse
@@ -17,6 +18,7 @@ from gpan.catalog.models import configure, model_class
 from gpan.core.distributed_context import SINGLE_PROCESS
 from gpan.core.list_metrics import best_items
 from gpan.core.trainer import build_model, fit
+from gpan.ratings.user_log import TEST_SHARE
 from gpan.topn.demo import generated
 from gpan.topn.log import InteractionLog
 
@@ -47,8 +49,8 @@ def main() -> None:
         if done == args.steps:
             raise Enough
 
-    config = configure(args.model, {"task": "topn", "data.repeats": "drop"})
-    rows = generated(args.events, args.events // EVENTS_A_USER, args.items)
+    config = configure(args.model, {"task": "topn", "data.repeats": "keep", "data.validation": 0})
+    rows = generated(round(args.events / (1 - TEST_SHARE)), args.events // EVENTS_A_USER, args.items)
     data = (log := InteractionLog.of("generated", rows, None, config.data, rated=False)).split(config)
     del rows
     model = build_model(model_class(config.qualified_name), config, data.sizes)

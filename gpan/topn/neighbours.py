@@ -1,6 +1,6 @@
 """Each item's strongest neighbours: a sparse table whose size is linear in the catalogue."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from itertools import pairwise
 from typing import Any
 
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from scipy.sparse import csr_array
 from torch import Tensor, nn
 
+from gpan.core.buffers import resize_on_load
 from gpan.core.histories import Histories
 from gpan.sessions.counting import Matrix, filter_entries, rows_of, top_per_row
 
@@ -32,7 +33,7 @@ class Neighbours(nn.Module):
         self.register_buffer("start", torch.zeros(items + 1, dtype=torch.long))
         self.register_buffer("item", torch.zeros(0, dtype=torch.int32))
         self.register_buffer("weight", torch.zeros(0))
-        self.register_load_state_dict_pre_hook(Neighbours._resize)  # type: ignore[no-untyped-call]
+        resize_on_load(self, "item", "weight")
 
     def fill(self, blocks: Iterable[Matrix], count: int) -> None:
         """Keep the `count` largest entries in each row of an items-by-items matrix, given in blocks."""
@@ -55,12 +56,6 @@ class Neighbours(nn.Module):
         entry += torch.arange(len(which), device=which.device)
         place = (row * (len(self.start) - 1)).index_select(0, which).add_(self.item.index_select(0, entry))
         return which, place, self.weight.index_select(0, entry)
-
-    def _resize(self, state: Mapping[str, Tensor], prefix: str, *_: Any) -> None:
-        """Resize the buffers before loading, since their size depends on the training data."""
-        for name in ("item", "weight"):
-            if prefix + name in state:
-                self.register_buffer(name, self.get_buffer(name).new_empty(state[prefix + name].shape))
 
 
 def user_item_matrix(histories: Histories, items: int, disliked: float = 1.0) -> Matrix:

@@ -24,6 +24,15 @@ from gpan.topn.signals import Embeddings
 INIT_STD = 0.1
 DISLIKE_MARGIN = math.log(20)
 """A disliked item is pushed down while the model gives it more than about a twentieth of the probability."""
+WIDE, NARROW, MAX_WIDE_NODES = 96, 48, 300_000
+"""The default widths. A step holds some twenty vectors for each user and item, so a large graph is narrow."""
+
+
+@dataclass(frozen=True)
+class GraphConfig(EmbeddingConfig):
+    """Adds the embeddings' width, where 0 leaves it to the graph's size."""
+
+    dim: int = setting(0, at_least=0, at_most=4096)
 
 
 @dataclass(frozen=True)
@@ -57,10 +66,11 @@ class GraphListModel(NeuralListModel):
 
     def __init__(self, config: RunConfig, sizes: Mapping[str, int]) -> None:
         super().__init__(config, sizes)
-        hparams = cast(EmbeddingConfig, config.model)
+        hparams = cast(GraphConfig, config.model)
+        dim = hparams.dim or (WIDE if sizes["users"] + sizes["items"] <= MAX_WIDE_NODES else NARROW)
         self.scale, self.dropout = hparams.cosine, Dropout(hparams.dropout)
-        self.items = ItemEncoder(sizes["items"], hparams.dim, INIT_STD, sparse=False)
-        self.users = SparseEmbedding(sizes["users"], hparams.dim, INIT_STD, sparse=False, holds=("users",))
+        self.items = ItemEncoder(sizes["items"], dim, INIT_STD, sparse=False)
+        self.users = SparseEmbedding(sizes["users"], dim, INIT_STD, sparse=False, holds=("users",))
         self.popularity_weight = nn.Parameter(torch.tensor(0.5))
 
     @abstractmethod

@@ -24,9 +24,8 @@ CALIBRATION_SHARE, CALIBRATION_USERS = 0.1, 4000
 class EmbeddingConfig(ConfigSection):
     """The `model.*` settings that all neural top-N models have."""
 
-    dim: int = setting(64, at_least=1, at_most=4096)
-    dropout: float = setting(0.3, at_least=0, below=1)
-    cosine: float = setting(9.0, above=0)
+    dropout: float = setting(0.4, at_least=0, below=1)
+    cosine: float = setting(10.0, above=0)
     rerank: bool = True
 
 

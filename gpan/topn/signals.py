@@ -35,6 +35,8 @@ RETRIEVAL = {
 }
 """The signals, and their weights in the score that retrieves the candidates."""
 CANDIDATES, NEIGHBOURS, SEEDS, COMPARED = 128, 128, 24, 32
+MAX_PAIRS = 12_800_000
+"""In the largest table of neighbours. A larger catalogue keeps fewer for each item."""
 SLOW_FADE, FAST_FADE = 300.0, 30.0
 """In events of the user's own."""
 
@@ -86,10 +88,11 @@ class GraphStatistics(nn.Module):
         share = (likes + 2 * train.liked.float().mean()) / (train.item.bincount(minlength=items) + 2)
         self.of_items.copy_(torch.stack([likes + 1, trend, share + 0.01], 1).log())
         matrix = user_item_matrix(histories.last(MAX_HISTORY), items)
-        self.walk.fill(shared_users(matrix, 1.0, 0.5), NEIGHBOURS)
-        self.cosine.fill(shared_users(matrix, 0.0, 0.5), NEIGHBOURS // 2)
-        self.near.fill(nearby_events(histories, items, both_ways=True), NEIGHBOURS // 4)
-        self.after.fill(nearby_events(histories, items, both_ways=False), NEIGHBOURS // 4)
+        count = min(NEIGHBOURS, max(NEIGHBOURS // 4, MAX_PAIRS // items))
+        self.walk.fill(shared_users(matrix, 1.0, 0.5), count)
+        self.cosine.fill(shared_users(matrix, 0.0, 0.5), count // 2)
+        self.near.fill(nearby_events(histories, items, both_ways=True), count // 4)
+        self.after.fill(nearby_events(histories, items, both_ways=False), count // 4)
         for table in (self.walk, self.cosine, self.near, self.after):  # so that one scale suits every log
             table.weight /= table.weight.mean()
 

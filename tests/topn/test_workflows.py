@@ -6,6 +6,7 @@ import yaml
 
 import gpan
 from gpan.catalog.data import load
+from gpan.catalog.models import configure
 from gpan.core.intervals import PerExampleMetric
 from gpan.core.trainer import fit
 from gpan.experiments.configs import variant_configs
@@ -14,7 +15,7 @@ from gpan.experiments.summary import VariantResult, summarise
 from gpan.workflows.retrain.gate import check_lists
 from gpan.workflows.retrain.policy import DecisionCode, Verdict
 from gpan.workflows.study.workflow import select_study
-from tests.topn.toys import QUICK, groceries, purchases, reviews
+from tests.topn.toys import QUICK, fitted, groceries, purchases, reviews
 from tests.toys import new_model
 
 
@@ -34,6 +35,24 @@ def test_purchases_need_no_flag_and_the_saved_model_knows_them_all(cli, tmp_path
     later = gpan.evaluate(tmp_path / "model", table)
     assert "300 examples" in later.figures
     assert later.metrics["test/ndcg_at_20"] > 2 * later.baselines["pop"]["test/ndcg_at_20"]
+
+
+@pytest.mark.parametrize("name", ["ease", "gpan"])
+def test_an_update_brings_in_new_items(name):
+    table = purchases()
+    late = table["item"].isin(["i51", "i52"])
+    table.loc[late, "time"] += table["time"].max() - table["time"].min()
+    result = gpan.train(name, table, task="topn", overrides={"train.epochs": 2}, cpus=1)
+    assert result.update["after"] > result.update["before"]
+    assert "i52" in gpan.load(result.model).recommend([["i50", "i51"]])["item"].tolist()
+
+
+@pytest.mark.parametrize("name", ["topn/gat", "topn/gcn", "topn/gpan", "ease", "topn/itemknn", "gat"])
+def test_a_tiny_log_trains(name):
+    table = reviews()[lambda t: t["user"].isin(["u1", "u2", "u3"])]
+    recommender, data = fitted(configure(name, {"train.epochs": 1}), table)
+    assert len(recommender.recommend(["nobody"], k=100)) == data.sizes["items"]
+    assert recommender.recommend(["u1"])["score"].is_monotonic_decreasing
 
 
 def test_a_config_file_brings_its_task(tmp_path):

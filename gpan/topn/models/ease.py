@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gpan.core.buffers import resize_on_load
 from gpan.core.config import ConfigSection, RunConfig, TrainConfig, setting
 from gpan.core.errors import InputError
 from gpan.core.histories import Histories
@@ -40,7 +41,7 @@ class EASE(ListModel):
         super().__init__(config, sizes)
         self.hparams = cast(EASEConfig, config.model)
         self.register_buffer("weights", torch.zeros(0, 0))
-        self.register_load_state_dict_pre_hook(EASE._allocate)  # type: ignore[no-untyped-call]
+        resize_on_load(self, "weights")  # made only when it is filled, so that `check_sizes` comes first
 
     @classmethod
     def check_sizes(cls, sizes: Mapping[str, int]) -> None:
@@ -78,7 +79,3 @@ class EASE(ListModel):
             return csr_product(start.long(), item.long(), weight, self.weights)
 
         return score
-
-    def _allocate(self, *_: object) -> None:
-        """The matrix is made only when it is filled, so that a model too large for memory can say so."""
-        self.weights = self.weights.new_empty(self.sizes["items"], self.sizes["items"])

@@ -12,8 +12,7 @@ from gpan.core.embedding import unit_length
 from gpan.ratings.sparse import Edges
 from gpan.topn.config import ListDataConfig
 from gpan.topn.graph import Bipartite
-from gpan.topn.network import TRAINING, GraphListModel, Nodes, degree_weights
-from gpan.topn.neural import EmbeddingConfig
+from gpan.topn.network import TRAINING, GraphConfig, GraphListModel, Nodes, degree_weights
 
 DISLIKE_START = 0.7
 """Even a low rating says what kind of item a user picks."""
@@ -22,7 +21,7 @@ SCALAR_GAIN = 3.0
 
 
 @dataclass(frozen=True)
-class ListGATConfig(EmbeddingConfig):
+class ListGATConfig(GraphConfig):
     layers: int = setting(1, at_least=1, at_most=8)
     update: str = setting("layerwise", choices=("static", "layerwise", "attention"))
     attention: bool = True
@@ -39,7 +38,7 @@ class ListGAT(GraphListModel):
         self.dislike = nn.Parameter(torch.zeros(2))  # of a message to a user, and to an item
         self.attention = nn.Parameter(torch.zeros(2)) if hparams.attention else None
         self.gains = nn.Parameter(torch.ones(hparams.layers))
-        self.mix = nn.Parameter(torch.zeros(hparams.dim)) if hparams.update == "attention" else None
+        self.mix = nn.Parameter(torch.zeros_like(self.items.weight[0])) if hparams.update == "attention" else None
 
     def propagate(self, graph: Bipartite, users: Tensor, items: Tensor) -> Nodes:
         degree, outputs = graph.item_degree, [items]

@@ -11,12 +11,12 @@ from gpan.core.embedding import unit_length
 from gpan.ratings.sparse import Edges
 from gpan.topn.config import ListDataConfig
 from gpan.topn.graph import Bipartite
-from gpan.topn.network import TRAINING, GraphListModel, Nodes, degree_weights
-from gpan.topn.neural import EmbeddingConfig
+from gpan.topn.network import TRAINING, GraphConfig, GraphListModel, Nodes, degree_weights
 
 
 @dataclass(frozen=True)
-class LightGCNConfig(EmbeddingConfig):
+class LightGCNConfig(GraphConfig):
+    dropout: float = setting(0.2, at_least=0, below=1)
     layers: int = setting(3, at_least=1, at_most=8)
     own: float = setting(0.1, at_least=0, at_most=1)
     """The weight of a user's own embedding beside the layers' outputs. The paper's is 1."""

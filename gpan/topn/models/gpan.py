@@ -22,6 +22,9 @@ from gpan.topn.signals import Embeddings
 
 @dataclass(frozen=True)
 class HistoryConfig(EmbeddingConfig):
+    dim: int = setting(64, at_least=1, at_most=4096)
+    dropout: float = setting(0.3, at_least=0, below=1)
+    cosine: float = setting(9.0, above=0)
     window: int = setting(16, at_least=1, at_most=512)
     layers: int = setting(1, at_least=1, at_most=32)
 
