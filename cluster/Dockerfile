@@ -1,10 +1,12 @@
 # One image for Ray's head, its workers and the MLflow server. From the repository's root:
-#   docker build -f cluster/Dockerfile -t registry.example.com/gpan:0.2.0 .
-# torch's Linux wheel brings its own CUDA libraries, so a GPU node needs only the driver.
+#   docker build -f cluster/Dockerfile -t registry.example.com/gpan:0.3.0 .
+# torch's Linux wheel brings its own CUDA libraries, so a GPU node needs only the driver. That wheel needs a
+# Turing GPU or newer (T4, A10, L4, A100, H100), and a driver for CUDA 13. It does not run on a V100 or a P100.
 FROM python:3.11-slim-bookworm
 
-# KubeRay's health checks call wget, and the VM launcher copies files with rsync.
-RUN apt-get update && apt-get install -y --no-install-recommends rsync wget && rm -rf /var/lib/apt/lists/*
+# KubeRay's health checks call wget. On VMs, the head's autoscaler sets up workers with ssh and rsync.
+RUN apt-get update && apt-get install -y --no-install-recommends openssh-client rsync wget \
+    && rm -rf /var/lib/apt/lists/*
 
 WORKDIR /app
 COPY pyproject.toml constraints.txt README.md ./

@@ -16,10 +16,17 @@ auth:
   ssh_user: ubuntu
 
 docker:
-  image: registry.example.com/gpan:0.2.0
+  image: your-account.dkr.ecr.eu-west-1.amazonaws.com/gpan:0.3.0
   container_name: gpan
   run_options: ["--user root", "--ulimit nofile=65536:65536"] # the launcher writes into the container's home
   head_run_options: ["--env-file /etc/gpan.env"]
+  worker_run_options: ["--gpus all"] # the head has no GPU, and Docker would refuse this there
+
+# Runs on each VM before its image is pulled. The instance profiles must be allowed to read the registry.
+initialization_commands:
+  - >-
+    aws ecr get-login-password --region eu-west-1
+    | docker login --username AWS --password-stdin your-account.dkr.ecr.eu-west-1.amazonaws.com
 
 head_node_type: head
 available_node_types:
@@ -27,20 +34,24 @@ available_node_types:
     resources: {CPU: 0}
     node_config:
       InstanceType: m6i.xlarge
-      ImageId: ami-your-image-with-docker
+      ImageId: ami-your-image-with-docker-and-aws-cli
       SubnetIds: [subnet-your-private-subnet]
       SecurityGroupIds: [sg-your-group]
       IamInstanceProfile: {Name: your-head-profile}
+      BlockDeviceMappings: &disk # an image's own 8 GB would not hold the CUDA libraries
+        - DeviceName: /dev/sda1 # the root device of your image
+          Ebs: {VolumeSize: 150, VolumeType: gp3, Encrypted: true}
   gpu:
     min_workers: 0
     max_workers: 4
     resources: {CPU: 4, GPU: 1}
     node_config:
       InstanceType: g6.xlarge
-      ImageId: ami-your-image-with-docker-and-nvidia-drivers
+      ImageId: ami-your-image-with-docker-aws-cli-and-nvidia-container-toolkit
       SubnetIds: [subnet-your-private-subnet]
       SecurityGroupIds: [sg-your-group]
       IamInstanceProfile: {Name: your-worker-profile}
+      BlockDeviceMappings: *disk
 
 setup_commands: []
 head_setup_commands: []

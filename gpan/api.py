@@ -12,9 +12,12 @@ from dataclasses import fields
 from functools import partial, wraps
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
+from gpan.core.environment import LOOPBACK
 from gpan.core.errors import InputError, unknown
 
 if TYPE_CHECKING:
+    from pathlib import Path
+
     import pandas as pd
 
     from gpan.catalog.data import Data
@@ -245,9 +248,13 @@ def recommend_file(
     allow: Iterable[Any] | None = None,
     exclude: Iterable[Any] | None = None,
     columns: Columns = None,
+    workers: int | None = None,
     progress: bool | None = None,
 ) -> int:
-    """Write the best `k` items for each session or user in the file `input`. Returns the number of rows."""
+    """Write the best `k` items for each session or user in the file `input`. Returns the number of rows.
+
+    With `workers`, that many Ray Data actors do the scoring, on this machine or on the cluster.
+    """
     from gpan.serving import bulk
     from gpan.workflows.console import progress_display
 
@@ -261,9 +268,33 @@ def recommend_file(
             allow=allow,
             exclude=exclude,
             columns=columns,
+            workers=workers,
             on_progress=partial(display.advance, "Recommending"),
             on_note=display.message,
         )
+
+
+@_command
+def serve(
+    ref: Location,
+    *,
+    host: str = LOOPBACK,
+    port: int = 8080,
+    workers: int = 1,
+    allow: Iterable[Any] | Path | None = None,
+    exclude: Iterable[Any] | Path | None = None,
+) -> None:
+    """Answer over HTTP until SIGTERM or Ctrl-C. `models:/NAME@champion` follows every move of the alias.
+
+    `allow` and `exclude` are the stock list: ids, or a file as a Path or "@FILE", which is read again when it
+    changes. Any `host` but loopback needs a token in GPAN_SERVE_TOKEN.
+    """
+    from gpan.serving.server.run import serve as run
+    from gpan.serving.server.settings import ServerSettings
+    from gpan.serving.server.stock import IdSource
+
+    settings = ServerSettings(str(ref), IdSource.of(allow, "allow"), IdSource.of(exclude, "exclude"))
+    run(settings, host, port, workers)
 
 
 @_command

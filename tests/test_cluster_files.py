@@ -12,7 +12,11 @@ import typer.main
 import yaml
 from ray.scripts.scripts import start as ray_start
 
+import gpan
 from gpan.cli.commands import app
+from gpan.serving.server.run import GRACEFUL_SECONDS
+from gpan.serving.server.settings import TOKEN_VARIABLE
+from gpan.workflows.request import SearchOptions
 from tests.commands import ROOT
 
 FOLDER = ROOT / "cluster"
@@ -47,6 +51,9 @@ def test_the_launcher_file_matches_rays_schema_and_its_commands_parse():
     )
     for key in ("head_start_ray_commands", "worker_start_ray_commands"):
         assert ray_start.make_context("start", shlex.split(config[key][-1])[2:]).params["disable_usage_stats"]
+    assert config["docker"]["image"].partition("/")[0] in config["initialization_commands"][0]
+    assert "--gpus all" in config["docker"]["worker_run_options"]
+    assert all(node["node_config"]["BlockDeviceMappings"] for node in config["available_node_types"].values())
     assert (config["auth_mode"], config["provider"]["use_internal_ips"]) == ("token", True)
 
 
@@ -55,7 +62,29 @@ def test_the_ray_jobs_command_line_parses():
     assert (ROOT / script.removeprefix("/app/")).is_file()
     parsed = typer.main.get_command(app).commands["retrain"].make_context("retrain", arguments).params
     assert (parsed["gpus"], parsed["parallel"]) == (1, RAY_CLUSTER["workerGroupSpecs"][0]["maxReplicas"])
+    assert SearchOptions(time_budget=parsed["time_budget"]).seconds() < RAY_JOB["activeDeadlineSeconds"]
+    job_seconds = of_kind("CronJob")[0]["jobTemplate"]["spec"]["activeDeadlineSeconds"]
+    assert job_seconds > (1 + RAY_JOB["backoffLimit"]) * RAY_JOB["activeDeadlineSeconds"]
     assert f"ray=={RAY_CLUSTER['rayVersion']}" in (ROOT / "constraints.txt").read_text()
+
+
+def test_the_servers_command_line_parses_and_agrees_with_its_probes_and_limits():
+    pod = of_kind("Deployment")[1]["template"]["spec"]
+    (container,) = pod["containers"]
+    parsed = (
+        typer.main.get_command(app).commands["serve"].make_context("serve", list(container["args"])).params
+    )
+    probes = [container[f"{kind}Probe"]["httpGet"] for kind in ("startup", "readiness", "liveness")]
+    assert probes == [{"path": "/health", "port": parsed["port"]}] * 3
+    assert parsed["workers"] == int(container["resources"]["requests"]["cpu"])
+    assert TOKEN_VARIABLE in [entry["name"] for entry in container["env"]]
+    pause = container["lifecycle"]["preStop"]["sleep"]["seconds"]
+    assert pod["terminationGracePeriodSeconds"] > pause + GRACEFUL_SECONDS
+
+
+def test_every_image_is_tagged_with_this_release():
+    files = [path.read_text() for path in FOLDER.rglob("*") if path.is_file()]
+    assert set(re.findall(r"/gpan(?:-server)?:([\d.]+)", "".join(files))) == {gpan.__version__}
 
 
 def test_the_mlflow_servers_command_line_parses():
@@ -88,8 +117,9 @@ def test_nothing_is_exposed_and_no_secret_is_written_down():
     assert all("secretKeyRef" in entry.get("valueFrom", {}) for entry in secrets)
 
 
-def test_the_image_copies_files_that_exist_and_are_not_ignored():
-    lines = (FOLDER / "Dockerfile").read_text().splitlines()
+@pytest.mark.parametrize("image", ["Dockerfile", "server.Dockerfile"])
+def test_the_image_copies_files_that_exist_and_are_not_ignored(image):
+    lines = (FOLDER / image).read_text().splitlines()
     copied = [name for line in lines if line.startswith("COPY") for name in line.split()[1:-1]]
     let_in = (ROOT / ".dockerignore").read_text().split()
     assert copied

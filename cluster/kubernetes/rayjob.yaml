@@ -1,4 +1,4 @@
-# One retraining on a cluster of its own, with GPU workers that come and go. Needs KubeRay 1.6.
+# One retraining on a cluster of its own, with GPU workers that come and go. Needs KubeRay 1.6 or later.
 # Edit the image, the data and the bucket. docs/operations.md lists the secrets.
 apiVersion: ray.io/v1
 kind: RayJob
@@ -8,10 +8,12 @@ metadata:
 spec:
   entrypoint: >-
     python /app/jobs/retrain.py shop --model gpan --data s3://your-bucket/clicks/
-    --trials 16 --parallel 4 --gpus 1 --cpus 2 --storage s3://your-bucket/checkpoints
+    --trials 16 --time-budget 4h --parallel 4 --gpus 1 --cpus 2 --storage s3://your-bucket/checkpoints
   shutdownAfterJobFinishes: true
+  # At the deadline KubeRay deletes the pods without stopping the job, and tries no second time. So the search
+  # has a time budget of its own, which leaves two hours for its last trials, the refit and the promotion.
   activeDeadlineSeconds: 21600
-  backoffLimit: 1 # the second attempt resumes the first
+  backoffLimit: 1 # after any other failure, a second attempt resumes the first
   rayClusterSpec:
     rayVersion: "2.61.0"
     authOptions:
@@ -30,7 +32,7 @@ spec:
             runAsNonRoot: true
           containers:
             - name: ray-head
-              image: registry.example.com/gpan:0.2.0
+              image: registry.example.com/gpan:0.3.0
               env:
                 - name: MLFLOW_TRACKING_URI
                   value: http://mlflow:5000
@@ -56,7 +58,7 @@ spec:
               - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
             containers:
               - name: ray-worker
-                image: registry.example.com/gpan:0.2.0
+                image: registry.example.com/gpan:0.3.0
                 envFrom: # for checkpoints; workers never talk to MLflow
                   - secretRef:
                       name: object-store

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
 from dataclasses import asdict
 from typing import Annotated, Any, TypeVar
 
@@ -11,6 +11,7 @@ from typer import Argument, Context, Exit, Option, Typer
 import gpan
 import gpan.cli.options as o
 import gpan.cli.output as output
+from gpan.core.environment import LOOPBACK
 from gpan.core.errors import InputError, TrainingError
 from gpan.core.redaction import redact_url, redacted
 
@@ -180,11 +181,14 @@ def recommend(
         str | None, Option("--output", help="Where to write the recommendations for --input.")
     ] = None,
     columns: o.Columns = None,
+    workers: Annotated[int | None, Option(help="Score --input on Ray Data, with this many cores.")] = None,
     json: o.Json = False,
 ) -> None:
     """The best items for one session or user, or for a file of them."""
     if bool(ids) == bool(source) or bool(source) != bool(target):
         raise InputError("Give either ids, or both --input FILE and --output FILE.")
+    if ids and workers is not None:
+        raise InputError("--workers is for --input FILE.")
     filters: dict[str, Any] = {
         "exclude_seen": exclude_seen,
         "allow": o.item_list(allow),
@@ -192,7 +196,14 @@ def recommend(
     }
     if source and target:
         rows = _with_progress(
-            gpan.recommend_file, ref=ref, input=source, output=target, k=k, columns=columns, **filters
+            gpan.recommend_file,
+            ref=ref,
+            input=source,
+            output=target,
+            k=k,
+            columns=columns,
+            workers=workers,
+            **filters,
         )
         output.print_json({"rows": rows}) if json else print(f"Wrote {rows:,} rows to {redact_url(target)}.")
         return
@@ -202,6 +213,22 @@ def recommend(
     output.print_json({"rows": recommendations.to_dict("records")}) if json else output.print_recommendations(
         recommendations
     )
+
+
+@app.command()
+def serve(
+    ref: o.Ref,
+    host: Annotated[str, Option(help="Any address but loopback needs GPAN_SERVE_TOKEN.")] = LOOPBACK,
+    port: int = 8080,
+    workers: Annotated[int, Option(help="Processes. Each uses one core and holds the model.")] = 1,
+    allow: Annotated[
+        list[str] | None, Option(help="Only these items: A,B or @FILE, which is followed.")
+    ] = None,
+    exclude: Annotated[list[str] | None, Option(help="Never these items: A,B or @FILE, likewise.")] = None,
+) -> None:
+    """Answer over HTTP. With models:/NAME@champion, follow every promotion and rollback."""
+    with suppress(KeyboardInterrupt):  # a server's normal end
+        gpan.serve(**o.keywords(locals(), allow=o.ids_and_files(allow), exclude=o.ids_and_files(exclude)))
 
 
 @app.command()
@@ -270,7 +297,6 @@ def promote(
 @app.command()
 def ui(port: Annotated[int, Option(min=1, max=65535)] = 5000) -> None:
     """Serve MLflow's UI on the store that gpan writes to."""
-    from gpan.core.environment import LOOPBACK
     from gpan.tracking.settings import tracking_uri
     from gpan.tracking.store import TrackingStore
     from gpan.tracking.ui import exec_mlflow_ui

@@ -151,19 +151,16 @@ def item_list(given: list[str] | None) -> list[str] | None:
     """Parse the ids of a repeatable flag. Each value is comma-separated ids, or @FILE with one id a line."""
     if given is None:
         return None
-    from gpan.locations import read_bytes
+    from gpan.locations import read_lines
 
-    ids = []
-    for value in given:
-        try:
-            ids += (
-                read_bytes(value[1:]).decode("utf-8-sig").splitlines()
-                if value[:1] == "@"
-                else value.split(",")
-            )
-        except UnicodeError as error:
-            raise InputError(f"Cannot read {value[1:]} as UTF-8 text with one id a line: {error}") from error
-    return ids
+    return [
+        item for value in given for item in (read_lines(value[1:]) if value[:1] == "@" else value.split(","))
+    ]
+
+
+def ids_and_files(given: list[str] | None) -> list[str] | None:
+    """As `item_list`, but each @FILE is passed on unread, for a server to follow."""
+    return given and [item for value in given for item in ([value] if value[:1] == "@" else value.split(","))]
 
 
 def keywords(arguments: dict[str, Any], **changed: Any) -> dict[str, Any]:

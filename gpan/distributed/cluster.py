@@ -6,14 +6,16 @@ import socket
 import sys
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 from urllib.parse import urlsplit
 
 import psutil
 import ray
+from ray.exceptions import RayError
 from ray.util import placement_group, remove_placement_group
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from gpan.catalog.plugins import source_of
 from gpan.core.environment import LOOPBACK, environment
@@ -22,6 +24,7 @@ from gpan.core.progress import Progress
 from gpan.core.redaction import redacted
 from gpan.core.version import PACKAGE
 from gpan.distributed.checkpoint_store import CheckpointStore
+from gpan.distributed.gpus import gpu_problem
 from gpan.distributed.local import USER_HOME, ray_environment
 from gpan.distributed.ray_internals import is_launching_nodes, keeping_loopback, node_address_option
 from gpan.distributed.resources import MAX_THREADS, Resources
@@ -39,9 +42,12 @@ _RAY_SETTINGS = {
     "RAY_AIR_NEW_OUTPUT": "0",  # the newer reporter prints a banner even when told to be silent
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
     "TUNE_DISABLE_SIGINT_HANDLER": "1",
+    "RAY_DATA_USAGE_DISABLED": "1",  # its usage report would query a Prometheus server
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
     "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "300",
 }
+_started_here: list[bool] = []
+"""Has an entry while this process runs a Ray of its own, so that a nested `connect` knows."""
 
 
 @dataclass(frozen=True)
@@ -67,10 +73,12 @@ class Cluster:
 
         A single run gets as many cores as fit. With `concurrent_runs`, each worker keeps the default of one.
         """
-        if requested.gpus is None:
-            requested = replace(requested, gpus=float(any(node.get("GPU") for node in self.nodes)))
+        asked, had_gpus = requested, bool(self._gpu_nodes())
+        requested = self._with_gpus(asked, progress)
         if self.workers_that_fit(requested) < requested.workers:
             self._require_capacity(requested, progress)
+            if not had_gpus and self._gpu_nodes():  # the cluster was scaled to zero
+                return self.resolve_resources(asked, progress, concurrent_runs=concurrent_runs)
         elif not self.is_local and _is_busy(requested):
             progress.message("The cluster is busy; this run starts when there is room for it.")
         if requested.cpus is None and not concurrent_runs:
@@ -79,6 +87,22 @@ class Cluster:
                 candidate for candidate in candidates if self.workers_that_fit(candidate) >= requested.workers
             )
         return requested
+
+    def _gpu_nodes(self) -> list[str]:
+        return [node["NodeID"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("GPU")]
+
+    def _with_gpus(self, requested: Resources, progress: Progress) -> Resources:
+        """`requested` with `gpus` set: by default 1 if the live nodes have GPUs that torch can use."""
+        if requested.gpus == 0 or not (nodes := self._gpu_nodes()):
+            return replace(requested, gpus=requested.gpus or 0.0)
+        if not (problem := gpu_problem() if self.is_local else _gpu_problem_on(nodes)):
+            return replace(requested, gpus=requested.gpus or 1.0)
+        if requested.gpus:
+            raise InputError(
+                f"Ray counts a GPU, but {problem}. Install a torch that fits it, or give --gpus 0."
+            )
+        progress.message(f"Using CPUs: Ray counts a GPU, but {problem}.")
+        return replace(requested, gpus=0.0)
 
     def _require_capacity(self, requested: Resources, progress: Progress) -> None:
         reason = "" if self.is_local else self._wait_for_autoscaler(requested, progress)
@@ -134,6 +158,23 @@ def reachable_store(storage: CheckpointStore, driver: str) -> CheckpointStore | 
     return storage if storage.shared or ray.get_runtime_context().get_node_id() == driver else None
 
 
+def _gpu_problem_on(nodes: list[str]) -> str | None:
+    """The first reason why torch cannot use the GPUs of one of `nodes`.
+
+    The tasks reserve nothing, so they run on a busy node too, and Ray hides no GPU from them.
+    """
+    task: Any = ray.remote(num_cpus=0, max_calls=1)(gpu_problem)
+    answers = [
+        task.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False)).remote()
+        for node in nodes
+    ]
+    for answer in answers:
+        with suppress(RayError):  # a node that has just gone is no reason to leave the others' GPUs idle
+            if problem := ray.get(answer):
+                return str(problem)
+    return None
+
+
 def _is_busy(requested: Resources) -> bool:
     free = ray.available_resources()
     return any(
@@ -148,12 +189,14 @@ def connect() -> Iterator[Cluster]:
     with ExitStack() as stack:
         stack.enter_context(environment(_RAY_SETTINGS))
         if ray.is_initialized():
-            yield Cluster(is_local=False)
+            yield Cluster(is_local=bool(_started_here))
             return
         options: dict[str, Any] = {}
         if address == "local":
             options = {"include_dashboard": False, **node_address_option(LOOPBACK)}
             stack.enter_context(environment(ray_environment()))
+            _started_here.append(True)
+            stack.callback(_started_here.clear)
         else:
             _check_reachable(address)
         if address == "local" or _only_on_loopback(address):

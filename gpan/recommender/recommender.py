@@ -1,8 +1,9 @@
 """Recommendations and predicted ratings: the one border between the user's ids and the model's numbers."""
 
+import copy
 import warnings
 from collections.abc import Callable, Iterable, Mapping
-from functools import cached_property
+from functools import cached_property, reduce
 from pathlib import Path
 from typing import Any, Self
 
@@ -18,6 +19,7 @@ from gpan.core.ids import Columns, as_ids, columns_text
 from gpan.core.model import Model, RatingPredictor, Scorer
 from gpan.core.task import TableQueries
 from gpan.recommender.folder import read_model, write_model
+from gpan.recommender.item_filter import ItemFilter
 from gpan.recommender.record import TrainingRecord
 
 
@@ -35,6 +37,7 @@ class Recommender:
         self.vocabularies = vocabularies
         self.trained_on = trained_on
         self.record = record
+        self._filters: tuple[ItemFilter, ...] = ()
 
     def __repr__(self) -> str:
         sizes = ", ".join(f"{len(ids):,} {name}" for name, ids in self.vocabularies.items())
@@ -106,6 +109,16 @@ class Recommender:
         }
         return pd.DataFrame(result, copy=False)
 
+    def filtered(self, *, allow: Iterable[Any] | None = None, exclude: Iterable[Any] | None = None) -> Self:
+        """This model with filters that apply to every `recommend`, as well as a call's own.
+
+        The ids are looked up once, so a long stock list costs a call nothing. The two models share their
+        weights and buffers, and `save` stores no filter.
+        """
+        view = copy.copy(self)
+        view._filters = self._with_filter(allow, exclude)
+        return view
+
     def read_queries(
         self, events: str | Path | pd.DataFrame, columns: Columns, on_note: Callable[[str], None]
     ) -> TableQueries:
@@ -159,13 +172,12 @@ class Recommender:
         self, allow: Iterable[Any] | None, exclude: Iterable[Any] | None, unknown: NDArray[np.object_]
     ) -> Tensor | None:
         """A flag for each item of the catalogue, and then for each of the queries' `unknown` ones."""
+        flags = [each.excluded(unknown) for each in self._with_filter(allow, exclude)]
+        return torch.from_numpy(reduce(np.logical_or, flags)) if flags else None
+
+    def _with_filter(
+        self, allow: Iterable[Any] | None, exclude: Iterable[Any] | None
+    ) -> tuple[ItemFilter, ...]:
         if allow is None and exclude is None:
-            return None
-        items = self.vocabularies["items"]
-        excluded = np.full(len(items) + len(unknown), allow is not None)
-        for name, ids in (("allow", allow), ("exclude", exclude)):
-            if ids is not None:
-                numbers, others = items.extend(as_ids(ids, name))
-                excluded[numbers[numbers < len(items)]] = name == "exclude"
-                excluded[len(items) :][Vocabulary(others).encode(unknown) != UNKNOWN] = name == "exclude"
-        return torch.from_numpy(excluded)
+            return self._filters
+        return (*self._filters, ItemFilter(self.vocabularies["items"], allow, exclude))

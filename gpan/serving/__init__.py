@@ -1,1 +1,1 @@
-"""Using a saved model: finding it, scoring in bulk, and answering through MLflow."""
+"""Using a saved model: finding it, the HTTP server, scoring in bulk, and answering through MLflow."""

@@ -10,13 +10,18 @@ from gpan.recommender.folder import MANIFEST, file_names
 from gpan.recommender.mlflow_layout import SAVED
 
 
+def is_registered(ref: str | Path) -> bool:
+    """Whether `ref` names a version or an alias in MLflow's model registry."""
+    return bool(re.fullmatch(r"models:/[^/@]+[/@][^/@]+", str(ref)))
+
+
 def load_recommender(ref: str | Path, *, wait_for_store: bool = False) -> Recommender:
     """Load the model that `ref` names.
 
     With `wait_for_store`, an MLflow outage is retried for as long as a run's writes are, not a few seconds.
     """
     folder = Path(ref).expanduser()
-    if re.fullmatch(r"runs:/\w+/.+|models:/[^/@]+[/@][^/@]+", str(ref)):
+    if is_registered(ref) or re.fullmatch(r"runs:/\w+/.+", str(ref)):
         return _from_mlflow(str(ref), wait_for_store)
     if "://" in str(ref):
         return _from_url(str(ref))

@@ -13,6 +13,7 @@ import mlflow.pyfunc
 import pandas as pd
 from mlflow import MlflowClient
 from mlflow.artifacts import download_artifacts
+from mlflow.entities.model_registry import ModelVersion
 from mlflow.exceptions import MlflowException
 from mlflow.models import ModelSignature
 from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema
@@ -107,18 +108,23 @@ def download_model(ref: str, wait_for_store: bool) -> Recommender:
         raise error_class(redacted(f"Cannot get {ref} from {tracking_uri()}: {error}")) from None
 
 
+def find_version(client: MlflowClient, ref: str) -> ModelVersion:
+    """The registered version that `models:/NAME@ALIAS`, `models:/NAME/N` or `models:/NAME/latest` is now."""
+    name, separator, version_or_alias = re.split("([/@])", ref.removeprefix("models:/"))
+    if separator == "@":
+        return client.get_model_version_by_alias(name, version_or_alias)
+    if version_or_alias.lower() == "latest":
+        client.get_registered_model(name)  # a name that MLflow knows is safe in a filter
+        newest = client.search_model_versions(f"name = {name!r}", 1, ["version_number DESC"])
+        version_or_alias = str(newest[0].version) if newest else "1"
+    return client.get_model_version(name, version_or_alias)
+
+
 def _model_files_uri(client: MlflowClient, ref: str) -> str:
     """The URI of the MLflow model's files."""
     address, run_id = ref if ref.startswith("runs:") else None, ref
-    if match := re.fullmatch(r"models:/(.+)([/@])(.+)", ref):
-        name, separator, version_or_alias = match.groups()
-        if separator == "/" and version_or_alias.lower() == "latest":
-            client.get_registered_model(name)  # a name that MLflow knows is safe in a filter
-            newest = client.search_model_versions(f"name = {name!r}", 1, ["version_number DESC"])
-            version_or_alias = str(newest[0].version) if newest else "1"
-        version = (client.get_model_version_by_alias if separator == "@" else client.get_model_version)(
-            name, version_or_alias
-        )
+    if ref.startswith("models:"):
+        version = find_version(client, ref)
         if MODEL in version.tags:  # a retraining registered it, and its run may have been deleted since
             return str(version.source)
         run_id = str(version.run_id)

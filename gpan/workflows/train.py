@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from gpan.core.progress import Progress
 from gpan.core.trainer import steps_per_epoch
 from gpan.core.warm_start import warm_start
 from gpan.distributed.checkpoint_store import CheckpointStore
+from gpan.distributed.gpus import gpu_problem
 from gpan.distributed.parsing import in_cluster
 from gpan.distributed.plan import TrainingPlan
 from gpan.distributed.resources import Resources, free_cores
@@ -86,19 +88,25 @@ def train(
 @contextmanager
 def allocate_resources(requested: Resources, progress: Progress) -> Iterator[tuple[Resources, bool]]:
     """Yield one run's resources, and whether it runs on Ray Train workers. Ray starts only if needed."""
-    gpus = float(torch.cuda.is_available()) if requested.gpus is None else requested.gpus
+    problem = None if requested.gpus == 0 else gpu_problem()
+    gpus = float(not problem) if requested.gpus is None else requested.gpus
     local = replace(requested, cpus=requested.cpus or free_cores(), gpus=gpus)
-    fits_locally = requested.workers == 1 and (torch.cuda.is_available() or not gpus)
+    fits_locally = requested.workers == 1 and not (gpus and problem)
     if fits_locally and not in_cluster():
         if local.threads > (cores := os.cpu_count() or 1):
             raise InputError(f"Cannot place {local}: this machine has {cores} CPUs. Lower --cpus.")
+        if problem and Path("/dev/nvidiactl").exists():
+            progress.message(f"Using CPUs: this machine has a GPU, but {problem}.")
         yield local, False
         return
     from gpan.distributed.cluster import connect
 
     with connect() as cluster:
         resources = cluster.resolve_resources(requested, progress, concurrent_runs=False)
-        on_workers = not fits_locally or len(cluster.nodes) > 1 or bool(resources.gpus) != bool(gpus)
+        # Other jobs may use a cluster that this process did not start, so a GPU there must be reserved.
+        must_reserve = bool(resources.gpus) and not cluster.is_local
+        is_elsewhere = len(cluster.nodes) > 1 or bool(resources.gpus) != bool(gpus)
+        on_workers = not fits_locally or must_reserve or is_elsewhere
         yield resources if on_workers else local, on_workers
 
 

@@ -1,0 +1,1 @@
+"""`gpan serve`: answers over HTTP with the model that an alias names."""

@@ -1,0 +1,152 @@
+"""The ASGI application: its routes, and the status that each failure gets."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+from fastapi import FastAPI, HTTPException, Request, Response
+from fastapi_offline import FastAPIOffline
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+from pydantic import BaseModel, ValidationError
+from starlette.requests import ClientDisconnect
+
+from gpan.core.errors import InputError, describe_error
+from gpan.core.version import __version__
+from gpan.serving.server import schemas, scoring
+from gpan.serving.server.access import refusal_for
+from gpan.serving.server.batcher import Batcher, OverloadedError
+from gpan.serving.server.metrics import ServerMetrics
+from gpan.serving.server.settings import BODY_SECONDS, MAX_BODY_BYTES, token
+from gpan.serving.server.state import ServerState, log
+
+ROUTES: list[tuple[str, str, type[schemas.RequestBody], scoring.ScoreBatch, type[BaseModel]]] = [
+    (
+        "/recommend",
+        "The best items for each query",
+        schemas.RecommendRequest,
+        scoring.recommend,
+        schemas.Recommendations,
+    ),
+    ("/predict", "A rating for each pair", schemas.PredictRequest, scoring.predict, schemas.Predictions),
+]
+REFUSALS = {
+    400: "The request is malformed, or over a limit.",
+    401: "The token is missing or wrong.",
+    413: f"The body is over {MAX_BODY_BYTES:,} bytes.",
+    503: "The server is overloaded.",
+}
+
+
+def create_app(state: ServerState, *, shared_metrics: bool = False) -> FastAPI:
+    """The application of one process. With `shared_metrics`, /metrics sums the counts of all workers."""
+    secret, metrics = token(), ServerMetrics(state, shared=shared_metrics)
+    security: dict[str, Any] = {"security": [{"token": []}]} if secret else {}
+
+    @asynccontextmanager
+    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+        app.state.batcher = Batcher(lambda: state.current)
+        yield
+        app.state.batcher.close()
+
+    # The page's scripts come from this server: a CDN would see every visit, and could read the token.
+    app = FastAPIOffline(
+        title="gpan",
+        version=__version__,
+        lifespan=lifespan,
+        redoc_url=None,
+        swagger_ui_parameters={"validatorUrl": None},
+    )
+
+    def add_route(
+        path: str,
+        summary: str,
+        body: type[schemas.RequestBody],
+        score: scoring.ScoreBatch,
+        answer: type[BaseModel],
+    ) -> None:
+        # The route reads its own body, so that a refused request is never parsed.
+        async def route(request: Request) -> Response:
+            started = time.perf_counter()
+            try:
+                if refusal := refusal_for(request, secret):
+                    raise refusal
+                result = await _answer(request, app.state.batcher, body, score)
+            except HTTPException as error:
+                metrics.count_refusal(path, error.status_code)
+                raise
+            metrics.count_answer(path, result, time.perf_counter() - started)
+            return Response(result.body, media_type="application/json")
+
+        content = {"application/json": {"schema": body.model_json_schema()}}
+        app.post(
+            path,
+            summary=summary,
+            operation_id=path[1:],
+            response_model=answer,
+            responses={
+                code: {"model": schemas.Refusal, "description": text} for code, text in REFUSALS.items()
+            },
+            openapi_extra={"requestBody": {"required": True, "content": content}, **security},
+        )(route)
+
+    for entry in ROUTES:
+        add_route(*entry)
+
+    @app.get("/health", response_model_exclude_none=True, openapi_extra=security)
+    async def health(request: Request) -> schemas.Health:
+        """Always 200: a degraded server still answers, so a probe should neither restart nor avoid it."""
+        problems = state.problems
+        report = schemas.Health(status="degraded" if problems else "ok")
+        if not refusal_for(request, secret):
+            report.version, report.stock, report.problems = state.current.version, state.stock.sizes, problems
+        return report
+
+    @app.get("/metrics", summary="Prometheus metrics", response_class=Response, openapi_extra=security)
+    async def scrape(request: Request) -> Response:
+        if refusal := refusal_for(request, secret):
+            raise refusal
+        return Response(metrics.text(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    if secret:
+        app.openapi()["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
+    return app
+
+
+async def _answer(
+    request: Request, batcher: Batcher, schema: type[schemas.RequestBody], score: scoring.ScoreBatch
+) -> scoring.Answer:
+    """Read, check and score a request. Every failure is raised as an HTTPException."""
+    body = await _read_body(request)
+    try:
+        batcher.check_capacity()
+        try:
+            checked = schema.model_validate_json(body)
+        except ValidationError as error:
+            raise InputError(schemas.describe_invalid(error, schema)) from None
+        return await batcher.submit(score, checked)
+    except InputError as error:
+        raise HTTPException(400, str(error)) from None
+    except OverloadedError:
+        raise HTTPException(503, f"{REFUSALS[503]} Try again.", {"Retry-After": "1"}) from None
+    except Exception as error:
+        log(f"Scoring failed: {describe_error(error)}")
+        raise HTTPException(500, "Scoring failed. The server's log has the cause.") from None
+
+
+async def _read_body(request: Request) -> bytearray:
+    body, declared = bytearray(), int(request.headers.get("content-length", 0))
+    try:
+        async with asyncio.timeout(BODY_SECONDS):
+            if declared <= MAX_BODY_BYTES:
+                async for chunk in request.stream():
+                    body += chunk
+                    if len(body) > MAX_BODY_BYTES:
+                        break
+    except (TimeoutError, ClientDisconnect):
+        detail = f"The body did not arrive within {BODY_SECONDS} seconds."
+        raise HTTPException(408, detail, {"Connection": "close"}) from None
+    if max(declared, len(body)) > MAX_BODY_BYTES:
+        raise HTTPException(413, f"{REFUSALS[413]} Send several requests, or give the server a stock list.")
+    return body

@@ -1,0 +1,89 @@
+"""Follows an alias in MLflow's model registry, and keeps the last model for a restart without MLflow."""
+
+import hashlib
+import time
+from contextlib import suppress
+from dataclasses import asdict
+
+from gpan.core.errors import InputError, describe_error
+from gpan.core.files import home
+from gpan.core.redaction import redact_url
+from gpan.recommender import Recommender
+from gpan.recommender.folder import MANIFEST
+from gpan.serving.loading import load_recommender
+from gpan.serving.server.served_model import ServedModel, warmed
+from gpan.tracking.settings import tracking_uri
+from gpan.tracking.version_lookup import RegisteredVersion, VersionLookup
+
+LOOKUP_SECONDS = 10
+LONGEST_RETRY_SECONDS = 60
+
+
+class RegistryFollower:
+    """Keeps `model` at the version that a `models:/` address names, and a copy of it on this machine."""
+
+    def __init__(self, ref: str) -> None:
+        digest = hashlib.sha256(f"{redact_url(tracking_uri())} {ref}".encode()).hexdigest()[:16]
+        self._lookup, self._copy = VersionLookup(ref), home() / "serving" / digest
+        self._loaded: RegisteredVersion | None = None
+        self._failed: RegisteredVersion | None = None
+        self._failures, self._retry_at = 0, 0.0
+        self.errors: dict[str, str | None] = {"registry": None, "model": None, "copy": None}
+        has_copy = (self._copy / MANIFEST).is_file()
+        model = self._changed_model(LOOKUP_SECONDS if has_copy else None)
+        if not (model or has_copy):
+            raise InputError(self.errors["registry"] or self.errors["model"] or "")
+        self.model = model or self._load_copy()
+
+    def refresh(self) -> bool:
+        """Load the version that the address names now, and say whether `model` has changed.
+
+        On any failure the model stays, and `errors` says why.
+        """
+        model = self._changed_model(LOOKUP_SECONDS)
+        self.model = model or self.model
+        return model is not None
+
+    def _changed_model(self, seconds: float | None) -> ServedModel | None:
+        try:
+            wanted, self.errors["registry"] = self._lookup.resolve(seconds), None
+        except InputError as error:
+            self.errors["registry"] = str(error)
+            return None
+        if wanted != self._failed:
+            self._failed, self._failures, self._retry_at, self.errors["model"] = None, 0, 0.0, None
+        if wanted == self._loaded or time.monotonic() < self._retry_at:
+            return None
+        try:
+            recommender = warmed(load_recommender(wanted.ref))
+        except Exception as error:  # a model may be damaged in any way, and may run a user's code
+            self.errors["model"] = f"Version {wanted.number} does not load: {describe_error(error)}"
+            self._failed, self._failures = wanted, self._failures + 1
+            self._retry_at = time.monotonic() + min(2**self._failures, LONGEST_RETRY_SECONDS)
+            return None
+        self._loaded, self._failed, self.errors["model"] = wanted, None, None
+        self._save_copy(recommender, wanted)
+        return ServedModel(recommender, wanted.number, wanted.registered_at)
+
+    def _save_copy(self, recommender: Recommender, version: RegisteredVersion) -> None:
+        """Save the model with its version in one manifest, so that a crash cannot part the two."""
+        trained_on = {**recommender.trained_on, "registered": asdict(version)}
+        try:
+            self._copy.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            Recommender(recommender.model, recommender.vocabularies, trained_on).save(self._copy)
+            self.errors["copy"] = None
+        except Exception as error:  # safetensors has an error of its own for a full disk
+            self.errors["copy"] = f"Cannot keep a copy of the model for a restart: {describe_error(error)}"
+            with suppress(OSError):  # an older copy may be a version that was rolled back
+                (self._copy / MANIFEST).unlink()
+
+    def _load_copy(self) -> ServedModel:
+        try:
+            recommender = warmed(Recommender.load(self._copy))
+        except InputError as error:
+            cause = self.errors["registry"] or self.errors["model"]
+            raise InputError(f"{cause}\nThe copy of the last model does not load either: {error}") from None
+        self._loaded = RegisteredVersion(**recommender.trained_on["registered"])
+        if self._loaded == self._failed:
+            self._failed, self.errors["model"] = None, None
+        return ServedModel(recommender, self._loaded.number, self._loaded.registered_at)

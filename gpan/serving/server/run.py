@@ -1,0 +1,121 @@
+"""Runs the application on uvicorn, in this process or in several workers."""
+
+import ipaddress
+import multiprocessing
+import os
+import signal
+import socket
+import sys
+import tempfile
+import threading
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+import uvicorn
+from fastapi import FastAPI
+from uvicorn.supervisors.multiprocess import SIGNALS, Multiprocess
+
+from gpan.catalog.plugins import TRUSTED
+from gpan.core.environment import environment
+from gpan.core.errors import InputError
+from gpan.serving.server.app import create_app
+from gpan.serving.server.metrics import SHARED_FOLDER_VARIABLE
+from gpan.serving.server.settings import TOKEN_VARIABLE, ServerSettings, token
+from gpan.serving.server.state import log, repeating, running_state
+
+MAX_WORKERS = 64
+GRACEFUL_SECONDS = 20
+"""How long the requests in flight may take after SIGTERM."""
+_UVICORN: dict[str, Any] = {
+    "log_config": None,  # its warnings reach standard error, and the host program's logging stays as it is
+    "access_log": False,
+    "server_header": False,
+    "proxy_headers": False,
+    "ws": "none",
+    "lifespan": "on",
+    "limit_concurrency": 4096,
+    "timeout_keep_alive": 75,  # longer than a load balancer's usual 60, so that it closes first
+    "timeout_graceful_shutdown": GRACEFUL_SECONDS,
+    "timeout_worker_healthcheck": 60,  # a new worker answers only once it has imported torch
+}
+
+
+def serve(settings: ServerSettings, host: str, port: int, workers: int) -> None:
+    """Serve until SIGTERM or Ctrl-C, and then finish the requests in flight."""
+    if not 1 <= workers <= MAX_WORKERS:
+        raise InputError(f"--workers must be from 1 to {MAX_WORKERS}, not {workers}.")
+    if workers > 1 and threading.current_thread() is not threading.main_thread():
+        raise InputError("Several workers can only be started from the main thread.")
+    with _bind(host, port) as listener, ExitStack() as stack:
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(1)  # a batch is too small to share: more cores are used by more workers
+        with running_state(settings) as state:
+            address = f"[{host}]" if ":" in host else host
+            log(
+                f"Serving version {state.current.version} of {settings.ref} on "
+                f"http://{address}:{listener.getsockname()[1]}, described at /docs."
+            )
+            if workers == 1:
+                uvicorn.Server(uvicorn.Config(create_app(state), **_UVICORN)).run([listener])
+                return
+            model_name = state.current.recommender.model.config.name
+        del state  # it has shown that the workers can start, and they load their own
+        _supervise(settings, listener, workers, model_name)
+
+
+def _bind(host: str, port: int) -> socket.socket:
+    """A socket that is bound, so that a bad address is refused at once, and that does not listen yet."""
+    if not 0 <= port <= 65535:
+        raise InputError(f"--port must be from 0 to 65535, not {port}.")
+    if not token().isascii():
+        raise InputError(f"{TOKEN_VARIABLE} must be ASCII, since clients send it in a header.")
+    try:
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        family, kind, protocol, _, address = min(found, key=lambda each: each[0] != socket.AF_INET)
+        if not (token() or ipaddress.ip_address(address[0]).is_loopback):
+            raise InputError(
+                f"Other machines can reach {host}, so it needs a token. Set {TOKEN_VARIABLE} to a long "
+                "random text, which clients send as `Authorization: Bearer TOKEN`."
+            )
+        with ExitStack() as on_failure:
+            listener = on_failure.enter_context(socket.socket(family, kind, protocol))
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            listener.bind(address)
+            on_failure.pop_all()
+    except (OSError, UnicodeError) as error:
+        raise InputError(
+            f"Cannot listen on {host!r}, port {port}: {error}. Change --host or --port."
+        ) from None
+    return listener
+
+
+def _supervise(settings: ServerSettings, listener: socket.socket, workers: int, model_name: str) -> None:
+    """Run worker processes on one socket. uvicorn replaces any that dies."""
+    config = uvicorn.Config(partial(_worker_app, settings), factory=True, workers=workers, **_UVICORN)
+    with tempfile.TemporaryDirectory(prefix="gpan-metrics-") as counts, ExitStack() as stack:
+        trusted = f"{os.environ.get(TRUSTED, '')},{model_name}"  # this process has run its class already
+        stack.enter_context(environment({SHARED_FOLDER_VARIABLE: counts, TRUSTED: trusted}))
+        for number in SIGNALS:
+            stack.callback(signal.signal, number, signal.getsignal(number))
+        Multiprocess(config, [listener]).run()
+
+
+def _worker_app(settings: ServerSettings) -> FastAPI:
+    """A worker process's application. Its threads last as long as the process."""
+
+    def stop_if_orphaned() -> None:
+        if (supervisor := multiprocessing.parent_process()) and not supervisor.is_alive():
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    torch.set_num_threads(1)
+    stack = ExitStack()
+    stack.enter_context(repeating(stop_if_orphaned, 1))
+    try:
+        app = create_app(stack.enter_context(running_state(settings)), shared_metrics=True)
+    except InputError as error:
+        log(f"A worker cannot start: {error}")
+        sys.exit(1)
+    app.state.threads = stack
+    return app

@@ -1,0 +1,153 @@
+"""The bodies of requests and answers. They check what comes in, and make the OpenAPI page."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, GetPydanticSchema, ValidationError, model_validator
+from pydantic_core import core_schema
+
+from gpan.core.errors import unknown
+from gpan.serving.server.settings import MAX_K, MAX_PAIRS, MAX_QUERIES, MAX_ROWS
+
+PAIRS_PER_QUERY = 100
+"""Predicting this many ratings counts as much work as one query."""
+LONGEST_NAME = 50
+
+
+def _one_of(choices: list[Any], message: str) -> GetPydanticSchema:
+    """A union that fails with one message, where pydantic would give one for each choice."""
+    union = core_schema.union_schema(choices, custom_error_type="id_type", custom_error_message=message)
+    return GetPydanticSchema(lambda *_: dict(union))
+
+
+_ID = [
+    core_schema.str_schema(strict=True),
+    core_schema.int_schema(strict=True),
+    core_schema.float_schema(strict=True, allow_inf_nan=False),
+]
+_LIST_OF_IDS = core_schema.list_schema(core_schema.union_schema(list(_ID)), fail_fast=True)
+Id = Annotated[str | int | float, _one_of(_ID, "An id is text or a number")]
+Ids = Annotated[list[Id], Field(fail_fast=True)]
+Query = Annotated[
+    Any, _one_of([_LIST_OF_IDS, *_ID], "A query is an id or a list of ids, and an id is text or a number")
+]
+
+
+class RequestBody(BaseModel):
+    """A request that has no unknown field, and no value that needs converting."""
+
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+    @property
+    def cost(self) -> int:
+        """The work that it asks for, in queries."""
+        raise NotImplementedError
+
+    def batch_key(self) -> object:
+        """Requests of one class with equal keys can be scored in one call."""
+        return None
+
+
+class RecommendRequest(RequestBody):
+    """`queries`, and the keywords of a model's `recommend`."""
+
+    model_config = ConfigDict(json_schema_extra={"examples": [{"queries": [["00731", "00268"]], "k": 5}]})
+
+    queries: list[Query] = Field(
+        max_length=MAX_QUERIES,
+        description="Each is a list of items, oldest first, or a user: as the model takes.",
+    )
+    k: int = Field(20, ge=1, le=MAX_K, description="How many items for each query.")
+    exclude_seen: bool | None = Field(
+        None, description="Leave out what the query has seen. Default: the task's."
+    )
+    allow: Ids | None = Field(None, description="Only these items, of those that the stock list leaves.")
+    exclude: Ids | None = Field(None, description="Never these items.")
+
+    @model_validator(mode="after")
+    def _within_limit(self) -> Self:
+        if len(self.queries) * self.k > MAX_ROWS:
+            raise ValueError(f"queries times k must be at most {MAX_ROWS:,}. Send several requests")
+        return self
+
+    @property
+    def cost(self) -> int:
+        return max(1, len(self.queries))
+
+    def keywords(self) -> dict[str, Any]:
+        """Every field but `queries`. A new field here reaches `recommend` under its own name."""
+        return self.model_dump(exclude={"queries"})
+
+    def batch_key(self) -> str:
+        return self.model_dump_json(exclude={"queries"})
+
+
+class PredictRequest(RequestBody):
+    """Pairs of a user and an item, as two lists of the same length."""
+
+    users: Ids = Field(max_length=MAX_PAIRS)
+    items: Ids = Field(max_length=MAX_PAIRS)
+
+    @model_validator(mode="after")
+    def _paired(self) -> Self:
+        if len(self.users) != len(self.items):
+            raise ValueError(f"Give one item for each user, not {len(self.items)} for {len(self.users)}")
+        return self
+
+    @property
+    def cost(self) -> int:
+        return 1 + len(self.users) // PAIRS_PER_QUERY
+
+
+class Recommendation(BaseModel):
+    query: int = Field(description="The query's position in the request, from 0.")
+    rank: int = Field(description="From 1.")
+    item: str
+    score: float
+    fallback: bool = Field(description="True where the model knows nothing in the query.")
+
+
+class Prediction(BaseModel):
+    user: str
+    item: str
+    rating: float
+    fallback: bool = Field(description="True where the model does not know the user or the item.")
+
+
+Version = Annotated[
+    int | str, Field(description="The registered version's number; for another REF, its training run's id.")
+]
+
+
+class Recommendations(BaseModel):
+    version: Version
+    rows: list[Recommendation]
+
+
+class Predictions(BaseModel):
+    version: Version
+    rows: list[Prediction]
+
+
+class Health(BaseModel):
+    """Where a token is required, a caller without it gets only `status`."""
+
+    status: Literal["ok", "degraded"]
+    version: Version | None = None
+    stock: dict[str, int] | None = Field(default=None, description="How many ids `allow` and `exclude` have.")
+    problems: dict[str, str] | None = Field(
+        default=None, description="By kind: registry, model, copy or stock."
+    )
+
+
+class Refusal(BaseModel):
+    detail: str = Field(description="The cause.")
+
+
+def describe_invalid(error: ValidationError, schema: type[RequestBody]) -> str:
+    """One thing that is wrong with a body. An unknown field comes first, since it may be a misspelt one."""
+    errors = error.errors(include_url=False, include_context=False, include_input=False)
+    first = min(errors, key=lambda each: each["type"] != "extra_forbidden")
+    if first["type"] == "extra_forbidden":
+        return str(unknown("field", str(first["loc"][0])[:LONGEST_NAME], schema.model_fields))
+    place = "".join(f"[{part}]" if isinstance(part, int) else part for part in first["loc"])
+    return f"{place or 'The body'}: {first['msg'].removeprefix('Value error, ')}."

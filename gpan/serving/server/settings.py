@@ -1,0 +1,30 @@
+"""What a server was asked to do, and the limits that it keeps."""
+
+import os
+from dataclasses import dataclass
+
+from gpan.serving.server.stock import IdSource
+
+TOKEN_VARIABLE = "GPAN_SERVE_TOKEN"
+
+MAX_BODY_BYTES = 1 << 20
+BODY_SECONDS = 10
+"""How long a client may take to send a request's body."""
+MAX_K = MAX_QUERIES = 1_000
+MAX_ROWS = 100_000
+"""The most rows of one answer: queries times k."""
+MAX_PAIRS = 10_000
+
+
+@dataclass(frozen=True)
+class ServerSettings:
+    """The model and the stock list. It is sent to each worker process."""
+
+    ref: str
+    allow: IdSource | None = None
+    exclude: IdSource | None = None
+
+
+def token() -> str:
+    """The bearer token that clients must send, or "" if there is none."""
+    return os.environ.get(TOKEN_VARIABLE, "").strip()
