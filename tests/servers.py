@@ -9,7 +9,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from gpan.tracking.models import log_model
 from gpan.tracking.registry import Registry
-from gpan.tracking.store import TrackingStore
+from gpan.tracking.store import TrackingStore, open_client
 from tests.commands import BIN, background, free_port, until
 
 
@@ -55,6 +55,11 @@ def register(name, recommender):
     with closing(TrackingStore()) as store:
         address, _ = log_model(store.start(name, "train", {}), recommender)
         return Registry(store, name).register(address, {})
+
+
+def set_champion(name, version):
+    """Move the alias as MLflow's UI does. `gpan promote` would refuse a damaged version."""
+    open_client().set_registered_model_alias(name, "champion", str(version))
 
 
 def rows_of(recommender, queries, **keywords):

@@ -2,6 +2,7 @@
 
 import logging
 import pickle
+import warnings
 from collections.abc import Callable, Generator
 from contextlib import ExitStack
 from typing import Any, TypeVar
@@ -30,7 +31,8 @@ def map_on_actors(
     """
     progress = Progress()
     progress.message = on_note  # type: ignore[method-assign,assignment]
-    with connect() as cluster, ExitStack() as stack:
+    with connect() as cluster, ExitStack() as stack, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*ray_remote_args")  # no named parameter limits restarts yet
         cluster.resolve_resources(Resources(workers, cpus=1, gpus=0), progress, concurrent_runs=False)
         pickle_by_value(model_class)
         logger = logging.getLogger("ray.data")

@@ -1,14 +1,17 @@
 """Things that die on one machine. Those not marked `faults` are quick enough for every test run."""
 
 import os
+import secrets
 import signal
 import subprocess
+from contextlib import contextmanager
 
 import pytest
 
 import gpan
+from gpan.serving.server.follower import RegistryFollower
 from tests.commands import BIN, QUICK, free_port, until
-from tests.faults.services import ray_head
+from tests.faults.services import postgres, ray_head
 from tests.faults.watch import (
     SLOW,
     agents,
@@ -97,21 +100,75 @@ def test_ray_job_stop_closes_the_runs_and_leaves_no_process(folder, workers):
     assert "RUNNING" not in statuses(name)
 
 
-@pytest.mark.faults
-@pytest.mark.parametrize("version_2", ["0", "1"])
-def test_an_autoscalers_node_is_awaited(folder, monkeypatch, version_2):
+@contextmanager
+def scaled_to_zero(folder, monkeypatch, version_2, node="{CPU: 1}"):
+    """A head with no CPU, whose autoscaler can add one such node. Yields its address."""
     port, head = free_port(), "f" * 51 + "00000"  # the id that Ray's stand-in provider gives the head
     (config := folder / "autoscaler.yaml").write_text(
-        AUTOSCALER.replace("PORT", str(port)).replace("HEAD", head)
+        AUTOSCALER.replace("PORT", str(port)).replace("HEAD", head).replace("{CPU: 1}", node)
     )
     for name in ("RAY_CLOUD_INSTANCE_ID", "RAY_OVERRIDE_NODE_ID_FOR_TESTING"):
         monkeypatch.setenv(name, head)
     monkeypatch.setenv("RAY_FAKE_CLUSTER", "1")
     monkeypatch.setenv("RAY_enable_autoscaler_v2", version_2)
     with ray_head(folder, "--num-cpus=0", f"--autoscaling-config={config}", port=port) as (address, _):
+        yield address
+
+
+@pytest.mark.faults
+@pytest.mark.parametrize("version_2", ["0", "1"])
+def test_an_autoscalers_node_is_awaited(folder, monkeypatch, version_2):
+    with scaled_to_zero(folder, monkeypatch, version_2) as address:
         result = finished(log := folder / f"grow-{version_2}.log", "train", "pop", RAY_ADDRESS=address)
     assert "are awaited" in log.read_text()
     assert result["metrics"]["test/hit_at_20"] > 0
+
+
+# Prints what `train` would run on, if torch could use every GPU that Ray counts.
+ALLOCATE = """
+from gpan.core.progress import Progress
+from gpan.distributed import cluster
+from gpan.distributed.resources import Resources
+from gpan.workflows import train
+cluster.gpu_problem = train.gpu_problem = lambda: None
+with train.allocate_resources(Resources(), Progress()) as (resources, on_workers):
+    print(f"{resources}; reserved: {on_workers}")
+"""
+
+
+def allocation(address):
+    environment = os.environ | {"RAY_ADDRESS": address}
+    return subprocess.check_output([BIN / "python", "-c", ALLOCATE], env=environment, text=True, timeout=600)
+
+
+@pytest.mark.faults
+def test_a_cluster_scaled_to_zero_uses_the_gpus_that_arrive(folder, monkeypatch):
+    with scaled_to_zero(folder, monkeypatch, "1", "{CPU: 2, GPU: 1}") as address:
+        assert "1 worker with 2 CPUs and 1 GPU; reserved: True" in allocation(address)
+
+
+@pytest.mark.faults
+def test_a_one_node_clusters_gpu_is_reserved_or_if_torch_cannot_use_it_left_alone(folder, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "99")  # a GPU for Ray to count, and for no torch to find
+    with ray_head(folder, "--num-cpus=1", "--num-gpus=1") as (address, _):
+        assert "1 GPU; reserved: True" in allocation(address)
+        search = ["tune", "itemknn", "--trials=1"]
+        assert finished(log := folder / "no-gpu.log", *search, RAY_ADDRESS=address)["metrics"]
+        assert "Using CPUs: Ray counts a GPU, but torch" in log.read_text()
+        with command(log, *search, "--gpus=1", RAY_ADDRESS=address) as refused:
+            assert refused.wait(300) == 2
+        assert "or give --gpus 0" in log.read_text()
+
+
+@pytest.mark.faults
+def test_a_postgresql_store_needs_no_driver_in_its_address(folder, monkeypatch):
+    monkeypatch.setenv("PGPASSWORD", password := secrets.token_hex())
+    with postgres(folder, password) as port:
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", f"postgresql://mlflow@127.0.0.1:{port}/mlflow")
+        decisions = [gpan.retrain("pg", model="bias", seed=seed) for seed in (1, 2)]
+        assert [(each.promoted, each.version) for each in decisions] == [(True, 1), (True, 2)]
+        assert gpan.rollback("pg").version == 1
+        assert RegistryFollower("models:/pg@champion").model.version == 1
 
 
 AUTOSCALER = """

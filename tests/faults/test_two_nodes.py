@@ -17,7 +17,7 @@ from gpan.ingest.cache import SETTLED_SECONDS
 from tests.commands import QUICK, free_port, until
 from tests.faults import services
 from tests.faults.watch import SLOW, at_epoch, command, finished, logged_steps, processes, ray_job, runs
-from tests.toys import walks
+from tests.toys import recommender, small, walks
 
 pytestmark = pytest.mark.faults
 STORAGE = f"--storage=s3://{services.BUCKET}/checkpoints"
@@ -63,8 +63,12 @@ def site(folder):
 
 
 def train_workers():
-    """Each Ray Train worker, with the number of the disk that it sees at GPAN_HOME's parent."""
-    found = processes("RayTrainWorker")
+    return disks_of("RayTrainWorker")
+
+
+def disks_of(title):
+    """Each process of this title, with the number of the disk that it sees at GPAN_HOME's parent."""
+    found = processes(title)
     return {p: os.stat(f"/proc/{p.pid}/root{os.environ['RAY_TMPDIR']}").st_dev for p in found}  # noqa: PTH116
 
 
@@ -134,6 +138,20 @@ def test_a_log_in_the_bucket_is_parsed_on_both_nodes_and_outputs_go_there(site, 
     written = store.get_object(Bucket=services.BUCKET, Key="café logs out/next.csv")["Body"]
     assert len(pd.read_csv(written)) == answers["rows"] == 50 * 20
     assert not list(tmp_path.iterdir())
+
+
+def test_bulk_scoring_on_both_nodes_outlives_a_killed_actor_and_writes_to_the_bucket(site):
+    recommender(small()).save(model := site.folder / "bulk-model")
+    log = pd.DataFrame([(s, item) for s, items in enumerate(walks(40_000)) for item in items])
+    log.set_axis(["session", "item"], axis=1).to_csv(source := site.folder / "bulk.csv", index=False)
+    gpan.recommend_file(model, source, here := site.folder / "here.csv", exclude=["5"])
+    flags = [f"--input={source}", f"--output=s3://{services.BUCKET}/next.csv", "--exclude=5", "--workers=2"]
+    with command(site.folder / "bulk.log", "recommend", model, *flags, RAY_ADDRESS=site.address) as run:
+        until(lambda: len(set(disks_of("MapWorker").values())) == 2, 300)
+        until(lambda: processes(".submit"))[0].kill()  # an actor's title while it scores a batch
+        assert run.result()["rows"] == 40_000 * 20
+    written = boto3.client("s3").get_object(Bucket=services.BUCKET, Key="next.csv")["Body"]
+    assert written.read() == here.read_bytes()
 
 
 def test_a_killed_worker_and_a_lost_node_change_nothing(site):

@@ -6,7 +6,6 @@ import pytest
 from gpan.catalog.data import load
 from gpan.catalog.models import configure
 from gpan.core.errors import InputError
-from gpan.distributed.cluster import connect
 from gpan.serving import bulk
 from gpan.serving.bulk import recommend_file
 from gpan.sessions.data import Sessions
@@ -157,12 +156,9 @@ def test_ray_data_writes_the_same_file_with_the_same_filters(recent, tmp_path, m
     clicks = pd.DataFrame({"session": [n // 3 for n in range(150)], "item": (ITEMS * 19)[:150]})
     clicks.to_csv(source := tmp_path / "in.csv", index=False)
     options = {"k": 3, "exclude": ["007"], "exclude_seen": True}
-    with connect():
-        for kind in (".csv", ".parquet"):
-            here, on_ray = tmp_path / f"here{kind}", tmp_path / f"ray{kind}"
-            assert recommend_file(recent, str(source), here, **options) == 150
-            assert recommend_file(recent, str(source), f"file://{on_ray}", workers=2, **options) == 150
-            assert here.read_bytes() == on_ray.read_bytes()
-        with pytest.raises(InputError, match="Cannot place 500 workers"):
-            recommend_file(recent, str(source), tmp_path / "none.csv", workers=500)
-    assert not (tmp_path / "none.csv").exists()
+    here, on_ray = tmp_path / "here.parquet", tmp_path / "ray.parquet"
+    assert recommend_file(recent, str(source), here, **options) == 150
+    assert recommend_file(recent, str(source), f"file://{on_ray}", workers=1, **options) == 150
+    assert here.read_bytes() == on_ray.read_bytes()
+    with pytest.raises(InputError, match="--workers must be"):
+        recommend_file(recent, str(source), here, workers=0)

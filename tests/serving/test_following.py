@@ -12,7 +12,7 @@ from gpan.serving.server import follower as following
 from gpan.serving.server.follower import RegistryFollower
 from gpan.tracking.store import open_client
 from tests.commands import until
-from tests.servers import register, rows_of, serving
+from tests.servers import register, rows_of, serving, set_champion
 from tests.toys import recommender, small
 
 QUERIES = [["3", "4"], ["nope"]]
@@ -45,7 +45,7 @@ def test_a_server_follows_promotions_rollbacks_and_its_stock_file(models, tmp_pa
         assert server.metric("gpan_model_info") == server.metric("gpan_model_info", version="2") == 1
         assert server.metric("gpan_model_age_seconds") > 0
 
-        gpan.promote("shop", 3)
+        set_champion("shop", 3)
         health = until(lambda: (health := server.health())["status"] == "degraded" and health)
         assert "Version 3 does not load" in health["problems"]["model"]
         assert server.metric("gpan_problem") == server.metric("gpan_problem", kind="model") == 1
@@ -53,7 +53,8 @@ def test_a_server_follows_promotions_rollbacks_and_its_stock_file(models, tmp_pa
         stock.write_text("\n".join(sold_out))
         until(lambda: server.recommend(QUERIES) == answer(2, sold_out))
 
-        gpan.rollback("shop"), gpan.rollback("shop")
+        set_champion("shop", 2)
+        gpan.rollback("shop")
         until(
             lambda: server.health() == {"status": "ok", "version": 1, "stock": {"exclude": 3}, "problems": {}}
         )
@@ -72,7 +73,7 @@ def test_a_restart_takes_the_last_good_model_when_the_champion_is_damaged_or_gon
     shutil.rmtree(Path(weights_of(register("kept", models[1]))).parent)
     nan.save(weights_of(register("kept", models[1])).parent)
     for version in (2, 3):
-        gpan.promote("kept", version)
+        set_champion("kept", version)
         follower = RegistryFollower("models:/kept@champion")
         assert (follower.model.version, f"Version {version}" in follower.errors["model"]) == (1, True)
 
