@@ -23,12 +23,12 @@ from contextlib import ExitStack, asynccontextmanager, contextmanager
 from pathlib import Path
 
 import numpy as np
-import torch
 import uvloop
 from timing import print_table
 
 import gpan
 from gpan.catalog.data import load
+from gpan.core.dataset import Vocabulary
 from gpan.tracking.settings import MLFLOW_VARIABLES, tracking_uri
 
 BIN = Path(sys.executable).parent
@@ -154,11 +154,11 @@ def main() -> None:
     arguments = parser.parse_args()
     random.seed(0)
     recommender = gpan.load(arguments.run_id)
-    config, ids = recommender.model.config, recommender.vocabularies["items"].ids
-    test = load("diginetica", config).test_examples(config, recommender.vocabularies)
-    owner, items, _ = test.queries[torch.tensor(random.sample(range(len(test)), SESSIONS))].entries()
+    ids, test = recommender.vocabularies["items"].ids, load("diginetica", recommender.model.config).test
+    prefixes = test.examples(Vocabulary(test.ids)).prefixes
+    chosen = random.sample(range(len(prefixes)), SESSIONS)
     sessions = [
-        part.tolist() for part in np.split(ids[items.numpy()], owner.bincount().cumsum(0)[:-1].numpy())
+        test.ids[prefixes.values[prefixes.start[n] : prefixes.end[n]].numpy()].tolist() for n in chosen
     ]
     with ExitStack() as stack:
         stock = Path(stack.enter_context(tempfile.TemporaryDirectory()), "stock.txt")

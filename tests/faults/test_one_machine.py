@@ -152,8 +152,8 @@ def test_a_one_node_clusters_gpu_is_reserved_or_if_torch_cannot_use_it_left_alon
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "99")  # a GPU for Ray to count, and for no torch to find
     with ray_head(folder, "--num-cpus=1", "--num-gpus=1") as (address, _):
         assert "1 GPU; reserved: True" in allocation(address)
-        search = ["tune", "itemknn", "--trials=1"]
-        assert finished(log := folder / "no-gpu.log", *search, RAY_ADDRESS=address)["metrics"]
+        search, log = ["tune", "itemknn", "--trials=1"], folder / "no-gpu.log"
+        assert finished(log, *search, RAY_ADDRESS=address)["metrics"]
         assert "Using CPUs: Ray counts a GPU, but torch" in log.read_text()
         with command(log, *search, "--gpus=1", RAY_ADDRESS=address) as refused:
             assert refused.wait(300) == 2
