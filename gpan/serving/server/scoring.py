@@ -1,11 +1,10 @@
 """Scores several requests in one call of the model, and gives each its own rows."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import Any
 
-import numpy as np
 from pydantic_core import to_json
 
 from gpan.core.ids import as_ids
@@ -22,6 +21,7 @@ class Answer:
     fallbacks: int
 
 
+Row = dict[str, Any]
 ScoreBatch = Callable[[ServedModel, Sequence[Any]], list[Answer]]
 """An answer for each of some requests whose `batch_key` is the same."""
 
@@ -29,23 +29,29 @@ ScoreBatch = Callable[[ServedModel, Sequence[Any]], list[Answer]]
 def recommend(model: ServedModel, requests: Sequence[RecommendRequest]) -> list[Answer]:
     queries = [query for request in requests for query in request.queries]
     frame = model.recommender.recommend(queries, **requests[0].keywords())
-    columns = {str(name): column.to_numpy() for name, column in frame.items()}
-    sizes = [len(request.queries) for request in requests]
-    starts = np.array([0, *accumulate(sizes)])
-    edges = np.searchsorted(columns["query"], starts)
-    columns["query"] = columns["query"] - np.repeat(starts[:-1], np.diff(edges))
-    rows, is_fallback = _rows(columns), (columns["fallback"] & (columns["rank"] == 1)).tolist()
-    return [
-        _answer(model, rows[start:end], size, sum(is_fallback[start:end]))
-        for size, (start, end) in zip(sizes, pairwise(edges.tolist()), strict=True)
-    ]
+    names = frame.columns.tolist()
+    # One array of objects, since pandas takes longer to hand out five columns than to convert them all.
+    rows = [dict(zip(names, values, strict=True)) for values in frame.to_numpy(object).tolist()]
+    origins = [(number, place) for number, each in enumerate(requests) for place in range(len(each.queries))]
+    own_rows: list[list[Row]] = [[] for _ in requests]
+    fallbacks = [0] * len(requests)
+    for row in rows:
+        number, row["query"] = origins[row["query"]]
+        own_rows[number].append(row)
+        fallbacks[number] += row["fallback"] and row["rank"] == 1
+    return [_answer(model, own_rows[n], len(each.queries), fallbacks[n]) for n, each in enumerate(requests)]
 
 
 def predict(model: ServedModel, requests: Sequence[PredictRequest]) -> list[Answer]:
     users = as_ids([user for request in requests for user in request.users], "users")
     items = as_ids([item for request in requests for item in request.items], "items")
     ratings, is_fallback = model.recommender.predict(users, items), ~model.recommender.known(users, items)
-    rows = _rows({"user": users, "item": items, "rating": ratings, "fallback": is_fallback})
+    rows = [
+        {"user": user, "item": item, "rating": rating, "fallback": fallback}
+        for user, item, rating, fallback in zip(
+            users, items, ratings.tolist(), is_fallback.tolist(), strict=True
+        )
+    ]
     edges = accumulate((len(request.users) for request in requests), initial=0)
     return [
         _answer(model, rows[start:end], end - start, int(is_fallback[start:end].sum()))
@@ -53,10 +59,5 @@ def predict(model: ServedModel, requests: Sequence[PredictRequest]) -> list[Answ
     ]
 
 
-def _rows(columns: Mapping[str, Any]) -> list[dict[str, Any]]:
-    values = [column if isinstance(column, list) else column.tolist() for column in columns.values()]
-    return [dict(zip(columns, row, strict=False)) for row in zip(*values, strict=True)]
-
-
-def _answer(model: ServedModel, rows: list[dict[str, Any]], queries: int, fallbacks: int) -> Answer:
+def _answer(model: ServedModel, rows: list[Row], queries: int, fallbacks: int) -> Answer:
     return Answer(to_json({"version": model.version, "rows": rows}, inf_nan_mode="null"), queries, fallbacks)
