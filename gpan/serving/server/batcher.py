@@ -27,6 +27,7 @@ class OverloadedError(Exception):
 class _Job:
     score: ScoreBatch
     request: RequestBody
+    key: object
     answer: asyncio.Future[Answer]
 
 
@@ -62,7 +63,7 @@ class Batcher:
     async def submit(self, score: ScoreBatch, request: RequestBody) -> Answer:
         """The request's answer. Raises OverloadedError, or whatever scoring this request alone raises."""
         self.check_capacity()
-        job = _Job(score, request, asyncio.get_running_loop().create_future())
+        job = _Job(score, request, request.batch_key(), asyncio.get_running_loop().create_future())
         self._pending[job] = time.monotonic()
         self._pending_queries += request.cost
         self._queue.put(job)
@@ -73,18 +74,23 @@ class Batcher:
             self._pending_queries -= request.cost
 
     def _run(self) -> None:
-        while job := self._queue.get():
+        while waiting := self._take():
             batches: defaultdict[object, list[_Job]] = defaultdict(list)
-            queries = 0
-            while job:
-                batches[job.score, job.request.batch_key()].append(job)
-                queries += job.request.cost
-                if queries >= BATCH_QUERIES or self._queue.empty():
-                    break
-                if not (job := self._queue.get()):
-                    self._queue.put(None)
+            for job in waiting:
+                batches[job.score, job.key].append(job)
             for jobs in batches.values():
                 jobs[0].answer.get_loop().call_soon_threadsafe(_deliver, jobs, self._score(jobs))
+
+    def _take(self) -> list[_Job]:
+        """Wait for a job, and take those behind it too. Returns none once the batcher is closed."""
+        jobs, queries = [], 0
+        while job := self._queue.get():
+            jobs.append(job)
+            queries += job.request.cost
+            if queries >= BATCH_QUERIES or self._queue.empty():
+                return jobs
+        self._queue.put(None)
+        return jobs
 
     def _score(self, jobs: Sequence[_Job]) -> Sequence[Answer | Exception]:
         try:

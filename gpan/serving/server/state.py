@@ -62,6 +62,7 @@ def running_state(settings: ServerSettings) -> Iterator[ServerState]:
         if is_registered(settings.ref):
             state = stack.enter_context(_following(settings.ref, stock))
         else:
+            stack.enter_context(_frozen_heap())
             state = ServerState(load_fixed(settings.ref), stock)
 
         def refresh_stock() -> None:
@@ -85,14 +86,22 @@ def _following(ref: str, stock: StockList) -> Iterator[ServerState]:
             gc.collect()  # the old model may be in a cycle, and a full collection is rare
         state.report(**follower.errors)
 
-    with mlflow_settings(), ExitStack() as stack:
-        gc.freeze()  # else each collection walks all of torch and MLflow, while no request is answered
-        stack.callback(gc.unfreeze)
+    with mlflow_settings(), _frozen_heap(), ExitStack() as stack:
         follower = RegistryFollower(ref)
         state = ServerState(follower.model, stock)
         state.report(**follower.errors)
         stack.enter_context(repeating(refresh, REGISTRY_POLL_SECONDS))
         yield state
+
+
+@contextmanager
+def _frozen_heap() -> Iterator[None]:
+    """Hide what is imported from the garbage collector. No request is answered while it walks all of torch."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
 
 
 @contextmanager
