@@ -32,7 +32,7 @@ from gpan.core.dataset import Vocabulary
 from gpan.tracking.settings import MLFLOW_VARIABLES, tracking_uri
 
 BIN = Path(sys.executable).parent
-CLIENTS, RATE, STOCK, SESSIONS, ROUNDS = 32, 500, 20_000, 20_000, 3
+CLIENTS, RATE, STOCK, SESSIONS, ROUNDS = 32, 500, 20_000, 20_000, 5
 Connection = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
 
@@ -168,10 +168,12 @@ def main() -> None:
         targets = {
             "`mlflow models serve`": Target(stack.enter_context(server(*mlflow)), "/invocations", records)
         }
-        for name, flags in {
+        variants = {
             "`gpan serve`": [],
+            "with `--workers 2`": ["--workers=2"],
             f"with {STOCK:,} ids in `--allow`": [f"--allow=@{stock}"],
-        }.items():
+        }
+        for name, flags in variants.items():
             port = stack.enter_context(server("gpan", "serve", arguments.run_id, *flags))
             targets[name] = Target(port, "/recommend", [{"queries": [session]} for session in sessions])
         rows = list(uvloop.run(measure(targets, arguments.seconds)))

@@ -1,13 +1,17 @@
 """Lists of allowed and excluded items, looked up once so that many calls can use them."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from gpan.core.dataset import Vocabulary
 from gpan.core.ids import as_ids
+from gpan.core.scores import Scores, Shortlist
 
 
 class ItemFilter:
@@ -17,13 +21,39 @@ class ItemFilter:
         self._allows_rest = allow is None
         self._catalogue = np.full(len(items), not self._allows_rest)
         self._others: dict[str, bool] = {}
+        self._prepared: tuple[Shortlist, Shortlist, Tensor] | None = None
         for name, ids in (("allow", allow), ("exclude", exclude)):
             if ids is not None:
                 numbers, others = items.extend(as_ids(ids, name))
                 self._catalogue[numbers[numbers < len(items)]] = name == "exclude"
                 self._others |= dict.fromkeys(others, name == "exclude")
 
-    def excluded(self, unknown: NDArray[np.object_]) -> NDArray[np.bool_]:
+    def excluded(self, unknown: NDArray[np.object_]) -> Tensor:
         """A flag for each item of the catalogue, and then for each of the `unknown` ids."""
         flags = [self._others.get(item, not self._allows_rest) for item in unknown]
-        return np.concatenate([self._catalogue, np.array(flags, dtype=bool)])
+        return torch.from_numpy(np.append(self._catalogue, flags) if flags else self._catalogue)
+
+    def apply(self, scores: Scores, unknown: NDArray[np.object_]) -> Scores:
+        """`scores` without the excluded items, which are overwritten.
+
+        The result is that of passing `excluded` to `Scores.best`. But a clamp to a prepared row of ceilings is
+        vectorised, and many times as fast as filling by a mask.
+        """
+        shortlist, ceilings = self._prepare(scores.shortlist)
+        extra = scores.extra and scores.extra[~self.excluded(unknown)[scores.extra.item]]
+        return Scores(scores.dense.clamp_(max=ceilings), shortlist, extra)
+
+    def _prepare(self, shortlist: Shortlist) -> tuple[Shortlist, Tensor]:
+        """`shortlist` with a filtered tail, and the highest score that each of its columns may have."""
+        if not self._prepared or self._prepared[0] is not shortlist:
+            excluded = torch.from_numpy(self._catalogue)
+            kept = ~excluded[shortlist.rest]
+            filtered = replace(
+                shortlist, rest=shortlist.rest[kept], rest_popularity=shortlist.rest_popularity[kept]
+            )
+            self._prepared = (
+                shortlist,
+                filtered,
+                torch.where(excluded[shortlist.items], -torch.inf, torch.inf),
+            )
+        return self._prepared[1:]

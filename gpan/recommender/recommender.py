@@ -3,7 +3,7 @@
 import copy
 import warnings
 from collections.abc import Callable, Iterable, Mapping
-from functools import cached_property, reduce
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self, cast
 
@@ -92,6 +92,8 @@ class Recommender:
         k, done = min(int(k), len(items) + min(len(unknown), self.model.window or 0)), 0
         scores, best = np.full((len(numbered), k), -np.inf), np.empty((len(numbered), k), np.int64)
         for chunk in self._scorer(numbered) if len(numbered) else ():
+            for prepared in self._filters:
+                chunk = prepared.apply(chunk, unknown)
             rows = slice(done, done := done + len(chunk))
             seen = task.seen_items(self.model, numbered[rows]) if exclude_seen else None
             values, numbers = (found.numpy() for found in chunk.best(k, excluded, seen))
@@ -106,11 +108,12 @@ class Recommender:
     def filtered(self, *, allow: Iterable[Any] | None = None, exclude: Iterable[Any] | None = None) -> Self:
         """This model with filters that apply to every `recommend`, as well as a call's own.
 
-        The ids are looked up once, so a long stock list costs a call nothing. The two models share their
+        The ids are looked up once, so a long stock list adds little to a call. The two models share their
         weights and buffers, and `save` stores no filter.
         """
         view = copy.copy(self)
-        view._filters = self._with_filter(allow, exclude)
+        if allow is not None or exclude is not None:
+            view._filters = (*self._filters, ItemFilter(self.vocabularies["items"], allow, exclude))
         return view
 
     def read_queries(
@@ -166,15 +169,9 @@ class Recommender:
         self, allow: Iterable[Any] | None, exclude: Iterable[Any] | None, unknown: NDArray[np.object_]
     ) -> Tensor | None:
         """A flag for each item of the catalogue, and then for each of the queries' `unknown` ones."""
-        flags = [each.excluded(unknown) for each in self._with_filter(allow, exclude)]
-        return torch.from_numpy(reduce(np.logical_or, flags)) if flags else None
-
-    def _with_filter(
-        self, allow: Iterable[Any] | None, exclude: Iterable[Any] | None
-    ) -> tuple[ItemFilter, ...]:
         if allow is None and exclude is None:
-            return self._filters
-        return (*self._filters, ItemFilter(self.vocabularies["items"], allow, exclude))
+            return None
+        return ItemFilter(self.vocabularies["items"], allow, exclude).excluded(unknown)
 
 
 def _answer_frame(

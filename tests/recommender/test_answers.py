@@ -1,3 +1,5 @@
+from itertools import chain
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -99,3 +101,26 @@ def test_bad_calls_are_named(model, arguments, message):
 def test_a_session_model_predicts_no_ratings(model):
     with pytest.raises(InputError, match="predicts no ratings"):
         model.predict(["u"], ["1"])
+
+
+@pytest.fixture(scope="module")
+def long_tailed():
+    """A model that scores only 30 items for every query."""
+    model = recommender(small())
+    model.model._shortlist_size = lambda: 30
+    return model
+
+
+@given(st.lists(st.lists(IDS, max_size=5), max_size=3), st.integers(1, 60), st.booleans(), st.data())
+def test_prepared_filters_give_what_a_calls_own_do(model, long_tailed, sessions, k, exclude_seen, data):
+    ids = st.lists(IDS | st.sampled_from(["0", *chain(*sessions)]), max_size=80)
+    allow, exclude, more = data.draw(st.none() | ids), data.draw(ids), data.draw(ids)
+    for each in (model, long_tailed):
+        plain = each.recommend(sessions, k, exclude_seen=exclude_seen)
+        expected = each.recommend(sessions, k, exclude_seen=exclude_seen, allow=allow, exclude=exclude + more)
+        stocked = each.filtered(allow=allow, exclude=exclude)
+        assert stocked.recommend(sessions, k, exclude_seen=exclude_seen, exclude=more).equals(expected)
+        assert (
+            stocked.filtered(exclude=more).recommend(sessions, k, exclude_seen=exclude_seen).equals(expected)
+        )
+        assert each.recommend(sessions, k, exclude_seen=exclude_seen).equals(plain)

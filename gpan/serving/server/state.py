@@ -96,7 +96,7 @@ def _following(ref: str, stock: StockList) -> Iterator[ServerState]:
 
 @contextmanager
 def _frozen_heap() -> Iterator[None]:
-    """Hide what is imported from the garbage collector. No request is answered while it walks all of torch."""
+    """Hide what is imported from the garbage collector, which stops all threads while it walks torch."""
     gc.freeze()
     try:
         yield
