@@ -32,7 +32,7 @@ from gpan.core.dataset import Vocabulary
 from gpan.tracking.settings import MLFLOW_VARIABLES, tracking_uri
 
 BIN = Path(sys.executable).parent
-CLIENTS, RATE, STOCK, SESSIONS, ROUNDS = 32, 500, 20_000, 20_000, 5
+CLIENTS, RATE, STOCK, SESSIONS, ROUNDS = 32, 500, 20_000, 20_000, 15
 Connection = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
 
@@ -170,7 +170,6 @@ def main() -> None:
         }
         variants = {
             "`gpan serve`": [],
-            "with `--workers 2`": ["--workers=2"],
             f"with {STOCK:,} ids in `--allow`": [f"--allow=@{stock}"],
         }
         for name, flags in variants.items():
