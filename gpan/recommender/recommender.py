@@ -1,5 +1,6 @@
 """Recommendations and predicted ratings: the one border between the user's ids and the model's numbers."""
 
+import copy
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
@@ -19,6 +20,7 @@ from gpan.core.ids import Columns, as_ids, columns_text
 from gpan.core.model import Model, RatingPredictor, Scorer
 from gpan.core.task import TableQueries
 from gpan.recommender.folder import read_model, write_model
+from gpan.recommender.item_filter import ItemFilter
 from gpan.recommender.record import TrainingRecord
 
 _ANSWER_COLUMNS = pd.Index(["query", "rank", "item", "score", "fallback"])
@@ -39,6 +41,7 @@ class Recommender:
         self.vocabularies = vocabularies
         self.trained_on = trained_on
         self.record = record
+        self._filters: tuple[ItemFilter, ...] = ()
 
     def __repr__(self) -> str:
         sizes = ", ".join(f"{len(ids):,} {name}" for name, ids in self.vocabularies.items())
@@ -91,6 +94,8 @@ class Recommender:
         k, done = min(int(k), len(items) + min(len(unknown), self.model.window or 0)), 0
         scores, best = np.full((len(numbered), k), -np.inf), np.empty((len(numbered), k), np.int64)
         for chunk in self._scorer(numbered) if len(numbered) else ():
+            for prepared in self._filters:
+                chunk = prepared.apply(chunk, unknown)
             rows = slice(done, done := done + len(chunk))
             seen = task.seen_items(self.model, numbered[rows]) if exclude_seen else None
             values, numbers = (found.numpy() for found in chunk.best(k, excluded, seen))
@@ -105,6 +110,17 @@ class Recommender:
             ratings = self._rating_predictor()(encoded.raters[query], torch.from_numpy(numbers))
             answer["rating"] = ratings.numpy().astype(float)
         return answer
+
+    def filtered(self, *, allow: Iterable[Any] | None = None, exclude: Iterable[Any] | None = None) -> Self:
+        """This model with filters that apply to every `recommend`, as well as a call's own.
+
+        The ids are looked up once, so a long stock list adds little to a call. The two models share their
+        weights and buffers, and `save` stores no filter.
+        """
+        view = copy.copy(self)
+        if allow is not None or exclude is not None:
+            view._filters = (*self._filters, ItemFilter(self.vocabularies["items"], allow, exclude))
+        return view
 
     def read_queries(
         self, events: str | Path | pd.DataFrame, columns: Columns, on_note: Callable[[str], None]
@@ -161,14 +177,7 @@ class Recommender:
         """A flag for each item of the catalogue, and then for each of the queries' `unknown` ones."""
         if allow is None and exclude is None:
             return None
-        items = self.vocabularies["items"]
-        excluded = np.full(len(items) + len(unknown), allow is not None)
-        for name, ids in (("allow", allow), ("exclude", exclude)):
-            if ids is not None:
-                numbers, others = items.extend(as_ids(ids, name))
-                excluded[numbers[numbers < len(items)]] = name == "exclude"
-                excluded[len(items) :][Vocabulary(others).encode(unknown) != UNKNOWN] = name == "exclude"
-        return torch.from_numpy(excluded)
+        return ItemFilter(self.vocabularies["items"], allow, exclude).excluded(unknown)
 
 
 def _answer_frame(

@@ -149,3 +149,16 @@ def test_rows_without_an_id_are_counted(recent, run):
     run(recent, "session,item\n" + "1,7\n" * 30 + "NULL,7\n", on_note=notes.append)
     assert "1 rows: the first is" in notes[0]
     assert "line 32" in notes[0]
+
+
+def test_ray_data_writes_the_same_file_with_the_same_filters(recent, tmp_path, monkeypatch):
+    monkeypatch.setattr(bulk, "BATCH_QUERIES", 7)
+    clicks = pd.DataFrame({"session": [n // 3 for n in range(150)], "item": (ITEMS * 19)[:150]})
+    clicks.to_csv(source := tmp_path / "in.csv", index=False)
+    options = {"k": 3, "exclude": ["007"], "exclude_seen": True}
+    here, on_ray = tmp_path / "here.parquet", tmp_path / "ray.parquet"
+    assert recommend_file(recent, str(source), here, **options) == 150
+    assert recommend_file(recent, str(source), f"file://{on_ray}", workers=1, **options) == 150
+    assert here.read_bytes() == on_ray.read_bytes()
+    with pytest.raises(InputError, match="--workers must be"):
+        recommend_file(recent, str(source), here, workers=0)
