@@ -4,16 +4,21 @@ import pytest
 import torch
 
 from gpan.catalog.models import configure
-from gpan.catalog.names import MODELS
+from gpan.catalog.names import MODELS, qualified
 from gpan.core.checkpoint import Checkpoint
 from gpan.core.distributed_context import DistributedContext
 from gpan.core.trainer import fit
 from gpan.ratings.demo import generated
 from gpan.ratings.log import RatingLog
+from gpan.topn.task import TOPN
 from tests.toys import new_model, small, toy_log, trained
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-LOGS = {"sessions": toy_log, "ratings": lambda: RatingLog.of("toy", generated(3000, 150, 60))}
+LOGS = {
+    "sessions": toy_log,
+    "ratings": lambda: RatingLog.of("toy", generated(3000, 150, 60)),
+    "topn": TOPN.demo,
+}
 GPU = DistributedContext(device=torch.device("cuda"))
 
 
@@ -31,7 +36,7 @@ def test_fp32_on_a_gpu_follows_the_cpu(negatives):
     ("task", "name"), [(task, name) for task, models in MODELS.items() for name in models]
 )
 def test_a_model_trained_on_a_gpu_scores_the_same_on_a_cpu(task, name):
-    config, source = configure(name, {"train.epochs": 1}), LOGS[task]
+    config, source = configure(qualified(name, task), {"train.epochs": 1}), LOGS[task]
     data = source().split(config)
     *_, last = fit(new_model(config, data), data, GPU)
     model = new_model(config, data)

@@ -12,7 +12,9 @@ def resize_on_load(module: nn.Module, *names: str) -> None:
     module.register_load_state_dict_pre_hook(partial(_resize, names))  # type: ignore[no-untyped-call]
 
 
-def _resize(names: tuple[str, ...], module: nn.Module, state: Mapping[str, Tensor], prefix: str, *_: Any) -> None:
+def _resize(
+    names: tuple[str, ...], module: nn.Module, state: Mapping[str, Tensor], prefix: str, *_: Any
+) -> None:
     for name in names:
         if prefix + name in state:
             module.register_buffer(name, module.get_buffer(name).new_empty(state[prefix + name].shape))

@@ -38,7 +38,9 @@ class ListGAT(GraphListModel):
         self.dislike = nn.Parameter(torch.zeros(2))  # of a message to a user, and to an item
         self.attention = nn.Parameter(torch.zeros(2)) if hparams.attention else None
         self.gains = nn.Parameter(torch.ones(hparams.layers))
-        self.mix = nn.Parameter(torch.zeros_like(self.items.weight[0])) if hparams.update == "attention" else None
+        self.mix = (
+            nn.Parameter(torch.zeros_like(self.items.weight[0])) if hparams.update == "attention" else None
+        )
 
     def propagate(self, graph: Bipartite, users: Tensor, items: Tensor) -> Nodes:
         degree, outputs = graph.item_degree, [items]
