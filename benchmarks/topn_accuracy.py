@@ -61,7 +61,7 @@ def main() -> None:
         config = configure(name, shared | own)
         config, runs, started = tuned(config, data, count) if count else config, [], time.process_time()
         for seed in range(args.seeds):
-            model, history = trained(config.override({"seed": seed}), data)
+            model, history = trained(config.override({"seed": config.seed + seed}), data)
             runs.append(model.evaluate(data.test))
             if not list(model.parameters()):
                 break

@@ -50,10 +50,8 @@ class ModelContract:
             _trained(configure(in_task(model.task.baselines[0], model.task.name)), data),
         )
         ours, theirs = (each.evaluate_per_example(data.test).metric for each in (model, trivial))
-        assert type(model) is type(trivial) or task.objectives[task.metric] * (ours - theirs) > 0, (
-            ours,
-            theirs,
-        )
+        gain = task.objectives[task.metric] * (ours - theirs)
+        assert gain > 0 or (gain == 0 and model.config.name in task.baselines), (ours, theirs)
 
     def test_it_answers_the_same_after_saving_and_loading(self, tmp_path: Path) -> None:
         model, data = self.fitted()

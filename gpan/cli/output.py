@@ -114,8 +114,9 @@ def print_recommendations(recommendations: "pd.DataFrame") -> None:
     if recommendations.empty:
         print("The filters leave no item.")
         return
-    rows = zip(recommendations["rank"], recommendations["item"], recommendations["score"], strict=True)
-    _print_table("Recommendations", ["rank", "item", "score"], [[str(r), i, f"{s:.4f}"] for r, i, s in rows])
+    shown = recommendations.drop(columns=["query", "fallback"])
+    rows = [[_cell(value, ".4f") for value in row] for row in shown.itertuples(index=False)]
+    _print_table("Recommendations", list(shown.columns), rows)
     if recommendations["fallback"].any():
         print("Fallback: the model knows none of the ids given, so this list is the same for everyone.")
 

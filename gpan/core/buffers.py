@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 def resize_on_load(module: nn.Module, *names: str) -> None:
     """Make these buffers of `module` take the shapes of those in any state that it loads."""
-    module.register_load_state_dict_pre_hook(partial(_resize, names))  # type: ignore[no-untyped-call]
+    module.register_load_state_dict_pre_hook(partial(_resize, names))
 
 
 def _resize(

@@ -114,9 +114,9 @@ def csr_product(start: Tensor, column: Tensor, values: Tensor, rows: Tensor) -> 
 
 def _sampled_product(edges: Edges, left: Tensor, right: Tensor) -> Tensor:
     """[targets, dim], [sources, dim] -> [edges]: the dot product of each edge's two rows"""
+    if not 0 < len(edges.source) <= edges.targets * edges.sources:  # torch refuses so many repeated edges
+        return (left.index_select(0, edges.target) * right.index_select(0, edges.source)).sum(1)
     zeros = left.new_zeros(len(edges.source))
-    if not len(zeros):
-        return zeros
     with warnings.catch_warnings(), torch.autocast(left.device.type, enabled=False):
         warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
         size = (edges.targets, edges.sources)

@@ -39,8 +39,8 @@ def choose_order(name: str, rows: Rows, split: str) -> tuple[str, str]:
 def in_order(rows: Rows, order: str) -> Rows:
     """Rows that are oldest first, in that `order`."""
     if order == RANDOM:
-        occurrence = pd.Series(pairs := rows.pairs()).groupby(pairs).cumcount().to_numpy(np.uint64)
-        return rows[np.argsort(pairs ^ splitmix64(occurrence))]
+        occurrence = pd.Series(pairs := rows.pairs()).groupby(pairs).cumcount().to_numpy()
+        return rows[np.argsort(pairs ^ splitmix64(occurrence.astype(np.uint64)))]
     if order == LAST:  # a user's first event is never held out
         by_user = pd.Series(rows.user).groupby(rows.user)
         following = by_user.cumcount(ascending=False).to_numpy()

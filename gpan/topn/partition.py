@@ -25,7 +25,7 @@ class Negatives(Tensors):
     """Beside `items`: the logarithm of how many items each stands for."""
     excluded: Tensor
     """Places in a group's flattened [users, draws] of items that the user has, which are no rivals."""
-    starts: list[tuple[int, int, int]]
+    starts: list[tuple[int, ...]]
     """Where each group's users, `items` and `excluded` begin, and where the last group's end."""
 
 

@@ -74,4 +74,5 @@ class Reranker(nn.Module):
 def _correction(inputs: Tensor, weights: Tensor) -> Tensor:
     """[..., signals] -> [...]"""
     linear, hidden, bias, out = weights.split([int(np.prod(shape)) for shape in _SHAPES])
-    return inputs @ linear + F.silu(F.linear(inputs, hidden.view(_SHAPES[1]), bias)) @ out
+    correction: Tensor = inputs @ linear + F.silu(F.linear(inputs, hidden.view(_SHAPES[1]), bias)) @ out
+    return correction

@@ -27,7 +27,7 @@ SPARSITY, REGULARIZATION = (NAMED[name, "ratings"] for name in ("sparsity", "reg
 def made_up(study, seeds=2):
     """Runs that get better from variant to variant, and with each step of the level."""
     rng, runs, configs = np.random.default_rng(0), [], variant_configs(study, MODELS, None, {}, {})
-    names = ("hit_at_20", "mrr_at_20") if study.task == "sessions" else ("rmse", "f1")
+    names = {"sessions": ("hit_at_20", "mrr_at_20"), "ratings": ("rmse", "f1"), "topn": ("recall_at_20",)}[study.task]
     epochs = tuple(
         Epoch(n, {"val/f1": n / 9, "val/rmse": 1 / n, "train/loss": 2 / n}, 9, 1.5) for n in (1, 2)
     )
@@ -51,11 +51,11 @@ def test_every_study_has_distinct_variants_and_a_page_that_needs_no_other_file(s
     page = BeautifulSoup((tmp_path / "report.html").read_text(), "html.parser")
     assert [tag["src"][:22] for tag in page.select("[src], [href], script")] == ["data:image/png;base64,"]
     assert source in page.text
-    assert "Ours / the paper's" in page.text
+    assert ("Ours / the paper's" in page.text) == (study.task != "topn")
     assert not re.search(r"\bnan\b", page.text + (tmp_path / "table.md").read_text(), re.I)
     table = pd.read_csv(tmp_path / "table.csv")
     assert sorted(table["variant"]) == sorted(v.name for v in study.variants)
-    assert table["model"].iloc[-1] == study.model
+    assert table["model"].iloc[-1] == study.model.removeprefix("topn/")
     assert not study.axis or table.groupby("model")[study.axis].is_monotonic_increasing.all()
 
 

@@ -22,8 +22,9 @@ every_model = pytest.mark.parametrize("name", MODELS)
 
 
 @cache
-def served(name):
-    model, data, _ = trained(settings(name))
+def served(name, ranking=True):
+    config = settings(name)
+    model, data, _ = trained(config if ranking or name != "gat" else config.override({"model.ranking": False}))
     return Recommender(model, data.vocabularies, {}), data
 
 
@@ -35,7 +36,7 @@ def demo_rmse(name, preset=None):
 
 
 def test_the_contract_covers_the_catalog():
-    assert {name for name, kind in CATALOG.items() if kind.task.name == "ratings"} == set(MODELS)
+    assert {name for name, kind in CATALOG.items() if kind.task.name == "ratings"} == {*MODELS, "ratings/pop"}
 
 
 @pytest.mark.parametrize(
@@ -71,7 +72,7 @@ def test_it_answers_the_same_alone_as_in_a_batch(name):
 
 @every_model
 def test_a_list_is_the_unrated_items_by_predicted_rating(name):
-    recommender, data = served(name)
+    recommender, data = served(name, ranking=False)
     user, items = data.vocabularies["users"].ids[3], data.vocabularies["items"].ids
     rated = {item for who, item, _ in triples(data, data.train) if who == user}
     listed = recommender.recommend([user], k=len(items))
@@ -82,7 +83,7 @@ def test_a_list_is_the_unrated_items_by_predicted_rating(name):
 
 @pytest.mark.parametrize("name", MODELS[:-1])
 def test_an_unknown_user_gets_well_rated_items_marked_as_a_fallback(name):
-    recommender, data = served(name)
+    recommender, data = served(name, ranking=False)
     ratings = pd.DataFrame(triples(data, data.train), columns=["user", "item", "rating"])
     listed = recommender.recommend(["new"], k=5)
     assert listed["fallback"].all()

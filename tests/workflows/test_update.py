@@ -111,7 +111,7 @@ def test_counts_that_leave_the_model_clearly_worse_are_not_shipped_either(monkey
 def test_a_rating_model_knows_its_newest_users_and_what_they_rated(name, split):
     table = stars(1500, 60, 40)
     table = table.sort_values("user", kind="stable").assign(time=table["time"].to_numpy())
-    model = gpan.load(gpan.train(name, table, overrides={"data.split": split}, cpus=1).model)
+    model = gpan.load(gpan.train(name, table, task="ratings", overrides={"data.split": split}, cpus=1).model)
     users = table["user"].unique()
     answer = model.recommend(users, k=40)
     assert not answer["fallback"].any()

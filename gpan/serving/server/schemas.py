@@ -58,7 +58,7 @@ class RecommendRequest(RequestBody):
     )
     k: int = Field(20, ge=1, le=MAX_K, description="How many items for each query.")
     exclude_seen: bool | None = Field(
-        None, description="Leave out what the query has seen. Default: the task's."
+        None, description="Leave out what the query has seen. Default: the model's."
     )
     allow: Ids | None = Field(None, description="Only these items, of those that the stock list leaves.")
     exclude: Ids | None = Field(None, description="Never these items.")
@@ -104,6 +104,7 @@ class Recommendation(BaseModel):
     item: str
     score: float
     fallback: bool = Field(description="True where the model knows nothing in the query.")
+    rating: float | None = Field(None, description="The predicted rating, from a rating model that ranks.")
 
 
 class Prediction(BaseModel):

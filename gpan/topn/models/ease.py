@@ -26,9 +26,9 @@ MATRIX_COPIES = 6
 @dataclass(frozen=True)
 class EASEConfig(ConfigSection):
     l2: float = setting(60.0, above=0)
-    user_damping: float = setting(0.0, at_least=0, at_most=1)
-    damping: float = setting(0.0, at_least=-0.5, at_most=0.5)
-    disliked: float = setting(0.5, at_least=-1, at_most=1)
+    user_damping: float = setting(0.3, at_least=0, at_most=1)
+    damping: float = setting(0.2, at_least=-0.5, at_most=0.5)
+    disliked: float = setting(0.8, at_least=-1, at_most=1)
 
 
 class EASE(ListModel):

@@ -98,7 +98,7 @@ class ChallengerEvaluation:
             task,
             scores.objective,
             {name: baseline(name).objective for name in task.must_beat},
-            champion and replace(champion.objective, units=units),
+            replace(champion.objective, units=units) if champion else None,
             task.margin if self.policy.margin is None else self.policy.margin,
         )
         if not (task.list_check and scores.lists):
