@@ -58,8 +58,11 @@ class Model(nn.Module, ABC, Generic[S]):
     def scorer(self) -> Scorer:
         """A scorer for the present weights, with everything that queries share worked out once."""
 
-    def calibrate(self, train: S) -> None:
-        """Fit the `calibrated` buffers on the training examples that got no gradient step."""
+    def calibrate(self, train: S, *, quick: bool = False) -> None:
+        """Fit the `calibrated` buffers on the training examples that got no gradient step.
+
+        Between epochs it is `quick`, and may use only some of them.
+        """
 
     def initialize_items(self, train: S, new: Tensor) -> None:
         """In an update, give the items that `new` flags a better start than random weights."""

@@ -108,7 +108,7 @@ def fit(
         seconds = time.perf_counter() - started
         if only is None and (val or number >= config.epochs):
             with torch.no_grad():
-                model.eval().calibrate(train)
+                model.eval().calibrate(train, quick=number < config.epochs)
         metrics = {"train/loss": loss} | _validate(model, val, context, metric)
         epoch = Epoch(number, metrics, len(train_indices), seconds, time.perf_counter() - started - seconds)
         best, weights = epoch, _weights(model)

@@ -24,7 +24,6 @@ from gpan.recommender.item_filter import ItemFilter
 from gpan.recommender.record import TrainingRecord
 
 _ANSWER_COLUMNS = pd.Index(["query", "rank", "item", "score", "fallback"])
-_TEXT = pd.StringDtype(na_value=np.nan)
 
 
 class Recommender:
@@ -88,21 +87,24 @@ class Recommender:
         exclude_seen = task.exclude_seen if exclude_seen is None else exclude_seen
         encoded = task.encode_queries(self.model, self.vocabularies, queries, in_full=exclude_seen)
         numbered, unknown = encoded.queries, encoded.unknown_items
-        items, excluded = self.vocabularies["items"], self._excluded(allow, exclude, unknown)
+        items, filters = self.vocabularies["items"], self._with_filter(allow, exclude)
         k, done = min(int(k), len(items) + min(len(unknown), self.model.window or 0)), 0
         scores, best = np.full((len(numbered), k), -np.inf), np.empty((len(numbered), k), np.int64)
         for chunk in self._scorer(numbered) if len(numbered) else ():
-            for prepared in self._filters:
+            for prepared in filters:
                 chunk = prepared.apply(chunk, unknown)
             rows = slice(done, done := done + len(chunk))
             seen = task.seen_items(self.model, numbered[rows]) if exclude_seen else None
-            values, numbers = (found.numpy() for found in chunk.best(k, excluded, seen))
+            values, numbers = (found.numpy() for found in chunk.best(k, seen=seen))
             scores[rows, : values.shape[1]], best[rows, : values.shape[1]] = values, numbers
         query, place = np.nonzero(scores > -np.inf)
         numbers = best[query, place]
-        ids = items.ids.take(numbers, mode="clip")
         if len(unknown):
-            ids[numbers >= len(items)] = unknown[numbers[numbers >= len(items)] - len(items)]
+            texts = items.ids.take(numbers, mode="clip")
+            texts[numbers >= len(items)] = unknown[numbers[numbers >= len(items)] - len(items)]
+            ids = pd.array(texts, dtype="str")
+        else:
+            ids = items.texts[numbers]
         return _answer_frame(query, place + 1, ids, scores[query, place], encoded.fallback[query])
 
     def filtered(self, *, allow: Iterable[Any] | None = None, exclude: Iterable[Any] | None = None) -> Self:
@@ -112,8 +114,7 @@ class Recommender:
         weights and buffers, and `save` stores no filter.
         """
         view = copy.copy(self)
-        if allow is not None or exclude is not None:
-            view._filters = (*self._filters, ItemFilter(self.vocabularies["items"], allow, exclude))
+        view._filters = self._with_filter(allow, exclude)
         return view
 
     def read_queries(
@@ -165,20 +166,16 @@ class Recommender:
     def _numbers(self, vocabulary: str, ids: Iterable[Any], what: str) -> Tensor:
         return torch.from_numpy(self.vocabularies[vocabulary].encode(as_ids(ids, what)))
 
-    def _excluded(
-        self, allow: Iterable[Any] | None, exclude: Iterable[Any] | None, unknown: NDArray[np.object_]
-    ) -> Tensor | None:
-        """A flag for each item of the catalogue, and then for each of the queries' `unknown` ones."""
+    def _with_filter(
+        self, allow: Iterable[Any] | None, exclude: Iterable[Any] | None
+    ) -> tuple[ItemFilter, ...]:
         if allow is None and exclude is None:
-            return None
-        return ItemFilter(self.vocabularies["items"], allow, exclude).excluded(unknown)
+            return self._filters
+        return *self._filters, ItemFilter(self.vocabularies["items"], allow, exclude)
 
 
-def _answer_frame(
-    query: NDArray[Any], rank: NDArray[Any], ids: NDArray[Any], *rest: NDArray[Any]
-) -> pd.DataFrame:
+def _answer_frame(query: NDArray[Any], rank: NDArray[Any], items: Any, *rest: NDArray[Any]) -> pd.DataFrame:
     """Built from blocks, since the DataFrame constructor takes longer than scoring one session does."""
-    items = pd.array(ids, dtype=_TEXT)
     columns = query[None], rank[None], items, *(column[None] for column in rest)
     blocks = [(column, np.array([place])) for place, column in enumerate(columns)]
     return cast(

@@ -28,6 +28,8 @@ from gpan.sessions.signals import SEEN_WINDOW
 
 ENCODE_BATCH_SIZE = 1024
 CONTEXT_OFFSETS = (-3, -2, -1, 1, 2, 3)
+QUICK_STRIDE, MIN_CALIBRATION = 5, 300
+"""Between epochs the blend is fitted on every fifth held-out example, as long as that leaves so many."""
 FREQUENT_CLICKS, MIN_SHORTLIST = 5, 8192
 
 
@@ -102,9 +104,12 @@ class NeuralSessionModel(SessionModel):
             )
             rows[new] = 0.7 * rows[new] + unit_length(context_sum[new]) * rows[new].norm(dim=1, keepdim=True)
 
-    def calibrate(self, train: Examples) -> None:
+    def calibrate(self, train: Examples, *, quick: bool = False) -> None:
         if self.blend:
             queries, targets = calibration_set(train, self.sizes["items"], self.repeats_unknown)
+            if quick:
+                stride = min(QUICK_STRIDE, max(1, len(queries) // MIN_CALIBRATION))
+                queries, targets = queries[::stride], targets[::stride]
             if queries:
                 self.blend.fit(self.network_scorer()(queries), queries, targets, train)
 

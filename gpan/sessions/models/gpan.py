@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import reduce
 from typing import ClassVar, cast
 
 import torch
@@ -188,15 +189,13 @@ class GPAN(NeuralSessionModel):
 
     def encode(self, clicks: Tensor, batch: SessionBatch) -> tuple[Tensor, Tensor | None]:
         slots, graphs = batch.pack(clicks), SessionGraphs.of(batch)
-        h = self.graphs[0](slots, graphs, batch)
-        for layer in self.graphs[1:]:
-            h = h + layer(slots, graphs, batch)  # eq. 5
+        h = reduce(torch.add, (layer(slots, graphs, batch) for layer in self.graphs))  # eq. 5
         gate = self.gate(h, self.position(h, batch) if self.position else h, batch)
         state = self.w4(gate) * h  # eq. 8-9
         bonus = self.bonus(gate)[:, 0] if self.bonus else None
         if self.read_out == "sum_first":  # as if each prefix were one click
             rows = torch.arange(len(batch.lengths))
             state, batch = batch.sum(state), SessionBatch.of(Queries(rows, rows, rows + 1)).to(clicks.device)
-        for block in self.blocks:  # eq. 14-15
-            state = block(state, batch, summed=block is self.blocks[-1] and self.read_out != "last")
+        for number, block in enumerate(self.blocks, 1):  # eq. 14-15
+            state = block(state, batch, summed=number == len(self.blocks) and self.read_out != "last")
         return batch.last(state) if self.read_out == "last" else state, bonus
