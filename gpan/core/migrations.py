@@ -38,7 +38,7 @@ _FORMAT_2_TRAINING: dict[str, Value] = {
 }
 _FORMAT_2_DEFAULTS: dict[str, dict[str, Value]] = {
     "gpan": _FORMAT_2_TRAINING | {"model.heads": 4, "model.dropout": 0.2, "model.cosine": 12.0},
-    "gru4rec": _FORMAT_2_TRAINING | {"model.dropout": 0.25},
+    "gru4rec": _FORMAT_2_TRAINING | {"model.dropout": 0.25, "model.cosine": 0.0},
 }
 CHANGES = (
     Change(2, "model.blend", False, model="gpan"),

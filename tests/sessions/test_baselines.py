@@ -76,7 +76,7 @@ def fgnn(model, session):
     return model.out(torch.cat([query, read]))
 
 
-PLAIN = {"model.dim": 6, "model.dropout": 0, "model.init_std": 0.5}
+PLAIN = {"model.cosine": 0, "model.dim": 6, "model.dropout": 0, "model.init_std": 0.5}
 MORE = {
     narm: {"model.output_dropout": 0},
     srgnn: {"model.layers": 2},

@@ -15,18 +15,19 @@ from gpan.sessions.recurrent import gru_states
 
 @dataclass(frozen=True)
 class GRU4RecConfig(PlainConfig):
-    dropout: float = setting(0.25, at_least=0, below=1)
-    window: int = setting(10, at_least=1, at_most=512)
+    dropout: float = setting(0.15, at_least=0, below=1)
+    cosine: float = setting(12.0, at_least=0)
+    window: int = setting(6, at_least=1, at_most=512)
     tied: bool = True
 
 
 class GRU4Rec(NeuralSessionModel):
-    """A GRU's last state, scored against separate output embeddings."""
+    """A GRU's last state, scored by its cosine with each item's input embedding."""
 
     defaults = RunConfig(
         "gru4rec",
         GRU4RecConfig(),
-        SoftmaxTrainConfig(lr=0.004, table_rate=6.0),
+        SoftmaxTrainConfig(lr=0.008),
         SessionDataConfig(),
     )
 
