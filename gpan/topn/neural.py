@@ -59,8 +59,11 @@ class NeuralListModel(ListModel):
         users = train.user[latest].unique()  # their numbers are in a random order
         return latest & torch.isin(train.user, users[1::2][:CALIBRATION_USERS])
 
-    def calibrate(self, train: Interactions) -> None:
-        """Fit the reranker to find the held-out events, from a graph that ends before them."""
+    def calibrate(self, train: Interactions, *, quick: bool = False) -> None:
+        """Fit the reranker to find the held-out events, from a graph that ends before them.
+
+        It has no `quick` form: the events are few already, and any epoch may be the one that is kept.
+        """
         if not self.reranker:
             return
         earlier, targets = train[~_is_latest(train)], train[self.held_out(train) & train.liked]
