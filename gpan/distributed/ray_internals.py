@@ -1,6 +1,7 @@
 """Every use of Ray's private API. tests/distributed/test_ray_internals.py checks each against a real Ray."""
 
 import json
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -54,13 +55,25 @@ def release_orphaned_workers() -> None:
     Ray Train's own cleaner asks the dashboard, which a cluster may not have. The reservation then lasts as
     long as the job, and the run that should go on waits for ever.
     """
-    dead = state.actors(job_id=ray.get_runtime_context().worker.current_job_id, actor_state_name="DEAD")
-    controllers = {
-        actor_id for actor_id, actor in dead.items() if actor["ActorClassName"] == "TrainController"
-    }
+    controllers = _train_controllers("DEAD")
     if not controllers:
         return
     for entry in state.state._connect_and_get_accessor().get_placement_group_table():
         group = gcs_pb2.PlacementGroupTableData.FromString(entry)  # type: ignore[attr-defined]
         if group.creator_actor_id.hex() in controllers and group.state != group.REMOVED:
             remove_placement_group(PlacementGroup(ray.PlacementGroupID(group.placement_group_id)))
+
+
+def release_workers_of_killed_trials(seconds: float = 10) -> None:
+    """`release_orphaned_workers`, once the controllers of just killed trials have died with them."""
+    deadline = time.monotonic() + seconds
+    while _train_controllers("ALIVE") and time.monotonic() < deadline:
+        time.sleep(0.2)
+    release_orphaned_workers()
+
+
+def _train_controllers(actor_state: str) -> set[str]:
+    actors = state.actors(
+        job_id=ray.get_runtime_context().worker.current_job_id, actor_state_name=actor_state
+    )
+    return {actor_id for actor_id, actor in actors.items() if actor["ActorClassName"] == "TrainController"}

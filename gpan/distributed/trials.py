@@ -20,7 +20,7 @@ from gpan.distributed.cluster import (
     Cluster,
     pickle_by_value,
 )
-from gpan.distributed.ray_internals import actor_cleanup
+from gpan.distributed.ray_internals import actor_cleanup, release_workers_of_killed_trials
 from gpan.distributed.resources import Resources
 from gpan.distributed.trial_actor import (
     EpochReport,
@@ -89,6 +89,8 @@ def run_trials(
             ).fit()
     finally:
         scheduler.free_actors()
+        if resources.workers > 1:
+            release_workers_of_killed_trials()
 
 
 class _SourceSearcher(Searcher):

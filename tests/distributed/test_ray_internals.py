@@ -14,6 +14,13 @@ from gpan.distributed.local import ray_environment
 from tests.commands import ROOT, until
 
 
+@ray.remote(num_cpus=0)
+class TrainController:
+    def reserve(self):
+        ray.get((group := placement_group([{"CPU": 0.1}], lifetime="detached")).ready())
+        return group
+
+
 @pytest.fixture(scope="module")
 def local_ray(tmp_path_factory):
     long = tmp_path_factory.mktemp("t" * 80)
@@ -45,12 +52,6 @@ def test_a_cluster_without_an_autoscaler_launches_nothing(local_ray):
 
 
 def test_only_the_reservation_of_a_dead_train_controller_is_released(local_ray):
-    @ray.remote(num_cpus=0)
-    class TrainController:
-        def reserve(self):
-            ray.get((group := placement_group([{"CPU": 0.1}], lifetime="detached")).ready())
-            return group
-
     dead, alive = TrainController.remote(), TrainController.remote()
     orphan, owned = ray.get([dead.reserve.remote(), alive.reserve.remote()])
     ray.kill(dead)

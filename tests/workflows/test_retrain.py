@@ -182,13 +182,13 @@ def test_what_the_user_chose_is_kept_and_nothing_else(shop, cli, tmp_path):
         return shop.champion().model.config
 
     (tuned := tmp_path / "winner.yaml").write_text(
-        "model: gpan\nmodel.dropout: 0.1\nmodel.cosine: 12\nseed: 3"
+        "model: gpan\nmodel.dropout: 0.3\nmodel.cosine: 11\nseed: 3"
     )
     promoted("--set=data.idle_minutes=45", "--config", tuned)
     data = {"data.idle_minutes": 45, "seed": 3, "data.validation": 0}
     mine = data | dict(flag.removeprefix("--set=").split("=") for flag in GOOD if "=" in flag)
     mine["train.epochs"] = 1
-    assert promoted("--set=train.epochs=1") == configure("gpan", mine | {"model.dropout": 0.1})
+    assert promoted("--set=train.epochs=1") == configure("gpan", mine | {"model.dropout": 0.3})
     assert promoted("--model=narm") == configure("narm", mine)
     assert promoted("--preset=recipe") == promoted("--margin=0.3") == configure("narm", mine, "recipe")
     assert promoted("--preset=default", "--margin=0.4") == configure("narm", mine)

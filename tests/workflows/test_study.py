@@ -94,7 +94,7 @@ def test_a_study_outlives_a_killed_worker_and_an_interruption(clicks):
         def advance(self, what, done, total):
             calls.append(done)
             if len(calls) == 2:  # the first run has done an epoch
-                for process in processes_named("ray::Resource"):
+                for process in processes_named(("ray::Resource", "ray::TrialActor")):
                     process.kill()
                     killed.append(process)
             if calls.count(1) == 3:  # and so has the second
@@ -132,7 +132,7 @@ def test_a_run_whose_process_is_killed_goes_on_with_new_ddp_workers(clicks):
         def advance(self, what, done, total):
             calls.append(done)
             if len(calls) == 2:
-                (process,) = processes_named("ray::Resource")
+                (process,) = processes_named(("ray::Resource", "ray::TrialActor"))
                 process.kill()
 
     calls, steady = [], SMALL | {"train.epochs": 6, "train.patience": 6}

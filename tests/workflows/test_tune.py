@@ -124,6 +124,7 @@ def test_a_time_budget_ends_the_search_with_a_winner():
 @pytest.mark.parametrize("too_much", [{"workers": 200}, {"gpus": 1, "workers": 100}, {"cpus": 4096}], ids=str)
 def test_more_than_a_fixed_cluster_has_is_refused(monkeypatch, too_much):
     monkeypatch.setattr(cluster, "LAUNCH_SECONDS", 1)
+    monkeypatch.setattr(cluster, "_started_here", [])  # as if it had joined somebody else's
     with pytest.raises(gpan.InputError, match=r"Cannot place.*launching no node"):
         gpan.tune("gpan", **too_much)
 
@@ -151,7 +152,7 @@ def test_a_search_of_format_1_goes_on_with_the_model_that_it_began_with():
     begun = tune(Request("gpan", format=1, **options), SearchOptions(1), Progress())
     as_format_1_wrote_it = "1551555e044dec9a"
     assert open_client().get_run(begun.run_id).data.tags["gpan.identity"] == as_format_1_wrote_it
-    with pytest.raises(gpan.InputError, match=r"other settings: model\.blend was False, not True"):
+    with pytest.raises(gpan.InputError, match=r"other settings: .*model\.blend was False, not True"):
         gpan.tune("gpan", **options)
     open_client().delete_tag(begun.run_id, "gpan.format")
     resumed = gpan.tune("gpan", trials=2, **options)
