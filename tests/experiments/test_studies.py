@@ -27,7 +27,9 @@ SPARSITY, REGULARIZATION = (NAMED[name, "ratings"] for name in ("sparsity", "reg
 def made_up(study, seeds=2):
     """Runs that get better from variant to variant, and with each step of the level."""
     rng, runs, configs = np.random.default_rng(0), [], variant_configs(study, MODELS, None, {}, {})
-    names = {"sessions": ("hit_at_20", "mrr_at_20"), "ratings": ("rmse", "f1"), "topn": ("recall_at_20",)}[study.task]
+    names = {"sessions": ("hit_at_20", "mrr_at_20"), "ratings": ("rmse", "f1"), "topn": ("recall_at_20",)}[
+        study.task
+    ]
     epochs = tuple(
         Epoch(n, {"val/f1": n / 9, "val/rmse": 1 / n, "train/loss": 2 / n}, 9, 1.5) for n in (1, 2)
     )

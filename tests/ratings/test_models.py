@@ -24,7 +24,9 @@ every_model = pytest.mark.parametrize("name", MODELS)
 @cache
 def served(name, ranking=True):
     config = settings(name)
-    model, data, _ = trained(config if ranking or name != "gat" else config.override({"model.ranking": False}))
+    model, data, _ = trained(
+        config if ranking or name != "gat" else config.override({"model.ranking": False})
+    )
     return Recommender(model, data.vocabularies, {}), data
 
 

@@ -75,7 +75,7 @@ def test_the_sparsity_level_is_a_parameter_and_a_step(cli, tmp_path):
     client, levels = open_client(), list(range(10, 100, 10))
     curve = {m.step: m.value for m in client.get_metric_history(result["run_id"], "bias/test/rmse")}
     assert sorted(curve) == levels
-    assert sorted(result["baselines"]) == [f"mean-{level}" for level in levels]
+    assert sorted(result["baselines"]) == [f"{name}-{level}" for name in ("mean", "pop") for level in levels]
     listed = re.findall(r"^\| mean \| (\d+) ", (tmp_path / "table.md").read_text(), re.M)
     assert listed[:9] == list(map(str, levels))
     assert curve[10] < curve[50] < curve[90]
