@@ -5,10 +5,12 @@ import os
 import shutil
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 
 import gpan
+from gpan.catalog.models import model_class
 from gpan.distributed import cluster
 from gpan.sessions.neural import NeuralSessionModel
 from tests.commands import BIN, QUICK, ROOT
@@ -78,6 +80,7 @@ def test_its_mlflow_model_carries_its_code(project, tmp_path):
     script = f"import mlflow.pyfunc as p; m = p.load_model({model!r}); print(len(m.predict(m.input_example)))"
     served = run(sys.executable, "-c", script, cwd=tmp_path, GPAN_HOME=str(tmp_path))
     assert served.stdout.split() == ["40"], served.stderr
+    assert not (tmp_path / "trusted-models").exists()
 
 
 def test_a_class_from_a_notebook_joins_a_study_and_trains_on_ddp_workers():
@@ -107,3 +110,18 @@ def test_a_class_from_a_notebook_joins_a_study_and_trains_on_ddp_workers():
 def test_what_is_no_model_is_refused(model, message):
     with pytest.raises(gpan.InputError, match=message):
         gpan.train(model)
+
+
+def test_a_second_folder_of_a_trusted_namespace_package_is_not_imported(tmp_path, monkeypatch):
+    for folder in ("mine", "other"):
+        (tmp_path / folder / "spread_out").mkdir(parents=True)
+        shutil.copy(ROOT / "examples/own_model.py", tmp_path / folder / "spread_out/models.py")
+    (tmp_path / "other/spread_out/models.py").write_text("raise SystemExit")
+    gpan_with = partial(
+        run, sys.executable, "-m", "gpan", PYTHONPATH=f"{ROOT}{os.pathsep}{tmp_path / 'mine'}"
+    )
+    assert gpan_with("space", "spread_out.models:MeanPool", cwd=tmp_path).returncode == 0
+    for folder in ("mine", "other"):
+        monkeypatch.syspath_prepend(tmp_path / folder)
+    with pytest.raises(gpan.InputError, match="have not asked for"):
+        model_class("spread_out.models:MeanPool")

@@ -81,8 +81,9 @@ def _previously_registered(name: str) -> bool:
         return False
     source = Path(_trust_record(name).read_text())
     if spec := find_spec(re.split("[.:]", name)[0]):
-        places = [spec.origin, *(spec.submodule_search_locations or ())]
-        return any(place and Path(place).resolve() == source for place in places)
+        # A namespace package may have several folders, and any of them could supply the module.
+        places = spec.submodule_search_locations or [spec.origin or ""]
+        return all(Path(place).resolve() == source for place in places)
     if source.exists():
         sys.path.append(str(source.parent))
     return source.exists()

@@ -30,10 +30,10 @@ def top_k(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
     if blocks <= 2 * k:
         items = _best_items(scores, np.arange(count), k)
     else:
-        maxima = scores.as_strided((queries, blocks, BLOCK), (scores.stride(0), BLOCK, 1)).amax(2)
+        maxima = scores.unfold(1, BLOCK, BLOCK).amax(2)
         items = np.empty((queries, k * BLOCK + count % BLOCK), np.int64)
         best = _best_items(maxima, np.arange(blocks), k)
-        items[:, : k * BLOCK] = (best[:, :, None] * BLOCK + _IN_BLOCK).reshape(queries, -1)
+        items[:, : k * BLOCK] = (best[:, :, None] * BLOCK + _IN_BLOCK).reshape(queries, k * BLOCK)
         items[:, k * BLOCK :] = np.arange(blocks * BLOCK, count)
         items = _best_items(scores.gather(1, torch.from_numpy(items).to(scores.device)), items, k)
     chosen = torch.from_numpy(items).to(scores.device)

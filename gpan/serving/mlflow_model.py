@@ -7,7 +7,8 @@ from typing import Any
 import pandas as pd
 from mlflow.exceptions import MlflowException
 
-from gpan.catalog.models import model_name
+from gpan.catalog.plugins import TRUSTED
+from gpan.core.environment import environment
 from gpan.core.errors import InputError
 from gpan.recommender import Recommender
 from gpan.recommender.folder import MANIFEST
@@ -35,5 +36,5 @@ class MLflowRecommender:
 
 def _load_pyfunc(path: str) -> MLflowRecommender:
     """MLflow's entry point. MLflow runs the code that a model carries, so a class in it is trusted."""
-    model_name(json.loads(Path(path, MANIFEST).read_bytes())["config"]["model"])
-    return MLflowRecommender(Recommender.load(path))
+    with environment({TRUSTED: json.loads(Path(path, MANIFEST).read_bytes())["config"]["model"]}):
+        return MLflowRecommender(Recommender.load(path))

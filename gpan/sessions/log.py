@@ -107,13 +107,14 @@ class SessionLog:
         dropped[SINGLE] += len(frequent.clicks) - len(train.clicks)
         items = Vocabulary.shuffled(train.items())
         scored = val.capped(self.max_share)
+        if _data(config).sample_validation:
+            budget = validation_budget(len(train.clicks) - len(train), len(items))
+            scored = _evenly_sampled(scored, budget).capped(self.max_share)  # a share of the sample, too
         unscored = sum(
             len(s.clicks) - len(s) - int(s.targets().sum())
             for s in (scored, self.test)
             if s.is_target is not None
         )
-        if _data(config).sample_validation:
-            scored = _evenly_sampled(scored, validation_budget(len(train.clicks) - len(train), len(items)))
         splits = {
             "train": train.examples(items),
             "val": scored.examples(items),
@@ -214,7 +215,7 @@ def validation_budget(train_examples: int, items: int) -> int:
 
 def _evenly_sampled(sessions: Sessions, examples: int) -> Sessions:
     """Whole sessions at even steps, with about so many `examples`."""
-    share = examples / max(1, len(sessions.clicks) - len(sessions))
+    share = examples / max(1, int(sessions.targets().sum()))
     return (
         sessions if share >= 1 else sessions.only(np.diff(np.ceil(np.arange(len(sessions) + 1) * share)) > 0)
     )

@@ -25,3 +25,8 @@ def test_a_nan_anywhere_is_an_error(items, place):
     scores[1, place] = -torch.nan
     with pytest.raises(TrainingError):
         top_k(scores, 5)
+
+
+def test_scores_may_be_a_transposed_view():
+    scores = torch.randn(5000, 8, generator=torch.Generator().manual_seed(0)).T
+    assert top_k(scores, 20)[1].equal(scores.topk(20).indices)

@@ -111,3 +111,16 @@ def test_a_large_validation_part_is_scored_on_an_even_sample_of_whole_sessions(m
     assert len(sampled.val) < len(whole.val) / 5
     assert (sampled.val.prefixes.lengths == 1).sum() == len(sampled.val.session.unique())
     assert "are scored" in sampled.report.notes["validation"]
+
+
+@pytest.mark.parametrize("clicks", [350, 100_000])
+def test_a_long_session_neither_rules_nor_shrinks_the_validation_sample(clicks):
+    lengths = np.full(50_000, 5)
+    lengths[45_000] = clicks  # the first of validation, which a sample always has
+    ids = np.arange(200_000).astype(str).astype(object)
+    past, test = Sessions(ids, np.random.default_rng(0).integers(len(ids), size=lengths.sum()), lengths).cut(
+        50_000
+    )
+    val = SessionLog("long", past, test, max_share=0.02).split(configure("gpan")).val
+    assert len(val) == pytest.approx(2000, rel=0.05)
+    assert val.session.bincount().max() == 50
