@@ -16,7 +16,7 @@ lint: .venv/ready
 	$(BIN)/lint-imports
 
 test-faults: .venv/ready  ## needs PostgreSQL and SeaweedFS; see docs/operations.md
-	$(BIN)/pytest -m faults tests/faults
+	$(BIN)/pytest -m faults
 
 test-gpu:  ## uses the Python at hand, so that it runs on a GPU box with only the core's dependencies
 	$(PYTHON) -m pytest --noconftest tests/test_gpu.py

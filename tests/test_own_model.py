@@ -11,7 +11,6 @@ import pytest
 
 import gpan
 from gpan.catalog.models import model_class
-from gpan.distributed import cluster
 from gpan.sessions.neural import NeuralSessionModel
 from tests.commands import BIN, QUICK, ROOT
 from tests.toys import SMALL
@@ -83,17 +82,23 @@ def test_its_mlflow_model_carries_its_code(project, tmp_path):
     assert not (tmp_path / "trusted-models").exists()
 
 
-def test_a_class_from_a_notebook_joins_a_study_and_trains_on_ddp_workers():
+def notebook_class():
     class Last(NeuralSessionModel):
         def encode(self, clicks, batch):
             return batch.last(clicks), None
 
-    with cluster.connect():
-        study = gpan.study("baselines", only=["pop", Last], overrides=SMALL)
-        trained = gpan.train(Last, overrides=SMALL, workers=2, cpus=0.5)
-    pop, last = study.rows
+    return Last
+
+
+def test_a_class_from_a_notebook_joins_a_study():
+    pop, last = gpan.study("baselines", only=["pop", notebook_class()], overrides=SMALL, parallel=1).rows
     assert (last["variant"], last["test/mrr_at_20"] > 5 * pop["test/mrr_at_20"]) == ("Last", True)
-    assert type(gpan.load(trained.model).model) is Last
+
+
+@pytest.mark.faults
+def test_a_class_from_a_notebook_trains_on_ddp_workers():
+    trained = gpan.train(model := notebook_class(), overrides=SMALL, workers=2, cpus=0.5)
+    assert type(gpan.load(trained.model).model) is model
 
 
 @pytest.mark.parametrize(

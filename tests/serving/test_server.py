@@ -81,7 +81,7 @@ def accepted(monkeypatch):
 @pytest.mark.parametrize("task", names.TASKS)
 def test_every_task_answers_as_recommend_does(task):
     task = model_class(names.MAIN_MODEL[task]).task
-    model = recommender(configure(task.baselines[-1]), task.demo())
+    model = recommender(configure(task.baselines[-1], {"task": task.name}), task.demo())
     queries = task.example_queries(model.vocabularies, 3)
     best = model.recommend(queries)["item"].tolist()
     with application(model) as client:

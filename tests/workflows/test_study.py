@@ -113,6 +113,7 @@ def test_a_study_outlives_a_killed_worker_and_an_interruption(clicks):
     assert not list(Path(os.environ["GPAN_HOME"], "checkpoints", resumed.run_id).rglob("*.safetensors"))
 
 
+@pytest.mark.faults
 def test_an_interrupted_study_releases_its_ddp_workers(clicks):
     class Impatient(Progress):
         def advance(self, what, done, total):
@@ -127,6 +128,7 @@ def test_an_interrupted_study_releases_its_ddp_workers(clicks):
     until(lambda: ray.available_resources().get("CPU") == ray.cluster_resources()["CPU"], 90)
 
 
+@pytest.mark.faults
 def test_a_run_whose_process_is_killed_goes_on_with_new_ddp_workers(clicks):
     class Troublesome(Progress):
         def advance(self, what, done, total):
