@@ -1,6 +1,6 @@
 """Accuracy against CPU seconds on Diginetica, beside other libraries' models: make benchmark-peers
 
-    python benchmarks/peers.py [--seconds 30 60 120] [--plot FILE]
+    python benchmarks/peers.py [--seconds 30 60 90] [--plot FILE]
 
 Each peer trains in its own environment, on one core and in fp32, and is scored after each of `--seconds` of
 training. GPAN's rate falls over a whole run, so each of its points is a run of its own, with its blend's fit.
@@ -88,7 +88,7 @@ def plot(curves: dict[str, list[Point]], path: Path) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--seconds", type=float, nargs="+", default=[30, 60, 120])
+    parser.add_argument("--seconds", type=float, nargs="+", default=[30, 60, 90])
     parser.add_argument("--plot", type=Path, default=HERE.parent / "docs/peers.png")
     given = parser.parse_args()
     torch.set_num_threads(1)
