@@ -44,7 +44,7 @@ def best_items(
     lists = torch.full((len(own), CUTOFF), UNKNOWN, device=queries.start.device)
     for chunk in scorer(own) if len(own) else ():
         rows = slice(done, done := done + len(chunk))
-        scores, items = chunk.best(CUTOFF, None, seen(own[rows]) if seen else None)
+        scores, items = chunk.best(CUTOFF, seen(own[rows]) if seen else None)
         lists[rows, : items.shape[1]] = items.where(scores > -torch.inf, UNKNOWN)
     return np.asarray(context.gather(lists, len(queries)).cpu().numpy())
 

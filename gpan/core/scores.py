@@ -78,17 +78,12 @@ class Scores:
         (flat.index_add_ if add else flat.index_copy_)(0, places, entries.value.to(flat.dtype))
         return type(self)(self.dense, self.shortlist, extra)
 
-    def best(
-        self, k: int, excluded: Tensor | None = None, seen: tuple[Tensor, Tensor] | None = None
-    ) -> tuple[Tensor, Tensor]:
+    def best(self, k: int, seen: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, Tensor]:
         """Up to `k` scores and items for each query, best first. A list that ends early is padded with -inf.
 
-        It leaves out the `excluded` items and the (row, item) pairs in `seen`, by overwriting them.
+        It leaves out the (row, item) pairs in `seen`, by overwriting them.
         """
         extra, shortlist = self.extra, self.shortlist
-        if excluded is not None:
-            self.dense.masked_fill_(excluded.index_select(0, shortlist.items), -torch.inf)
-            extra = extra and extra[~excluded[extra.item]]
         if seen is not None:
             column = shortlist.column(seen[1])
             self.dense[seen[0][column != NO_COLUMN], column[column != NO_COLUMN]] = -torch.inf
@@ -99,21 +94,14 @@ class Scores:
             beaten = (extra.value < scores[extra.row, -1]) & (scores.shape[1] == k)
             best = _merge_extra(*best, extra[~beaten], k)
         if len(shortlist.rest) and (best[0].shape[1] < k or best[0][:, -1].isinf().any()):
-            return self._fill_with_popular(*best, k, excluded, seen)
+            return self._fill_with_popular(*best, k, seen)
         return best
 
     def _fill_with_popular(
-        self,
-        scores: Tensor,
-        items: Tensor,
-        k: int,
-        excluded: Tensor | None,
-        seen: tuple[Tensor, Tensor] | None,
+        self, scores: Tensor, items: Tensor, k: int, seen: tuple[Tensor, Tensor] | None
     ) -> tuple[Tensor, Tensor]:
         """Lists that are short of `k` items, continued with the rest of the catalogue."""
         rest, popularity = self.shortlist.rest, self.shortlist.rest_popularity
-        if excluded is not None:
-            rest, popularity = rest[~excluded[rest]], popularity[~excluded[rest]]
         rows, listed = torch.arange(len(self), device=items.device)[:, None], scores > -torch.inf
         taken = torch.cat([pair_keys(rows, items)[listed], *([pair_keys(*seen)] if seen else [])])
         enough = k + int(pairs_of(taken)[0].bincount(minlength=1).max())

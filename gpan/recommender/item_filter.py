@@ -36,8 +36,7 @@ class ItemFilter:
     def apply(self, scores: Scores, unknown: NDArray[np.object_]) -> Scores:
         """`scores` without the excluded items, which are overwritten.
 
-        The result is that of passing `excluded` to `Scores.best`. But a clamp to a prepared row of ceilings
-        is vectorised, and many times as fast as filling by a mask.
+        A clamp to a prepared row of ceilings is vectorised, and many times as fast as filling by a mask.
         """
         shortlist, ceilings = self._prepare(scores.shortlist)
         extra = scores.extra and scores.extra[~self.excluded(unknown)[scores.extra.item]]

@@ -4,7 +4,7 @@ A network is overconfident on what it has memorised, and blind to trends. The be
 log, so the weights are fitted and not configured.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from gpan.core.buffers import resize_on_load
 from gpan.core.dataset import CPU, Queries
 from gpan.core.model import Scorer
 from gpan.core.scores import NO_COLUMN, Entries, Scores, pair_keys
@@ -83,7 +84,7 @@ class Blend(nn.Module):
         no_pairs = torch.zeros(items + 1).long(), torch.zeros(0).int(), torch.zeros(0, 2).half()
         self._register_statistics(ClickStatistics(torch.zeros(items), *no_pairs))
         self._others: ClickStatistics | None = None
-        self.register_load_state_dict_pre_hook(_resize_pair_buffers)  # type: ignore[no-untyped-call]
+        resize_on_load(self, "partner", "shares")
 
     @property
     def counts(self) -> ClickStatistics:
@@ -195,10 +196,3 @@ def fit_softmax_regression(signals: Tensor, chosen: Tensor, prior: Tensor) -> Te
             break
         loss, probs = trial
     return weights
-
-
-def _resize_pair_buffers(blend: Blend, state: Mapping[str, Tensor], prefix: str, *_: Any) -> None:
-    """Resize the pair buffers before loading, since their size depends on the training data."""
-    for name in ("partner", "shares"):
-        if prefix + name in state:
-            blend.register_buffer(name, blend.get_buffer(name).new_empty(state[prefix + name].shape))

@@ -1,16 +1,14 @@
 """The number of workers changes speed only."""
 
-import os
 from dataclasses import replace
 
 import pytest
 import torch
-import torch.distributed as dist
-from torch import multiprocessing
 
 from gpan.catalog.models import configure
 from gpan.core.distributed_context import DistributedContext
 from gpan.core.trainer import fit
+from tests.ddp import on_workers
 from tests.toys import SMALL, new_model, toy_log
 
 
@@ -35,17 +33,8 @@ def outcomes(group):
     return found
 
 
-def work(rank, size, folder):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo", f"file://{folder}/rendezvous", rank=rank, world_size=size)
-    torch.save(outcomes(DistributedContext(rank, size)), folder / f"{rank}.pt")
-    dist.destroy_process_group()
-
-
 @pytest.mark.parametrize("size", [2, 3])
 def test_every_worker_ends_where_a_lone_one_does(tmp_path, size):
-    multiprocessing.spawn(work, (size, tmp_path), nprocs=size)
     alone = outcomes(DistributedContext())
-    for rank in range(size):
-        torch.testing.assert_close(torch.load(tmp_path / f"{rank}.pt"), alone, rtol=1e-6, atol=1e-7)
+    for result in on_workers(outcomes, size, tmp_path):
+        torch.testing.assert_close(result, alone, rtol=1e-6, atol=1e-7)

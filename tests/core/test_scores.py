@@ -4,7 +4,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpan.core.caps import cap, last_of_each
+from gpan.core.dataset import Vocabulary
 from gpan.core.scores import Entries, Scores, Shortlist
+from gpan.recommender.item_filter import ItemFilter
 
 ITEMS, UNKNOWN, ROWS = 12, 3, 3
 PAIRS = st.sets(st.tuples(st.integers(0, ROWS - 1), st.integers(0, ITEMS + UNKNOWN - 1)), max_size=12)
@@ -25,7 +27,10 @@ def test_the_best_equal_a_plain_sort_with_the_rest_of_the_catalogue_last(seed, s
     scores = Scores(full[:, shortlist.items], shortlist).with_entries(
         Entries(*columns(own), full[columns(own)])
     )
-    best, items = scores.best(k, excluded if filtered else None, None if seen is None else columns(seen))
+    if filtered:
+        ids = np.arange(ITEMS + UNKNOWN).astype(str).astype(object)
+        scores = ItemFilter(Vocabulary(ids[:ITEMS]), None, ids[excluded.numpy()]).apply(scores, ids[ITEMS:])
+    best, items = scores.best(k, None if seen is None else columns(seen))
 
     by_popularity = sorted(range(ITEMS), key=lambda item: -popularity[item])
     for row in range(ROWS):

@@ -1,13 +1,10 @@
 """What only the trained models promise: no input holds its answer, and workers change only the speed."""
 
-import os
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
-import torch.distributed as dist
-from torch import multiprocessing
 
 from gpan.catalog.models import configure
 from gpan.core.checkpoint import Checkpoint
@@ -16,6 +13,7 @@ from gpan.core.trainer import build_model, fit
 from gpan.ratings.demo import generated
 from gpan.ratings.log import RatingLog
 from gpan.ratings.models.gat import GAT
+from tests.ddp import on_workers
 from tests.ratings.toys import log_of, settings, table, trained
 from tests.toys import loss_of
 
@@ -104,16 +102,7 @@ def outcomes(group):
     }
 
 
-def work(rank, folder):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo", f"file://{folder}/rendezvous", rank=rank, world_size=2)
-    torch.save(outcomes(DistributedContext(rank, 2)), folder / f"{rank}.pt")
-    dist.destroy_process_group()
-
-
 def test_two_workers_end_where_one_does(tmp_path):
-    multiprocessing.spawn(work, (tmp_path,), nprocs=2)
     alone = outcomes(DistributedContext())
-    for rank in range(2):
-        torch.testing.assert_close(torch.load(tmp_path / f"{rank}.pt"), alone, atol=1e-4, rtol=1e-3)
+    for result in on_workers(outcomes, 2, tmp_path):
+        torch.testing.assert_close(result, alone, atol=1e-4, rtol=1e-3)

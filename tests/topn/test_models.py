@@ -1,12 +1,8 @@
 """What the lists promise."""
 
-import os
-
 import pandas as pd
 import pytest
 import torch
-import torch.distributed as dist
-from torch import multiprocessing
 
 import gpan.topn.models.ease as ease
 from gpan.catalog.data import load
@@ -14,6 +10,7 @@ from gpan.catalog.models import configure
 from gpan.core.distributed_context import DistributedContext
 from gpan.core.errors import InputError
 from gpan.core.trainer import fit
+from tests.ddp import on_workers
 from tests.topn.toys import config_of, fitted, groceries, is_bad, purchases, reviews
 from tests.toys import new_model
 
@@ -121,16 +118,7 @@ def outcomes(context):
     return found | {"metrics": last.history.best.metrics}
 
 
-def work(rank, folder):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo", f"file://{folder}/rendezvous", rank=rank, world_size=2)
-    torch.save(outcomes(DistributedContext(rank, 2)), folder / f"{rank}.pt")
-    dist.destroy_process_group()
-
-
 def test_two_workers_end_where_one_does(tmp_path):
-    multiprocessing.spawn(work, (tmp_path,), nprocs=2)
     alone = outcomes(DistributedContext())
-    for rank in range(2):
-        torch.testing.assert_close(torch.load(tmp_path / f"{rank}.pt"), alone, rtol=1e-3, atol=1e-3)
+    for result in on_workers(outcomes, 2, tmp_path):
+        torch.testing.assert_close(result, alone, rtol=1e-3, atol=1e-3)
