@@ -143,7 +143,7 @@ def tune(
     `space` is a search space file, or a dict such as the one that `gpan.space(model)` returns.
     """
     from gpan.workflows.console import progress_display
-    from gpan.workflows.request import SearchOptions
+    from gpan.workflows.tune.options import SearchOptions
     from gpan.workflows.tune.workflow import tune as run
 
     request = _request(locals(), model).in_its_task()
@@ -333,9 +333,9 @@ def retrain(
     `space` and `parallel` starts a search.
     """
     from gpan.workflows.console import progress_display
-    from gpan.workflows.request import SearchOptions
     from gpan.workflows.retrain.policy import RetrainPolicy
     from gpan.workflows.retrain.workflow import retrain as run
+    from gpan.workflows.tune.options import SearchOptions
 
     request = _request(locals() | {"name": None}, model or "")
     search = SearchOptions(trials, time_budget, space, parallel)

@@ -8,6 +8,7 @@ import os
 import subprocess
 import sys
 import threading
+from contextlib import closing
 from dataclasses import dataclass
 
 import pandas as pd
@@ -18,6 +19,7 @@ import gpan
 from gpan.cli.commands import app
 from gpan.core.config import RunConfig, TrainConfig
 from gpan.sessions.config import NeuralConfig, SessionDataConfig
+from gpan.tracking.store import TrackingStore
 from gpan.workflows.tune.space import read_space
 from tests.toys import SMALL, recommender, small, walks
 
@@ -107,7 +109,9 @@ def test_a_config_class_with_postponed_annotations_works():
 def test_a_model_too_large_for_memory_is_refused_with_an_estimate(monkeypatch):
     monkeypatch.setattr("gpan.distributed.plan.memory_limit", lambda: 2**26)
     with pytest.raises(gpan.InputError, match=r"model.dim=4096 takes about 0.1 GiB"):
-        gpan.train("gpan", overrides={"model.dim": 4096})
+        gpan.train("gpan", overrides={"model.dim": 4096}, name="too-wide")
+    with closing(TrackingStore()) as store:
+        assert not store.find(name="too-wide")
 
 
 def test_a_name_of_100_chinese_characters_works():

@@ -16,7 +16,7 @@ import gpan
 from gpan.cli.commands import app
 from gpan.serving.server.run import GRACEFUL_SECONDS
 from gpan.serving.server.settings import TOKEN_VARIABLE
-from gpan.workflows.request import SearchOptions
+from gpan.workflows.tune.options import SearchOptions
 from tests.commands import ROOT
 
 FOLDER = ROOT / "cluster"

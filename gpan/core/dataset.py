@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import repeat
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -149,8 +149,20 @@ class Queries(Tensors):
 class Split(Tensors):
     """The examples of training, validation or test. Each task has its own kind."""
 
+    numbered: ClassVar[tuple[str, ...]] = ()
+    """The fields that hold a vocabulary's numbers."""
+
     def __len__(self) -> int:
         raise NotImplementedError
+
+    def time_order(self) -> Tensor:
+        """[examples] of training: each one's place in the order that the log is split in."""
+        return torch.arange(len(self))
+
+    def digest(self) -> str:
+        """A fingerprint of which examples these are, whatever the vocabulary."""
+        columns = (column for name, column in vars(self).items() if name not in self.numbered)
+        return fingerprint(*(column.numpy() for column in columns if isinstance(column, Tensor)))
 
 
 S = TypeVar("S", bound=Split)

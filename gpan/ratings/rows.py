@@ -30,8 +30,13 @@ class Ratings(Split):
     position: Tensor | None = None
     """In training: each one's place in the order that the log is split in."""
 
+    numbered = ("user", "item")
+
     def __len__(self) -> int:
         return len(self.rating)
+
+    def time_order(self) -> Tensor:
+        return super().time_order() if self.position is None else self.position
 
 
 @dataclass(frozen=True)

@@ -31,6 +31,8 @@ class Examples(Split):
     """Whether the target is in its prefix."""
     session: Tensor
 
+    numbered = ("prefixes", "targets")
+
     def __len__(self) -> int:
         return len(self.targets)
 

@@ -33,8 +33,13 @@ class Interactions(Split):
     earlier: Histories | None = None
     """Outside training: for each event, its user's history. None stands for the one that a model stored."""
 
+    numbered = ("user", "item", "earlier")
+
     def __len__(self) -> int:
         return len(self.item)
+
+    def time_order(self) -> Tensor:
+        return self.position
 
     def __getitem__(self, index: Tensor) -> Self:
         """Some events of a training split."""

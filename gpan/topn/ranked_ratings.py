@@ -65,7 +65,7 @@ class RankedRatingModel(RatingModel):
 
 
 def _as_interactions(train: Ratings) -> Interactions:
-    position = torch.arange(len(train)) if train.position is None else train.position
+    position = train.time_order()
     order = position.argsort()
     steps = train.day[order].diff()
     for key in (train.day, train.user):

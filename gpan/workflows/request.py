@@ -1,6 +1,5 @@
 """The arguments of a command, validated before anything is started."""
 
-import math
 import re
 import secrets
 import time
@@ -22,7 +21,6 @@ from gpan.distributed.resources import Resources
 from gpan.workflows.data_source import DataSource
 from gpan.workflows.settings_files import flatten_keys, read_yaml
 
-DEFAULT_TRIALS, MAX_TRIALS = 12, 10_000
 _NAME = re.compile(r"\w[\w.-]{0,99}")
 
 
@@ -112,29 +110,6 @@ class Request:
             prefix = prefix or short_name(self.model).lower()
             return f"{prefix}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
         return validate_name(self.name)
-
-
-@dataclass(frozen=True)
-class SearchOptions:
-    """The arguments that only `tune` has."""
-
-    trials: int | None = None
-    time_budget: str | float | None = None
-    space: str | Path | Mapping[str, Any] | None = None
-    parallel: int | None = None
-
-    def __post_init__(self) -> None:
-        for flag, value in (("--trials", self.trials), ("--parallel", self.parallel)):
-            if value is not None and not 1 <= value <= MAX_TRIALS:
-                raise InputError(f"{flag} must be from 1 to {MAX_TRIALS:,}, not {value}.")
-
-    @property
-    def count(self) -> int:
-        return self.trials or (DEFAULT_TRIALS if self.time_budget is None else MAX_TRIALS)
-
-    def seconds(self) -> float:
-        """The time budget in seconds; infinite if there is none."""
-        return math.inf if self.time_budget is None else parse_duration(self.time_budget, "--time-budget")
 
 
 def parse_duration(value: str | float, flag: str) -> float:

@@ -64,20 +64,21 @@ def train(
         allocate_resources(requested, progress) as (resources, on_workers),
     ):
         progress.message(f"Training {config.name} on {resources}.{resume_hint(name, parent_run)}")
-        digest = config_identity(config, metric)
-        run = resume_or_create_run(
-            store, name, "train", data.report.fingerprint, digest, config.flat(), parent_run
-        )
         plan = TrainingPlan(
             model_class(config.qualified_name), config, data.without_test(), metric, resources, on_workers
         )
         plan.check_memory()
         if warm_start_from:
-            run.log(tags={"gpan.warm_start": warm_start_from.trained_on["run_id"]})
             warm_start(
                 model := plan.model(), data.vocabularies, warm_start_from.model, warm_start_from.vocabularies
             )
             plan = replace(plan, initial=model.state_dict())
+        digest = config_identity(config, metric)
+        run = resume_or_create_run(  # after every refusal, which would leave it RUNNING
+            store, name, "train", data.report.fingerprint, digest, config.flat(), parent_run
+        )
+        if warm_start_from:
+            run.log(tags={"gpan.warm_start": warm_start_from.trained_on["run_id"]})
         result = run_training(run, plan, data, source, storage.child(run.id), progress)
     if out:
         with out.folder() as folder:

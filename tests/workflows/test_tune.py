@@ -13,7 +13,8 @@ import gpan
 from gpan.core.progress import Progress
 from gpan.distributed import cluster
 from gpan.tracking.store import open_client
-from gpan.workflows.request import Request, SearchOptions
+from gpan.workflows.request import Request
+from gpan.workflows.tune.options import SearchOptions
 from gpan.workflows.tune.workflow import tune
 from tests.commands import until
 from tests.logs import stars
@@ -89,7 +90,9 @@ def test_an_interrupted_search_resumes_to_the_same_end(search):
     until(lambda: ray.available_resources().get("CPU") == ray.cluster_resources()["CPU"], 20)
     client = open_client()
     experiment = client.get_run(search.run_id).info.experiment_id
-    assert not client.search_runs([experiment], "status = 'RUNNING'")
+    (stopped,) = client.search_runs([experiment], "run_name = 'again'")
+    family = [stopped, *children(stopped.info.run_id, "trial")]
+    assert [run.info.status for run in family] == ["KILLED", "FINISHED", "FINISHED", "KILLED"]
     resumed = tune(request, SearchOptions(7, parallel=1), Progress())
     assert [run.data.params for run in children(resumed.run_id, "trial")] == [
         run.data.params for run in children(search.run_id, "trial")

@@ -14,13 +14,14 @@ from gpan.tracking.models import MODEL
 from gpan.tracking.registry import CHOICES, DECIDED_BY, INPUT, PASSED, REASON, REPLACES, Registry
 from gpan.tracking.store import Run
 from gpan.workflows.baselines import fit_baseline
-from gpan.workflows.request import Request, SearchOptions
+from gpan.workflows.request import Request
 from gpan.workflows.result import Result
 from gpan.workflows.retrain.carried_settings import CarriedSettings
 from gpan.workflows.retrain.champion import Champion
 from gpan.workflows.retrain.comparison import Comparison
 from gpan.workflows.retrain.policy import DecisionCode, RetrainPolicy, Verdict
 from gpan.workflows.train import train
+from gpan.workflows.tune.options import SearchOptions
 
 
 @dataclass(frozen=True)

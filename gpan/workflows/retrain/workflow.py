@@ -16,7 +16,7 @@ from gpan.tracking.registry import DECIDED_BY, INPUT, PASSED, REASON, REPLACES, 
 from gpan.tracking.store import Run, TrackingStore
 from gpan.workflows.data_source import DataSource
 from gpan.workflows.evaluate import without_test_part
-from gpan.workflows.request import Request, SearchOptions, validate_name
+from gpan.workflows.request import Request, validate_name
 from gpan.workflows.retrain.carried_settings import VALIDATION, CarriedSettings
 from gpan.workflows.retrain.challenger import ChallengerEvaluation
 from gpan.workflows.retrain.champion import Champion
@@ -25,6 +25,7 @@ from gpan.workflows.retrain.health import data_age, data_health, format_hours, l
 from gpan.workflows.retrain.policy import Decision, DecisionCode, RetrainPolicy, Verdict
 from gpan.workflows.runs import active_run, identity, new_run, run_lock
 from gpan.workflows.tune.default_space import space_entries
+from gpan.workflows.tune.options import SearchOptions
 
 
 def retrain(

@@ -139,8 +139,8 @@ def study(design: Study, request: Request, scope: StudyScope, progress: Progress
     with run_lock(name, None) as store:
         digest = identity(design.name, without_implied(shared), metric)
         parent = resume_or_create_run(store, name, "study", data.report.fingerprint, digest, shared, None)
-        runs = VariantRuns(parent, design, configs, selected, source, storage.child(parent.id), progress)
         with active_run(parent, shared, data.report, shared | {"model": design.model, "study": design.name}):
+            runs = VariantRuns(parent, design, configs, selected, source, storage.child(parent.id), progress)
             _run_variants(runs, request, scope, progress)
             if runs.finished:
                 rows, baseline_metrics, folder = publish(runs, source, data.report, out)

@@ -29,7 +29,7 @@ from gpan.tracking.store import Run
 from gpan.workflows.baselines import evaluate_baselines, flatten_baseline_metrics
 from gpan.workflows.data_source import DataSource
 from gpan.workflows.outputs import Output
-from gpan.workflows.request import Request, SearchOptions
+from gpan.workflows.request import Request
 from gpan.workflows.result import Result
 from gpan.workflows.runs import (
     active_run,
@@ -41,6 +41,7 @@ from gpan.workflows.runs import (
     with_original_defaults,
 )
 from gpan.workflows.train import allocate_resources, run_training
+from gpan.workflows.tune.options import SearchOptions
 from gpan.workflows.tune.plots import save_plots
 from gpan.workflows.tune.space import read_space
 from gpan.workflows.tune.trial_runs import TrialRuns

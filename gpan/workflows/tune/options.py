@@ -1,0 +1,35 @@
+"""The arguments that only a search has."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from gpan.core.errors import InputError
+from gpan.workflows.request import parse_duration
+
+DEFAULT_TRIALS, MAX_TRIALS = 12, 10_000
+
+
+@dataclass(frozen=True)
+class SearchOptions:
+    """The arguments that only `tune` has."""
+
+    trials: int | None = None
+    time_budget: str | float | None = None
+    space: str | Path | Mapping[str, Any] | None = None
+    parallel: int | None = None
+
+    def __post_init__(self) -> None:
+        for flag, value in (("--trials", self.trials), ("--parallel", self.parallel)):
+            if value is not None and not 1 <= value <= MAX_TRIALS:
+                raise InputError(f"{flag} must be from 1 to {MAX_TRIALS:,}, not {value}.")
+
+    @property
+    def count(self) -> int:
+        return self.trials or (DEFAULT_TRIALS if self.time_budget is None else MAX_TRIALS)
+
+    def seconds(self) -> float:
+        """The time budget in seconds; infinite if there is none."""
+        return math.inf if self.time_budget is None else parse_duration(self.time_budget, "--time-budget")
