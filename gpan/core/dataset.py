@@ -32,6 +32,12 @@ class Vocabulary:
         given = np.array(list(ids), dtype=object)
         return cls(given[np.argsort(pd.util.hash_array(given, hash_key="gpan.tie.order.1"), kind="stable")])
 
+    def followed_by(self, ids: Sequence[str] | NDArray[Any]) -> Self:
+        """These ids, and then those of the distinct `ids` that are not among them."""
+        if not len(ids):
+            return self
+        return type(self)(np.append(self.ids, np.asarray(ids, object)[self.encode(ids) == UNKNOWN]))
+
     def __len__(self) -> int:
         return len(self.ids)
 
@@ -194,6 +200,26 @@ class DataReport:
 
 
 @dataclass(frozen=True)
+class ItemFeatures:
+    """What an item table says of each item, in the vocabulary's order. It stays on the CPU.
+
+    The items that training had come first. The others are unseen: only the table lists them.
+    """
+
+    values: Tensor
+    """fp16 [items, width]: the table's columns side by side, each a unit vector, or 0 for an empty cell."""
+    widths: tuple[int, ...]
+    """Of the columns."""
+    cluster: Tensor
+    """[items]: groups of items with similar values, so that a search need not read them all."""
+    added: int = 0
+    """How many items, at the end, were added after training."""
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+
+@dataclass(frozen=True)
 class Dataset(Generic[S]):
     """One split of the data. `sizes` is all that a model needs of it to allocate its tensors."""
 
@@ -203,6 +229,8 @@ class Dataset(Generic[S]):
     vocabularies: Mapping[str, Vocabulary]
     sizes: Mapping[str, int]
     report: DataReport
+    features: ItemFeatures | None = None
+    """With an item table, the vocabulary of items goes on past `sizes["items"]`, with the unseen ones."""
 
     def without_test(self) -> Self:
         return replace(self, test=None)

@@ -1,14 +1,15 @@
 """The contract of a model: what the trainer, the tuner and the saved format ask of it."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, ClassVar, Generic, Protocol, final, runtime_checkable
+from typing import Any, ClassVar, Generic, Protocol, Self, final, runtime_checkable
 
 import torch
 from torch import Tensor, nn
 
 from gpan.core.config import RunConfig, Value
-from gpan.core.dataset import Queries, S
+from gpan.core.dataset import ItemFeatures, Queries, S
 from gpan.core.distributed_context import SINGLE_PROCESS, DistributedContext
 from gpan.core.intervals import PerExampleMetric
 from gpan.core.scores import Scores
@@ -23,7 +24,7 @@ task's fallback.
 
 
 class Model(nn.Module, ABC, Generic[S]):
-    """A recommender whose whole state is its `state_dict`. One without parameters only counts."""
+    """A recommender whose state is its `state_dict` and its `features`. Without parameters it only counts."""
 
     task: ClassVar[Task[Any, Any]]
     defaults: ClassVar[RunConfig]
@@ -41,6 +42,8 @@ class Model(nn.Module, ABC, Generic[S]):
     """How many of a query's last known ids its scores depend on, if not all."""
     repeats_unknown: bool = False
     """Whether it can recommend an item that it knows only from the query."""
+    features: ItemFeatures | None = None
+    """Those of the item table, if there is one. They never change in training, so no checkpoint has them."""
 
     def __init__(self, config: RunConfig, sizes: Mapping[str, int]) -> None:
         """`sizes` has the number of `items`, and whatever else the task counts."""
@@ -77,6 +80,23 @@ class Model(nn.Module, ABC, Generic[S]):
 
     def initialize_items(self, train: S, new: Tensor) -> None:
         """In an update, give the items that `new` flags a better start than random weights."""
+
+    @final
+    def use_features(self, features: ItemFeatures | None) -> None:
+        """Give these features to the model, and to any model inside it."""
+        for module in self.modules():
+            if isinstance(module, Model) and features is not None:
+                module.features = features
+
+    @final
+    def with_features(self, features: ItemFeatures) -> Self:
+        """A model that shares this one's weights and buffers, and has other features."""
+        view = copy.copy(self)
+        view.features, view._modules = features, dict(self._modules)
+        for name, child in self.named_children():
+            if isinstance(child, Model):
+                setattr(view, name, child.with_features(features))
+        return view
 
     @final
     def calibration(self) -> dict[str, Tensor]:

@@ -32,6 +32,8 @@ class Interactions(Split):
     """Outside training: the user's number in the source, whatever the vocabulary."""
     earlier: Histories | None = None
     """Outside training: for each event, its user's history. None stands for the one that a model stored."""
+    weight: Tensor | None = None
+    """How much each event counts (`data.event_weights`), if not 1."""
 
     numbered = ("user", "item", "earlier")
 
@@ -43,8 +45,8 @@ class Interactions(Split):
 
     def __getitem__(self, index: Tensor) -> Self:
         """Some events of a training split."""
-        columns = {name: getattr(self, name)[index] for name in ("user", "item", "liked", "position")}
-        return replace(self, **columns)
+        columns = {name: getattr(self, name) for name in ("user", "item", "liked", "position", "weight")}
+        return replace(self, **{name: own[index] for name, own in columns.items() if own is not None})
 
     def histories(self, users: int) -> Histories:
         """A training split as the history of each of its `users`."""
@@ -55,7 +57,7 @@ class Interactions(Split):
 
     def likes(self, items: int, span: float = 0.0) -> Tensor:
         """[items]: the liked events of each. With a `span` and an order of time, recent ones weigh more."""
-        weight = self.liked.double()
+        weight = self.liked.double() if self.weight is None else self.liked * self.weight.double()
         if span and self.by_time and len(self):
             weight = weight * ((self.position - self.position.max()) / (span * len(self))).exp()
         return weight.new_zeros(items).index_add_(0, self.item, weight).float()
