@@ -24,7 +24,7 @@ task's fallback.
 
 
 class Model(nn.Module, ABC, Generic[S]):
-    """A recommender whose state is its `state_dict` and its `features`. Without parameters it only counts."""
+    """A recommender whose state is its `state_dict` and `item_features`. With no parameters it only counts."""
 
     task: ClassVar[Task[Any, Any]]
     defaults: ClassVar[RunConfig]
@@ -42,7 +42,7 @@ class Model(nn.Module, ABC, Generic[S]):
     """How many of a query's last known ids its scores depend on, if not all."""
     repeats_unknown: bool = False
     """Whether it can recommend an item that it knows only from the query."""
-    features: ItemFeatures | None = None
+    item_features: ItemFeatures | None = None
     """Those of the item table, if there is one. They never change in training, so no checkpoint has them."""
 
     def __init__(self, config: RunConfig, sizes: Mapping[str, int]) -> None:
@@ -86,13 +86,13 @@ class Model(nn.Module, ABC, Generic[S]):
         """Give these features to the model, and to any model inside it."""
         for module in self.modules():
             if isinstance(module, Model) and features is not None:
-                module.features = features
+                module.item_features = features
 
     @final
     def with_features(self, features: ItemFeatures) -> Self:
         """A model that shares this one's weights and buffers, and has other features."""
         view = copy.copy(self)
-        view.features, view._modules = features, dict(self._modules)
+        view.item_features, view._modules = features, dict(self._modules)
         for name, child in self.named_children():
             if isinstance(child, Model):
                 setattr(view, name, child.with_features(features))
