@@ -27,6 +27,8 @@ def top_k(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
     """
     queries, count = scores.shape
     blocks = count // BLOCK
+    if queries == 1 and scores.is_cpu and blocks > k and (found := _top_k_of_one(scores, k)):
+        return found
     if blocks <= 2 * k:
         items = _best_items(scores, np.arange(count), k)
     else:
@@ -45,6 +47,23 @@ def best_of(scores: Tensor, items: Tensor, k: int) -> tuple[Tensor, Tensor]:
     keys = _keys(scores, items.cpu().numpy())
     chosen = torch.from_numpy(np.argsort(keys, axis=1)[:, :k]).to(scores.device)
     return scores.gather(1, chosen), items.gather(1, chosen)
+
+
+def _top_k_of_one(scores: Tensor, k: int) -> tuple[Tensor, Tensor] | None:
+    """`top_k` of a single row in a third of the calls, which are most of its time.
+
+    None if there is a NaN, or if too many items tie.
+    """
+    row = scores.detach().numpy()[0]
+    maxima = row[: len(row) // BLOCK * BLOCK].reshape(BLOCK, -1).max(0)
+    maxima.partition(-k)
+    (items,) = (~(row < maxima[-k])).nonzero()
+    if len(items) > k * BLOCK:
+        return None
+    items = items[(-row[items]).argsort(kind="stable")]
+    if np.isnan(row[items[-1]]):
+        return None
+    return torch.from_numpy(row[items[None, :k]]), torch.from_numpy(items[None, :k])
 
 
 def _best_items(scores: Tensor, items: NDArray[np.int64], k: int) -> NDArray[np.int64]:

@@ -17,12 +17,16 @@ def test_top_k_equals_a_stable_sort(items, k, levels, seed):
     best, chosen = top_k(scores, k)
     assert torch.equal(chosen, order[:, :k])
     assert torch.equal(best, values[:, :k])
+    best, chosen = top_k(scores[:1], k)  # a single row has a path of its own
+    assert torch.equal(chosen, order[:1, :k])
+    assert torch.equal(best, values[:1, :k])
 
 
 @pytest.mark.parametrize(("items", "place"), [(10, 3), (5000, 100), (5000, 4999)])
-def test_a_nan_anywhere_is_an_error(items, place):
-    scores = torch.rand(2, items)
-    scores[1, place] = -torch.nan
+@pytest.mark.parametrize("rows", [1, 2])
+def test_a_nan_anywhere_is_an_error(items, place, rows):
+    scores = torch.rand(rows, items)
+    scores[-1, place] = -torch.nan
     with pytest.raises(TrainingError):
         top_k(scores, 5)
 
