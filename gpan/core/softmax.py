@@ -28,6 +28,8 @@ class SoftmaxLayout(Tensors):
     """[n, own]: the shared candidate that is the same item as each own one, and so is left out; or -1."""
     log_weights: Tensor | None = None
     """[shared]: added to the logits of sampled candidates."""
+    weights: Tensor | None = None
+    """[n]: how much each example counts, if not 1. All are positive."""
 
 
 def softmax_loss(queries: Tensor, shared: Tensor, own_logits: Tensor, layout: SoftmaxLayout) -> Tensor:
@@ -66,13 +68,16 @@ class _Loss(torch.autograd.Function):
             chunk.scatter_(1, duplicates[batch], -torch.inf)
             chunk[:, count:] = own_logits[batch]
             torch.softmax(chunk, 1, out=chunk)
+            if layout.weights is not None:
+                chunk *= layout.weights[batch, None]
             d_own[batch], products = chunk[:, count:], products.to(dtype)
             torch.mm(products, shared, out=d_queries[batch])
             d_shared.addmm_(products.T, queries[batch], beta=1 if start else 0)
-        target_probs = d_own.gather(1, layout.targets[:, None])
-        d_own.scatter_(1, layout.targets[:, None], target_probs - 1)
+        weights = 1.0 if layout.weights is None else layout.weights[:, None]
+        weighted_probs = d_own.gather(1, layout.targets[:, None])
+        d_own.scatter_(1, layout.targets[:, None], weighted_probs - weights)
         ctx.gradients = d_queries, d_shared, d_own.to(own_logits.dtype)
-        return -target_probs.clamp(min=torch.finfo(exact).tiny).log().sum()
+        return -(weights * (weighted_probs / weights).clamp(min=torch.finfo(exact).tiny).log()).sum()
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
