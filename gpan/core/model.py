@@ -24,7 +24,7 @@ task's fallback.
 
 
 class Model(nn.Module, ABC, Generic[S]):
-    """A recommender whose state is its `state_dict` and `item_features`. With no parameters it only counts."""
+    """A recommender whose state is its `state_dict` and `item_features`. It needs no parameters."""
 
     task: ClassVar[Task[Any, Any]]
     defaults: ClassVar[RunConfig]
