@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.parallel import DistributedDataParallel
 
 from gpan.core.checkpoint import Checkpoint, Epoch, History
 from gpan.core.config import RunConfig, TrainConfig
@@ -18,6 +17,7 @@ from gpan.core.errors import InputError, TrainingError
 from gpan.core.metrics import Metrics
 from gpan.core.model import Model
 from gpan.core.optimizer import EPS, UPDATE_EPS, Optimizer, learning_rate
+from gpan.core.pretraining import Pretrains
 from gpan.core.task import BatchIndices
 
 OnStep = Callable[[int, int], None]
@@ -70,24 +70,31 @@ def fit(
     resume: Checkpoint | None = None,
     on_step: OnStep | None = None,
     only: Tensor | None = None,
+    has_statistics: bool = False,
 ) -> Generator[Checkpoint]:
     """Train, yielding a checkpoint after each epoch; at the end `model` holds the best epoch's weights.
 
     A checkpoint shares memory with the run: save or copy it before asking for the next.
     The best epoch is the best on validation by `metric`, or the last where there is no validation.
     With `only`, the gradient sees just those training examples. None are held out, so nothing is calibrated.
+    A model that `has_statistics` of this training split already does not fit them again.
     """
     config, metric = model.config.train, metric or model.task.metric
     started = time.perf_counter()
     model.to(context.device)
     train, val = data.train.to(context.device), data.val.to(context.device) if data.val else None
-    model.fit_statistics(train)
+    model.use_features(data.features)
+    if not has_statistics:
+        model.fit_statistics(train)
     if not list(model.parameters()):
         seconds = time.perf_counter() - started
         epoch = Epoch(1, _validate(model, val, context, metric), len(train), seconds)
         yield Checkpoint(History((epoch,), epoch, finished=True), _weights(model), {}, {})
         return
 
+    pretraining_seconds = 0.0
+    if isinstance(model, Pretrains) and not resume:  # a checkpoint holds the result
+        pretraining_seconds = model.pretrain(data.train, context, on_step, is_update=only is not None)
     optimizer = Optimizer(
         model, config, 0.0 if model.l2_in_loss else config.l2, EPS if only is None else UPDATE_EPS
     )
@@ -98,12 +105,11 @@ def fit(
         model.load_state_dict(resume.weights)
         optimizer.restore(resume.optimizer)
         history, best_weights = resume.history, _copy(resume.best_weights)
-    wrapped = context.size > 1 and any(p.requires_grad for p in model.parameters())
-    loss_fn = DistributedDataParallel(model, forward_sync_buffers=False) if wrapped else model
+    loss_fn = context.data_parallel(model)
 
     while not (history and history.finished):
         past = history.epochs if history else ()
-        number, started = len(past) + 1, time.perf_counter()
+        number, started = len(past) + 1, time.perf_counter() - (0 if past else pretraining_seconds)
         loss = _train_epoch(model, loss_fn, optimizer, collate, train_indices, number, context, on_step)
         seconds = time.perf_counter() - started
         if only is None and (val or number >= config.epochs):

@@ -43,7 +43,8 @@ class TrainingPlan:
     def check_memory(self) -> None:
         """Refuse a model that cannot be trained in this process's memory."""
         self.model_class.check_sizes(self.data.sizes)
-        dim, ids = getattr(self.config.model, "dim", 0), sum(map(len, self.data.vocabularies.values()))
+        dim = getattr(self.config.model, "dim", 0)
+        ids = sum(self.data.sizes[name] for name in self.data.vocabularies)
         if (needed := EMBEDDING_COPIES * 4 * dim * ids) > (limit := memory_limit()):
             raise InputError(
                 f"Training {ids:,} embeddings with model.dim={dim} takes about {needed / 2**30:,.1f} GiB, "
@@ -52,6 +53,7 @@ class TrainingPlan:
 
     def model(self) -> Model[Any]:
         model = build_model(self.model_class, self.config, self.data.sizes)
+        model.use_features(self.data.features)
         if self.initial:
             model.load_state_dict(self.initial)
         return model
