@@ -65,6 +65,8 @@ class GraphBatch(Tensors):
     liked: Tensor
     """[targets]"""
     negatives: Negatives
+    weights: Tensor | None = None
+    """[targets]: how much each counts, if not 1."""
 
 
 class GraphCollator:
@@ -89,7 +91,8 @@ class GraphCollator:
         graph = Bipartite.of(edges.user, edges.item, edges.liked, self.sizes["users"], items)
         users, row = own.user.unique_consecutive(return_inverse=True)
         negatives = self._negatives(users.numpy(), int(indices.rng.integers(2**62)))
-        return GraphBatch(graph, users, Edges.of(row, own.item, len(users), items), own.liked, negatives)
+        targets = Edges.of(row, own.item, len(users), items)
+        return GraphBatch(graph, users, targets, own.liked, negatives, own.weight)
 
     def _negatives(self, users: NDArray[np.int64], key: int) -> Negatives:
         """A group's draws depend on its number and `key` alone, so every worker gets the same."""
