@@ -1,12 +1,13 @@
 """Rating models whose lists come from a top-N model of the same ratings."""
 
+import time
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import torch
 
 from gpan.core.config import RunConfig
-from gpan.core.dataset import DataReport, Dataset
+from gpan.core.dataset import CPU, DataReport, Dataset
 from gpan.core.distributed_context import DistributedContext
 from gpan.core.histories import Histories
 from gpan.core.model import Scorer
@@ -15,6 +16,7 @@ from gpan.ratings.model import RatingModel
 from gpan.ratings.rows import Ratings
 from gpan.topn.data import Interactions
 from gpan.topn.model import ListModel
+from gpan.topn.neural import NeuralListModel
 
 
 class RankedRatingModel(RatingModel):
@@ -23,6 +25,8 @@ class RankedRatingModel(RatingModel):
     The items with the highest predicted ratings make poor lists: they say how much a user would like an item,
     and not whether they would choose it. The ranker is trained first and apart, so it cannot change a rating.
     """
+
+    calibrated = (*RatingModel.calibrated, *(f"ranker.{name}" for name in NeuralListModel.calibrated))  # type: ignore[assignment]
 
     def __init__(self, config: RunConfig, sizes: Mapping[str, int]) -> None:
         super().__init__(config, sizes)
@@ -33,6 +37,7 @@ class RankedRatingModel(RatingModel):
                 "items": sizes["items"],
                 "events": sizes["ratings"],
                 "repeats": 0,
+                "feature_columns": sizes.get("feature_columns", 0),
             }
             ranker = build_model(*ranking, own_sizes).requires_grad_(False)
             assert isinstance(ranker, ListModel)
@@ -49,16 +54,28 @@ class RankedRatingModel(RatingModel):
     def fit_statistics(self, train: Ratings) -> None:
         super().fit_statistics(train)
         if self.ranker:
-            report = DataReport("topn", "", "", len(train), {}, self.sizes["items"], {})
-            data = Dataset(
-                _as_interactions(train.to(torch.device("cpu"))), None, None, {}, self.ranker.sizes, report
-            )
-            with torch.enable_grad():
-                for _ in fit(
-                    self.ranker.requires_grad_(True), data, DistributedContext.current(train.user.device)
-                ):
-                    pass
-            self.ranker.requires_grad_(False)  # out of the rating model's optimiser, and out of DDP
+            self.ranker.fit_statistics(_as_interactions(train.to(CPU)).to(train.user.device))
+
+    def pretrain(
+        self,
+        train: Ratings,
+        context: DistributedContext,
+        on_step: Callable[[int, int], None] | None,
+        *,
+        is_update: bool,
+    ) -> float:
+        """Train the ranker. An update fine-tunes it on all the ratings, and keeps its calibration."""
+        if not self.ranker:
+            return 0.0
+        started, events = time.perf_counter(), _as_interactions(train)
+        report = DataReport("topn", "", "", len(train), {}, self.sizes["items"], {})
+        data = Dataset(events, None, None, {}, self.ranker.sizes, report)
+        only = self.ranker.update_indices(events, torch.arange(len(events))) if is_update else None
+        self.ranker.requires_grad_(True)
+        for _ in fit(self.ranker, data, context, on_step=on_step, only=only, has_statistics=True):
+            pass
+        self.ranker.requires_grad_(False)  # out of the rating model's optimiser, and out of DDP
+        return time.perf_counter() - started
 
     def scorer(self) -> Scorer:
         return self.ranker.scorer() if self.ranker else super().scorer()

@@ -1,5 +1,7 @@
 """What the lists promise."""
 
+import copy
+
 import pandas as pd
 import pytest
 import torch
@@ -93,6 +95,19 @@ def test_the_ranker_changes_the_lists_and_no_rating(rating_gat):
     assert "rating" not in plain.recommend(["u3"])
     with pytest.raises(InputError, match="no list of items"):
         plain.recommend([["i51", "i52"]])
+
+
+def test_the_ranker_shows_its_steps_and_is_not_trained_again_on_resume():
+    config = RATING_GAT.override({"train.epochs": 2})
+    data, planned = load(reviews(), config).split(config), []
+    run = fit(whole := new_model(config, data), data, on_step=lambda done, total: planned.append(total))
+    first = copy.deepcopy(next(run))
+    assert list(dict.fromkeys(planned)) == [whole.ranker.config.train.min_steps, planned[-1]]
+    list(run)
+    resumed = new_model(config, data)
+    resumed.ranker.register_forward_hook(lambda *_: pytest.fail("the ranker took a step"))
+    list(fit(resumed, data, resume=first))
+    torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), rtol=0, atol=0)
 
 
 def test_the_papers_preset_has_no_ranker():
