@@ -10,6 +10,8 @@ from gpan.ratings.sparse import Edges
 
 STRIDE = 2_654_435_761
 """A large prime, so that neighbouring nodes sample from unrelated places."""
+ABSENT = 2**31 - 1
+"""The position of a node that is not in a neighbourhood. It is above any other."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,7 @@ class Graph:
         self._reverse[by_item] = torch.arange(len(user), 2 * len(user), device=user.device)
         # Scratch space, of which a step touches only what it uses.
         self._visible = torch.ones_like(target, dtype=torch.bool)
-        self._place = torch.full_like(self.degree, -1)
+        self._place = torch.full_like(self.degree, ABSENT, dtype=torch.int32)
 
     def timing(self, day: Tensor) -> Tensor:
         """[ratings] -> [nodes, 3]: when a node's ratings were given, over how long, and on how many days.
@@ -93,33 +95,34 @@ class Graph:
         hidden_edges = torch.cat([hidden, self._reverse[hidden]])
         found: list[Hop] = []
         self._visible[hidden_edges] = False
+        self._number(nodes)
         for limit in fan_outs:
-            target, edge = self._sample(nodes, limit, key)
-            targets, (nodes, source) = (
-                len(nodes),
-                self._joined(nodes, self.edges.source.index_select(0, edge)),
-            )
-            edges = Edges.of(target, source, targets, len(nodes))
+            targets, (target, edge) = len(nodes), self._sample(nodes, limit, key)
+            source = self.edges.source.index_select(0, edge)
+            nodes = torch.cat([nodes, self._number_new(source, targets)])
+            edges = Edges.of(target, self._place.index_select(0, source).long(), targets, len(nodes))
             found.insert(0, Hop(edges, self.rating.index_select(0, edge), self.level.index_select(0, edge)))
+        place = self._place.index_select(0, self.edges.target[hidden_edges])
+        self._place.index_fill_(0, nodes, ABSENT)
         self._visible[hidden_edges] = True
 
-        place = self.places(self.edges.target[hidden_edges], nodes)
-        hidden_edges, place = hidden_edges[place >= 0], place[place >= 0]
+        hidden_edges, place = hidden_edges[place != ABSENT], place[place != ABSENT].long()
         counts, totals = self.counts.index_select(0, nodes), self.totals.index_select(0, nodes)
         counts.index_put_((place, self.level[hidden_edges].long()), counts.new_full((), -1), accumulate=True)
         totals.index_add_(0, place, self.rating[hidden_edges].double(), alpha=-1)
         return Neighbourhood(nodes, found, counts, totals.float())
 
     def places(self, wanted: Tensor, nodes: Tensor) -> Tensor:
-        """The position of each of `wanted` among the distinct `nodes`, or -1."""
-        self._place.index_copy_(0, nodes, torch.arange(len(nodes), device=nodes.device))
+        """The position of each of `wanted` among the distinct `nodes`, which hold them all."""
+        self._number(nodes)
         found = self._place.index_select(0, wanted)
-        self._place.index_fill_(0, nodes, -1)
-        return found
+        self._place.index_fill_(0, nodes, ABSENT)
+        return found.long()
 
     def _sample(self, nodes: Tensor, limit: int, key: int) -> tuple[Tensor, Tensor]:
         """For each visible edge drawn, its target's position in `nodes` and its number."""
-        degree = self.degree.index_select(0, nodes)
+        start = self.edges.start.index_select(0, nodes)
+        degree = self.edges.start[1:].index_select(0, nodes) - start  # from the cache line just read
         drawn = degree.clamp(max=limit) if limit else degree
         target = torch.repeat_interleave(drawn)
         place = torch.arange(len(target), device=nodes.device) - (drawn.cumsum(0) - drawn).index_select(
@@ -129,16 +132,20 @@ class Graph:
             shift = (nodes * STRIDE + key) % degree.clamp(min=1)
             degree, drawn, shift = (column.index_select(0, target) for column in (degree, drawn, shift))
             place = (place * degree // drawn + shift) % degree
-        edge = place + self.edges.start.index_select(0, nodes).index_select(0, target)
+        edge = place + start.index_select(0, target)
         visible = self._visible.index_select(0, edge).nonzero()[:, 0]
         return target.index_select(0, visible), edge.index_select(0, visible)
 
-    def _joined(self, nodes: Tensor, more: Tensor) -> tuple[Tensor, Tensor]:
-        """`nodes`, then those of `more` that are new; and the position of each of `more` in that. No sort."""
-        both = torch.cat([nodes, more])
-        order = torch.arange(len(both), device=both.device)
-        first = self._place.scatter_reduce_(0, both, order, "amin", include_self=False).index_select(0, both)
-        new = first == order
-        joined = both[new]
-        self._place.index_fill_(0, joined, -1)
-        return joined, (new.cumsum(0) - 1).index_select(0, first[len(nodes) :])
+    def _number(self, nodes: Tensor, first: int = 0) -> None:
+        """Give the distinct `nodes` the positions from `first` on."""
+        self._place.index_copy_(0, nodes, self._positions(first, len(nodes)))
+
+    def _number_new(self, nodes: Tensor, first: int) -> Tensor:
+        """Number those of `nodes` that have no position yet, and return them, each once. No sort."""
+        order = self._positions(first, len(nodes))
+        is_new = self._place.scatter_reduce_(0, nodes, order, "amin").index_select(0, nodes) == order
+        self._number(new := nodes.index_select(0, is_new.nonzero()[:, 0]), first)
+        return new
+
+    def _positions(self, first: int, count: int) -> Tensor:
+        return torch.arange(first, first + count, dtype=torch.int32, device=self._place.device)

@@ -22,7 +22,7 @@ class Edges(Tensors):
     source: Tensor
     sources: int
     transpose: "Edges | None" = None
-    """The same edges grouped by source, once a backward pass has needed them."""
+    """The same edges grouped by source, if given, or once a backward pass on a GPU has needed them."""
     transpose_order: Tensor | None = None
     """[edges]: for each edge of `transpose`, its place here."""
 
@@ -41,6 +41,12 @@ class Edges(Tensors):
 
     def transposed_product(self, weights: Tensor, rows: Tensor) -> Tensor:
         """[edges], [targets, dim] -> [sources, dim], without a gradient"""
+        if self.transpose is None and rows.is_cpu:  # SciPy scatters in half the time of sorting first
+            from scipy.sparse import csc_array  # loading a model does not need SciPy
+
+            columns = weights.detach().numpy(), self.source.numpy(), self.start.numpy()
+            matrix = csc_array(columns, shape=(self.sources, self.targets))
+            return torch.from_numpy(matrix @ rows.detach().numpy())
         if self.transpose is None:
             order = self.source.int().argsort(stable=True)
             ends = self.source.index_select(0, order), self.target.index_select(0, order)
