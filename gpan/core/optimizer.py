@@ -12,8 +12,7 @@ from gpan.core.distributed_context import DistributedContext
 from gpan.core.embedding import SparseEmbedding
 
 BETAS, EPS = (0.9, 0.999), 1e-8
-UPDATE_EPS = 1e-4
-"""Adam's epsilon in fine-tuning. Without moments yet, it would take full steps on tiny gradients."""
+UPDATE_EPS, UPDATE_EPS_BATCH = 1e-4, 4096
 MOMENTS = ("exp_avg", "exp_avg_sq", "step")
 RMS_DECAY = 0.99
 WARM_UP = 0.03
@@ -142,6 +141,14 @@ class Optimizer:
 def _moments(parameter: Tensor, steps: tuple[int, ...]) -> dict[str, Tensor]:
     zeros = torch.zeros_like(parameter), torch.zeros_like(parameter), parameter.new_zeros(steps)
     return dict(zip(MOMENTS, zeros, strict=True))
+
+
+def update_eps(batch: float) -> float:
+    """Adam's epsilon in fine-tuning. Without moments yet, it would take full steps on tiny gradients.
+
+    A row's gradient is a mean over the `batch`, so for a huge one, as a graph's, the epsilon shrinks with it.
+    """
+    return max(EPS, UPDATE_EPS * min(1, UPDATE_EPS_BATCH / batch))
 
 
 def learning_rate(config: TrainConfig, step: int, steps_per_epoch: int) -> float:

@@ -4,7 +4,7 @@ import torch
 from gpan.core.config import TrainConfig
 from gpan.core.distributed_context import SINGLE_PROCESS, DistributedContext
 from gpan.core.embedding import SparseEmbedding
-from gpan.core.optimizer import RMS_DECAY, RowAdam, RowRMSprop, learning_rate
+from gpan.core.optimizer import RMS_DECAY, Optimizer, RowAdam, RowRMSprop, learning_rate, update_eps
 
 
 @pytest.mark.parametrize("decoupled", [True, False])
@@ -52,3 +52,14 @@ def test_row_rmsprop_equals_a_loop_over_the_rows_taken():
                 - 0.05 * own / (weights @ torch.stack(past[row]) / weights.sum()).sqrt()
             )
     torch.testing.assert_close(table.weight, slow)
+
+
+def test_fine_tuning_moves_a_row_as_far_in_a_huge_batch_as_in_a_large_one():
+    moved = []
+    for batch in (10**4, 10**7):
+        holder = torch.nn.ParameterList([torch.zeros(1)])
+        optimizer = Optimizer(holder, TrainConfig(), 0.0, update_eps(batch))
+        (holder[0].sum() / batch).backward()
+        optimizer.step(1.0, DistributedContext())
+        moved.append(-holder[0].item())
+    assert 0.5 < moved[0] == pytest.approx(moved[1]) and moved[0] < 0.9
