@@ -32,7 +32,7 @@ class Negatives(Tensors):
 def log_partition(users: Tensor, items: Tensor, bias: Tensor, negatives: Negatives) -> Tensor:
     """[n, dim], [items, dim], [items] -> [n]: the log of the sum of exp(user . item + bias) over the draws.
 
-    Cosine logits are bounded, so none can overflow.
+    The logits are cosines times at most 50, so none can overflow.
     """
     device = "cuda" if users.is_cuda else "cpu"
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else items.dtype
