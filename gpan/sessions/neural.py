@@ -13,6 +13,7 @@ from gpan.core.config import RunConfig, Value
 from gpan.core.dataset import CPU, Queries
 from gpan.core.dropout import Dropout
 from gpan.core.embedding import ItemEncoder, unit_length
+from gpan.core.item_matrix import ItemMatrix
 from gpan.core.model import Scorer
 from gpan.core.ranking import CHUNK_SCORES, chunk_rows
 from gpan.core.scores import Entries, Scores, Shortlist
@@ -143,14 +144,13 @@ class NeuralSessionModel(SessionModel):
         """A scorer of the network alone, before the blend."""
         catalogue = self.items.all().detach()
         shortlist = Shortlist.of(self.popularity, self._shortlist_size())
-        columns = (
-            catalogue.index_select(0, shortlist.items) if len(shortlist.rest) else catalogue
-        ).T.contiguous()
-        rows = chunk_rows(columns.shape[1], CHUNK_SCORES if columns.is_cpu else GPU_LOGITS)
+        listed = ItemMatrix(catalogue.index_select(0, shortlist.items) if len(shortlist.rest) else catalogue)
+        columns = len(shortlist.items)
+        rows = chunk_rows(columns, CHUNK_SCORES if catalogue.is_cpu else GPU_LOGITS)
 
         @torch.no_grad()
         def score(queries: Queries) -> Iterator[NetworkScores]:
-            buffer = columns.new_empty(min(rows, ENCODE_BATCH_SIZE, len(queries)), columns.shape[1])
+            buffer = catalogue.new_empty(min(rows, ENCODE_BATCH_SIZE, len(queries)), columns)
             known = queries.to(CPU).known(len(catalogue)).last(self.hparams.window)
             for first in range(0, len(queries), ENCODE_BATCH_SIZE):
                 vectors, bonus = self._encode_prefixes(known[first : first + ENCODE_BATCH_SIZE], catalogue)
@@ -158,7 +158,7 @@ class NeuralSessionModel(SessionModel):
                 edges = bonus.row.cpu().numpy().searchsorted(starts).tolist() if bonus else []
                 for number, start in enumerate(starts[:-1].tolist()):
                     own = vectors[start : start + rows]
-                    scores = Scores(torch.mm(own, columns, out=buffer[: len(own)]), shortlist)
+                    scores = Scores(listed.multiply(own, buffer[: len(own)]), shortlist)
                     if bonus:
                         added = bonus[edges[number] : edges[number + 1]]
                         scores = scores.with_entries(
