@@ -7,6 +7,7 @@ in a notebook or on a terminal, unless it is set to True or False.
 from __future__ import annotations
 
 import inspect
+import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import fields
 from functools import partial, wraps
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from gpan.core.dataset import DataReport
     from gpan.core.ids import Columns
     from gpan.core.model import Model
+    from gpan.items.where import Where
     from gpan.locations import Location
     from gpan.recommender import Recommender
     from gpan.workflows.request import Request
@@ -53,11 +55,15 @@ def _command(function: Callable[P, T]) -> Callable[P, T]:
 
 
 @_command
-def load(ref: Location) -> Recommender:
-    """Open a saved folder or its URL, the model of an MLflow run id, or `models:/NAME@champion`."""
+def load(ref: Location, *, items: Data | None = None) -> Recommender:
+    """Open a saved folder or its URL, the model of an MLflow run id, or `models:/NAME@champion`.
+
+    `items` is a table of new or changed items, as `with_items` takes it.
+    """
     from gpan.serving.loading import load_recommender
 
-    return load_recommender(ref)
+    model = load_recommender(ref)
+    return model if items is None else model.with_items(items)
 
 
 @_command
@@ -66,6 +72,7 @@ def data(
     *,
     task: str | None = None,
     test: Data | None = None,
+    items: Data | None = None,
     columns: Columns = None,
     overrides: Mapping[str, object] | None = None,
 ) -> DataReport:
@@ -86,6 +93,7 @@ def train(
     *,
     task: str | None = None,
     test: Data | None = None,
+    items: Data | None = None,
     columns: Columns = None,
     overrides: Mapping[str, object] | None = None,
     config: Location | None = None,
@@ -103,7 +111,8 @@ def train(
     """Train one model, test it, bring it up to the end of the log, and save it.
 
     `model` is a name such as "gpan" or "gat", a class of your own, or its "package.module:Class".
-    `task="topn"` asks for lists for users. `gpan.load(result.model)` opens what was saved.
+    `task="topn"` asks for lists for users, and `items` is a table of items to learn from and to filter by.
+    `gpan.load(result.model)` opens what was saved.
     """
     from gpan.workflows.console import progress_display
     from gpan.workflows.train import train as run
@@ -120,6 +129,7 @@ def tune(
     *,
     task: str | None = None,
     test: Data | None = None,
+    items: Data | None = None,
     columns: Columns = None,
     trials: int | None = None,
     time_budget: str | float | None = None,
@@ -167,6 +177,7 @@ def study(
     *,
     task: str | None = None,
     test: Data | None = None,
+    items: Data | None = None,
     columns: Columns = None,
     models: Sequence[ModelSpec] = (),
     seeds: int = 1,
@@ -210,6 +221,7 @@ def evaluate(
     data: Data = "demo",
     *,
     test: Data | None = None,
+    items: Data | None = None,
     columns: Columns = None,
     progress: bool | None = None,
 ) -> Result:
@@ -219,7 +231,7 @@ def evaluate(
     from gpan.workflows.evaluate import evaluate as run
 
     with progress_display(progress) as display:
-        return run(ref, data, test, columns_text(columns), display)
+        return run(ref, data, test, columns_text(columns), items, display)
 
 
 @_command
@@ -231,12 +243,38 @@ def recommend(
     exclude_seen: bool | None = None,
     allow: Iterable[Any] | None = None,
     exclude: Iterable[Any] | None = None,
+    where: Where | None = None,
+    explain: bool = False,
+    items: Data | None = None,
     columns: Columns = None,
 ) -> pd.DataFrame:
     """Open a saved model and call its `recommend`. For repeated calls, keep the model from `load`."""
-    return load(ref).recommend(
-        queries, k, exclude_seen=exclude_seen, allow=allow, exclude=exclude, columns=columns
-    )
+    filters: dict[str, Any] = {"allow": allow, "exclude": exclude, "where": where}
+    model = load(ref, items=items)
+    return model.recommend(queries, k, exclude_seen=exclude_seen, explain=explain, columns=columns, **filters)
+
+
+@_command
+def similar(
+    ref: Location,
+    item: Any,
+    k: int = 20,
+    *,
+    allow: Iterable[Any] | None = None,
+    exclude: Iterable[Any] | None = None,
+    where: Where | None = None,
+    items: Data | None = None,
+) -> pd.DataFrame:
+    """Open a saved model and call its `similar`, for one item or for each of a list."""
+    return load(ref, items=items).similar(item, k, allow=allow, exclude=exclude, where=where)
+
+
+@_command
+def export(ref: Location, output: Location, *, items: Data | None = None) -> int:
+    """Write a saved model's item vectors to a Parquet file. Returns the number of rows."""
+    from gpan.serving.export import export_vectors
+
+    return export_vectors(load(ref, items=items), output)
 
 
 @_command
@@ -249,6 +287,9 @@ def recommend_file(
     exclude_seen: bool | None = None,
     allow: Iterable[Any] | None = None,
     exclude: Iterable[Any] | None = None,
+    where: Where | None = None,
+    explain: bool = False,
+    items: Data | None = None,
     columns: Columns = None,
     workers: int | None = None,
     progress: bool | None = None,
@@ -262,13 +303,15 @@ def recommend_file(
 
     with progress_display(progress) as display:
         return bulk.recommend_file(
-            load(ref),
+            load(ref, items=items),
             str(input),
             output,
             k=k,
             exclude_seen=exclude_seen,
             allow=allow,
             exclude=exclude,
+            where=where,
+            explain=explain,
             columns=columns,
             workers=workers,
             on_progress=partial(display.advance, "Recommending"),
@@ -285,17 +328,23 @@ def serve(
     workers: int = 1,
     allow: Iterable[Any] | Path | None = None,
     exclude: Iterable[Any] | Path | None = None,
+    items: Location | None = None,
 ) -> None:
     """Answer over HTTP until SIGTERM or Ctrl-C. `models:/NAME@champion` follows every move of the alias.
 
     `allow` and `exclude` are the stock list: ids, or a file as a Path or "@FILE", which is read again when it
-    changes. Any `host` but loopback needs a token in GPAN_SERVE_TOKEN.
+    changes, as is the item table `items`. Any `host` but loopback needs a token in GPAN_SERVE_TOKEN.
     """
     from gpan.serving.server.run import serve as run
     from gpan.serving.server.settings import ServerSettings
     from gpan.serving.server.stock import IdSource
 
-    settings = ServerSettings(str(ref), IdSource.of(allow, "allow"), IdSource.of(exclude, "exclude"))
+    if not isinstance(items, str | os.PathLike | None):
+        raise InputError(
+            "A server follows a file of items. To serve a DataFrame, save model.with_items(frame)."
+        )
+    stock = IdSource.of(allow, "allow"), IdSource.of(exclude, "exclude")
+    settings = ServerSettings(str(ref), *stock, None if items is None else str(items))
     run(settings, host, port, workers)
 
 
@@ -306,6 +355,7 @@ def retrain(
     *,
     model: ModelSpec | None = None,
     task: str | None = None,
+    items: Data | None = None,
     columns: Columns = None,
     window: str | None = None,
     holdout: int | None = None,

@@ -8,10 +8,11 @@ from gpan.catalog.names import MODELS, qualified
 from gpan.core.checkpoint import Checkpoint
 from gpan.core.distributed_context import DistributedContext
 from gpan.core.trainer import fit
+from gpan.items import content_scores
 from gpan.ratings.demo import generated
 from gpan.ratings.log import RatingLog
 from gpan.topn.task import TOPN
-from tests.toys import new_model, small, toy_log, trained
+from tests.toys import new_model, small, toy_log, trained, with_random_features
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 LOGS = {
@@ -55,3 +56,17 @@ def test_a_run_resumes_on_a_gpu(tmp_path):
     (resumed,) = fit(new_model(config, data), data, GPU, resume=Checkpoint.load(tmp_path / "checkpoint"))
     losses = [c.history.epochs[-1].metrics["train/loss"] for c in (resumed, next(run))]
     assert losses[0] == pytest.approx(losses[1], rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("task", "name", "most_exact"),
+    [("sessions", "gpan", 10), ("sessions", "gpan", 9999), ("topn", "gat", 9999), ("ratings", "gat", 9999)],
+)
+def test_item_features_are_fitted_and_scored_on_a_gpu_as_on_a_cpu(task, name, most_exact, monkeypatch):
+    monkeypatch.setattr(content_scores, "MAX_EXACT", most_exact)
+    config = configure(qualified(name, task), {"train.epochs": 1})
+    data = with_random_features(LOGS[task]().split(config))
+    list(fit(model := new_model(config, data), data, GPU))
+    on_gpu = model.evaluate(data.test.to(GPU.device), GPU).metrics
+    assert any("content" in key for key in model.calibration())
+    assert model.cpu().evaluate(data.test).metrics == pytest.approx(on_gpu, abs=0.02)

@@ -1,11 +1,13 @@
 """Small models and data for tests."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 
 from gpan.catalog import names
 from gpan.catalog.models import configure, model_class
-from gpan.core.dataset import Vocabulary
+from gpan.core.dataset import ItemFeatures, Vocabulary
 from gpan.core.task import BatchIndices
 from gpan.core.trainer import build_model, fit
 from gpan.recommender import Recommender
@@ -76,3 +78,15 @@ def loss_of(model, train, examples, share=slice(None)):
     """One step's loss on these examples."""
     indices = BatchIndices(examples, slice(*share.indices(len(examples))[:2]), np.random.default_rng(0))
     return model(model.task.collator(model, train)(indices))
+
+
+def with_random_features(data, unseen=30):
+    """A dataset with features that need no reader."""
+    count = data.sizes["items"] + unseen
+    values = torch.randn(count, 2, 8, generator=torch.Generator().manual_seed(0))
+    values = torch.nn.functional.normalize(values, dim=2).flatten(1).half()
+    features = ItemFeatures(values, (8, 8), torch.arange(count).int() % 5)
+    items = data.vocabularies["items"].followed_by([f"new {number}" for number in range(unseen)])
+    assert len(items) == count
+    sizes = {**data.sizes, "feature_columns": 2}
+    return replace(data, features=features, sizes=sizes, vocabularies={**data.vocabularies, "items": items})

@@ -75,7 +75,9 @@ def load(
         return prepared.load() if prepared.task == task.name else task.convert(prepared.load(), config.data)
     settings = cast(CleaningConfig, config.data)
     given, types = Input(data, test, columns, remote_map), task.event_types(settings)
-    tables, summary = read_tables(given, task.name, settings, task.cleaning_rules, types)
+    tables, summary = read_tables(
+        given, task.name, settings, task.cleaning_rules, types, task.event_weights(settings)
+    )
     return task.prepare(tables, settings, summary)
 
 

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable
 from contextlib import redirect_stdout, suppress
 from dataclasses import asdict
-from typing import Annotated, Any, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 from typer import Argument, Context, Exit, Option, Typer
 
@@ -14,6 +14,9 @@ import gpan.cli.output as output
 from gpan.core.environment import LOOPBACK
 from gpan.core.errors import InputError, TrainingError
 from gpan.core.redaction import redact_url, redacted
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 T = TypeVar("T")
 app = Typer(
@@ -50,6 +53,7 @@ def describe(
     data: Annotated[str, Argument(help=o.DATA_HELP)] = "demo",
     task: o.Task = None,
     test: o.Test = None,
+    items: o.Items = None,
     columns: o.Columns = None,
     settings: o.Set = None,
     json: o.Json = False,
@@ -65,6 +69,7 @@ def train(
     data: o.Data = "demo",
     task: o.Task = None,
     test: o.Test = None,
+    items: o.Items = None,
     columns: o.Columns = None,
     settings: o.Set = None,
     config: o.Config = None,
@@ -90,6 +95,7 @@ def tune(
     data: o.Data = "demo",
     task: o.Task = None,
     test: o.Test = None,
+    items: o.Items = None,
     columns: o.Columns = None,
     trials: o.Trials = None,
     time_budget: o.TimeBudget = None,
@@ -130,6 +136,7 @@ def study(
     study: o.Study,
     data: o.Data = "demo",
     test: o.Test = None,
+    items: o.Items = None,
     columns: o.Columns = None,
     task: o.Task = None,
     models: o.CustomModels = None,
@@ -159,7 +166,12 @@ def study(
 
 @app.command()
 def evaluate(
-    ref: o.Ref, data: o.Data = "demo", test: o.Test = None, columns: o.Columns = None, json: o.Json = False
+    ref: o.Ref,
+    data: o.Data = "demo",
+    test: o.Test = None,
+    items: o.NewItems = None,
+    columns: o.Columns = None,
+    json: o.Json = False,
 ) -> None:
     """Test a saved model on the events that it has not learned, and compare it with the baselines."""
     result = _with_progress(gpan.evaluate, **o.keywords(locals()))
@@ -172,7 +184,7 @@ def recommend(
     ids: Annotated[
         list[str] | None, Argument(help="A session's or a new user's items, oldest first; or one user.")
     ] = None,
-    k: Annotated[int, Option("-k", help="How many items.")] = 20,
+    k: o.K = 20,
     exclude_seen: Annotated[
         bool | None,
         Option(
@@ -181,8 +193,11 @@ def recommend(
             show_default=False,
         ),
     ] = None,
-    allow: Annotated[list[str] | None, Option(help="Only these items: A,B or @FILE. Repeatable.")] = None,
-    exclude: Annotated[list[str] | None, Option(help="Never these items: A,B or @FILE. Repeatable.")] = None,
+    allow: o.Allow = None,
+    exclude: o.Exclude = None,
+    where: o.Where = None,
+    explain: Annotated[bool, Option("--explain", help="Give each item's strongest reason.")] = False,
+    items: o.NewItems = None,
     source: Annotated[str | None, Option("--input", help="A file of sessions or users.")] = None,
     target: Annotated[
         str | None, Option("--output", help="Where to write the recommendations for --input.")
@@ -196,10 +211,9 @@ def recommend(
         raise InputError("Give either ids, or both --input FILE and --output FILE.")
     if ids and workers is not None:
         raise InputError("--workers is for --input FILE.")
-    filters: dict[str, Any] = {
+    filters: dict[str, Any] = o.filters(allow, exclude, where) | {
         "exclude_seen": exclude_seen,
-        "allow": o.item_list(allow),
-        "exclude": o.item_list(exclude),
+        "explain": explain,
     }
     if source and target:
         rows = _with_progress(
@@ -208,18 +222,50 @@ def recommend(
             input=source,
             output=target,
             k=k,
+            items=items,
             columns=columns,
             workers=workers,
             **filters,
         )
-        output.print_json({"rows": rows}) if json else print(f"Wrote {rows:,} rows to {redact_url(target)}.")
+        _print_written(rows, target, json)
         return
-    recommender = gpan.load(ref)
+    recommender = gpan.load(ref, items=items)
     query = recommender.model.task.parse_query(recommender.vocabularies, ids or ())
-    recommendations = recommender.recommend([query], k, **filters)
-    output.print_json({"rows": recommendations.to_dict("records")}) if json else output.print_recommendations(
-        recommendations
-    )
+    _print_rows(recommender.recommend([query], k, **filters), json)
+
+
+@app.command()
+def similar(
+    ref: o.Ref,
+    item: Annotated[str, Argument(help="The item's id.")],
+    k: o.K = 20,
+    allow: o.Allow = None,
+    exclude: o.Exclude = None,
+    where: o.Where = None,
+    items: o.NewItems = None,
+    json: o.Json = False,
+) -> None:
+    """The items most like one item, for its product page."""
+    _print_rows(gpan.similar(ref, item, k, items=items, **o.filters(allow, exclude, where)), json)
+
+
+@app.command()
+def export(
+    ref: o.Ref,
+    target: Annotated[str, Option("--output", help="The Parquet file to write.", metavar="FILE")],
+    items: o.NewItems = None,
+    json: o.Json = False,
+) -> None:
+    """Write each item's vector, for a vector database."""
+    _print_written(gpan.export(ref, target, items=items), target, json)
+
+
+def _print_rows(rows: "pd.DataFrame", json: bool) -> None:
+    output.print_json({"rows": rows.to_dict("records")}) if json else output.print_recommendations(rows)
+
+
+def _print_written(rows: int, target: str, json: bool) -> None:
+    output.print_json({"rows": rows}) if json else print(f"Wrote {rows:,} rows to {redact_url(target)}.")
 
 
 @app.command()
@@ -232,6 +278,9 @@ def serve(
         list[str] | None, Option(help="Only these items: A,B or @FILE, which is followed.")
     ] = None,
     exclude: Annotated[list[str] | None, Option(help="Never these items: A,B or @FILE, likewise.")] = None,
+    items: Annotated[
+        str | None, Option(help="A table of new or changed items, likewise.", metavar="FILE")
+    ] = None,
 ) -> None:
     """Answer over HTTP. With models:/NAME@champion, follow every promotion and rollback."""
     with suppress(KeyboardInterrupt):  # a server's normal end
@@ -246,6 +295,7 @@ def retrain(
     ] = None,
     data: o.Data = "demo",
     task: o.Task = None,
+    items: o.Items = None,
     columns: o.Columns = None,
     window: o.Window = None,
     holdout: o.Holdout = None,

@@ -1,5 +1,7 @@
 """The flags that several commands share."""
 
+import json
+import re
 from typing import Annotated, Any
 
 from typer import Argument, Option
@@ -19,6 +21,17 @@ Ref = Annotated[str, Argument(help="A saved folder, an MLflow run id, or models:
 DATA_HELP = "demo, a benchmark's name or folder, or your own file, folder or glob."
 Data = Annotated[str, Option(help=DATA_HELP, rich_help_panel="Data")]
 Test = Annotated[str | None, Option(help="A ready-made test part.", metavar="FILE", rich_help_panel="Data")]
+Items = Annotated[
+    str | None,
+    Option(
+        help="A table of items: an id, and any text, category, number or vector columns.",
+        metavar="FILE",
+        rich_help_panel="Data",
+    ),
+]
+NewItems = Annotated[
+    str | None, Option(help="A table of new or changed items, to add to the model's own.", metavar="FILE")
+]
 Task = Annotated[
     str | None,
     Option(help="sessions, ratings or topn. Default: by the model and the columns.", rich_help_panel="Data"),
@@ -101,6 +114,14 @@ ReportOut = Annotated[
     str | None, Option(help="Also write the report to this folder or URL.", rich_help_panel="Results")
 ]
 
+K = Annotated[int, Option("-k", help="How many items.")]
+Allow = Annotated[list[str] | None, Option(help="Only these items: A,B or @FILE. Repeatable.")]
+Exclude = Annotated[list[str] | None, Option(help="Never these items: A,B or @FILE. Repeatable.")]
+Where = Annotated[
+    list[str] | None,
+    Option(help="Only items whose table row has category=A,B or 'price<=30'; or JSON. Repeatable."),
+]
+
 Registered = Annotated[str, Argument(help="The name in MLflow's model registry.", metavar="NAME")]
 Window = Annotated[
     str | None, Option(help="Use only the latest events, as in 30d.", rich_help_panel="Promotion")
@@ -161,6 +182,36 @@ def item_list(given: list[str] | None) -> list[str] | None:
     return [
         item for value in given for item in (read_lines(value[1:]) if value[:1] == "@" else value.split(","))
     ]
+
+
+def filters(allow: list[str] | None, exclude: list[str] | None, where: list[str] | None) -> dict[str, Any]:
+    """The keywords for --allow, --exclude and --where."""
+    conditions: dict[str, Any] = {}
+    for name, condition in (pair for entry in where or () for pair in _conditions(entry).items()):
+        before = conditions.setdefault(name, condition)
+        if before is not condition:
+            if (
+                not (isinstance(before, dict) and isinstance(condition, dict))
+                or before.keys() & condition.keys()
+            ):
+                raise InputError(f"--where names {name} twice. For one of several values, give {name}=A,B.")
+            before |= condition
+    return {"allow": item_list(allow), "exclude": item_list(exclude), "where": conditions}
+
+
+def _conditions(entry: str) -> dict[str, Any]:
+    """From `NAME=A,B`, `NAME<=MAX`, `NAME>=MIN`, or a JSON object as Python takes it."""
+    if entry.lstrip().startswith("{"):
+        try:
+            return dict(json.loads(entry))
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"--where is not valid JSON: {error}.") from None
+    if not (found := re.fullmatch(r"([^<>=!]+)(<=|>=|=)([^=].*)", entry)):
+        raise InputError(f"--where takes NAME=A,B, NAME<=MAX, NAME>=MIN or a JSON object, not {entry!r}.")
+    name, sign, value = (part.strip() for part in found.groups())
+    # The whole text is a value too, since a category's name may hold a comma.
+    values = value.split(",") + [value] * (", " in value and not re.fullmatch(r"[-\d.,\s]+", value))
+    return {name: values if sign == "=" else {"max" if sign == "<=" else "min": value}}
 
 
 def ids_and_files(given: list[str] | None) -> list[str] | None:

@@ -18,6 +18,7 @@ from gpan.core.sorting import CHUNK_SIZE
 
 UNKNOWN = -1
 CPU = torch.device("cpu")
+Ids = Sequence[str] | NDArray[Any]
 
 
 class Vocabulary:
@@ -32,7 +33,7 @@ class Vocabulary:
         given = np.array(list(ids), dtype=object)
         return cls(given[np.argsort(pd.util.hash_array(given, hash_key="gpan.tie.order.1"), kind="stable")])
 
-    def followed_by(self, ids: Sequence[str] | NDArray[Any]) -> Self:
+    def followed_by(self, ids: Ids) -> Self:
         """These ids, and then those of the distinct `ids` that are not among them."""
         if not len(ids):
             return self
@@ -41,7 +42,7 @@ class Vocabulary:
     def __len__(self) -> int:
         return len(self.ids)
 
-    def encode(self, ids: Sequence[str] | NDArray[Any]) -> NDArray[np.int64]:
+    def encode(self, ids: Ids) -> NDArray[np.int64]:
         """Each id's number, or UNKNOWN."""
         return np.fromiter(map(self._numbers.get, ids, repeat(UNKNOWN)), np.int64, len(ids))
 
@@ -57,7 +58,7 @@ class Vocabulary:
     def __getstate__(self) -> dict[str, Any]:
         return {"ids": self.ids}
 
-    def extend(self, ids: Sequence[str] | NDArray[Any]) -> tuple[NDArray[np.int64], NDArray[np.object_]]:
+    def extend(self, ids: Ids) -> tuple[NDArray[np.int64], NDArray[np.object_]]:
         """Each id's number, where unknown ids are numbered on from the last known one; and those ids."""
         numbers = self.encode(ids)
         unknown = np.flatnonzero(numbers == UNKNOWN)
@@ -248,6 +249,11 @@ def fingerprint(*arrays: NDArray[Any] | tuple[NDArray[Any], NDArray[Any]]) -> st
         for chunk in (codes[at : at + CHUNK_SIZE] for at in range(0, len(codes), CHUNK_SIZE)):
             digest.update(np.ascontiguousarray(chunk if values is None else values.take(chunk)).data)
     return digest.hexdigest()[:16]
+
+
+def digest_of_texts(*texts: str) -> str:
+    """One fingerprint for several."""
+    return fingerprint(hash_ids(np.array(texts, object)))
 
 
 def hash_ids(ids: NDArray[np.object_]) -> NDArray[np.uint64]:

@@ -22,7 +22,7 @@ class EventTable:
 
     name: str
     columns: dict[str, NDArray[Any]]
-    """First `session` or `user`, and `item`, as numbers; perhaps time, order, type and rating."""
+    """First `session` or `user`, and `item`, as numbers; perhaps time, order, type, rating and weight."""
     owner_ids: "pd.Index[Any]"
     """What the first column's numbers stand for: text, or integers that spell the same."""
     item_ids: NDArray[np.object_]

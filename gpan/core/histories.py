@@ -31,6 +31,14 @@ class Histories(Queries):
     def last(self, count: int) -> Self:
         return replace(self, start=torch.maximum(self.start, self.end - count))
 
+    def known(self, vocabulary_size: int) -> Self:
+        """Without the items past the vocabulary. It reads only these histories, and not all `values`."""
+        row, item, _, liked = self.events()
+        if (kept := item < vocabulary_size).all():
+            return self
+        lengths = row[kept].bincount(minlength=len(self))
+        return type(self)(item[kept], lengths.cumsum(0) - lengths, lengths.cumsum(0), liked[kept], self.user)
+
     def events(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """`entries`, and for each whether it is liked."""
         query, item, back = self.entries()
@@ -61,8 +69,10 @@ def is_list(query: object) -> bool:
     return isinstance(query, Iterable) and not isinstance(query, str | bytes)
 
 
-def encode_histories(queries: Iterable[Any], vocabularies: Vocabularies, stored: Histories) -> Histories:
-    """The history of each query, which is a user's id or a list of items. Unknown items are left out."""
+def encode_histories(
+    queries: Iterable[Any], vocabularies: Vocabularies, stored: Histories, catalogue: int
+) -> Histories:
+    """The history of each query, a user's id or a list of items. Those past the `catalogue` are left out."""
     given, items = as_list(queries, "queries"), vocabularies["items"]
     listed = np.array([is_list(query) for query in given], bool)
     users = np.full(len(given), UNKNOWN)
@@ -72,4 +82,4 @@ def encode_histories(queries: Iterable[Any], vocabularies: Vocabularies, stored:
         return histories
     lists = [as_ids(query, _EACH_QUERY) if is_list(query) else [] for query in given]
     numbers = items.extend(list(chain.from_iterable(lists)))[0]
-    return histories.with_lists(Queries.of(numbers, map(len, lists)).known(len(items)))
+    return histories.with_lists(Queries.of(numbers, map(len, lists)).known(catalogue))

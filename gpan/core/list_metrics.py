@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 import pandas as pd
@@ -12,6 +13,7 @@ from torch import Tensor
 from gpan.core.dataset import UNKNOWN, Queries
 from gpan.core.distributed_context import DistributedContext
 from gpan.core.intervals import PerExampleMetric
+from gpan.core.item_groups import item_groups
 from gpan.core.metrics import ACTIVITY
 from gpan.core.model import Scorer
 from gpan.core.task import Evaluation
@@ -20,6 +22,17 @@ CUTOFF = 20
 MAX_USERS = 50_000
 """Above it an even sample of the users is measured, since each one costs a pass over the catalogue."""
 SeenItems = Callable[[Queries], tuple[Tensor, Tensor]]
+
+
+class Catalogue(Protocol):
+    """What the metrics read of a model. `Model` explains each."""
+
+    sizes: dict[str, int]
+
+    @property
+    def catalogue_size(self) -> int: ...
+
+    def item_counts(self) -> Tensor | None: ...
 
 
 @dataclass(frozen=True)
@@ -33,6 +46,8 @@ class HeldOutEvents:
     liked: NDArray[np.bool_]
     history_size: NDArray[np.int64]
     """How many earlier events its user has."""
+    weight: NDArray[np.float32] | None = None
+    """How much it counts beside its user's other events, if not all the same."""
 
 
 @torch.no_grad()
@@ -52,7 +67,7 @@ def best_items(
 def evaluate_lists(
     events: HeldOutEvents,
     lists_of: Callable[[Tensor], NDArray[np.int64]],
-    catalogue: int,
+    model: Catalogue,
     max_users: int = MAX_USERS,
 ) -> Evaluation:
     """Recall, NDCG, hit rate and coverage. An item counts once for a user, and an unknown one is a miss.
@@ -64,30 +79,39 @@ def evaluate_lists(
     units = np.unique(events.unit[counted])
     counted &= np.isin(events.unit, units[:: max(1, -(-len(units) // max_users))])
     at = np.flatnonzero(counted)
-    _, first, user, targets = np.unique(
-        events.unit[at], return_index=True, return_inverse=True, return_counts=True
-    )
+    _, first, user = np.unique(events.unit[at], return_index=True, return_inverse=True)
     lists, item = lists_of(torch.from_numpy(at[first])), events.item[at]
     found = (lists[user] == item[:, None]) & (item >= 0)[:, None]
-    discounts, share = 1 / np.log2(np.arange(CUTOFF) + 2), 1 / targets[user]
+    weight = np.ones(len(at))
+    if events.weight is not None:  # a view and a purchase of one item count as the purchase
+        weight = pairs.assign(w=events.weight).groupby([*pairs])["w"].transform("max").to_numpy(float)[at]
+    discounts, share = 1 / np.log2(np.arange(CUTOFF) + 2), weight / np.bincount(user, weight)[user]
+    best_first, best_place = np.lexsort((-weight, user)), np.empty(len(at), int)
+    best_place[best_first] = np.arange(len(at)) - np.searchsorted(user[best_first], user[best_first])
     gains = {}
     for k in (10, CUTOFF):
-        ideal = discounts.cumsum()[targets.clip(max=k) - 1]
+        ideal = np.bincount(user, weight * discounts.take(best_place, mode="clip") * (best_place < k))
         gains[f"recall_at_{k}"] = found[:, :k].any(1) * share
-        gains[f"ndcg_at_{k}"] = found[:, :k] @ discounts[:k] / ideal[user]
-    gains["hit_at_20"] = (np.bincount(user, found.any(1), len(targets)) > 0)[user] * share
+        gains[f"ndcg_at_{k}"] = found[:, :k] @ discounts[:k] * weight / ideal[user]
+    gains["hit_at_20"] = (np.bincount(user, found.any(1)) > 0)[user] * share
 
     def per_event(values: NDArray[np.float64]) -> NDArray[np.float64]:
         return np.bincount(at, values, len(counted)).astype(np.float64)
 
-    unknown, counts = float((events.item < 0).mean()), per_event(share)
+    is_unknown = (events.item < 0) | (events.item >= model.catalogue_size)
+    unknown, counts, seen = float(is_unknown.mean()), per_event(share), model.sizes["items"]
     per_example = {
         name: PerExampleMetric(per_event(gain), events.unit, unknown, counts=counts)
         for name, gain in gains.items()
     }
     metrics = {name: values.metric for name, values in per_example.items()}
-    metrics["coverage_at_20"] = len(np.unique(lists[lists != UNKNOWN])) / catalogue
-    metrics["unknown_targets"] = float((item < 0).sum() / max(1, len(item)))
+    metrics["coverage_at_20"] = len(np.unique(lists[(lists != UNKNOWN) & (lists < seen)])) / seen
+    metrics["unknown_targets"] = float(is_unknown[at].sum() / max(1, len(item)))
+    for name, inside in item_groups(model.item_counts(), item).items():
+        totals = np.bincount(user[inside], weight[inside])
+        part = weight[inside] / totals[user[inside]] / np.count_nonzero(totals)
+        metrics |= {f"{name}_recall_at_{k}": float(found[inside, :k].any(1) @ part) for k in (10, CUTOFF)}
+        metrics[f"{name}_targets"] = float(inside.mean())
     group = np.searchsorted(list(ACTIVITY.values()), events.history_size[at], side="right") - 1
     for number, name in enumerate(ACTIVITY):
         if (inside := group == number).any():

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from gpan.core.config import RunConfig
-from gpan.core.dataset import Dataset, Split, Vocabulary
+from gpan.core.dataset import Dataset, Ids, ItemFeatures, Split, Vocabulary
 from gpan.core.learned import EventKeys, LearnedEvents
 
 CHECK_EXAMPLES = 2000
@@ -27,6 +27,7 @@ class UpdateData:
     """The numbers of the examples that were not in the training split."""
     latest: Callable[[Mapping[str, Vocabulary]], Split]
     """About CHECK_EXAMPLES of those, to measure a model with these vocabularies on."""
+    features: ItemFeatures | None = None
 
 
 @dataclass(frozen=True)
@@ -66,18 +67,22 @@ class Log(Protocol):
         """Of a figure's examples, the most that one session or user may have."""
 
     @property
+    def item_ids(self) -> NDArray[np.object_]:
+        """The distinct items of the source, a ready-made test split aside."""
+
+    @property
     def events(self) -> EventKeys: ...
 
     @property
     def groups(self) -> EventGroups: ...
 
-    def split(self, config: RunConfig) -> Dataset[Any]:
-        """Cut validation from training. The ids known are training's."""
+    def split(self, config: RunConfig, listed: Ids = ()) -> Dataset[Any]:
+        """Cut validation from training. The ids known are training's, and then the other `listed` items."""
 
     def test_examples(self, config: RunConfig, vocabularies: Mapping[str, Vocabulary]) -> Split:
         """The test split, for a saved model."""
 
-    def update(self, config: RunConfig) -> UpdateData | None:
+    def update(self, config: RunConfig, listed: Ids = ()) -> UpdateData | None:
         """The data for updating a model on the whole log, or None if `split` already trains on all of it."""
 
     def with_test(

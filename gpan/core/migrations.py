@@ -60,6 +60,7 @@ CHANGES = (
     Change(3, "train.min_steps", 0),
     Change(3, "train.sampler", "uniform"),
     Change(3, "train.sampler_power", 0.3),  # the uniform sampler does not read it
+    Change(3, "data.event_weights", ""),
     Change(3, "model.tied", False, model="gru4rec"),
     *(
         Change(3, key, before, added=False, model=model)

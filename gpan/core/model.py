@@ -11,7 +11,9 @@ from torch import Tensor, nn
 from gpan.core.config import RunConfig, Value
 from gpan.core.dataset import ItemFeatures, Queries, S
 from gpan.core.distributed_context import SINGLE_PROCESS, DistributedContext
+from gpan.core.errors import InputError
 from gpan.core.intervals import PerExampleMetric
+from gpan.core.reasons import Explainer
 from gpan.core.scores import Scores
 from gpan.core.task import Evaluation, Task
 
@@ -59,6 +61,23 @@ class Model(nn.Module, ABC, Generic[S]):
     def exclude_seen(self) -> bool:
         """Whether its recommendations leave out what the query has seen, unless told otherwise."""
         return self.task.exclude_seen
+
+    @property
+    def catalogue_size(self) -> int:
+        """How many items it can recommend: those of training and, if it reads features, the unseen ones."""
+        return self.sizes["items"]
+
+    def item_counts(self) -> Tensor | None:
+        """[items]: the training events of each, if it keeps them."""
+        return None
+
+    def item_vectors(self) -> Tensor | None:
+        """[catalogue, dim], whose cosines say how similar two items are; None if it has no vectors."""
+        return None
+
+    def explainer(self) -> Explainer:
+        """A function that gives the parts of the scores of `scorer`."""
+        raise InputError(f"{self.config.name} gives no reasons. For explain, train gpan, gat or the like.")
 
     @abstractmethod
     def fit_statistics(self, train: S) -> None:

@@ -123,6 +123,10 @@ class Task(ABC, Generic[S, M]):
         """The types of event to read, by the `data.*` settings. None at all means every type."""
         return ()
 
+    def event_weights(self, config: Any) -> Mapping[str, float]:
+        """How much each type of event counts, by the `data.*` settings. Any other counts 1."""
+        return {}
+
     # Training
 
     def train_indices(self, model: M, train: S) -> Tensor:
@@ -176,6 +180,10 @@ class Task(ABC, Generic[S, M]):
         self, model: M, vocabularies: Vocabularies, queries: Iterable[Any], *, in_full: bool
     ) -> EncodedQueries:
         """Check and number a caller's queries. Unless `in_full`, ids that cannot affect a score may go."""
+
+    def item_queries(self, model: M, items: Sequence[str]) -> list[Any]:
+        """For each item, the query that has nothing but that item."""
+        return [[item] for item in items]
 
     @abstractmethod
     def seen_items(self, model: M, queries: Queries) -> tuple[Tensor, Tensor]:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from gpan.core.dataset import UNKNOWN
+from gpan.core.dataset import UNKNOWN, Vocabulary
 from gpan.core.embedding import SparseEmbedding
 from gpan.core.model import Model
 from gpan.core.task import Vocabularies
@@ -20,13 +20,22 @@ def warm_start(
         f"{name}.weight": m.holds for name, m in model.named_modules() if isinstance(m, SparseEmbedding)
     }
     inherited = dict(earlier.named_parameters())
+    own_ids, earlier_ids = trained_ids(model, vocabularies), trained_ids(earlier, earlier_vocabularies)
     for name, parameter in model.named_parameters():
         old = inherited.get(name)
         if old is not None and name in tables and old.shape[1:] == parameter.shape[1:]:
-            rows = torch.from_numpy(_earlier_rows(tables[name], vocabularies, earlier_vocabularies))
+            rows = torch.from_numpy(_earlier_rows(tables[name], own_ids, earlier_ids))
             parameter[rows != UNKNOWN] = old[rows[rows != UNKNOWN]]
         elif old is not None and name not in tables and old.shape == parameter.shape:
             parameter.copy_(old)
+
+
+def trained_ids(model: Model[Any], vocabularies: Vocabularies) -> Vocabularies:
+    """The `vocabularies` without the unseen items, which have no row in any table."""
+    return {
+        name: known if len(known) == model.sizes[name] else Vocabulary(known.ids[: model.sizes[name]])
+        for name, known in vocabularies.items()
+    }
 
 
 def _earlier_rows(holds: tuple[str, ...], vocabularies: Vocabularies, earlier: Vocabularies) -> np.ndarray:

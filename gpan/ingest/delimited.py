@@ -132,9 +132,7 @@ def block(name: str, text: TextIO, size: int | None = None) -> str:
     size = size or min(BLOCK, max(BLOCK // 16, memory_limit() // (256 * pa.cpu_count())))
     part, end = text.read(size), text.readline(LONGEST_LINE)
     if len(end) == LONGEST_LINE:
-        raise InputError(
-            f"{name} has a line of over {LONGEST_LINE:,} characters, so it is no table of events."
-        )
+        raise InputError(f"{name} has a line of over {LONGEST_LINE:,} characters, so it is no table.")
     return part + end
 
 

@@ -215,15 +215,18 @@ def _check_alike(read: Sequence[dict[str, Any]], others: Sequence[dict[str, Any]
 def _describe_types(name: str, counts: Mapping[str, int], reading: Reading) -> str:
     ranked, wanted = sorted(counts, key=lambda kind: (-counts[kind], kind)), reading.types
     found = ", ".join(f"{kind or '(none)'} {counts[kind]:,}" for kind in ranked[:12])
-    # A type that the data lacks is fine (a day without orders), unless it looks like a slip.
-    for kind in wanted if reading.task != "queries" else ():
-        near = get_close_matches(kind, counts.keys() - wanted, n=1, cutoff=0.8)
-        if kind not in counts and (near or counts.keys().isdisjoint(wanted)):
-            hint = f" Did you mean {near[0]!r}?" if near else ""
-            raise InputError(
-                f"data.event_types: {name} has no event of type {kind!r}.{hint} It has: {found}."
-            )
+    if reading.task != "queries":
+        check_types("data.event_types", name, wanted, set(counts), found)
     return found + (f"; kept: {', '.join(wanted)}" if wanted else "; data.event_types chooses among them")
+
+
+def check_types(key: str, name: str, wanted: Sequence[str], present: set[str], listing: str) -> None:
+    """Refuse a slip in the types that a setting names. One that the data merely lacks today is fine."""
+    for kind in wanted:
+        near = get_close_matches(kind, present.difference(wanted), n=1, cutoff=0.8)
+        if kind not in present and (near or present.isdisjoint(wanted)):
+            hint = f" Did you mean {near[0]!r}?" if near else ""
+            raise InputError(f"{key}: {name} has no event of type {kind!r}.{hint} It has: {listing}.")
 
 
 def _bad_rows(name: str, facts: Facts, most: float) -> dict[str, str]:

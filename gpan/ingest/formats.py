@@ -139,7 +139,7 @@ def _workbook(name: str, book: CalamineWorkbook, choice: Choice) -> Table:
     best, *rivals = [title for title in sheets if merit[title] == max(merit.values())]
     if rivals and layouts[best].width > 1:
         raise InputError(
-            f"{name} has several sheets that could hold the events: {', '.join([best, *rivals])}. "
+            f"{name} has several sheets that could be the one to read: {', '.join([best, *rivals])}. "
             "Save the ones that you mean as files of their own."
         )
     rows, others = list(enumerate(sheets[best], 1))[layouts[best].start :], sorted(sheets.keys() - {best})

@@ -7,6 +7,7 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from io import BufferedReader
 from typing import Any
@@ -60,16 +61,23 @@ def tables_of(file: File, choice: Choice) -> Iterator[Table | str]:
                 yield _with_partition_keys(read_table(name, whole, choice), inside)
 
 
+@contextmanager
+def reporting_damage(name: str) -> Iterator[None]:
+    """Turns the errors of decompressors and parsers into an InputError."""
+    try:
+        yield
+    except (*_DAMAGE, CalamineError, pa.ArrowInvalid) as error:
+        raise InputError(f"{name} is cut off, damaged or locked ({error}). Get a new copy.") from error
+
+
 def parse_file(file: File, reading: Reading, charge: Charge) -> Parsed:
     parts = {}
-    try:
+    with reporting_damage(file.name):
         for table in tables_of(file, reading.choice):
             if isinstance(table, str):
                 parts[table] = Parsed({}, Facts(notes=[["passed over", table]]))
             else:
                 parts[f"{table.name} {len(parts)}"] = parse_table(table, reading, charge)
-    except (*_DAMAGE, CalamineError, pa.ArrowInvalid) as error:
-        raise InputError(f"{file.name} is cut off, damaged or locked ({error}). Get a new copy.") from error
     ordered = [parts[name] for name in sorted(parts, key=natural)]
     return ordered[0] if len(ordered) == 1 else Parsed.joined(ordered)
 

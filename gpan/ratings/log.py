@@ -10,12 +10,12 @@ import torch
 from numpy.typing import NDArray
 
 from gpan.core.config import RunConfig
-from gpan.core.dataset import UNKNOWN, Dataset, Vocabulary, fingerprint
+from gpan.core.dataset import UNKNOWN, Dataset, Ids, Vocabulary, fingerprint
 from gpan.core.errors import InputError
 from gpan.core.learned import EventKeys
 from gpan.core.log import CHECK_EXAMPLES, UpdateData
 from gpan.ratings.config import ANY
-from gpan.ratings.rows import Ratings, Rows
+from gpan.ratings.rows import Ratings, Rows, with_listed
 from gpan.ratings.user_log import (
     TEST_SHARE,
     UserLog,
@@ -63,7 +63,7 @@ class RatingLog(UserLog):
     def test_examples(self, config: RunConfig, vocabularies: Mapping[str, Vocabulary]) -> Ratings:
         return self._test_rows.examples(vocabularies, self._liked(config))
 
-    def split(self, config: RunConfig) -> Dataset[Ratings]:
+    def split(self, config: RunConfig, listed: Ids = ()) -> Dataset[Ratings]:
         (train, val), liked = self._train_and_validation(config), self._liked(config)
         self._check_not_empty(train, val, config)
         if (
@@ -75,13 +75,13 @@ class RatingLog(UserLog):
                 f"{self.name}: every rating is {train.rating[0]:g}, so there is nothing to predict. Check "
                 "the rating column (--columns rating=NAME), or add --task topn, which learns lists alone."
             )
-        known = train.vocabularies()
+        known = with_listed(seen := train.vocabularies(), listed)
         splits = {
             "train": train.examples(known, liked, only_known=True),
             "val": self._capped(val).examples(known, liked),
             "test": self.test_examples(config, known),
         }
-        sizes = _sizes(known, len(train), train)
+        sizes = _sizes(seen, len(train), train)
         new = {n: (p.user == UNKNOWN) | (p.item == UNKNOWN) for n, p in splits.items() if p and n != "train"}
         notes = {
             "liked": f"a rating of {liked:g} or more",
@@ -95,18 +95,18 @@ class RatingLog(UserLog):
         report = replace(report, repeats=self.dropped.get(RATED_AGAIN, 0) / report.rows)
         return Dataset(splits["train"], splits["val"] or None, splits["test"], known, sizes, report)
 
-    def update(self, config: RunConfig) -> UpdateData | None:
+    def update(self, config: RunConfig, listed: Ids = ()) -> UpdateData | None:
         (train, val), liked = self._train_and_validation(config), self._liked(config)
         if not (new := val if self.test_is_given else val.joined(self.test)):
             return None
         rows, latest = train.joined(new), self._capped(new[-CHECK_EXAMPLES:])
-        known = rows.vocabularies()
+        known = with_listed(seen := rows.vocabularies(), listed)
         examples = rows.examples(known, liked, only_known=True)
         assert examples.position is not None
         return UpdateData(
             examples,
             known,
-            _sizes(known, len(rows), train),  # the levels stay, since they shape the weights
+            _sizes(seen, len(rows), train),  # the levels stay, since they shape the weights
             torch.nonzero(examples.position >= len(train))[:, 0],
             lambda vocabularies: latest.examples(vocabularies, liked),
         )

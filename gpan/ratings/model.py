@@ -91,6 +91,13 @@ class RatingModel(Model[Ratings]):
         """For a model whose scorer takes histories and not users' numbers: those of the training users."""
         return None
 
+    def item_counts(self) -> Tensor:
+        return self.rated_items.bincount(minlength=self.sizes["items"])
+
+    def item_vectors(self) -> Tensor | None:
+        vectors = self.factors().vectors[self.users :]
+        return vectors if vectors.shape[1] else None
+
     def standardize(self, rating: Tensor) -> Tensor:
         """Ratings as standard deviations from the mean, so that one set of settings suits every scale."""
         return (rating - self.mean) / self.spread
@@ -104,8 +111,8 @@ class RatingModel(Model[Ratings]):
         factors = self.factors()
 
         def predict_chunk(user: Tensor, item: Tensor) -> Tensor:
-            has_user, has_item = user != UNKNOWN, item != UNKNOWN
-            u, i = user.clamp(min=0), item.clamp(min=0) + self.users
+            has_user, has_item = user != UNKNOWN, (item != UNKNOWN) & (item < self.sizes["items"])
+            u, i = user.clamp(min=0), item * has_item + self.users
             one_sided = factors.cold_start[u] * has_user + factors.cold_start[i] * has_item
             return (
                 self.mean + self.spread * torch.where(has_user & has_item, factors.of_pairs(u, i), one_sided)

@@ -24,4 +24,4 @@ def rows_of(table: EventTable) -> Rows:
     """The table's events. Without a rating column, each has the rating 1."""
     ratings = table.columns["rating"] if "rating" in table.columns else np.ones(len(table))
     ids = table.owner_texts(slice(None)), table.item_ids
-    return Rows(*ids, table.owners, table.items, ratings, table.times)
+    return Rows(*ids, table.owners, table.items, ratings, table.times, weight=table.columns.get("weight"))

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gpan.core.dataset import UNKNOWN, Split, Vocabulary, hash_ids, splitmix64
+from gpan.core.dataset import UNKNOWN, Ids, Split, Vocabulary, hash_ids, splitmix64
 
 DAY = 86_400 * 10**9
 
@@ -51,6 +51,8 @@ class Rows:
     time: NDArray[np.int64] | None = None
     row: NDArray[np.int64] | None = None
     """In the file: what stands in for a missing time when retraining."""
+    weight: NDArray[np.float32] | None = None
+    """How much each event counts, if not all the same."""
 
     @classmethod
     def of(cls, table: pd.DataFrame) -> Self:
@@ -141,3 +143,8 @@ class Rows:
         return Ratings(
             user_of, item_of, rating, likes, days, origin, torch.from_numpy(order) if only_known else None
         )
+
+
+def with_listed(seen: Mapping[str, Vocabulary], listed: Ids) -> dict[str, Vocabulary]:
+    """The vocabularies of training, with the items that only a table lists after the others."""
+    return {**seen, "items": seen["items"].followed_by(listed)}

@@ -19,7 +19,7 @@ from gpan.core.event_table import CleaningSummary, EventTable
 from gpan.core.histories import Histories, encode_histories, is_list
 from gpan.core.ids import as_ids, as_list
 from gpan.core.intervals import PerExampleMetric
-from gpan.core.list_metrics import HeldOutEvents, best_items, evaluate_lists
+from gpan.core.list_metrics import Catalogue, HeldOutEvents, best_items, evaluate_lists
 from gpan.core.log import Log
 from gpan.core.metrics import Metrics
 from gpan.core.model import Model, RatingPredictor, Scorer
@@ -37,11 +37,10 @@ LIST_USERS = 20_000
 """The most users whose lists are measured."""
 
 
-class FittedRatings(RatingPredictor, Protocol):
+class FittedRatings(RatingPredictor, Catalogue, Protocol):
     """What this task reads of a model. `RatingModel` explains each."""
 
     config: RunConfig
-    sizes: dict[str, int]
     given_cut: float | None
     scale: Tensor
     cut: Tensor
@@ -103,7 +102,7 @@ class RatingTask(UserTask[Ratings, FittedRatings]):
             queries = _queries(model, users[chosen].to(model.cut.device))
             return best_items(model.scorer(), queries, partial(self.seen_items, model), context)
 
-        lists = evaluate_lists(events, lists_of, model.sizes["items"], LIST_USERS)
+        lists = evaluate_lists(events, lists_of, model, LIST_USERS)
         del lists.metrics["unknown_targets"]
         return Evaluation(
             _metrics(model, split, predicted, liked) | lists.metrics, per_example | lists.per_example
@@ -127,7 +126,7 @@ class RatingTask(UserTask[Ratings, FittedRatings]):
         self, model: FittedRatings, vocabularies: Vocabularies, queries: Iterable[Any], *, in_full: bool
     ) -> EncodedQueries:
         if (stored := model.histories) is not None:
-            histories = encode_histories(queries, vocabularies, stored)
+            histories = encode_histories(queries, vocabularies, stored, model.catalogue_size)
             return EncodedQueries(histories, np.zeros(0, object), histories.is_empty, histories.user)
         if any(map(is_list, queries := as_list(queries, "queries"))):
             raise InputError(
@@ -136,6 +135,10 @@ class RatingTask(UserTask[Ratings, FittedRatings]):
             )
         users = vocabularies["users"].encode(as_ids(queries, "queries"))
         return EncodedQueries(_queries(model, torch.from_numpy(users)), np.zeros(0, object), users == UNKNOWN)
+
+    def item_queries(self, model: FittedRatings, items: Sequence[str]) -> list[Any]:
+        """A model that takes only users gets one that it does not know."""
+        return super().item_queries(model, items) if self.ranks(model) else [""] * len(items)
 
     def seen_items(self, model: FittedRatings, queries: Queries) -> tuple[Tensor, Tensor]:
         if isinstance(queries, Histories):

@@ -54,6 +54,10 @@ class UserLog(ABC):
         return replace(self, dropped=dropped, notes=notes, raw=True, cleaned=summary.cleaning_reasons)
 
     @property
+    def item_ids(self) -> NDArray[np.object_]:
+        return self.past.item_ids
+
+    @property
     def test_is_given(self) -> bool:
         return self.test.user_ids is not self.past.user_ids
 
@@ -153,7 +157,8 @@ class UserLog(ABC):
 
 def digest_of(*parts: Rows) -> str:
     """The fingerprint of some events."""
-    return fingerprint(*(c for r in parts for c in (r.pairs(), r.rating + 0.0, r.time) if c is not None))
+    columns = (column for r in parts for column in (r.pairs(), r.rating + 0.0, r.time, r.weight))
+    return fingerprint(*(column for column in columns if column is not None))
 
 
 def why_not_by_time(rows: Rows) -> str:

@@ -22,11 +22,14 @@ from gpan.core.learned import LearnedEvents
 from gpan.core.migrations import FORMAT
 from gpan.core.model import Model
 from gpan.core.trainer import build_model
+from gpan.items.catalogue import ItemCatalogue
 from gpan.recommender.record import TrainingRecord
 
 MANIFEST = "manifest.json"
-Contents = tuple[Model[Any], dict[str, Vocabulary], dict[str, Any], TrainingRecord | None]
-_OWN_FILE = re.compile(r"(weights|vocabulary|record)-[0-9a-f]{12}\.(safetensors|json)")
+Contents = tuple[
+    Model[Any], dict[str, Vocabulary], dict[str, Any], TrainingRecord | None, ItemCatalogue | None
+]
+_OWN_FILE = re.compile(r"(weights|vocabulary|record|items|columns)-[0-9a-f]{12}\.(safetensors|json)")
 
 
 def check_writable(folder: Path) -> None:
@@ -42,17 +45,27 @@ def write_model(
     vocabularies: Mapping[str, Vocabulary],
     trained_on: Mapping[str, Any],
     record: TrainingRecord | None,
+    items: ItemCatalogue | None,
 ) -> None:
     """Save a model to `folder`, replacing any earlier one atomically."""
     check_writable(folder)
     with FileLock(folder / ".lock"):
         save_tensors(model.state_dict(), weights := folder / ".weights.safetensors")
-        with atomic_write(vocabulary := folder / ".vocabulary.json") as scratch:
-            scratch.write_text(json.dumps({name: known.ids.tolist() for name, known in vocabularies.items()}))
-        files = {"weights": _name_by_content(weights), "vocabulary": _name_by_content(vocabulary)}
+        ids = {name: known.ids.tolist() for name, known in vocabularies.items()}
+        files = {
+            "weights": _name_by_content(weights),
+            "vocabulary": _write_json(ids, folder / ".vocabulary.json"),
+        }
         if record:
             save_tensors(record.tensors(), hidden := folder / ".record.safetensors")
             files["record"] = _name_by_content(hidden)
+        if items:
+            columns, tensors = items.stored()
+            save_tensors(tensors, hidden := folder / ".items.safetensors")
+            files |= {
+                "items": _name_by_content(hidden),
+                "columns": _write_json(columns, folder / ".columns.json"),
+            }
         manifest = {
             "gpan_format": FORMAT,
             "config": model.config.flat(),
@@ -69,7 +82,7 @@ def write_model(
 
 
 def read_model(folder: Path) -> Contents:
-    """The model, on the CPU and ready to score; its vocabularies; what it was trained on; and its record.
+    """The model, on the CPU and ready to score; its vocabularies; its origin, record and item table.
 
     A save in another process deletes the files of the manifest that it replaces. The read then starts again.
     """
@@ -105,7 +118,11 @@ def _read(folder: Path, text: bytes) -> Contents:
             record = TrainingRecord(
                 LearnedEvents(cut["trained_until"], cut["timed"], horizon=cut["trained_until"])
             )
-        return model.eval(), {name: Vocabulary(known) for name, known in ids.items()}, trained_on, record
+        vocabularies, items = {name: Vocabulary(known) for name, known in ids.items()}, None
+        if "items" in paths:
+            columns = json.loads(paths["columns"].read_bytes())
+            items = ItemCatalogue.from_stored(columns, load_file(paths["items"]), vocabularies["items"])
+        return model.eval(), vocabularies, trained_on, record, items
     except InputError:
         raise
     except (ValueError, KeyError, TypeError, AttributeError, RuntimeError) as error:
@@ -118,6 +135,12 @@ def file_names(folder: Path) -> list[str]:
     """The files that its manifest names, if it has one."""
     text = (folder / MANIFEST).read_text(errors="replace") if (folder / MANIFEST).is_file() else ""
     return [found[0] for found in _OWN_FILE.finditer(text)]
+
+
+def _write_json(content: object, hidden: Path) -> dict[str, str]:
+    with atomic_write(hidden) as scratch:
+        scratch.write_text(json.dumps(content))
+    return _name_by_content(hidden)
 
 
 def _name_by_content(hidden: Path) -> dict[str, str]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -13,6 +13,9 @@ from gpan.core.dataset import Vocabulary
 from gpan.core.ids import as_ids
 from gpan.core.scores import Scores, Shortlist
 
+PREPARED_SHORTLISTS = 4
+"""`recommend` and `similar` each have their own."""
+
 
 class ItemFilter:
     """Leaves out what `exclude` names and, if there is an `allow`, whatever that does not name."""
@@ -21,12 +24,19 @@ class ItemFilter:
         self._allows_rest = allow is None
         self._catalogue = np.full(len(items), not self._allows_rest)
         self._others: dict[str, bool] = {}
-        self._prepared: tuple[Shortlist, Shortlist, Tensor] | None = None
+        self._prepared: dict[int, tuple[Shortlist, Shortlist, Tensor]] = {}
         for name, ids in (("allow", allow), ("exclude", exclude)):
             if ids is not None:
                 numbers, others = items.extend(as_ids(ids, name))
                 self._catalogue[numbers[numbers < len(items)]] = name == "exclude"
                 self._others |= dict.fromkeys(others, name == "exclude")
+
+    @classmethod
+    def of_flags(cls, items: Vocabulary, allowed: NDArray[np.bool_]) -> Self:
+        """Allows just the flagged items of the catalogue."""
+        found = cls(items, (), None)
+        found._catalogue = ~allowed
+        return found
 
     def excluded(self, unknown: NDArray[np.object_]) -> Tensor:
         """A flag for each item of the catalogue, and then for each of the `unknown` ids."""
@@ -44,15 +54,17 @@ class ItemFilter:
 
     def _prepare(self, shortlist: Shortlist) -> tuple[Shortlist, Tensor]:
         """`shortlist` with a filtered tail, and the highest score that each of its columns may have."""
-        if not self._prepared or self._prepared[0] is not shortlist:
+        if id(shortlist) not in self._prepared:
             excluded = torch.from_numpy(self._catalogue)
             kept = ~excluded[shortlist.rest]
             filtered = replace(
                 shortlist, rest=shortlist.rest[kept], rest_popularity=shortlist.rest_popularity[kept]
             )
-            self._prepared = (
+            if len(self._prepared) >= PREPARED_SHORTLISTS:
+                self._prepared.clear()
+            self._prepared[id(shortlist)] = (
                 shortlist,
                 filtered,
                 torch.where(excluded[shortlist.items], -torch.inf, torch.inf),
             )
-        return self._prepared[1:]
+        return self._prepared[id(shortlist)][1:]

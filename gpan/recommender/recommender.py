@@ -3,7 +3,7 @@
 import copy
 import warnings
 from collections.abc import Callable, Iterable, Mapping
-from functools import cached_property
+from functools import partial
 from pathlib import Path
 from typing import Any, Self, cast
 
@@ -14,16 +14,22 @@ from numpy.typing import NDArray
 from pandas.api.internals import create_dataframe_from_blocks
 from torch import Tensor
 
-from gpan.core.dataset import UNKNOWN, Vocabulary
+from gpan.core.dataset import UNKNOWN, Queries, Vocabulary
 from gpan.core.errors import InputError
 from gpan.core.ids import Columns, as_ids, columns_text
-from gpan.core.model import Model, RatingPredictor, Scorer
+from gpan.core.list_metrics import SeenItems
+from gpan.core.model import Model, Scorer
 from gpan.core.task import TableQueries
+from gpan.items.catalogue import ItemCatalogue
+from gpan.items.where import Where
+from gpan.recommender.explanations import strongest_reasons
 from gpan.recommender.folder import read_model, write_model
 from gpan.recommender.item_filter import ItemFilter
+from gpan.recommender.prepared import Prepared
 from gpan.recommender.record import TrainingRecord
 
 _ANSWER_COLUMNS = pd.Index(["query", "rank", "item", "score", "fallback"])
+_NO_IDS = np.zeros(0, object)
 
 
 class Recommender:
@@ -35,12 +41,16 @@ class Recommender:
         vocabularies: Mapping[str, Vocabulary],
         trained_on: Mapping[str, Any],
         record: TrainingRecord | None = None,
+        items: ItemCatalogue | None = None,
     ) -> None:
         self.model = model.cpu().eval()
+        self.model.use_features(items.features if items else None)
+        self.items = items
         self.vocabularies = vocabularies
         self.trained_on = trained_on
         self.record = record
         self._filters: tuple[ItemFilter, ...] = ()
+        self._prepared = Prepared(self.model, items)
 
     def __repr__(self) -> str:
         sizes = ", ".join(f"{len(ids):,} {name}" for name, ids in self.vocabularies.items())
@@ -53,7 +63,7 @@ class Recommender:
 
     def save(self, path: str | Path) -> None:
         """Write the model to a folder. An earlier model there stays whole until this one is."""
-        write_model(Path(path), self.model, self.vocabularies, self.trained_on, self.record)
+        write_model(Path(path), self.model, self.vocabularies, self.trained_on, self.record, self.items)
 
     @torch.inference_mode()
     def recommend(
@@ -64,6 +74,8 @@ class Recommender:
         exclude_seen: bool | None = None,
         allow: Iterable[Any] | None = None,
         exclude: Iterable[Any] | None = None,
+        where: Where | None = None,
+        explain: bool = False,
         columns: Columns = None,
     ) -> pd.DataFrame:
         """The best `k` items for each session (a list of item ids, oldest first) or each user.
@@ -75,52 +87,123 @@ class Recommender:
         they leave fewer than `k` items. `exclude_seen` defaults to true for users, unless they repeat items.
         A rating model that was trained to rank adds the column rating, its prediction for the pair.
 
+        `where` filters by the item table, as in {"category": ["toys"], "price": {"max": 30}}. `explain` adds
+        the columns reason, the strongest part of the score, and because, the query's item behind it or "".
+
         `queries` may be a DataFrame of events, which is read as a log is, with `columns` where its names do
         not tell. The first column is then `session` or `user`, and holds the frame's own ids.
         """
         if isinstance(queries, pd.DataFrame):
             table = self.read_queries(queries, columns, warnings.warn)
+            filters: dict[str, Any] = {"allow": allow, "exclude": exclude, "where": where}
             return self.recommend_for(
-                table, slice(None), k, exclude_seen=exclude_seen, allow=allow, exclude=exclude
+                table, slice(None), k, exclude_seen=exclude_seen, explain=explain, **filters
             )
-        if not isinstance(k, int | np.integer) or k < 1:
-            raise InputError(f"k must be a whole number of at least 1, not {k!r}.")
-        task = self.model.task
+        task, items = self.model.task, self.vocabularies["items"]
         exclude_seen = self.model.exclude_seen if exclude_seen is None else exclude_seen
         encoded = task.encode_queries(self.model, self.vocabularies, queries, in_full=exclude_seen)
-        numbered, unknown = encoded.queries, encoded.unknown_items
-        items, filters = self.vocabularies["items"], self._with_filter(allow, exclude)
-        k, done = min(int(k), len(items) + min(len(unknown), self.model.window or 0)), 0
-        scores, best = np.full((len(numbered), k), -np.inf), np.empty((len(numbered), k), np.int64)
-        for chunk in self._scorer(numbered) if len(numbered) else ():
-            for prepared in filters:
-                chunk = prepared.apply(chunk, unknown)
-            rows = slice(done, done := done + len(chunk))
-            seen = task.seen_items(self.model, numbered[rows]) if exclude_seen else None
-            values, numbers = (found.numpy() for found in chunk.best(k, seen=seen))
-            scores[rows, : values.shape[1]], best[rows, : values.shape[1]] = values, numbers
-        query, place = np.nonzero(scores > -np.inf)
-        numbers = best[query, place]
+        unknown, seen = encoded.unknown_items, partial(task.seen_items, self.model) if exclude_seen else None
+        query, place, numbers, scores = self._best(
+            self._prepared.scorer, encoded.queries, k, self._with_filter(allow, exclude, where), seen, unknown
+        )
         if len(unknown):
             texts = items.ids.take(numbers, mode="clip")
             texts[numbers >= len(items)] = unknown[numbers[numbers >= len(items)] - len(items)]
             ids = pd.array(texts, dtype="str")
         else:
             ids = items.texts[numbers]
-        answer = _answer_frame(query, place + 1, ids, scores[query, place], encoded.fallback[query])
+        answer = _answer_frame(query, place + 1, ids, scores, encoded.fallback[query])
         if encoded.raters is not None:
             ratings = self._rating_predictor()(encoded.raters[query], torch.from_numpy(numbers))
             answer["rating"] = ratings.numpy().astype(float)
+        if explain:
+            catalogue = self.model.catalogue_size
+            reasons, sources = strongest_reasons(self._prepared.explainer, encoded, query, numbers, catalogue)
+            answer["reason"] = pd.array(reasons, dtype="str")
+            answer["because"] = pd.array(np.where(sources == UNKNOWN, "", items.ids[sources]), dtype="str")
         return answer
 
-    def filtered(self, *, allow: Iterable[Any] | None = None, exclude: Iterable[Any] | None = None) -> Self:
-        """This model with filters that apply to every `recommend`, as well as a call's own.
+    @torch.inference_mode()
+    def similar(
+        self,
+        items: Iterable[Any],
+        k: int = 20,
+        *,
+        allow: Iterable[Any] | None = None,
+        exclude: Iterable[Any] | None = None,
+        where: Where | None = None,
+    ) -> pd.DataFrame:
+        """The `k` items most like each of `items`, never itself, with `recommend`'s columns and filters.
+
+        The score is the cosine of the two items' `vectors`. An item that has no vector gets the fallback, and
+        a model without any gives its recommendations for that item alone.
+        """
+        ids = as_ids([items] if isinstance(items, str | int) else items, "items")
+        known, similarity = self.vocabularies["items"], self._prepared.similarity
+        numbers = known.encode(ids)
+        has_vector = (numbers != UNKNOWN) & (numbers < (len(similarity.vectors) if similarity else 0))
+        asked, others, parts = np.flatnonzero(has_vector), np.flatnonzero(~has_vector), []
+        if similarity:
+            queries, filters = (
+                Queries.of(numbers[asked], [1] * len(asked)),
+                self._with_filter(allow, exclude, where),
+            )
+            row, place, found, scores = self._best(similarity, queries, k, filters, lambda q: q.entries()[:2])
+            parts.append(_answer_frame(asked[row], place + 1, known.texts[found], scores, row < 0))
+        if len(others) or not parts:
+            lists = self.model.task.item_queries(self.model, [ids[at] for at in others])
+            rows = self.recommend(lists, k, exclude_seen=True, allow=allow, exclude=exclude, where=where)
+            parts.append(rows[_ANSWER_COLUMNS].assign(query=others[rows["query"]]))
+        return (
+            parts[0]
+            if len(parts) == 1
+            else pd.concat(parts).sort_values(["query", "rank"], ignore_index=True)
+        )
+
+    def vectors(self) -> pd.DataFrame:
+        """The columns item and vector, a float32 array of unit length. `similar` ranks by their products."""
+        ids, vectors = self.vector_matrix()
+        return pd.DataFrame({"item": pd.array(ids, dtype="str"), "vector": list(vectors.copy())})
+
+    def vector_matrix(self) -> tuple[NDArray[np.object_], NDArray[np.float32]]:
+        """`vectors` as the ids and one [items, dim] array, which is the model's own: do not change it."""
+        if not (similarity := self._prepared.similarity):
+            raise InputError(
+                f"{self.model.config.name} has no item vectors. Train gpan, gat or another neural model."
+            )
+        return self.vocabularies["items"].ids[: len(similarity.vectors)], similarity.vectors.numpy()
+
+    def with_items(self, table: str | Path | pd.DataFrame) -> Self:
+        """This model with the rows of an item table added to its own. It needs no training.
+
+        A new item can be recommended at once, and one that is listed already gets the cells that `table` has.
+        The two models share their weights, and the new one has none of this one's `filtered` lists.
+        """
+        from gpan.catalog.items import with_table  # serving without a table does not need the reader
+
+        items, dropped = with_table(self._prepared.table("take new items"), table)
+        if dropped:
+            warnings.warn(f"Rows of the item table were dropped: {dropped}.", stacklevel=2)
+        model, vocabularies = (
+            self.model.with_features(items.features),
+            {**self.vocabularies, "items": items.items},
+        )
+        return type(self)(model, vocabularies, self.trained_on, self.record, items)
+
+    def filtered(
+        self,
+        *,
+        allow: Iterable[Any] | None = None,
+        exclude: Iterable[Any] | None = None,
+        where: Where | None = None,
+    ) -> Self:
+        """This model with filters that apply to every `recommend` and `similar`, as well as a call's own.
 
         The ids are looked up once, so a long stock list adds little to a call. The two models share their
         weights and buffers, and `save` stores no filter.
         """
         view = copy.copy(self)
-        view._filters = self._with_filter(allow, exclude)
+        view._filters = self._with_filter(allow, exclude, where)
         return view
 
     def read_queries(
@@ -147,21 +230,37 @@ class Recommender:
         """Whether the model was trained on both the user and the item of each pair."""
         self._rating_predictor()
         user, item = self._pairs(users, items)
-        return np.asarray((user != UNKNOWN) & (item != UNKNOWN))
+        return np.asarray((user != UNKNOWN) & (item != UNKNOWN) & (item < self.model.sizes["items"]))
 
-    @cached_property
-    def _scorer(self) -> Scorer:
-        return self.model.scorer()
-
-    @cached_property
-    def _predictor(self) -> Callable[[Tensor, Tensor], Tensor] | None:
-        with torch.no_grad():
-            return self.model.predictor() if isinstance(self.model, RatingPredictor) else None
+    def _best(
+        self,
+        scorer: Scorer,
+        queries: Queries,
+        k: int,
+        filters: Iterable[ItemFilter],
+        seen: SeenItems | None,
+        unknown: NDArray[np.object_] = _NO_IDS,
+    ) -> tuple[NDArray[Any], ...]:
+        """The rows of an answer: each one's query, place from 0, item and score."""
+        if not isinstance(k, int | np.integer) or k < 1:
+            raise InputError(f"k must be a whole number of at least 1, not {k!r}.")
+        k, done = min(int(k), len(self.vocabularies["items"]) + min(len(unknown), self.model.window or 0)), 0
+        scores, best = np.full((len(queries), k), -np.inf), np.empty((len(queries), k), np.int64)
+        for chunk in scorer(queries) if len(queries) else ():
+            for prepared in filters:
+                chunk = prepared.apply(chunk, unknown)
+            rows = slice(done, done := done + len(chunk))
+            values, numbers = (
+                found.numpy() for found in chunk.best(k, seen=seen(queries[rows]) if seen else None)
+            )
+            scores[rows, : values.shape[1]], best[rows, : values.shape[1]] = values, numbers
+        query, place = np.nonzero(scores > -np.inf)
+        return query, place, best[query, place], scores[query, place]
 
     def _rating_predictor(self) -> Callable[[Tensor, Tensor], Tensor]:
-        if self._predictor is None:
+        if self._prepared.predictor is None:
             raise InputError(f"{self.model.config.name} ranks items and predicts no ratings. Use recommend.")
-        return self._predictor
+        return self._prepared.predictor
 
     def _pairs(self, users: Iterable[Any], items: Iterable[Any]) -> tuple[Tensor, Tensor]:
         user, item = self._numbers("users", users, "users"), self._numbers("items", items, "items")
@@ -173,11 +272,12 @@ class Recommender:
         return torch.from_numpy(self.vocabularies[vocabulary].encode(as_ids(ids, what)))
 
     def _with_filter(
-        self, allow: Iterable[Any] | None, exclude: Iterable[Any] | None
+        self, allow: Iterable[Any] | None, exclude: Iterable[Any] | None, where: Where | None
     ) -> tuple[ItemFilter, ...]:
+        filters = self._filters if where is None else self._filters + self._prepared.where(where)
         if allow is None and exclude is None:
-            return self._filters
-        return *self._filters, ItemFilter(self.vocabularies["items"], allow, exclude)
+            return filters
+        return *filters, ItemFilter(self.vocabularies["items"], allow, exclude)
 
 
 def _answer_frame(query: NDArray[Any], rank: NDArray[Any], items: Any, *rest: NDArray[Any]) -> pd.DataFrame:

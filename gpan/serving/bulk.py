@@ -11,12 +11,12 @@ import pyarrow as pa
 from fsspec.utils import glob_translate
 
 from gpan.core.errors import InputError
-from gpan.core.files import atomic_write
 from gpan.core.ids import Columns
 from gpan.core.redaction import redact_url
-from gpan.locations import Location, is_url, reporting_io_errors, uploading
+from gpan.items.where import Where
+from gpan.locations import Location, is_url, reporting_io_errors
 from gpan.recommender.recommender import Recommender
-from gpan.serving.output_formats import FORMATS, appending, encode
+from gpan.serving.output_formats import FORMATS, appending, encode, writing
 
 T = TypeVar("T")
 
@@ -32,6 +32,8 @@ def recommend_file(
     exclude_seen: bool | None = None,
     allow: Iterable[Any] | None = None,
     exclude: Iterable[Any] | None = None,
+    where: Where | None = None,
+    explain: bool = False,
     columns: Columns = None,
     workers: int | None = None,
     on_progress: Callable[[int, int], None] | None = None,
@@ -51,30 +53,26 @@ def recommend_file(
     if workers is not None and workers < 1:
         raise InputError(f"--workers must be at least 1, not {workers}.")
     # A copy without the scorer and the training record, since it may be sent to workers.
-    scorer = Recommender(recommender.model, recommender.vocabularies, {}).filtered(
-        allow=allow, exclude=exclude
-    )
-    recommender.recommend([], k)  # refuses a bad k before a long read
-    try:
-        with uploading(str(output)) if is_url(output) else atomic_write(Path(output)) as scratch:
-            queries = recommender.read_queries(input, columns, on_note)
-            size = max(1, min(BATCH_QUERIES, BATCH_ROWS // min(k, len(recommender.vocabularies["items"]))))
-            total, rows = len(queries.owners), 0
+    scorer = Recommender(recommender.model, recommender.vocabularies, {}, items=recommender.items)
+    scorer = scorer.filtered(allow=allow, exclude=exclude, where=where)
+    recommender.recommend([], k, explain=explain)  # refuses a bad k before a long read
+    with writing(output) as scratch:
+        queries = recommender.read_queries(input, columns, on_note)
+        size = max(1, min(BATCH_QUERIES, BATCH_ROWS // min(k, len(recommender.vocabularies["items"]))))
+        total, rows = len(queries.owners), 0
 
-            def score(number: int) -> tuple[int, bytes | pa.Table]:
-                batch = slice(number * size, (number + 1) * size)
-                frame = scorer.recommend_for(queries, batch, k, exclude_seen=exclude_seen)
-                return len(frame), encode(frame, suffix, is_first=not number)
+        def score(number: int) -> tuple[int, bytes | pa.Table]:
+            batch = slice(number * size, (number + 1) * size)
+            frame = scorer.recommend_for(queries, batch, k, exclude_seen=exclude_seen, explain=explain)
+            return len(frame), encode(frame, suffix, is_first=not number)
 
-            batches = _map(score, math.ceil(total / size), workers, type(recommender.model), on_note)
-            with closing(batches), appending(scratch) as append:
-                for number, (count, encoded) in enumerate(batches, 1):
-                    append(encoded)
-                    rows += count
-                    if on_progress:
-                        on_progress(min(number * size, total), total)
-    except OSError as error:
-        raise InputError(f"Cannot write {redact_url(output)}: {error.strerror or error}.") from error
+        batches = _map(score, math.ceil(total / size), workers, type(recommender.model), on_note)
+        with closing(batches), appending(scratch) as append:
+            for number, (count, encoded) in enumerate(batches, 1):
+                append(encoded)
+                rows += count
+                if on_progress:
+                    on_progress(min(number * size, total), total)
     return rows
 
 

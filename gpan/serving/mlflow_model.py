@@ -29,8 +29,9 @@ class MLflowRecommender:
                 raise InputError(f"Queries times k must be at most {MAX_ROWS:,}. Send several requests.")
             if list(params["allow"]) == EVERYTHING:
                 params = {name: value for name, value in params.items() if name != "allow"}
-            return self.recommender.recommend(request["query"].tolist(), **params)
-        except InputError as error:
+            where = json.loads(params.get("where", "{}"))  # an MLflow parameter cannot be a dict of any shape
+            return self.recommender.recommend(request["query"].tolist(), **params | {"where": where})
+        except (InputError, json.JSONDecodeError) as error:
             raise MlflowException.invalid_parameter_value(str(error)) from error
 
 

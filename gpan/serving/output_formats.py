@@ -10,6 +10,11 @@ import pandas as pd
 import pyarrow as pa
 from pyarrow import parquet
 
+from gpan.core.errors import InputError
+from gpan.core.files import atomic_write
+from gpan.core.redaction import redact_url
+from gpan.locations import Location, is_url, uploading
+
 FORMATS = (".csv", ".tsv", ".jsonl", ".parquet")
 
 
@@ -19,7 +24,7 @@ def encode(batch: pd.DataFrame, suffix: str, *, is_first: bool) -> bytes | pa.Ta
         return pa.Table.from_pandas(batch, preserve_index=False)
     if suffix == ".jsonl":
         return batch.to_json(orient="records", lines=True, force_ascii=False).encode() if len(batch) else b""
-    ids = (batch.columns[0], "item")
+    ids = batch.columns.intersection([batch.columns[0], "item", "because"])
     escaped = batch.assign(**{name: _escape_formulas(batch[name]) for name in ids})
     # A lone carriage return ends a row for most readers, and the writer would not quote it.
     has_carriage_return = any(escaped[name].str.contains("\r").any() for name in ids)
@@ -28,6 +33,16 @@ def encode(batch: pd.DataFrame, suffix: str, *, is_first: bool) -> bytes | pa.Ta
     return escaped.to_csv(
         sep=separator, index=False, header=is_first, float_format="%.9g", quoting=quoting
     ).encode()
+
+
+@contextmanager
+def writing(output: Location) -> Iterator[Path]:
+    """A scratch file that becomes `output`, a path or a URL, if the block ends well."""
+    try:
+        with uploading(str(output)) if is_url(output) else atomic_write(Path(output)) as scratch:
+            yield scratch
+    except OSError as error:
+        raise InputError(f"Cannot write {redact_url(output)}: {error.strerror or error}.") from error
 
 
 @contextmanager

@@ -17,6 +17,7 @@ from torch.nn import functional as F
 from gpan.core.buffers import resize_on_load
 from gpan.core.dataset import CPU, Queries
 from gpan.core.model import Scorer
+from gpan.core.regression import fit_softmax_regression
 from gpan.core.scores import NO_COLUMN, Entries, Scores, pair_keys
 from gpan.sessions.calibration import held_out
 from gpan.sessions.data import Examples
@@ -37,10 +38,7 @@ PRIOR = {
     "unknown": 0.0,
 }
 """The signals, and their weights before fitting."""
-PRIOR_STRENGTH = 10.0
 CANDIDATES = 100
-TOLERANCE = 1e-3
-"""The fit ends when no weight moves by more."""
 
 
 @dataclass(frozen=True)
@@ -96,26 +94,33 @@ class Blend(nn.Module):
         )
         self._others = None
 
-    def scorer(self, network: Callable[[Queries], Iterator[NetworkScores]]) -> Scorer:
-        """The network's scores, blended in place."""
-        blend = _Blender(self.counts, self.weights)
+    def scorer(
+        self, network: Callable[[Queries], Iterator[NetworkScores]], counts: ClickStatistics | None = None
+    ) -> Scorer:
+        """The network's scores, blended in place with its own counts or with these."""
+        blend = _Blender(counts or self.counts, self.weights)
         return lambda queries: (found[0] for found in blend.chunks(network(queries), queries))
 
+    def other_counts(self, train: Examples) -> ClickStatistics:
+        """Those of the sessions that are not held out."""
+        if self._others is None:
+            self._others = ClickStatistics.of(train.whole()[~held_out(train)], len(self.counts.trend))
+        return self._others
+
     def fit(
-        self, chunks: Iterator[NetworkScores], queries: Queries, targets: Tensor, train: Examples
+        self, chunks: Iterator[NetworkScores], queries: Queries, targets: Entries, train: Examples
     ) -> None:
         """Choose the weights that best pick each target out of its best candidates.
 
         `queries` are the examples held out of `train`, and are scored with the counts of its other sessions.
         """
-        if self._others is None:
-            self._others = ClickStatistics.of(train.whole()[~held_out(train)], len(self.counts.trend))
-        prior = self.weights.new_tensor(self.prior)
-        trend, blend = F.pad(self._others.trend, (0, 1)).to(prior), _Blender(self._others, prior)
-        signals, chosen, done = [], [], 0
+        prior, others = self.weights.new_tensor(self.prior), self.other_counts(train)
+        trend, blend = F.pad(others.trend, (0, 1)).to(prior), _Blender(others, prior)
+        examples, done = [], 0
         for chunk, pairs, values in blend.chunks(chunks, queries):
             score, items = chunk.best(min(CANDIDATES, len(trend) - 1))
-            found, place = (items == targets[done : done + len(chunk), None]).max(1)
+            asked = targets[done : (done := done + len(chunk))]
+            found, place = (items == asked.item[:, None]).max(1)
             rows, keys = found.nonzero(), pair_keys(pairs.row, pairs.item)
             score, items = score[found], items[found]
             wanted = pair_keys(rows, items)
@@ -123,10 +128,9 @@ class Blend(nn.Module):
             own = torch.from_numpy(values).to(prior).T[at] * (keys[at] == wanted)[..., None]
             rest = torch.cat([trend[items.clamp(max=len(trend) - 1), None], own], 2)
             network = (score - rest @ prior[1:]) / prior[0]
-            signals.append(torch.cat([network[..., None], rest], 2))
-            chosen.append(place[found])
-            done += len(chunk)
-        self.weights.copy_(fit_softmax_regression(torch.cat(signals), torch.cat(chosen), prior))
+            examples.append((torch.cat([network[..., None], rest], 2), place[found], asked.value[found]))
+        signals, chosen, importance = map(torch.cat, zip(*examples, strict=True))
+        self.weights.copy_(fit_softmax_regression(signals, chosen, prior, importance=importance))
 
     def _register_statistics(self, counts: ClickStatistics) -> None:
         for spec in fields(counts):
@@ -168,31 +172,3 @@ class _Blender:
             done += len(chunk)
             pairs = Entries(row, item, torch.from_numpy(blended).to(dense))
             yield chunk.with_entries(pairs), pairs, values
-
-
-def fit_softmax_regression(signals: Tensor, chosen: Tensor, prior: Tensor) -> Tensor:
-    """[examples, candidates, n], [examples] -> the n weights of a softmax regression, by Newton's method."""
-    signals = signals - signals[torch.arange(len(chosen)), chosen][:, None]
-    flat, weights = signals.flatten(0, 1).T.contiguous(), (prior := prior.to(signals))
-
-    def loss_and_probs(weights: Tensor) -> tuple[Tensor, Tensor]:
-        logits = (weights @ flat).view(signals.shape[:2])
-        total = logits.logsumexp(1, keepdim=True)
-        return total.double().sum() + PRIOR_STRENGTH / 2 * (weights - prior).square().sum(), (
-            logits - total
-        ).exp()
-
-    loss, probs = loss_and_probs(weights)
-    for _ in range(30):
-        weighted = flat * probs.flatten()
-        means = weighted.view(len(prior), *probs.shape).sum(2)
-        gradient = means.sum(1) + PRIOR_STRENGTH * (weights - prior)
-        hessian = weighted @ flat.T - means @ means.T + PRIOR_STRENGTH * torch.eye(len(prior)).to(flat)
-        step = torch.linalg.solve(hessian.double(), gradient.double()).to(flat)
-        while step.abs().max() > TOLERANCE and (trial := loss_and_probs(weights - step))[0] > loss:
-            step /= 2
-        weights = weights - step
-        if not step.abs().max() > TOLERANCE:
-            break
-        loss, probs = trial
-    return weights

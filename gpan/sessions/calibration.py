@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from gpan.core.dataset import Queries
+from gpan.core.scores import Entries
 from gpan.sessions.data import Examples
 
 HELD_OUT, HELD_OUT_SHARE = 5000, 0.1
@@ -31,17 +32,40 @@ def gets_gradient(train: Examples) -> Tensor:
     return ~held_out(train)[session]
 
 
-def calibration_set(train: Examples, items: int, repeats_unknown: bool) -> tuple[Queries, Tensor]:
-    """The held-out prefixes and targets.
+def other_clicks(train: Examples, items: int) -> Tensor:
+    """[items]: the clicks on each outside the held-out sessions."""
+    return train.whole()[~held_out(train)].entries()[1].bincount(minlength=items)
+
+
+def came_before_held_out(train: Examples, items: int) -> Tensor:
+    """[items]: whether each was clicked before the first held-out session."""
+    return train.whole()[held_out(train).cumsum(0) == 0].entries()[1].bincount(minlength=items) > 0
+
+
+def as_unknown(prefixes: Queries, known: Tensor) -> Queries:
+    """With each item that is not `known` numbered past the catalogue, by adding its size."""
+    number = torch.arange(len(known), device=known.device) + len(known) * ~known
+    return replace(prefixes, values=number[prefixes.values])
+
+
+def calibration_set(train: Examples, items: int, repeats_unknown: bool) -> tuple[Queries, Entries]:
+    """The held-out prefixes, and the target of each with how much it counts.
 
     An item that no other session has would be unknown in real use. As a target it is left out, unless the
     model `repeats_unknown`: then it is numbered as an unknown item is, and counts where it is a repeat.
     """
-    trained_items = train.whole()[~held_out(train)].entries()[1]
-    known = trained_items.bincount(minlength=items) > 0
+    known = other_clicks(train, items) > 0
     eligible = ~gets_gradient(train) & (known[train.targets] | (train.repeated & repeats_unknown))
-    prefixes, targets = train.prefixes[eligible], train.targets[eligible]
+    prefixes, targets = train.prefixes[eligible], targets_of(train, eligible)
     if not repeats_unknown:
         return prefixes, targets
-    number = torch.arange(items, device=known.device) + items * ~known
-    return replace(prefixes, values=number[prefixes.values]), number[targets]
+    return as_unknown(prefixes, known), replace(targets, item=targets.item + items * ~known[targets.item])
+
+
+def targets_of(train: Examples, examples: Tensor) -> Entries:
+    """For the flagged `examples`: each one's place among them, its target, and how much it counts."""
+    targets, weights = train.targets[examples].long(), train.weights(examples)
+    row = torch.arange(len(targets), device=targets.device)
+    return Entries(
+        row, targets, torch.ones_like(row).float() if weights is None else weights / weights.mean()
+    )

@@ -89,6 +89,7 @@ class SessionCollator:
                 tensor(target_place),
                 tensor(duplicates),
                 tensor(sample.log_weights).float() if sample else None,
+                self.train.weights(indices.examples[indices.share]),
             ),
         )
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from gpan.cleaning.config import CleaningConfig
 from gpan.core.config import OPTIMIZERS, ConfigSection, TrainConfig, setting
+from gpan.core.event_weights import parse_event_weights
 
 
 @dataclass(frozen=True)
@@ -15,7 +16,11 @@ class SessionDataConfig(CleaningConfig):
     idle_minutes: float = setting(30.0, above=0)
     min_item_count: int = setting(1, at_least=1)
     event_types: str = setting("")
+    event_weights: str = setting("")
     sample_validation: bool = True
+
+    def __post_init__(self) -> None:
+        parse_event_weights(self.event_weights)
 
     @property
     def types(self) -> list[str]:

@@ -18,7 +18,7 @@ from gpan.core.sorting import counts_of, map_chunks, stable_order
 
 NEIGHBOUR_SESSIONS = 6
 """Consecutive sessions hashed into one key: enough that equal items imply the same sessions."""
-_PER_SESSION, _PER_CLICK = ("lengths", "origin", "owners"), ("clicks", "is_target", "timestamps")
+_PER_SESSION, _PER_CLICK = ("lengths", "origin", "owners"), ("clicks", "is_target", "timestamps", "weights")
 
 
 @dataclass(frozen=True)
@@ -30,11 +30,17 @@ class Examples(Split):
     repeated: Tensor
     """Whether the target is in its prefix."""
     session: Tensor
+    click_weights: Tensor | None = None
+    """Beside the prefixes' `values`: how much each click counts (`data.event_weights`), if not 1."""
 
     numbered = ("prefixes", "targets")
 
     def __len__(self) -> int:
         return len(self.targets)
+
+    def weights(self, examples: Tensor | slice = slice(None)) -> Tensor | None:
+        """How much each of these examples counts, which is as much as its target."""
+        return None if self.click_weights is None else self.click_weights[self.prefixes.end[examples]]
 
     def unrankable(self, catalogue: int, repeats_unknown: bool) -> Tensor:
         """For each example, whether a model has no way to recommend its target."""
@@ -62,6 +68,8 @@ class Sessions:
     timed: bool = False
     owners: NDArray[np.uint64] | None = None
     """In a raw log without exact times, a hash of each session's id."""
+    weights: NDArray[np.float32] | None = None
+    """For each click, if they do not all count the same."""
 
     @classmethod
     def of(cls, sessions: Sequence[Sequence[str]], *, last_only: bool = False) -> Self:
@@ -190,7 +198,8 @@ class Sessions:
         list(map_chunks(fill, self.lengths))
         visit = session if self.origin is None else self.origin[session]
         prefixes = Queries(*map(torch.from_numpy, (values, start, end)))
-        return Examples(prefixes, *map(torch.from_numpy, (targets, repeated, visit)))
+        columns = torch.from_numpy(targets), torch.from_numpy(repeated), torch.from_numpy(visit)
+        return Examples(prefixes, *columns, None if self.weights is None else torch.tensor(self.weights))
 
 
 def _repeats(keys: NDArray[np.int64]) -> NDArray[np.bool_]:

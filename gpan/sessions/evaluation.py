@@ -8,6 +8,8 @@ from torch import Tensor
 
 from gpan.core.distributed_context import DistributedContext
 from gpan.core.intervals import PerExampleMetric
+from gpan.core.item_groups import item_groups
+from gpan.core.metrics import Metrics
 from gpan.core.model import Model
 from gpan.core.ranking import rank_metrics
 from gpan.core.scores import NO_COLUMN
@@ -24,7 +26,7 @@ class TargetRanks:
     ranks: Tensor
     """[examples]: the target's place from 1, or infinity if it is not among the best CUTOFF."""
     exposure: Tensor
-    """[items]: how many lists hold each item."""
+    """[items]: how many lists hold each seen item."""
     loss: Tensor
     """[2]: the cross-entropy summed over the examples that have one, and their number."""
 
@@ -34,7 +36,7 @@ def rank_targets(model: Model[Examples], split: Examples, context: DistributedCo
     """Rank the whole catalogue for every example, each worker taking its share."""
     local, catalogue = context.share(len(split)), model.sizes["items"]
     prefixes, targets = split.prefixes[local], split.targets[local]
-    gives_logits, has_input = bool(list(model.parameters())), prefixes.known(catalogue).lengths > 0
+    gives_logits, has_input = bool(list(model.parameters())), prefixes.known(model.catalogue_size).lengths > 0
     ranks = torch.zeros(len(targets), device=targets.device)
     exposure = ranks.new_zeros(catalogue + 1, dtype=torch.long)  # the last place takes the unknown items
     loss = ranks.new_zeros(2, dtype=torch.float64)
@@ -55,18 +57,38 @@ def rank_targets(model: Model[Examples], split: Examples, context: DistributedCo
 
 
 def evaluate_next_item(model: Model[Examples], split: Examples, context: DistributedContext) -> Evaluation:
-    """Ranking metrics, coverage and loss on `split`, also for repeated and new targets separately."""
-    ranked, items = rank_targets(model, split, context), model.sizes["items"]
-    metrics = rank_metrics(ranked.ranks)
+    """Ranking metrics, coverage and loss on `split`, and for each kind of target apart."""
+    ranked, items, weights = rank_targets(model, split, context), model.catalogue_size, split.weights()
+    metrics = _weighted_metrics(ranked.ranks, weights)
     metrics["coverage_at_20"] = (ranked.exposure > 0).double().mean().item()
     metrics["unknown_targets"] = split.unrankable(items, model.repeats_unknown).double().mean().item()
     if ranked.loss[1]:
         metrics["loss"] = (ranked.loss[0] / ranked.loss[1]).item()
-    for kind, chosen in (("repeated", split.repeated), ("new", ~split.repeated)):
+    groups = item_groups(model.item_counts(), split.targets.cpu().numpy())
+    metrics |= {f"{name}_targets": float(inside.mean()) for name, inside in groups.items()}
+    kinds = {name: torch.from_numpy(inside).to(ranked.ranks.device) for name, inside in groups.items()}
+    for kind, chosen in {"repeated": split.repeated, "new": ~split.repeated, **kinds}.items():
         if chosen.any():
-            subset = rank_metrics(ranked.ranks[chosen])
+            subset = _weighted_metrics(ranked.ranks[chosen], None if weights is None else weights[chosen])
             metrics |= {f"{kind}_{name}": subset[name] for name in ("hit_at_20", "mrr_at_20")}
     reciprocal, sessions = 1 / ranked.ranks.double().cpu().numpy(), split.session.long().cpu().numpy()
     unknown = (split.targets >= items).double().mean().item()
     values = {"hit_at_20": np.ceil(reciprocal), "mrr_at_20": reciprocal}
-    return Evaluation(metrics, {name: PerExampleMetric(v, sessions, unknown) for name, v in values.items()})
+    counts = None if weights is None else weights.double().cpu().numpy()
+    per_example = {
+        name: PerExampleMetric(own if counts is None else own * counts, sessions, unknown, counts=counts)
+        for name, own in values.items()
+    }
+    return Evaluation(metrics, per_example)
+
+
+def _weighted_metrics(ranks: Tensor, weights: Tensor | None) -> Metrics:
+    """`rank_metrics`, where each example counts as much as its weight. There is one for each event type."""
+    if weights is None:
+        return rank_metrics(ranks)
+    values, counts = weights.unique(return_counts=True)
+    parts, shares = (
+        [rank_metrics(ranks[weights == value]) for value in values],
+        (values.double() * counts).tolist(),
+    )
+    return {name: float(np.average([part[name] for part in parts], weights=shares)) for name in parts[0]}

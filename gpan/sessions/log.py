@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from gpan.core.config import RunConfig
-from gpan.core.dataset import DataReport, Dataset, Vocabulary, fingerprint, hash_ids
+from gpan.core.dataset import DataReport, Dataset, Ids, Vocabulary, fingerprint, hash_ids
 from gpan.core.errors import InputError
 from gpan.core.learned import EventKeys, LearnedEvents
 from gpan.core.log import CHECK_EXAMPLES, EventGroups, UpdateData
@@ -40,6 +40,10 @@ class SessionLog:
     max_share: float = 1.0
     cleaned: tuple[str, ...] = ()
     """The reasons in `dropped` that are cleaning rules."""
+
+    @property
+    def item_ids(self) -> NDArray[np.object_]:
+        return self.past.ids
 
     @property
     def test_is_given(self) -> bool:
@@ -92,7 +96,7 @@ class SessionLog:
     def test_examples(self, config: RunConfig, vocabularies: Mapping[str, Vocabulary]) -> Examples:
         return self.test.examples(vocabularies["items"])
 
-    def split(self, config: RunConfig) -> Dataset[Examples]:
+    def split(self, config: RunConfig, listed: Ids = ()) -> Dataset[Examples]:
         held_out = self._validation_sessions(config)
         earlier, val = self.past.cut(len(self.past) - held_out)
         frequent = self._without_rare(earlier, config)
@@ -105,10 +109,10 @@ class SessionLog:
         dropped = Counter(self.dropped)
         dropped[RARE] += len(earlier.clicks) - len(frequent.clicks)
         dropped[SINGLE] += len(frequent.clicks) - len(train.clicks)
-        items = Vocabulary.shuffled(train.items())
+        items = (seen := Vocabulary.shuffled(train.items())).followed_by(listed)
         scored = val.capped(self.max_share)
         if _data(config).sample_validation:
-            budget = validation_budget(len(train.clicks) - len(train), len(items))
+            budget = validation_budget(len(train.clicks) - len(train), len(seen))
             scored = _evenly_sampled(scored, budget).capped(self.max_share)  # a share of the sample, too
         unscored = sum(
             len(s.clicks) - len(s) - int(s.targets().sum())
@@ -131,18 +135,18 @@ class SessionLog:
             splits["val"] or None,
             splits["test"] or None,
             {"items": items},
-            {"items": len(items), "clicks": len(train.clicks)},
-            self._report(splits, (held_out, len(scored)), dropped, len(items), unscored),
+            {"items": len(seen), "clicks": len(train.clicks)},
+            self._report(splits, (held_out, len(scored)), dropped, (len(seen), len(items)), unscored),
         )
 
-    def update(self, config: RunConfig) -> UpdateData | None:
+    def update(self, config: RunConfig, listed: Ids = ()) -> UpdateData | None:
         edge = len(self.past) - self._validation_sessions(config)
         sessions = replace(self._sessions, is_target=None)
         if edge == len(sessions):
             return None
         frequent = self._without_rare(sessions, config)
         train, first_new = frequent.without_singles(), int((frequent.lengths[:edge] - 1).clip(min=0).sum())
-        items = Vocabulary.shuffled(train.items())
+        items = (seen := Vocabulary.shuffled(train.items())).followed_by(listed)
         examples = train.examples(items)
         from_the_end = np.cumsum(sessions.lengths[edge:][::-1] - 1)
         latest = sessions.cut(
@@ -151,7 +155,7 @@ class SessionLog:
         return UpdateData(
             examples,
             {"items": items},
-            {"items": len(items), "clicks": len(train.clicks)},
+            {"items": len(seen), "clicks": len(train.clicks)},
             torch.arange(first_new, len(examples)),
             lambda known: latest.capped(self.max_share).examples(known["items"]),
         )
@@ -169,12 +173,13 @@ class SessionLog:
         splits: Mapping[str, Examples],
         validation: tuple[int, int],
         dropped: Counter[str],
-        items: int,
+        items: tuple[int, int],
         unscored: int,
     ) -> DataReport:
+        """`items` counts the seen ones, and the whole catalogue."""
         filled = {name: split for name, split in splits.items() if split}
         repeated = {name: _share(split.repeated) for name, split in filled.items()}
-        unknown = {name: _share(split.unrankable(items, True)) for name, split in filled.items()}
+        unknown = {name: _share(split.unrankable(items[1], True)) for name, split in filled.items()}
         held_out, scored = validation
         sampled = f", of which {scored:,} are scored (data.sample_validation)" * (scored < held_out)
         notes = {
@@ -197,7 +202,7 @@ class SessionLog:
             fingerprint=self.fingerprint,
             rows=rows,
             dropped=dict(+dropped),
-            items=items if self.raw else len(self.past.items()),
+            items=items[0] if self.raw else len(self.past.items()),
             examples={name: len(split) for name, split in splits.items()},
             notes={**self.notes, **notes},
             cleaned={rule: self.dropped.get(rule, 0) for rule in self.cleaned},
@@ -223,7 +228,8 @@ def _evenly_sampled(sessions: Sessions, examples: int) -> Sessions:
 
 def digest_of(*splits: Sessions) -> str:
     """The fingerprint of some splits' sessions."""
-    return fingerprint(*((hash_ids(s.ids), s.clicks) for s in splits), *(s.lengths for s in splits))
+    weights = (s.weights for s in splits if s.weights is not None)
+    return fingerprint(*((hash_ids(s.ids), s.clicks) for s in splits), *(s.lengths for s in splits), *weights)
 
 
 def _data(config: RunConfig) -> SessionDataConfig:

@@ -26,8 +26,11 @@ class SessionModel(Model[Examples]):
         self.register_buffer("popularity", torch.zeros(sizes["items"]))
 
     def fit_statistics(self, train: Examples) -> None:
-        clicks = train.prefixes.values
-        self.popularity.copy_(clicks.bincount(minlength=len(self.popularity)) / max(1, len(clicks)))
+        counts = train.prefixes.values.bincount(train.click_weights, len(self.popularity))
+        self.popularity.copy_(counts / counts.sum().clamp(min=1e-30))
+
+    def item_counts(self) -> Tensor:
+        return self.popularity * self.sizes["clicks"]
 
     @abstractmethod
     def session_scorer(self) -> Scorer:

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar, cast
 
@@ -16,16 +17,28 @@ from gpan.core.embedding import ItemEncoder, unit_length
 from gpan.core.item_matrix import ItemMatrix
 from gpan.core.model import Scorer
 from gpan.core.ranking import CHUNK_SCORES, chunk_rows
+from gpan.core.reasons import Explainer
 from gpan.core.scores import Entries, Scores, Shortlist
 from gpan.core.softmax import GPU_LOGITS, softmax_loss
+from gpan.items.content import HeldOut
+from gpan.items.model import ReadsFeatures
 from gpan.sessions.batch import SessionBatch
 from gpan.sessions.blend import Blend, NetworkScores
-from gpan.sessions.calibration import calibration_set
+from gpan.sessions.calibration import (
+    as_unknown,
+    calibration_set,
+    came_before_held_out,
+    gets_gradient,
+    other_clicks,
+    targets_of,
+)
 from gpan.sessions.collate import TrainingBatch
 from gpan.sessions.config import NeuralConfig, SessionDataConfig, SoftmaxTrainConfig
 from gpan.sessions.data import Examples
 from gpan.sessions.model import SessionModel
+from gpan.sessions.reasons import session_explainer
 from gpan.sessions.signals import SEEN_WINDOW
+from gpan.sessions.statistics import ClickStatistics
 
 ENCODE_BATCH_SIZE = 1024
 CONTEXT_OFFSETS = (-3, -2, -1, 1, 2, 3)
@@ -34,7 +47,7 @@ QUICK_STRIDE, MIN_CALIBRATION = 5, 300
 FREQUENT_CLICKS, MIN_SHORTLIST = 5, 8192
 
 
-class NeuralSessionModel(SessionModel):
+class NeuralSessionModel(ReadsFeatures[Examples], SessionModel):
     """A neural next-item model. A subclass supplies `encode`; embeddings, loss and scoring are here."""
 
     defaults = RunConfig("neural", NeuralConfig(), SoftmaxTrainConfig(), SessionDataConfig())
@@ -51,12 +64,12 @@ class NeuralSessionModel(SessionModel):
             "model.blend": True,
         }
     }
-    calibrated = ("blend.weights",)
+    calibrated = ("blend.weights", *ReadsFeatures.calibrated)
 
     def __init__(self, config: RunConfig, sizes: Mapping[str, int]) -> None:
         super().__init__(config, sizes)
         self.hparams = hparams = cast(NeuralConfig, config.model)
-        self.window = max(hparams.window, SEEN_WINDOW) if hparams.blend else hparams.window
+        self.window = max(hparams.window, SEEN_WINDOW) if hparams.blend or self.content else hparams.window
         self.repeats_unknown = hparams.blend and hparams.repeat_unknown
         self.blend = Blend(sizes["items"], self.repeats_unknown) if hparams.blend else None
         # Adam on the rows in use is not the papers' Adam: a rare item moves less, and is hardly regularised.
@@ -106,13 +119,16 @@ class NeuralSessionModel(SessionModel):
             rows[new] = 0.7 * rows[new] + unit_length(context_sum[new]) * rows[new].norm(dim=1, keepdim=True)
 
     def calibrate(self, train: Examples, *, quick: bool = False) -> None:
+        def stride(examples: int) -> int:
+            return min(QUICK_STRIDE, max(1, examples // MIN_CALIBRATION)) if quick else 1
+
         if self.blend:
             queries, targets = calibration_set(train, self.sizes["items"], self.repeats_unknown)
-            if quick:
-                stride = min(QUICK_STRIDE, max(1, len(queries) // MIN_CALIBRATION))
-                queries, targets = queries[::stride], targets[::stride]
-            if queries:
-                self.blend.fit(self.network_scorer()(queries), queries, targets, train)
+            if queries := queries[:: (step := stride(len(queries)))]:
+                self.blend.fit(self.network_scorer()(queries), queries, targets[::step], train)
+        if self.content:
+            held_out = self._held_out(train)
+            self.fit_content(held_out.every(stride(len(held_out.queries))))
 
     def forward(self, batch: TrainingBatch) -> Tensor:
         prefixes = batch.prefixes
@@ -134,11 +150,20 @@ class NeuralSessionModel(SessionModel):
         own[:, -1] += of_targets
         return softmax_loss(queries, shared[0] if shared else rows, own, batch.layout)
 
-    def session_scorer(self) -> Scorer:
+    def session_scorer(self, counts: ClickStatistics | None = None) -> Scorer:
         network, blend = self.network_scorer(), self.blend
         if blend:
-            return blend.scorer(network)
+            return blend.scorer(network, counts)
         return lambda queries: (chunk.scores for chunk in network(queries))
+
+    def scorer(self) -> Scorer:
+        return self.with_content(super().scorer())
+
+    def network_vectors(self) -> Tensor:
+        return self.items.all()
+
+    def network_explainer(self) -> Explainer:
+        return session_explainer(self.network_scorer(), self.blend)
 
     def network_scorer(self) -> Callable[[Queries], Iterator[NetworkScores]]:
         """A scorer of the network alone, before the blend."""
@@ -168,6 +193,25 @@ class NeuralSessionModel(SessionModel):
 
         return score
 
+    def _held_out(self, train: Examples) -> HeldOut:
+        """The held-out sessions. To them an item is unseen if it came later than the first of them.
+
+        The sessions between them have nearly all such items, but no model will have tomorrow's.
+        """
+        items, examples = self.sizes["items"], ~gets_gradient(train)
+        is_seen, clicks = came_before_held_out(train, items), other_clicks(train, items)
+        score = self.session_scorer(self.blend.other_counts(train) if self.blend else None)
+        may_score = torch.cat([is_seen, ~is_seen])
+
+        def without_unseen(queries: Queries) -> Iterator[Scores]:
+            queries = as_unknown(queries, is_seen)
+            for chunk in score(queries if self.repeats_unknown else queries.known(items)):
+                extra = chunk.extra and chunk.extra[may_score[chunk.extra.item]]
+                yield replace(chunk, extra=extra and replace(extra, item=extra.item % items))
+
+        targets, popularity = targets_of(train, examples), is_seen * clicks / clicks.sum()
+        return HeldOut(train.prefixes[examples], targets, without_unseen, is_seen, popularity, False)
+
     def _encode_prefixes(self, prefixes: Queries, catalogue: Tensor) -> tuple[Tensor, Entries | None]:
         """The vectors of prefixes that may be empty, and the bonus of their items, in order of prefix."""
         if prefixes.is_empty.all():
@@ -181,7 +225,7 @@ class NeuralSessionModel(SessionModel):
         """How many items the network scores for every session. The blend brings in others as they matter."""
         if not (self.blend and self.hparams.shortlist):
             return self.sizes["items"]
-        frequent = int((self.popularity * self.sizes["clicks"] > FREQUENT_CLICKS - 0.5).sum())
+        frequent = int((self.item_counts() > FREQUENT_CLICKS - 0.5).sum())
         return max(MIN_SHORTLIST, 2 * frequent)
 
     def _queries(self, batch: SessionBatch, clicks: Tensor) -> tuple[Tensor, Tensor | None]:

@@ -55,10 +55,10 @@ def sessionize(table: EventTable, idle_minutes: float) -> Sessionized:
     del session
     clicks = parallel_take(columns.pop("item"), rows)
     timestamps = parallel_take(columns.pop("time"), rows) if timed else rows.astype(np.int64)
+    weights = parallel_take(columns["weight"], rows) if "weight" in columns else None
     columns.clear()
-    return Sessionized(
-        Sessions(table.item_ids, clicks, lengths, timestamps=timestamps, timed=timed), owners, note
-    )
+    sessions = Sessions(table.item_ids, clicks, lengths, timestamps=timestamps, timed=timed, weights=weights)
+    return Sessionized(sessions, owners, note)
 
 
 def _cut_at_pauses(user: NDArray[Any], users: int, times: Integers, pause: float) -> NDArray[np.int32]:

@@ -19,18 +19,21 @@ _EACH_QUERY = "Each query, as in [['a', 'b'], ['c']],"
 
 
 def encode_sessions(
-    sessions: Iterable[Any], items: Vocabulary, window: int | None, keep_unknown: bool
+    sessions: Iterable[Any], items: Vocabulary, catalogue: int, window: int | None, keep_unknown: bool
 ) -> EncodedQueries:
-    """Number each session's items. With a `window`, only that many known ones at its end are sure to stay."""
+    """Number each session's items. With a `window`, only that many known ones at its end are sure to stay.
+
+    The model knows the first `catalogue` of the `items`.
+    """
     lists = [as_list(session, _EACH_QUERY) for session in as_list(sessions, "queries")]
     for at, ids in enumerate(lists):
         if window and len(ids) > LONG_SESSION * window:
-            end = as_ids(ids[-LONG_SESSION * window :], _EACH_QUERY)
-            ids = end if np.count_nonzero(items.encode(end) != UNKNOWN) >= window else ids
+            numbers = items.encode(end := as_ids(ids[-LONG_SESSION * window :], _EACH_QUERY))
+            ids = end if np.count_nonzero((numbers != UNKNOWN) & (numbers < catalogue)) >= window else ids
         lists[at] = [text for text in as_ids(ids, _EACH_QUERY) if text]
     numbers, unknown = items.extend(list(chain.from_iterable(lists)))
     queries = Queries.of(numbers, map(len, lists))
-    known = queries.known(len(items))
+    known = queries.known(catalogue)
     fallback = known.is_empty
     return (
         EncodedQueries(queries, unknown, fallback)

@@ -1,6 +1,6 @@
 """The task `sessions`: predict the next click. A query is a session's items, oldest first."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -9,6 +9,7 @@ from gpan.cleaning.rules import RULES
 from gpan.core.dataset import Queries
 from gpan.core.distributed_context import DistributedContext
 from gpan.core.event_table import CleaningSummary, EventTable
+from gpan.core.event_weights import parse_event_weights
 from gpan.core.log import Log
 from gpan.core.metrics import RANK_METRICS
 from gpan.core.model import Model
@@ -46,6 +47,9 @@ class SessionTask(Task[Examples, Model[Examples]]):
     def event_types(self, config: SessionDataConfig) -> Sequence[str]:
         return config.types
 
+    def event_weights(self, config: SessionDataConfig) -> Mapping[str, float]:
+        return parse_event_weights(config.event_weights)
+
     def train_indices(self, model: Model[Examples], train: Examples) -> Tensor:
         if model.calibration():
             return gets_gradient(train).nonzero()[:, 0].cpu()
@@ -60,8 +64,8 @@ class SessionTask(Task[Examples, Model[Examples]]):
     def encode_queries(
         self, model: Model[Examples], vocabularies: Vocabularies, queries: Iterable[Any], *, in_full: bool
     ) -> EncodedQueries:
-        window = None if in_full else model.window
-        return encode_sessions(queries, vocabularies["items"], window, model.repeats_unknown)
+        window, items = None if in_full else model.window, vocabularies["items"]
+        return encode_sessions(queries, items, model.catalogue_size, window, model.repeats_unknown)
 
     def seen_items(self, model: Model[Examples], queries: Queries) -> tuple[Tensor, Tensor]:
         return queries.entries()[:2]

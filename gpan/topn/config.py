@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from gpan.cleaning.config import AUTO, DROP, KEEP
 from gpan.core.config import setting
+from gpan.core.event_weights import parse_event_weights
 from gpan.ratings.config import UserDataConfig
 
 
@@ -14,3 +15,8 @@ class ListDataConfig(UserDataConfig):
     split: str = setting(AUTO, choices=(AUTO, "time", "user", "last", "random"))
     repeats: str = setting(AUTO, choices=(AUTO, KEEP, DROP))
     event_types: str = setting("")
+    event_weights: str = setting("")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        parse_event_weights(self.event_weights)

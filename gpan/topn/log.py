@@ -11,14 +11,14 @@ from numpy.typing import NDArray
 
 from gpan.cleaning.config import AUTO, KEEP
 from gpan.core.config import RunConfig
-from gpan.core.dataset import UNKNOWN, Dataset, Vocabulary, fingerprint, hash_ids, splitmix64
+from gpan.core.dataset import UNKNOWN, Dataset, Ids, Vocabulary, fingerprint, hash_ids, splitmix64
 from gpan.core.errors import InputError
 from gpan.core.event_table import SECOND
 from gpan.core.histories import Histories
 from gpan.core.learned import EventKeys
 from gpan.core.log import CHECK_EXAMPLES, UpdateData
 from gpan.core.sorting import stable_order
-from gpan.ratings.rows import Rows
+from gpan.ratings.rows import Rows, with_listed
 from gpan.ratings.user_log import TEST_SHARE, UserLog, digest_of, under_user_cap
 from gpan.topn.config import ListDataConfig
 from gpan.topn.data import Interactions
@@ -49,7 +49,7 @@ class InteractionLog(UserLog):
         read = len(rows) + len(test or ())
         rows = replace(rows, row=np.arange(len(rows)))
         if rows.time is not None and not rated:
-            rows = rows[~_duplicated(rows.pairs() + rows.time.view(np.uint64))]
+            rows = _one_of_each(rows, rows.pairs() + rows.time.view(np.uint64))
         dropped = {SAME_MOMENT: read - len(rows) - len(test or ())}
         # Only the earliest events decide, since the later ones will be held out.
         share = _duplicated(rows.pairs()[: max(1, round((1 - 2 * TEST_SHARE) * len(rows)))]).mean()
@@ -57,9 +57,10 @@ class InteractionLog(UserLog):
             config.repeats == AUTO and not rated and share >= MIN_REPEAT_SHARE
         )
         if not repeats:  # a later rating replaces an earlier one
-            rows = rows[~_duplicated(rows.pairs(), keep_last=rated)]
+            rows = _one_of_each(rows, rows.pairs(), keep_last=rated)
             if test is not None:
-                test = test[~_duplicated(test.pairs()) & ~pd.Index(test.pairs()).isin(rows.pairs())]
+                test = _one_of_each(test, test.pairs())
+                test = test[~pd.Index(test.pairs()).isin(rows.pairs())]
             dropped[REPEATED] = read - dropped[SAME_MOMENT] - len(rows) - len(test or ())
         digest = digest_of(rows, *([] if test is None else [test]))
         order, how = choose_order(name, rows, config.split)
@@ -88,10 +89,10 @@ class InteractionLog(UserLog):
     def test_examples(self, config: RunConfig, vocabularies: Known) -> Interactions:
         return self._held_out(self._test_rows, vocabularies, config)
 
-    def split(self, config: RunConfig) -> Dataset[Interactions]:
+    def split(self, config: RunConfig, listed: Ids = ()) -> Dataset[Interactions]:
         train, val = self._train_and_validation(config)
         self._check_not_empty(train, val, config)
-        known = train.vocabularies()
+        known = with_listed(seen := train.vocabularies(), listed)
         earlier = train.joined(val) if val and self.tests_after_validation else None
         splits = {
             "train": self._training(train, known, config),
@@ -106,24 +107,24 @@ class InteractionLog(UserLog):
         notes = {"users": f"{len(known['users']):,}", "unknown user or item": ", ".join(unknown)}
         if self.rated:
             notes["liked"] = f"a rating of {self._liked(config):g} or more"
-        report = self._report("topn", splits, val, len(known["items"]), notes)
+        report = self._report("topn", splits, val, len(seen["items"]), notes)
         returns = _duplicated(self.past.pairs()).sum() if self.repeats else self.dropped[REPEATED]
         report = replace(report, repeats=float(returns / report.rows))
         return Dataset(
-            splits["train"], splits["val"] or None, splits["test"], known, self._sizes(train, known), report
+            splits["train"], splits["val"] or None, splits["test"], known, self._sizes(train, seen), report
         )
 
-    def update(self, config: RunConfig) -> UpdateData | None:
+    def update(self, config: RunConfig, listed: Ids = ()) -> UpdateData | None:
         train, val = self._train_and_validation(config)
         if not (new := val if self.test_is_given else val.joined(self.test)):
             return None
         rows, edge = train.joined(new), len(train) + max(0, len(new) - CHECK_EXAMPLES)
-        known = rows.vocabularies()
+        known = with_listed(seen := rows.vocabularies(), listed)
         examples = self._training(rows, known, config)
         return UpdateData(
             examples,
             known,
-            self._sizes(rows, known),
+            self._sizes(rows, seen),
             torch.nonzero(examples.position >= len(train))[:, 0],
             lambda vocabularies: self._held_out(self._capped(rows[edge:]), vocabularies, config, rows[:edge]),
         )
@@ -165,7 +166,9 @@ class InteractionLog(UserLog):
         order = self._by_user(rows, user)
         columns = user[order], item[rows.item[order]], rows.rating[order] >= self._liked(config), order
         user_of, item_of, liked, position = map(torch.from_numpy, columns)
-        return Interactions(user_of, item_of, liked, position, self.order == TIME)
+        return Interactions(
+            user_of, item_of, liked, position, self.order == TIME, weight=_weights(rows, order)
+        )
 
     def _held_out(
         self, rows: Rows, known: Known, config: RunConfig, earlier: Rows | None = None
@@ -184,7 +187,7 @@ class InteractionLog(UserLog):
         liked, unit = torch.from_numpy(rows.rating >= self._liked(config)), torch.from_numpy(rows.user).long()
         position = torch.arange(len(rows))
         return Interactions(
-            user, torch.from_numpy(item), liked, position, self.order == TIME, unit, histories
+            user, torch.from_numpy(item), liked, position, self.order == TIME, unit, histories, _weights(rows)
         )
 
     def _histories(self, rows: Rows, items: Vocabulary, liked: float) -> Histories:
@@ -196,6 +199,17 @@ class InteractionLog(UserLog):
             torch.from_numpy, (rows.user, number[rows.item].astype(np.int32), rows.rating >= liked)
         )
         return Interactions(user, item, likes, user, False).histories(len(rows.user_ids))
+
+
+def _weights(rows: Rows, order: NDArray[np.int64] | slice = slice(None)) -> torch.Tensor | None:
+    return None if rows.weight is None else torch.tensor(rows.weight[order])
+
+
+def _one_of_each(rows: Rows, keys: NDArray[np.uint64], *, keep_last: bool = False) -> Rows:
+    """One row for each key, with the greatest of its weights: a purchase is not lost behind a view."""
+    if rows.weight is not None:
+        rows = replace(rows, weight=pd.Series(rows.weight).groupby(keys).transform("max").to_numpy())
+    return rows[~_duplicated(keys, keep_last=keep_last)]
 
 
 def _duplicated(keys: NDArray[np.uint64], *, keep_last: bool = False) -> NDArray[np.bool_]:

@@ -53,6 +53,9 @@ class ListModel(Model[Interactions]):
         start, end = self.history_start[:-1], self.history_start[1:]
         return Histories(self.history_items, start, end, self.history_liked, self._users)
 
+    def item_counts(self) -> Tensor:
+        return self.history_items.bincount(minlength=self.sizes["items"])
+
     def fit_statistics(self, train: Interactions) -> None:
         likes = train.likes(self.sizes["items"], self.trend_span)
         self.popularity.copy_(likes / likes.sum().clamp(min=1e-30))
@@ -78,7 +81,11 @@ class ListModel(Model[Interactions]):
 
     @torch.no_grad()
     def scorer(self) -> Scorer:
-        score_chunk, everything = self.history_scorer(), Shortlist.of(self.popularity, self.sizes["items"])
+        return self.chunked(self.history_scorer())
+
+    def chunked(self, score_chunk: HistoryScorer) -> Scorer:
+        """A scorer for any number of histories, with the fallback for an empty one."""
+        everything = Shortlist.of(self.popularity, self.sizes["items"])
 
         @torch.no_grad()
         def score(queries: Queries) -> Iterator[Scores]:

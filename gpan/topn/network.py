@@ -102,7 +102,8 @@ class GraphListModel(NeuralListModel):
             users, items, bias = self.scale * unit_length(users), nodes.items, self._bias(graph)
             own = batch.targets.dots(users, items) + bias.index_select(0, batch.targets.source)
         others = log_partition(users, items, bias, batch.negatives).index_select(0, batch.targets.target)
-        return F.softplus(torch.where(batch.liked, others - own, own - others + DISLIKE_MARGIN)).sum()
+        losses = F.softplus(torch.where(batch.liked, others - own, own - others + DISLIKE_MARGIN))
+        return (losses if batch.weights is None else losses * batch.weights).sum()
 
     @torch.no_grad()
     def embeddings(self, histories: Histories) -> Embeddings:

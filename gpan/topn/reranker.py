@@ -40,7 +40,7 @@ class Reranker(nn.Module):
         """
         scores, items, valid = candidates.retrieval, candidates.items, candidates.valid
         before = scores.gather(1, items)
-        change = _correction((candidates.signals - self.moments[0]) / self.moments[1], self.weights) * valid
+        change = self.correction(candidates.signals) * valid
         after, mean_change = before + change, change.sum(1) / valid.sum(1).clamp(min=1)
         kept = None if own is None else scores[own] + mean_change[own[0]]
         lowest_before, lowest_after = (side.where(valid, torch.inf).amin(1) for side in (before, after))
@@ -48,6 +48,10 @@ class Reranker(nn.Module):
         if own is not None and kept is not None:
             scores[own] = kept
         return scores
+
+    def correction(self, signals: Tensor) -> Tensor:
+        """[..., signals] -> [...]: what is added to a candidate's retrieval score."""
+        return _correction((signals - self.moments[0]) / self.moments[1], self.weights)
 
     def fit(self, signals: Tensor, retrieval: Tensor, hits: Tensor, seed: int) -> None:
         """[users, candidates, signals], and [users, candidates] scores and shares of each user's targets."""

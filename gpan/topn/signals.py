@@ -107,7 +107,8 @@ class Retriever:
             RETRIEVAL["item_bias"] * network.bias,
         )
 
-    def __call__(self, histories: Histories) -> Candidates:
+    def __call__(self, histories: Histories, also: Tensor | None = None) -> Candidates:
+        """The `items` and their `signals` go on with the [users, n] items `also`, if there are any."""
         tables, network, catalogue = self.statistics, self.network, len(self._bias)
         users, rows = network.users(histories), torch.arange(len(histories), device=self._bias.device)
         retrieval = torch.addmm(self._bias, users, self._items)
@@ -129,6 +130,7 @@ class Retriever:
             kept, flat[own] = flat[own], -torch.inf
             best, items = top_k(retrieval, CANDIDATES)
             flat[own] = kept
+        seeds, items = items[:, :SEEDS], items if also is None else torch.cat([items, also], 1)
         wanted = rows[:, None] * catalogue + items
 
         def through(table: Neighbours, row: Tensor, item: Tensor, *strengths: Tensor) -> list[Tensor]:
@@ -138,9 +140,8 @@ class Retriever:
             ]
 
         walk = totals(reached, walked, wanted)
-        seeds = items[:, :SEEDS]
         seed_rows = rows[:, None].expand_as(seeds).flatten()
-        seed_weights = (walk[:, :SEEDS].expm1() * best[:, :SEEDS].isfinite()).flatten() / SEEDS
+        seed_weights = (walk[:, : seeds.shape[1]].expm1() * best[:, :SEEDS].isfinite()).flatten() / SEEDS
         vectors = F.embedding(items, network.items)
         signals = [
             (vectors @ users[:, :, None])[..., 0],

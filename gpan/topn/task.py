@@ -1,6 +1,6 @@
 """The task `topn`: a list for each user. A query is a user's id, or the items of a user who is new."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Protocol
 
@@ -14,8 +14,9 @@ from gpan.core.dataset import UNKNOWN, Queries, Tensors
 from gpan.core.distributed_context import DistributedContext
 from gpan.core.errors import InputError
 from gpan.core.event_table import CleaningSummary, EventTable
+from gpan.core.event_weights import parse_event_weights
 from gpan.core.histories import Histories, encode_histories
-from gpan.core.list_metrics import MAX_USERS, HeldOutEvents, best_items, evaluate_lists
+from gpan.core.list_metrics import MAX_USERS, Catalogue, HeldOutEvents, best_items, evaluate_lists
 from gpan.core.log import Log
 from gpan.core.metrics import LIST_METRICS, Metrics
 from gpan.core.model import Scorer
@@ -33,10 +34,8 @@ from gpan.topn.order import RANDOM
 VALIDATION_USERS = 10_000
 
 
-class FittedLists(Protocol):
+class FittedLists(Catalogue, Protocol):
     """What this task reads of a model. `ListModel` explains each."""
-
-    sizes: dict[str, int]
 
     @property
     def histories(self) -> Histories: ...
@@ -89,6 +88,9 @@ class TopNTask(UserTask[Interactions, FittedLists]):
     def event_types(self, config: ListDataConfig) -> Sequence[str]:
         return SessionDataConfig(event_types=config.event_types).types
 
+    def event_weights(self, config: ListDataConfig) -> Mapping[str, float]:
+        return parse_event_weights(config.event_weights)
+
     def train_indices(self, model: FittedLists, train: Interactions) -> Tensor:
         if not len(indices := model.train_indices(train)):
             raise InputError("No user has a second event to learn from. Check the user column (--columns).")
@@ -112,7 +114,7 @@ class TopNTask(UserTask[Interactions, FittedLists]):
     def encode_queries(
         self, model: FittedLists, vocabularies: Vocabularies, queries: Iterable[Any], *, in_full: bool
     ) -> EncodedQueries:
-        histories = encode_histories(queries, vocabularies, model.histories)
+        histories = encode_histories(queries, vocabularies, model.histories, model.catalogue_size)
         return EncodedQueries(histories, np.zeros(0, object), histories.is_empty)
 
     def seen_items(self, model: FittedLists, queries: Queries) -> tuple[Tensor, Tensor]:
@@ -133,10 +135,12 @@ class TopNTask(UserTask[Interactions, FittedLists]):
 
         def lists_of(events: Tensor) -> NDArray[np.int64]:
             seen = (lambda queries: self.seen_items(model, queries)) if model.exclude_seen else None
-            return best_items(model.scorer(), earlier[events.to(split.user.device)], seen, context)
+            queries = earlier[events.to(split.user.device)].known(model.catalogue_size)
+            return best_items(model.scorer(), queries, seen, context)
 
-        columns = (column.cpu().numpy() for column in (split.unit, split.item, split.liked, earlier.lengths))
-        return evaluate_lists(HeldOutEvents(*columns), lists_of, model.sizes["items"], max_users)
+        columns = split.unit, split.item, split.liked, earlier.lengths, split.weight
+        events = HeldOutEvents(*(column.cpu().numpy() for column in columns if column is not None))
+        return evaluate_lists(events, lists_of, model, max_users)
 
 
 TOPN = TopNTask()

@@ -38,6 +38,8 @@ MODEL = "gpan.model"
 """The tag of a run or a registered version that holds its model's `runs:/` address."""
 
 REQUIREMENTS = ("filelock", "mlflow", "numpy", "pandas", "safetensors", "scipy", "torch")
+READER_REQUIREMENTS = ("beautifulsoup4", "fsspec", "pyarrow", "python-calamine", "xxhash")
+"""What a model with an item table also needs, to take new items."""
 
 
 def save_mlflow_model(recommender: Recommender, folder: Path) -> None:
@@ -53,6 +55,8 @@ def save_mlflow_model(recommender: Recommender, folder: Path) -> None:
         ParamSpec("allow", "string", EVERYTHING, shape=(-1,)),
         ParamSpec("exclude", "string", [], shape=(-1,)),
     ]
+    params += [ParamSpec("where", "string", "{}")] if recommender.items else []
+    needed = REQUIREMENTS + READER_REQUIREMENTS * bool(recommender.items)
     signature = ModelSignature(
         # AnyType, since MLflow would refuse a numeric id in a string column.
         Schema([ColSpec(AnyType(), "query")]),
@@ -70,7 +74,7 @@ def save_mlflow_model(recommender: Recommender, folder: Path) -> None:
             code_paths=[str(code), *_copy_custom_code(type(recommender.model), Path(scratch))],
             signature=signature,
             input_example=pd.DataFrame({"query": task.example_queries(recommender.vocabularies, 2)}),
-            pip_requirements=[f"{name}=={metadata.version(name).split('+')[0]}" for name in REQUIREMENTS],
+            pip_requirements=[f"{name}=={metadata.version(name).split('+')[0]}" for name in needed],
         )
 
 

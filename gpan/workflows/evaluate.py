@@ -33,10 +33,16 @@ SAVED_MODEL_NOTE = "These are the saved model's own figures."
 
 
 def evaluate(
-    ref: str | Path, data: Data, test: Data | None, columns: str | None, progress: Progress
+    ref: str | Path,
+    data: Data,
+    test: Data | None,
+    columns: str | None,
+    items: Data | None,
+    progress: Progress,
 ) -> Result:
     """Test a saved model on all of `data` that it has not learned, prepared with the model's own settings."""
     started, saved = time.perf_counter(), load_recommender(ref)
+    saved = saved if items is None else saved.with_items(items)
     config, trained_on = saved.model.config, saved.trained_on
     read_config = (
         without_test_part(config).override(saved.model.task.evaluation_overrides(saved.model))
@@ -106,7 +112,10 @@ def _evaluate_on_default_split(
     saved: Recommender, log: Log, same_data: bool, progress: Progress
 ) -> tuple[Metrics, dict[str, Metrics], str]:
     """Test on the config's own split, for a model with no training record (a benchmark's, or format <= 2)."""
-    model, data = saved.model, log.split(saved.model.config)
+    model, data = (
+        saved.model,
+        log.split(saved.model.config, saved.vocabularies["items"].ids if same_data else ()),
+    )
     if not data.test:
         raise InputError(f"{log.name} has no test part. Give one with --test FILE.")
     progress.data(data.report)

@@ -53,7 +53,7 @@ def finalize(
     """
     log, holdout = source.log, source.holdout
     is_user_data = log.raw or holdout is not None
-    update = log.update(plan.config) if is_user_data and plan.config.train.update else None
+    update = source.update(plan.config) if is_user_data and plan.config.train.update else None
     evaluated, vocabularies, train, summary = trained, data.vocabularies, data.train, None
     saved, test = trained, data.test
     fitted = {name: fit_baseline(name, data) for name in trained.task.baselines}
@@ -79,10 +79,10 @@ def finalize(
         evaluation = evaluated.evaluate(test) if test else Evaluation({}, {})
     test_metrics, note = _with_test_prefix(evaluation.metrics), _metrics_note(summary, log.test_is_given)
     trained_on = {"run_id": run_id, "source": log.name, "fingerprint": log.fingerprint, "format": FORMAT}
+    items = source.items and source.items.for_items(vocabularies["items"])
     if not is_user_data:
-        return FinalModel(
-            Recommender(saved, vocabularies, trained_on), test_metrics, baseline_metrics, note, summary
-        )
+        recommender = Recommender(saved, vocabularies, trained_on, items=items)
+        return FinalModel(recommender, test_metrics, baseline_metrics, note, summary)
 
     events = holdout.events if holdout else log.events
     learned = LearnedEvents.of(events, with_test=changed, and_all_earlier=bool(plan.initial))
@@ -106,9 +106,8 @@ def finalize(
         baseline_weights,
         (holdout.positions, trained.task.gate_scores(evaluation)) if holdout else None,
     )
-    return FinalModel(
-        Recommender(saved, vocabularies, trained_on, record), test_metrics, baseline_metrics, note, summary
-    )
+    recommender = Recommender(saved, vocabularies, trained_on, record, items)
+    return FinalModel(recommender, test_metrics, baseline_metrics, note, summary)
 
 
 def _refit_baseline(fitted: Model[Any], sizes: Mapping[str, int], train: Any) -> Model[Any]:

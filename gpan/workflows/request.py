@@ -11,13 +11,16 @@ from typing import Any, Self
 import pandas as pd
 
 from gpan.catalog.data import Data, model_for
+from gpan.catalog.items import load_items
 from gpan.catalog.models import configure, model_class, short_name
 from gpan.core.config import RunConfig
 from gpan.core.errors import InputError, unknown
+from gpan.core.log import Log
 from gpan.core.migrations import FORMAT
 from gpan.core.task import Task
 from gpan.distributed.parsing import load_log
 from gpan.distributed.resources import Resources
+from gpan.items.catalogue import ItemCatalogue
 from gpan.workflows.data_source import DataSource
 from gpan.workflows.settings_files import flatten_keys, read_yaml
 
@@ -32,6 +35,7 @@ class Request:
     data: Data = "demo"
     test: Data | None = None
     columns: str | None = None
+    items: Data | None = None
     overrides: Mapping[str, object] = field(default_factory=dict)
     config: str | Path | None = None
     preset: str | None = None
@@ -102,7 +106,14 @@ class Request:
         return metric
 
     def source(self, config: RunConfig) -> DataSource:
-        return self.prepared or DataSource(load_log(self.data, config, test=self.test, columns=self.columns))
+        if self.prepared:
+            return self.prepared
+        log = load_log(self.data, config, test=self.test, columns=self.columns)
+        return DataSource(log, items=self.item_table(log))
+
+    def item_table(self, log: Log) -> ItemCatalogue | None:
+        """The table that --items names, read for the items of `log`."""
+        return load_items(self.items, log, self.data, self.columns)
 
     def run_name(self, prefix: str | None = None) -> str:
         """The name given with --name, or else a new unique one."""

@@ -17,7 +17,7 @@ from gpan.core.log import UpdateData
 from gpan.core.model import Model
 from gpan.core.progress import Progress
 from gpan.core.trainer import build_model
-from gpan.core.warm_start import warm_start
+from gpan.core.warm_start import trained_ids, warm_start
 from gpan.distributed.plan import TrainingPlan
 from gpan.distributed.training import run_epochs
 
@@ -51,7 +51,9 @@ def update_model(
     started, task, vocabularies = time.perf_counter(), trained.task, update.vocabularies
     model, sign = build_model(type(trained), trained.config, update.sizes), task.objectives[task.metric]
     warm_start(model, vocabularies, trained, plan.data.vocabularies)
-    new_items = plan.data.vocabularies["items"].encode(vocabularies["items"].ids) == UNKNOWN
+    model.use_features(update.features)
+    before, now = trained_ids(trained, plan.data.vocabularies), trained_ids(model, vocabularies)
+    new_items = before["items"].encode(now["items"].ids) == UNKNOWN
     model.initialize_items(update.train, torch.from_numpy(new_items))
     inherited = {name: weight.detach().clone() for name, weight in model.named_parameters()}
     candidates = (
@@ -109,7 +111,9 @@ def _fine_tune(
         "train.schedule": "linear",
         "train.lr_decay": 0.01,
     }
-    data = Dataset(update.train, None, None, update.vocabularies, update.sizes, plan.data.report)
+    data = Dataset(
+        update.train, None, None, update.vocabularies, update.sizes, plan.data.report, update.features
+    )
     on_workers = plan.on_workers and len(examples) > MIN_EXAMPLES_FOR_DDP
     resources = (
         plan.resources if on_workers == plan.on_workers else replace(plan.resources, workers=1, gpus=0)

@@ -243,7 +243,7 @@ def test_the_stock_list_applies_as_well_as_a_requests_own_filters(model):
 def test_a_stock_file_is_read_once_it_has_settled_and_kept_while_it_is_unreadable(tmp_path):
     (file := tmp_path / "ids").write_text("a\n\nb\n")
     stock = StockList(None, IdSource.of([7, f"@{file}"], "exclude"))
-    assert (stock.refresh(), stock.ids) == (False, {"exclude": ["7", "a", "b"]})
+    assert (stock.refresh(), stock.content) == (False, {"exclude": ["7", "a", "b"]})
     file.write_text("c")
     assert not stock.refresh()
     file.write_text("c\nd")
@@ -251,7 +251,7 @@ def test_a_stock_file_is_read_once_it_has_settled_and_kept_while_it_is_unreadabl
     for damage, cause in ((file.unlink, "No such file"), (lambda: file.write_bytes(b"\xff"), "UTF-8")):
         damage()
         assert [stock.refresh() for _ in range(3)] == [False] * 3
-        assert (cause in stock.error, stock.ids) == (True, {"exclude": ["7", "c", "d"]})
+        assert (cause in stock.error, stock.content) == (True, {"exclude": ["7", "c", "d"]})
     file.write_text("e")
     assert ([stock.refresh() for _ in range(2)], stock.error) == ([False, True], None)
 

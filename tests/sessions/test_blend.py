@@ -6,6 +6,7 @@ import torch
 from hypothesis import given
 from sklearn.linear_model import LogisticRegression
 
+from gpan.core import regression
 from gpan.core.scores import Scores, Shortlist
 from gpan.sessions import blend, co_clicks, statistics
 from gpan.sessions import signals as sparse
@@ -98,8 +99,12 @@ def test_the_fit_is_a_logistic_regression():
     signals = rng.normal(size=(400, 2, 3)) * [1, 10, 0.1]
     lead = signals[:, 1] - signals[:, 0]
     chosen = (rng.logistic(size=400) < lead @ [1, -0.3, 2]).astype(int)
-    slow = LogisticRegression(C=1 / blend.PRIOR_STRENGTH, fit_intercept=False, tol=1e-9).fit(lead, chosen)
-    fast = blend.fit_softmax_regression(torch.from_numpy(signals), torch.from_numpy(chosen), torch.zeros(3))
+    slow = LogisticRegression(C=1 / regression.PRIOR_STRENGTH, fit_intercept=False, tol=1e-9).fit(
+        lead, chosen
+    )
+    fast = regression.fit_softmax_regression(
+        torch.from_numpy(signals), torch.from_numpy(chosen), torch.zeros(3)
+    )
     assert fast.tolist() == pytest.approx(slow.coef_[0], abs=1e-3)
 
 

@@ -1,6 +1,7 @@
 """The list metrics against a plain loop over users."""
 
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,6 +12,8 @@ from gpan.core.list_metrics import HeldOutEvents, evaluate_lists
 
 EVENTS = st.lists(st.tuples(st.integers(0, 5), st.integers(-3, 39), st.booleans()), min_size=1, max_size=80)
 
+MODEL = SimpleNamespace(sizes={"items": 40}, catalogue_size=40, item_counts=lambda: None)
+
 
 def list_of(user):
     return np.random.default_rng(user).permutation(40)[:20]
@@ -20,7 +23,7 @@ def measure(events, **limits):
     unit, item, liked = map(np.array, zip(*events, strict=True))
     held_out = HeldOutEvents(unit, item, liked, unit)
     return evaluate_lists(
-        held_out, lambda at: np.array([*map(list_of, unit[at.numpy()])]).reshape(-1, 20), 40, **limits
+        held_out, lambda at: np.array([*map(list_of, unit[at.numpy()])]).reshape(-1, 20), MODEL, **limits
     )
 
 

@@ -29,6 +29,13 @@ ROUTES: list[tuple[str, str, type[schemas.RequestBody], scoring.ScoreBatch, type
         scoring.recommend,
         schemas.Recommendations,
     ),
+    (
+        "/similar",
+        "The items most like each item",
+        schemas.SimilarRequest,
+        scoring.similar,
+        schemas.Recommendations,
+    ),
     ("/predict", "A rating for each pair", schemas.PredictRequest, scoring.predict, schemas.Predictions),
 ]
 REFUSALS = {

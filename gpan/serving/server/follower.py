@@ -70,7 +70,10 @@ class RegistryFollower:
         trained_on = {**recommender.trained_on, "registered": asdict(version)}
         try:
             self._copy.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            Recommender(recommender.model, recommender.vocabularies, trained_on).save(self._copy)
+            copy = Recommender(
+                recommender.model, recommender.vocabularies, trained_on, items=recommender.items
+            )
+            copy.save(self._copy)
             self.errors["copy"] = None
         except Exception as error:  # safetensors has an error of its own for a full disk
             self.errors["copy"] = f"Cannot keep a copy of the model for a restart: {describe_error(error)}"

@@ -1,16 +1,17 @@
 """The bodies of requests and answers. They check what comes in, and make the OpenAPI page."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self, cast
 
 from pydantic import BaseModel, ConfigDict, Field, GetPydanticSchema, ValidationError, model_validator
 from pydantic_core import core_schema
 
 from gpan.core.errors import unknown
+from gpan.items.where import EXAMPLE
 from gpan.serving.server.settings import MAX_K, MAX_PAIRS, MAX_QUERIES, MAX_ROWS
 
 PAIRS_PER_QUERY = 100
 """Predicting this many ratings counts as much work as one query."""
-LONGEST_NAME = 50
+LONGEST_NAME, MAX_CONDITIONS = 50, 64
 
 
 def _one_of(choices: list[Any], message: str) -> GetPydanticSchema:
@@ -47,38 +48,69 @@ class RequestBody(BaseModel):
         return None
 
 
-class RecommendRequest(RequestBody):
+class ListRequest(RequestBody):
+    """A request for a list of items for each entry of the field that `subject` names."""
+
+    subject: ClassVar[str]
+
+    k: int = Field(20, ge=1, le=MAX_K, description="How many items in each list.")
+    allow: Ids | None = Field(None, description="Only these items, of those that the stock list leaves.")
+    exclude: Ids | None = Field(None, description="Never these items.")
+    where: dict[str, Any] | None = Field(
+        None,
+        max_length=MAX_CONDITIONS,
+        description=f"Only items whose row of the item table fits: {EXAMPLE}.",
+    )
+
+    @model_validator(mode="after")
+    def _within_limit(self) -> Self:
+        if len(self.asked) * self.k > MAX_ROWS:
+            raise ValueError(f"{self.subject} times k must be at most {MAX_ROWS:,}. Send several requests")
+        return self
+
+    @property
+    def asked(self) -> list[Any]:
+        return cast(list[Any], getattr(self, self.subject))
+
+    @property
+    def cost(self) -> int:
+        return max(1, len(self.asked))
+
+    def keywords(self) -> dict[str, Any]:
+        """Every field but the `subject`. A new field reaches the model's method under its own name."""
+        return self.model_dump(exclude={self.subject})
+
+    def batch_key(self) -> str:
+        return self.model_dump_json(exclude={self.subject})
+
+
+class RecommendRequest(ListRequest):
     """`queries`, and the keywords of a model's `recommend`."""
 
     model_config = ConfigDict(json_schema_extra={"examples": [{"queries": [["00731", "00268"]], "k": 5}]})
+    subject = "queries"
 
     queries: list[Query] = Field(
         max_length=MAX_QUERIES,
         description="Each is a list of items, oldest first, or a user: as the model takes.",
     )
-    k: int = Field(20, ge=1, le=MAX_K, description="How many items for each query.")
     exclude_seen: bool | None = Field(
         None, description="Leave out what the query has seen. Default: the model's."
     )
-    allow: Ids | None = Field(None, description="Only these items, of those that the stock list leaves.")
-    exclude: Ids | None = Field(None, description="Never these items.")
+    explain: bool = Field(
+        False, description="Give each row its `reason`, and the item that it is `because` of."
+    )
 
-    @model_validator(mode="after")
-    def _within_limit(self) -> Self:
-        if len(self.queries) * self.k > MAX_ROWS:
-            raise ValueError(f"queries times k must be at most {MAX_ROWS:,}. Send several requests")
-        return self
 
-    @property
-    def cost(self) -> int:
-        return max(1, len(self.queries))
+class SimilarRequest(ListRequest):
+    """`items`, and the keywords of a model's `similar`."""
 
-    def keywords(self) -> dict[str, Any]:
-        """Every field but `queries`. A new field here reaches `recommend` under its own name."""
-        return self.model_dump(exclude={"queries"})
+    model_config = ConfigDict(json_schema_extra={"examples": [{"items": ["00731"], "k": 5}]})
+    subject = "items"
 
-    def batch_key(self) -> str:
-        return self.model_dump_json(exclude={"queries"})
+    items: Ids = Field(
+        max_length=MAX_QUERIES, description="Each gets a list, which never holds the item itself."
+    )
 
 
 class PredictRequest(RequestBody):
@@ -105,6 +137,10 @@ class Recommendation(BaseModel):
     score: float
     fallback: bool = Field(description="True where the model knows nothing in the query.")
     rating: float | None = Field(None, description="The predicted rating, from a rating model that ranks.")
+    reason: str | None = Field(None, description="With `explain`: the strongest part of the score.")
+    because: str | None = Field(
+        None, description="With `explain`: the query's item behind the reason, or empty."
+    )
 
 
 class Prediction(BaseModel):
@@ -136,7 +172,7 @@ class Health(BaseModel):
     version: Version | None = None
     stock: dict[str, int] | None = Field(default=None, description="How many ids `allow` and `exclude` have.")
     problems: dict[str, str] | None = Field(
-        default=None, description="By kind: registry, model, copy or stock."
+        default=None, description="By kind: registry, model, copy, stock or items."
     )
 
 

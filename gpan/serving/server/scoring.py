@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import Any
 
+import pandas as pd
 from pydantic_core import to_json
 
 from gpan.core.ids import as_ids
-from gpan.serving.server.schemas import PredictRequest, RecommendRequest
+from gpan.serving.server.schemas import ListRequest, PredictRequest, RecommendRequest, SimilarRequest
 from gpan.serving.server.served_model import ServedModel
 
 
@@ -27,19 +28,28 @@ ScoreBatch = Callable[[ServedModel, Sequence[Any]], list[Answer]]
 
 
 def recommend(model: ServedModel, requests: Sequence[RecommendRequest]) -> list[Answer]:
-    queries = [query for request in requests for query in request.queries]
-    frame = model.recommender.recommend(queries, **requests[0].keywords())
+    return _lists(model, model.recommender.recommend, requests)
+
+
+def similar(model: ServedModel, requests: Sequence[SimilarRequest]) -> list[Answer]:
+    return _lists(model, model.recommender.similar, requests)
+
+
+def _lists(
+    model: ServedModel, method: Callable[..., pd.DataFrame], requests: Sequence[ListRequest]
+) -> list[Answer]:
+    frame = method([query for request in requests for query in request.asked], **requests[0].keywords())
     names = frame.columns.tolist()
     # One array of objects, since pandas takes longer to hand out five columns than to convert them all.
     rows = [dict(zip(names, values, strict=True)) for values in frame.to_numpy(object).tolist()]
-    origins = [(number, place) for number, each in enumerate(requests) for place in range(len(each.queries))]
+    origins = [(number, place) for number, each in enumerate(requests) for place in range(len(each.asked))]
     own_rows: list[list[Row]] = [[] for _ in requests]
     fallbacks = [0] * len(requests)
     for row in rows:
         number, row["query"] = origins[row["query"]]
         own_rows[number].append(row)
         fallbacks[number] += row["fallback"] and row["rank"] == 1
-    return [_answer(model, own_rows[n], len(each.queries), fallbacks[n]) for n, each in enumerate(requests)]
+    return [_answer(model, own_rows[n], len(each.asked), fallbacks[n]) for n, each in enumerate(requests)]
 
 
 def predict(model: ServedModel, requests: Sequence[PredictRequest]) -> list[Answer]:

@@ -18,11 +18,12 @@ MAX_PAIRS = 10_000
 
 @dataclass(frozen=True)
 class ServerSettings:
-    """The model and the stock list. It is sent to each worker process."""
+    """The model, the stock list and the item table. It is sent to each worker process."""
 
     ref: str
     allow: IdSource | None = None
     exclude: IdSource | None = None
+    items: str | None = None
 
 
 def token() -> str:

@@ -10,13 +10,14 @@ from dataclasses import replace
 from gpan.core.errors import describe_error
 from gpan.core.redaction import printable, redacted
 from gpan.serving.loading import is_registered
+from gpan.serving.server.item_file import ItemFile
 from gpan.serving.server.served_model import ServedModel, load_fixed
 from gpan.serving.server.settings import ServerSettings
 from gpan.serving.server.stock import StockList
 
 REGISTRY_POLL_SECONDS, STOCK_POLL_SECONDS = 2, 0.5
 STOP_SECONDS = 10
-PROBLEMS = ("registry", "model", "copy", "stock")
+PROBLEMS = ("registry", "model", "copy", "stock", "items")
 
 
 def log(text: str) -> None:
@@ -24,9 +25,11 @@ def log(text: str) -> None:
 
 
 class ServerState:
-    """The model with its stock list, and what is wrong. `current` is replaced whole, and never changed."""
+    """The model with its lists and table, and what is wrong. `current` is replaced whole, never changed."""
 
-    def __init__(self, model: ServedModel, stock: StockList) -> None:
+    def __init__(self, model: ServedModel, stock: StockList, items: str | None = None) -> None:
+        self._items, self._items_lock = ItemFile(items, model) if items else None, threading.Lock()
+        model = self._items.content if self._items else model
         self._lock, self._model, self.stock = threading.Lock(), model, stock
         self.problems: dict[str, str] = {}
         self.current = model
@@ -36,9 +39,26 @@ class ServerState:
         """Answer from now on with `model` (by default the same one) and the stock list as it is."""
         with self._lock:
             self._model = model or self._model
-            self.current = replace(
-                self._model, recommender=self._model.recommender.filtered(**self.stock.ids)
+            lists = self.stock.content
+            filtered = self._model.recommender.filtered(
+                allow=lists.get("allow"), exclude=lists.get("exclude")
             )
+            self.current = replace(self._model, recommender=filtered)
+
+    def change_model(self, model: ServedModel) -> None:
+        """Answer from now on with a newly loaded `model`, and the item table as it is."""
+        with self._items_lock:
+            if self._items:
+                self._items.use(model)
+            self.swap(self._items.content if self._items else model)
+
+    def refresh_items(self) -> None:
+        """Take in the item table if its file has changed. Answers go on meanwhile."""
+        with self._items_lock:
+            if self._items and self._items.refresh():
+                self.swap(self._items.content)
+                gc.collect()  # as after a change of model
+            self.report(items=self._items.error if self._items else None)
 
     def report(self, **errors: str | None) -> None:
         """Record each kind of problem or, given None, its end. Only a start and an end are logged."""
@@ -56,14 +76,14 @@ class ServerState:
 
 @contextmanager
 def running_state(settings: ServerSettings) -> Iterator[ServerState]:
-    """Load the stock list and the model, and keep both current during the block."""
+    """Load the stock list, the model and the item table, and keep them current during the block."""
     stock = StockList(settings.allow, settings.exclude)
     with ExitStack() as stack:
         if is_registered(settings.ref):
-            state = stack.enter_context(_following(settings.ref, stock))
+            state = stack.enter_context(_following(settings, stock))
         else:
             stack.enter_context(_frozen_heap())
-            state = ServerState(load_fixed(settings.ref), stock)
+            state = ServerState(load_fixed(settings.ref), stock, settings.items)
 
         def refresh_stock() -> None:
             if stock.refresh():
@@ -71,24 +91,26 @@ def running_state(settings: ServerSettings) -> Iterator[ServerState]:
             state.report(stock=stock.error)
 
         stack.enter_context(repeating(refresh_stock, STOCK_POLL_SECONDS))
+        if settings.items:
+            stack.enter_context(repeating(state.refresh_items, STOCK_POLL_SECONDS))
         yield state
 
 
 @contextmanager
-def _following(ref: str, stock: StockList) -> Iterator[ServerState]:
+def _following(settings: ServerSettings, stock: StockList) -> Iterator[ServerState]:
     from gpan.serving.server.follower import RegistryFollower  # a folder is served without importing MLflow
     from gpan.tracking.settings import mlflow_settings
 
     def refresh() -> None:
         if follower.refresh():
-            state.swap(follower.model)
+            state.change_model(follower.model)
             log(f"Now serving version {follower.model.version}.")
             gc.collect()  # the old model may be in a cycle, and a full collection is rare
         state.report(**follower.errors)
 
     with mlflow_settings(), _frozen_heap(), ExitStack() as stack:
-        follower = RegistryFollower(ref)
-        state = ServerState(follower.model, stock)
+        follower = RegistryFollower(settings.ref)
+        state = ServerState(follower.model, stock, settings.items)
         state.report(**follower.errors)
         stack.enter_context(repeating(refresh, REGISTRY_POLL_SECONDS))
         yield state

@@ -1,17 +1,13 @@
 """The stock list: the items that a server allows or excludes, read again when their files change."""
 
-import time
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self, cast
 
-from gpan.core.errors import InputError
 from gpan.core.ids import as_ids, as_list
-from gpan.locations import is_url, read_lines, reporting_io_errors
-
-URL_SECONDS = 10
-"""How often a file at a URL is read again."""
+from gpan.locations import read_lines
+from gpan.serving.server.watched import WatchedFiles
 
 
 @dataclass(frozen=True)
@@ -43,54 +39,14 @@ def _file_of(entry: object) -> str:
     return entry[1:] if isinstance(entry, str) and entry.startswith("@") else ""
 
 
-class StockList:
+class StockList(WatchedFiles[dict[str, list[str]]]):
     """The ids of `allow` and `exclude`, as their files last held them."""
 
     def __init__(self, allow: IdSource | None, exclude: IdSource | None) -> None:
-        self._sources = {name: ids for name, ids in (("allow", allow), ("exclude", exclude)) if ids}
-        self._seen = self._read_at = self._stamps()
-        self.ids = self._read()
-        self.error: str | None = None
+        sources = {name: ids for name, ids in (("allow", allow), ("exclude", exclude)) if ids}
+        files = [file for source in sources.values() for file in source.files]
+        super().__init__(files, lambda: {name: source.read() for name, source in sources.items()})
 
     @property
     def sizes(self) -> dict[str, int]:
-        return {name: len(ids) for name, ids in self.ids.items()}
-
-    def refresh(self) -> bool:
-        """Read the files again if they have changed, and say whether the ids have.
-
-        A change is read only once two calls in a row have seen it, since the file may be half written. If a
-        file cannot be read, the ids stay as they were and `error` says why.
-        """
-        try:
-            before, self._seen = self._seen, self._stamps()
-            if self._seen != before:
-                return False
-            ids = self.ids if self._seen == self._read_at else self._read()
-            if self._stamps() != self._seen:
-                return False
-        except InputError as error:
-            self.error = str(error)
-            return False
-        changed, self.ids, self._read_at, self.error = (
-            ids is not self.ids and ids != self.ids,
-            ids,
-            before,
-            None,
-        )
-        return changed
-
-    def _read(self) -> dict[str, list[str]]:
-        return {name: source.read() for name, source in self._sources.items()}
-
-    def _stamps(self) -> list[object]:
-        return [_stamp(file) for source in self._sources.values() for file in source.files]
-
-
-def _stamp(file: str) -> object:
-    """A value that changes when the file may have."""
-    if is_url(file):
-        return time.monotonic() // URL_SECONDS
-    with reporting_io_errors(file):
-        status = Path(file).expanduser().stat()
-    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        return {name: len(ids) for name, ids in self.content.items()}

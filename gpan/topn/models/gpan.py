@@ -75,7 +75,7 @@ class HistoryGPAN(NeuralListModel):
         """An example for every event, in the same order. A user's first has an empty prefix."""
         start = train.histories(self.sizes["users"]).start[train.user]
         prefixes = Queries(train.item, start, torch.arange(len(train)))
-        return Examples(prefixes, train.item, torch.zeros_like(train.liked), train.user)
+        return Examples(prefixes, train.item, torch.zeros_like(train.liked), train.user, train.weight)
 
 
 def _is_target(train: Interactions) -> Tensor:

@@ -5,7 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import ClassVar, cast
 
+from torch import Tensor
+
 from gpan.core.config import RunConfig, Value
+from gpan.core.reasons import Explainer
 from gpan.ratings.models.gat import GAT
 from gpan.ratings.network import NetworkConfig
 from gpan.topn.model import ListModel
@@ -26,6 +29,16 @@ class RankingGAT(RankedRatingModel, GAT):
         "paper": {**GAT.presets["paper"], "model.ranking": False}
     }
     trial_overrides: ClassVar[Mapping[str, Value]] = {"model.ranking": False}
+
+    @property
+    def catalogue_size(self) -> int:
+        return self.ranker.catalogue_size if self.ranker else super().catalogue_size
+
+    def item_vectors(self) -> Tensor | None:
+        return self.ranker.item_vectors() if self.ranker else super().item_vectors()
+
+    def explainer(self) -> Explainer:
+        return self.ranker.explainer() if self.ranker else super().explainer()
 
     def ranker_config(self) -> tuple[type[ListModel], RunConfig] | None:
         """The ranker's defaults, since what suits squared error does not suit a softmax.

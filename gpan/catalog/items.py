@@ -1,0 +1,33 @@
+"""`--items` as users give it -> the catalogue of a log's items."""
+
+from pathlib import Path
+
+import pandas as pd
+
+from gpan.core.dataset import Vocabulary
+from gpan.core.errors import InputError
+from gpan.core.log import Log
+from gpan.ingest.events import Data
+from gpan.ingest.item_table import DROPPED, read_item_table
+from gpan.items.catalogue import ItemCatalogue
+
+
+def load_items(items: Data | None, log: Log, data: Data, columns: str | None) -> ItemCatalogue | None:
+    """Read the item table, if there is one, for the `log` that was read from `data`."""
+    if items is None:
+        return None
+    paths = [Path(given) for given in (_checked(items), data) if not isinstance(given, pd.DataFrame)]
+    is_the_log = items is data or (len(paths) == 2 and paths[0] == paths[1])
+    return ItemCatalogue.of(read_item_table(items, Vocabulary(log.item_ids), columns, is_the_log=is_the_log))
+
+
+def with_table(catalogue: ItemCatalogue, items: Data) -> tuple[ItemCatalogue, str | None]:
+    """`catalogue` with the rows of a later table, and a note on any of them that had to be dropped."""
+    table = read_item_table(_checked(items), catalogue.items, like=catalogue.featurizer)
+    return catalogue.merged(table), table.notes.get(DROPPED)
+
+
+def _checked(items: Data) -> Data:
+    if not isinstance(items, str | Path | pd.DataFrame):
+        raise InputError(f"An item table is a path or a pandas DataFrame, not a {type(items).__name__}.")
+    return items

@@ -1,0 +1,222 @@
+"""What an item table's columns hold, told by their names and their cells; and the cells as that kind."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from gpan.ingest.names import plain
+from gpan.ingest.numbers import parse_numbers
+from gpan.ingest.table import BadCell, Column, as_text, encode, is_list, is_missing, matches, tidy
+from gpan.ingest.times import time_kind
+from gpan.items.labels import labels
+from gpan.items.table import CATEGORY, NUMBER, TEXT, VECTOR, ColumnSpec
+
+SAMPLE_CELLS, MAX_CHARACTERS, MAX_VECTOR = 2000, 2000, 8192
+MIN_VECTOR = 8
+"""Fewer whole numbers in a cell are a list of categories, and fewer numbered columns are each their own."""
+_NAMES = {
+    VECTOR: r"^(emb|vec)|(embeddings?|vectors?|emb|vec)$",
+    CATEGORY: r"[ck]ategor|genre|brand|tags?$|colou?r|depart|label|class|group|taxonom|type$|(id|code)s?$",
+    TEXT: r"title|titel|name$|descri|summary|text$|body|caption|abstract|overview|headline",
+    NUMBER: r"price|preis|prix|precio|cost|[wh]eight|width|length|year|^age|rating|count$|stock$|quantity",
+}
+"""Patterns of plain names. The first kind that matches is a column's usual one."""
+_LISTS = r"[ck]ategor|genre|tags?$|labels|taxonom|path"
+_NUMBER = r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?"
+_NUMBERS = rf"^[\[({{\s]*{_NUMBER}([,;|\s]+{_NUMBER})+[,;|\s\])}}]*$"
+_UNITS = r"^(\p{Sc}|[A-Z]{3}\s)\s*|\s*(\p{Sc}|%|\s[A-Z]{3})$"
+UNIQUE = "it is unique to each row"
+
+
+def with_joined_vectors(columns: Mapping[str, Column]) -> dict[str, Column]:
+    """Numbered columns of numbers, such as `emb_0` to `emb_63`, as one column of vectors."""
+    groups: dict[str, list[str]] = {}
+    for name, cells in columns.items():
+        if (found := re.fullmatch(r"(.*?)[\s_.-]*\d+", name)) and _share_of_numbers(_sample(cells)) == 1:
+            groups.setdefault(found[1] or VECTOR, []).append(name)
+    joined = dict(columns)
+    for stem, names in groups.items():
+        if len(names) >= (2 if _usual_kind(stem) == VECTOR else MIN_VECTOR) and stem not in columns:
+            names.sort(key=lambda name: int(re.findall(r"\d+", name)[-1]))
+            values = np.stack([_numbers(joined.pop(name)).astype(np.float32) for name in names], 1)
+            empty = pa.array(np.isnan(values).all(1))
+            joined[stem] = pa.FixedSizeListArray.from_arrays(values.ravel(), len(names), mask=empty)
+    return joined
+
+
+def infer(name: str, cells: Column) -> ColumnSpec | str:
+    """How to read a column, or why it is of no use."""
+    sample, usual = _sample(cells), _usual_kind(name)
+    if not len(sample):
+        return "it is empty"
+    texts = pc.utf8_slice_codeunits(sample, 0, MAX_CHARACTERS).to_pylist()
+    if pa.types.is_temporal(cells.type) or time_kind([text[:100] for text in texts]) == "date":
+        return "it holds dates"
+    if matches(sample, r"^(https?:)?//\S+$").mean() > 0.5:
+        return "it holds web addresses"
+    distinct = set(texts)
+    is_unique = len(distinct) == len(texts) > 2
+    is_key = is_unique and bool(re.search(r"(id|code|sku|ean|upc|gtin|isbn|index)$|^unnamed", plain(name)))
+    if (
+        not is_list(cells)
+        and usual != CATEGORY
+        and _share_of_numbers(sample) > (0.5 if usual == NUMBER else 0.9)
+    ):
+        return _of_numbers(name, usual, _numbers(cells), is_key)
+    if matches(sample, _NUMBERS).mean() > 0.5 and (usual != CATEGORY or matches(sample, r"\d\.\d").any()):
+        lengths = np.asarray(pc.list_value_length(_split_numbers(sample)).fill_null(0))
+        length = int(np.bincount(lengths).argmax())
+        is_regular = length >= MIN_VECTOR and (lengths == length).mean() > 0.9
+        if usual == VECTOR or is_regular or matches(sample, r"\d\.\d*[1-9]|\d[eE]-").any():
+            return ColumnSpec(name, VECTOR, length=length)
+    is_one_word = all(text.isascii() and not re.search(r"[\s|;,>]", text) for text in texts)
+    if is_key or (is_unique and is_one_word and usual not in (TEXT, CATEGORY)):
+        return UNIQUE
+    spec = ColumnSpec(name, CATEGORY, _separators(name, [*map(_without_brackets, distinct)]))
+    if usual not in (TEXT, CATEGORY):
+        found = [label for text in texts for label in labels(_without_brackets(text), spec.separators)]
+        is_short = np.median([label.count(" ") for label in found or [""]]) < 6
+        usual = CATEGORY if is_short and 2 * len(set(found)) <= len(found) else TEXT
+    return spec if usual == CATEGORY else ColumnSpec(name, TEXT)
+
+
+def converted(spec: ColumnSpec, cells: Column) -> tuple[Any, str]:
+    """The cells as an `ItemTable` holds them, and what they are in words."""
+    if spec.kind == VECTOR:
+        vectors = _vectors(cells, spec.length)
+        return vectors, _described(f"vectors of {spec.length:,} numbers", empty=~np.asarray(vectors.any(1)))
+    text = _text(cells)
+    empty = np.asarray(pc.equal(text, ""))
+    if spec.kind == NUMBER:
+        numbers = _numbers(cells)
+        filled = numbers[~np.isnan(numbers)]
+        what = f"numbers from {filled.min():g} to {filled.max():g}" if len(filled) else "numbers"
+        return numbers, _described(what, empty=empty, not_a_number=np.isnan(numbers) & ~empty)
+    cut = {f"cut to {MAX_CHARACTERS:,} characters": np.asarray(pc.utf8_length(text)) > MAX_CHARACTERS}
+    text = pc.utf8_slice_codeunits(text, 0, MAX_CHARACTERS)
+    if spec.kind == TEXT:
+        return text, _described("text", empty=empty, **cut)
+    codes, distinct = encode(text)
+    cleaned = pd.array([_without_brackets(cell) or None for cell in distinct.to_pylist()], dtype="str")
+    categories = pd.Categorical(cleaned)[codes]
+    return categories, _described(f"categories, {len(categories.categories):,} distinct", empty=empty, **cut)
+
+
+def _described(what: str, **counted: NDArray[np.bool_]) -> str:
+    parts = (f"{rows.sum():,} {name.replace('_', ' ')}" for name, rows in counted.items() if rows.any())
+    return "; ".join([what, *parts])
+
+
+def _usual_kind(name: str) -> str | None:
+    return next((kind for kind, pattern in _NAMES.items() if re.search(pattern, plain(name))), None)
+
+
+def _of_numbers(name: str, usual: str | None, numbers: NDArray[np.float64], is_key: bool) -> ColumnSpec | str:
+    """Whole numbers that repeat are codes, and ones that count the rows or are long are keys."""
+    filled = numbers[~np.isnan(numbers)]
+    if usual != NUMBER and (filled == filled.round()).all():
+        distinct = len(np.unique(filled))
+        if distinct == len(filled) > 2 and (is_key or np.ptp(filled) < 1.01 * distinct or filled.min() > 1e7):
+            return UNIQUE
+        if 2 * distinct <= len(filled):
+            return ColumnSpec(name, CATEGORY)
+    return ColumnSpec(name, NUMBER)
+
+
+def _separators(name: str, cells: Sequence[str]) -> str:
+    """A comma or a slash is often part of a name, so it separates only where nothing else does."""
+
+    def share(pattern: str) -> float:
+        return sum(bool(re.search(pattern, cell)) for cell in cells) / len(cells)
+
+    least, marks = 0.0 if re.search(_LISTS, plain(name)) else 0.3, "|>»"
+    marks += ";" * (share(";") > least and not share(r"&#?\w+;"))
+    is_plain = share(f"[{marks}]") < 0.1
+    return marks + "".join(mark for mark in ",/" if is_plain and share(mark) > least)
+
+
+def _without_brackets(cell: str) -> str:
+    """`['a', 'b']` as `a|b`, and `[['a', 'b'], ['c']]` as `a > b|c`."""
+    if not re.fullmatch(r"\[.*\]|\{.*\}|\(.*,.*\)", cell, re.DOTALL):
+        return cell
+    groups: list[list[str]] = [[]]
+    for single, double, bare, end in re.findall(
+        r"""'([^']*)'|"([^"]*)"|([^\s\[\](){},|][^\[\](){},|]*)|(\])""", cell
+    ):
+        groups.append([]) if end else groups[-1].append((single or double or bare).strip())
+    groups = [group for group in groups if group]
+    is_nested = len(groups) > 1 or cell.startswith("[[")
+    return "|".join(map(" > ".join, groups) if is_nested else groups[0] if groups else ())
+
+
+def _text(cells: Column, marks: Iterable[str] = ("|", " > ")) -> Column:
+    """Any cells as text, with "" for an empty one. A list is joined, and an inner list is a path."""
+    if is_list(cells):
+        mark, *inner = marks
+        ends = np.append(0, np.asarray(pc.list_value_length(cells).fill_null(0)).cumsum())
+        cells = pc.binary_join(
+            pa.LargeListArray.from_arrays(ends, _text(cells.flatten(), inner or [mark])), mark
+        )
+    text = tidy(cells)
+    return pc.if_else(is_missing(text) | np.asarray(pc.equal(text, "[]")), "", text)
+
+
+def _sample(cells: Column) -> Column:
+    """The first filled cells as text. The rows are in a random order."""
+    for rows in (SAMPLE_CELLS // 10 if is_list(cells) else SAMPLE_CELLS, len(cells)):
+        text = _text(cells[:rows])
+        if len(text := text.filter(pc.not_equal(text, ""))) > 2:
+            break
+    return text[:SAMPLE_CELLS]
+
+
+def _share_of_numbers(sample: Column) -> float:
+    with suppress(BadCell):  # numbers whose commas are in doubt, as `converted` will say
+        return float((~np.isnan(_numbers(sample))).sum() / max(1, len(sample)))
+    return 1.0
+
+
+def _numbers(cells: Column) -> NDArray[np.float64]:
+    """NaN where a cell is no finite number. A currency or a percent sign goes."""
+    if not (pa.types.is_floating(cells.type) or pa.types.is_integer(cells.type)):
+        text = pc.utf8_slice_codeunits(_text(cells), 0, 100)
+        cells = pc.if_else(pc.equal(text, ""), "nan", pc.replace_substring_regex(text, _UNITS, ""))
+    numbers = parse_numbers(cells.cast(pa.float64(), safe=False) if cells.type != pa.string() else cells)
+    if cells.type == pa.float32():  # so that a price of 19.99 is at most 19.99
+        numbers = pc.round_to_multiple(numbers, 1e-5).to_numpy(zero_copy_only=False).round(5)
+    return np.where(np.isfinite(numbers), numbers, np.nan)
+
+
+def _split_numbers(text: Column) -> Column:
+    text = pc.utf8_trim(text, " \t\r\n[](){},;|")
+    return pc.split_pattern_regex(pc.if_else(pc.equal(text, ""), None, text), r"[,;|\s]+")
+
+
+def _vectors(cells: Column, length: int) -> NDArray[np.float32]:
+    lists = cells if is_list(cells) else _split_numbers(_text(cells))
+    lengths = np.asarray(pc.list_value_length(lists).fill_null(0))
+    if (odd := (lengths > 0) & (lengths != length)).any():
+        raise BadCell(
+            odd, f"has {lengths[odd][0]:,} numbers, and other vectors have {length:,}. Make them alike."
+        )
+    if length > MAX_VECTOR:
+        raise BadCell(lengths > 0, f"has {length:,} numbers, and a vector may have {MAX_VECTOR:,}.")
+    values, vectors = lists.flatten(), np.zeros((len(lengths), length), np.float32)
+    is_float = pa.types.is_floating(values.type)
+    try:
+        numbers = values.to_numpy(zero_copy_only=False) if is_float else as_text(values).cast(pa.float64())
+    except pa.ArrowInvalid:
+        numbers = pd.to_numeric(as_text(values).to_pandas(), errors="coerce").fillna(np.inf)
+    with np.errstate(over="ignore"):
+        vectors[lengths > 0] = np.asarray(numbers).reshape(-1, length)
+    vectors[np.isnan(vectors).all(1)] = 0
+    if (odd := ~np.asarray(np.isfinite(vectors).all(1))).any():
+        raise BadCell(odd, "has an entry that is no finite number. Correct it, or leave the cell empty.")
+    return vectors

@@ -1,0 +1,129 @@
+"""The rows of an item table's files, or of a log that describes its own items."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from gpan.core.errors import InputError
+from gpan.core.memory import memory_limit
+from gpan.ingest.columns import Roles, find_roles
+from gpan.ingest.events import Data, source_name
+from gpan.ingest.files import holds_no_data, list_files
+from gpan.ingest.formats import read_frame
+from gpan.ingest.names import Choice, plain
+from gpan.ingest.parse import reporting_damage, tables_of
+from gpan.ingest.table import Column, Table, as_text, is_list
+
+MEMORY_SHARE = 0.2
+ID_NAMES = ("id", "key", "code", "ref", "reference", "handle")
+_HEADINGS = (*ID_NAMES, "title", "name", "description", "category", "categories", "brand", "price", "tags")
+
+
+class _TableChoice(Choice):
+    """Also knows the usual headings of an item table, by which its header is told from a title above it."""
+
+    def role(self, name: str) -> str | None:
+        return super().role(name) or (plain(name) if plain(name) in _HEADINGS else None)
+
+
+@dataclass(frozen=True)
+class ItemRows:
+    """Cells that do not mean anything yet."""
+
+    columns: dict[str, Column]
+    """By name."""
+    origin: NDArray[np.int64]
+    """[rows, 2]: each one's file among the `sources`, and its line there."""
+    sources: Sequence[str]
+    broken: Sequence[str] = ()
+    """The places of the rows that were left out for their number of cells."""
+    log_item: str | None = None
+    """If the rows are events: the item's column. The other columns that have a role are left out."""
+
+    def __len__(self) -> int:
+        return len(self.origin)
+
+    def __getitem__(self, rows: NDArray[np.int64]) -> Self:
+        return replace(
+            self, columns={n: c.take(rows) for n, c in self.columns.items()}, origin=self.origin[rows]
+        )
+
+    def place(self, row: int) -> str:
+        """A row's file and line, for a message."""
+        return f"{self.sources[self.origin[row, 0]]} {self.origin[row, 1]}"
+
+
+def read_rows(data: Data, choice: Choice, *, is_the_log: bool) -> ItemRows:
+    """All of `data`'s rows. Of the log's `choice`, another file takes the item's name and the encoding."""
+    name, budget = source_name(data), MEMORY_SHARE * memory_limit()
+    if not is_the_log:
+        named = {
+            role: given for role, given in choice.named.items() if role == "item" and not given.isdigit()
+        }
+        choice = _TableChoice(named, encoding=choice.encoding)
+    parts: dict[str, list[Column]] = {}
+    origins, sources, broken, log_item = [], [], [], None
+    for table in _tables(data, choice):
+        if not table.first_rows:
+            continue
+        roles = _event_roles(table, choice, is_the_log)
+        log_item = table.label(roles.pop("item")) if roles else None
+        used = [n for n in range(len(table.first_rows)) if n not in roles.values()]
+        labels = [table.label(n) for n in used]
+        if repeated := [label for label in labels if labels.count(label) > 1]:
+            raise InputError(f"{table.name} has two columns named {repeated[0][:60]!r}. Rename one.")
+        if parts and set(labels) != parts.keys():
+            odd = min(parts.keys() ^ set(labels))[:60]
+            raise InputError(f"Not all the files of {name} have the column {odd!r}. Make them alike.")
+        sources.append(f"{table.name}, {table.unit}")
+        with reporting_damage(table.name):
+            for batch in table.read(used):
+                broken += [f"{sources[-1]} {line}" for line in batch.broken]
+                origins.append(
+                    np.stack(np.broadcast_arrays(len(sources) - 1, np.asarray(batch.lines, int)), 1)
+                )
+                for label, cells in zip(labels, batch.columns, strict=bool(batch.lines)):
+                    parts.setdefault(label, []).append(cells)
+                if (budget := budget - sum(cells.nbytes for cells in batch.columns)) < 0:
+                    raise InputError(
+                        f"{name} is past the limit of {MEMORY_SHARE * memory_limit() / 2**30:.1f} GiB for an "
+                        "item table, a fifth of the memory that this process may use. Leave out some columns."
+                    )
+    if not sum(map(len, origins)):
+        cause = f": {broken[0]} has not as many cells as the header" if broken else ""
+        raise InputError(f"{name} has no rows of items{cause}. Export it again.")
+    columns = {label: _joined(parts.pop(label)) for label in list(parts)}
+    return ItemRows(columns, np.concatenate(origins), sources, broken, log_item)
+
+
+def _tables(data: Data, choice: Choice) -> Iterator[Table]:
+    if isinstance(data, pd.DataFrame):
+        yield read_frame(data)
+        return
+    for file in list_files(data):
+        with reporting_damage(file.name):
+            tables = () if holds_no_data(file.inside, choice.files) else tables_of(file, choice)
+            yield from (table for table in tables if not isinstance(table, str))
+
+
+def _event_roles(table: Table, choice: Choice, is_the_log: bool) -> Roles:
+    """The roles of a log's columns; none if the table is no log."""
+    roles: Roles = {}
+    for task in ("topn", "sessions") if table.header or is_the_log else ():
+        with suppress(InputError):
+            roles |= find_roles(table, task, choice)
+    return roles if "item" in roles and roles.keys() & {"session", "user"} else {}
+
+
+def _joined(parts: Sequence[Column]) -> Column:
+    """One column, of text if its files differ in its type."""
+    if len({part.type for part in parts}) > 1 or pa.types.is_dictionary(parts[0].type):
+        lists = all(map(is_list, parts))
+        parts = [part.cast(pa.large_list(pa.string())) if lists else as_text(part) for part in parts]
+    return parts[0] if len(parts) == 1 else pa.concat_arrays(parts)

@@ -1,0 +1,46 @@
+"""A table of items whose columns have been told apart: text, categories, numbers and vectors."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from gpan.core.dataset import fingerprint, hash_ids
+
+TEXT, CATEGORY, NUMBER, VECTOR = "text", "category", "number", "vector"
+
+
+@dataclass(frozen=True)
+class ColumnSpec:
+    """How one column is read. A saved model keeps it, and reads later tables the same way."""
+
+    name: str
+    kind: str
+    separators: str = ""
+    """Of a category: the marks that part a list's entries, or a path's levels."""
+    length: int = 0
+    """Of a vector."""
+
+
+@dataclass(frozen=True)
+class ItemTable:
+    """One row for each item, in the order of `Vocabulary.shuffled`, so that the file's own cannot matter."""
+
+    name: str
+    id_column: str
+    ids: NDArray[np.object_]
+    columns: Mapping[ColumnSpec, Any]
+    """Text as an Arrow array, categories as a pandas Categorical, numbers as float64 [items], and vectors as
+    float32 [items, length]. An empty cell is "", missing, NaN or a row of zeros."""
+    notes: Mapping[str, str] = field(default_factory=dict)
+
+    def digest(self) -> str:
+        """A fingerprint of the ids, the columns' names and the cells."""
+        parts = [hash_ids(self.ids), hash_ids(np.array([spec.name for spec in self.columns], object))]
+        for spec, cells in self.columns.items():
+            own = cells.to_numpy(zero_copy_only=False) if spec.kind == TEXT else cells
+            parts.append(own if spec.kind == VECTOR else pd.util.hash_array(own, categorize=False))
+        return fingerprint(*parts)

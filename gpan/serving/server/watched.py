@@ -1,0 +1,58 @@
+"""Files that a server reads again when they change."""
+
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Generic, TypeVar
+
+from gpan.core.errors import InputError
+from gpan.locations import is_url, reporting_io_errors
+
+T = TypeVar("T")
+URL_SECONDS = 10
+"""How often a file at a URL is read again."""
+
+
+class WatchedFiles(Generic[T]):
+    """The `content` of some files, as they last could be read."""
+
+    def __init__(self, files: Sequence[str], read: Callable[[], T]) -> None:
+        self._files, self._read = files, read
+        self._seen = self._stamps()
+        self._read_at: list[object] | None = self._seen
+        self.content = read()
+        self.error: str | None = None
+
+    def refresh(self) -> bool:
+        """Read the files again if they have changed, and say whether the content has.
+
+        A change is read only once two calls in a row have seen it, since the file may be half written. If a
+        file cannot be read, the content stays as it was and `error` says why.
+        """
+        stamps = None
+        try:
+            before, self._seen = self._seen, self._stamps()
+            if self._seen != before or self._seen == self._read_at:
+                return False
+            stamps = self._seen
+            content = self._read()
+            if self._stamps() != stamps:
+                return False
+        except InputError as error:
+            self._read_at, self.error = stamps, str(error)
+            return False
+        changed, self.content, self._read_at, self.error = content != self.content, content, stamps, None
+        return changed
+
+    def _stamps(self) -> list[object]:
+        return [_stamp(file) for file in self._files]
+
+
+def _stamp(file: str) -> object:
+    """A value that changes when the file may have."""
+    if is_url(file):
+        return time.monotonic() // URL_SECONDS
+    with reporting_io_errors(file):
+        path = Path(file).expanduser()
+        found = [own.stat() for own in (path, *(sorted(path.rglob("*")) if path.is_dir() else ()))]
+    return [(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns) for status in found]

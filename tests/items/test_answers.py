@@ -1,0 +1,119 @@
+"""`where`, `similar`, `vectors`, `explain` and `with_items` on a loaded model."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+from gpan.core.errors import InputError
+from gpan.core.reasons import AFTER, BEHAVIOUR, CONTENT, POPULAR, REPEAT, WITH
+from gpan.recommender import Recommender
+from tests.items.shop import ITEMS, table, topic, with_table
+from tests.toys import recommender, small
+
+NAMES = ["gpan", "topn/gat", "gat"]
+QUERIES = [["i1", "i9"], ["i239"], ["nowhere"], ["i4", "i238", "i12"]]
+
+
+@pytest.fixture(scope="module")
+def plain():
+    """Without a table. Its sessions mostly go on to the next number."""
+    return recommender(small())
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_where_filters_before_the_top_k(name):
+    model, rows = with_table(name)[0], table()
+    fitting = rows["item"][rows["category"].str.contains("Outdoor|legos") & (rows["price"] <= 30)]
+    everything = model.recommend(QUERIES, k=999)
+    expected = everything[everything["item"].isin(fitting)].groupby("query").head(7)
+    for _ in range(2):  # the second time from the kept filter
+        found = model.recommend(QUERIES, k=7, where={"category": ("outdoor", "Legos"), "price": {"max": 30}})
+        assert found["item"].tolist() == expected["item"].tolist()
+    assert model.recommend(QUERIES, where={"category": "boats"}).empty
+
+
+@pytest.mark.parametrize(
+    ("where", "message"),
+    [
+        ({"catgory": "x"}, "Did you mean 'category'"),
+        ({"title": "x"}, "title was taken as text"),
+        ({"price": {"below": 3}}, "a min, a max or both"),
+        ({"price": {"min": 9, "max": 3}}, "above its max"),
+        ({"price": "cheap"}, "holds numbers"),
+        ({"category": {"max": 3}}, "holds categories"),
+        ({"category": [None]}, "text or a number"),
+        ("price<3", "must be a dict"),
+    ],
+)
+def test_a_bad_condition_is_refused(where, message):
+    with pytest.raises(InputError, match=message):
+        with_table("gpan")[0].recommend(QUERIES, where=where)
+
+
+def test_a_model_without_a_table_says_what_it_lacks(plain):
+    for call in (lambda: plain.recommend([["1"]], where={"a": 1}), lambda: plain.with_items(table())):
+        with pytest.raises(InputError, match="Train it with --items"):
+            call()
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_similar_ranks_by_the_exported_vectors_and_never_gives_the_item_itself(name):
+    model, asked = with_table(name)[0], ["i3", "nowhere", "i239"]
+    frame, rows = model.vectors(), model.similar(asked, k=999)
+    vectors = pd.DataFrame(np.stack(frame["vector"]), frame["item"])
+    for query in (0, 2):
+        own, slow = rows[rows["query"] == query], (vectors @ vectors.loc[asked[query]]).drop(asked[query])
+        assert (len(own), own["score"].is_monotonic_decreasing) == (ITEMS - 1, True)
+        np.testing.assert_allclose(own["score"], slow[own["item"]], atol=1e-5)
+        assert (own["item"][:10].map(topic) == topic(asked[query])).mean() > 0.7
+    assert rows.groupby("query")["fallback"].all().tolist() == [False, True, False]
+    assert set(model.similar("i3", where={"category": "kites"}, exclude=["i4"])["item"].map(topic)) == {
+        "kite"
+    }
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_new_item_needs_no_training_and_survives_saving(name, tmp_path):
+    model = with_table(name)[0]
+    before = model.recommend(QUERIES)
+    new = pd.DataFrame(
+        {"item": ["x"], "title": "big kite set", "category": "Toys > Indoor > kites", "price": 9}
+    )
+    model.with_items(new).save(tmp_path)
+    grown = Recommender.load(tmp_path)
+    assert "x" in grown.recommend([["i4", "i12"]], k=30)["item"].tolist()
+    assert set(grown.recommend([["x"]], k=5, exclude_seen=True)["item"].map(topic)) == {"kite"}
+    assert grown.recommend([["i0"]], where={"price": 9, "category": "kites"})["item"].tolist() == ["x"]
+    pd.testing.assert_frame_equal(model.recommend(QUERIES), before)
+    with pytest.raises(InputError, match=r"none of the columns.*category, price, title"):
+        model.with_items(new[["item"]].assign(colour="red"))
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_explain_adds_reasons_and_changes_no_row(name):
+    model, queries = with_table(name)[0], QUERIES * 15
+    rows = model.recommend(queries, k=30, explain=True)
+    pd.testing.assert_frame_equal(rows.drop(columns=["reason", "because"]), model.recommend(queries, k=30))
+    assert all(row.because in ("", *queries[row.query]) for row in rows.itertuples())
+    assert ((rows["because"] != "") == rows["reason"].isin([AFTER, WITH, BEHAVIOUR, CONTENT])).all()
+    assert set(rows["reason"][rows["fallback"] & (rows["item"] != "nowhere")]) == {POPULAR}
+    of_unseen = rows[(rows["query"] == 57) & (rows["item"] != "i239")][:10]
+    assert set(zip(of_unseen["reason"], of_unseen["because"], strict=True)) == {(CONTENT, "i239")}
+
+
+def test_the_reason_follows_the_weights_of_the_real_score(plain):
+    def reasons(weights):
+        model = plain.model.with_features(None)
+        model.blend = type(plain.model.blend)(plain.model.sizes["items"], True)
+        model.blend.load_state_dict(plain.model.blend.state_dict() | {"weights": torch.tensor(weights)})
+        rows = Recommender(model, plain.vocabularies, {}).recommend([["200", "7"]], k=1, explain=True)
+        return rows[["item", "reason", "because"]].to_numpy().tolist()[0]
+
+    def only(place):
+        return [9.0 if n == place else 0.01 for n in range(11)]
+
+    assert reasons(only(2))[1:] == [REPEAT, ""]
+    assert reasons(only(6)) in (["8", AFTER, "7"], ["9", AFTER, "7"])
+    assert reasons(only(5))[1:] == [WITH, "7"]
+    assert reasons(only(1))[1] == "in fashion"

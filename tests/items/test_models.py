@@ -1,0 +1,120 @@
+"""What features do to a model's scores."""
+
+import numpy as np
+import pytest
+import torch
+
+from gpan.core.dataset import Queries
+from gpan.core.trainer import fit
+from gpan.items import clusters, content_scores
+from gpan.sessions import neural
+from tests.ddp import on_workers
+from tests.items.shop import ITEMS, fitted, source_of, table, topic, with_table
+from tests.toys import new_model
+
+NAMES = ["gpan", "topn/gat", "topn/gpan", "gat"]
+
+
+def unseen_items(recommender):
+    return recommender.vocabularies["items"].ids[recommender.model.sizes["items"] :].tolist()
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_unseen_items_are_recommended_and_stand_in_a_query(name):
+    recommender, data = with_table(name)
+    metrics, unseen = recommender.model.evaluate(data.test).metrics, unseen_items(recommender)
+    assert metrics["unseen_hit_at_20" if name == "gpan" else "unseen_recall_at_20"] > 0.25
+    assert sum(metrics.get(f"{group}_targets", 0) for group in ("unseen", "rare", "known")) == pytest.approx(
+        1
+    )
+    rows = recommender.recommend([[item] for item in unseen], k=5, exclude_seen=True)
+    assert not rows["fallback"].any()
+    assert (rows["item"].map(topic) == [topic(unseen[query]) for query in rows["query"]]).mean() > 0.95
+    assert recommender.recommend([["i0"]], k=999, exclude_seen=False)["item"].nunique() == ITEMS
+
+
+def test_features_that_carry_nothing_cost_nothing_and_leave_the_network_as_it_was():
+    plain, data = fitted("gpan", None)
+    shuffled, own = fitted(
+        "gpan", table().assign(item=lambda rows: rows["item"].sample(frac=1, random_state=0).array)
+    )
+    assert shuffled.model.items.weight.equal(plain.model.items.weight)
+    before, after = plain.model.evaluate(data.test).metrics, shuffled.model.evaluate(own.test).metrics
+    assert after["hit_at_20"] == pytest.approx(before["hit_at_20"], abs=0.04)
+    assert with_table("gpan")[0].model.evaluate(own.test).metrics["hit_at_20"] > before["hit_at_20"] + 0.1
+
+
+@pytest.mark.parametrize("name", ["gpan", "topn/gat"])
+def test_the_matrix_products_are_each_pairs_signals_times_its_weights(name):
+    recommender = with_table(name)[0].with_items(table(ITEMS, ITEMS + 9))
+    model, unseen = recommender.model, unseen_items(recommender)
+    asked = [["i1", "i9"], [unseen[0]], ["i2", unseen[1], "i2"], ["i3", "nowhere"], []]
+    queries = model.task.encode_queries(model, recommender.vocabularies, asked, in_full=True).queries
+    _, chunk = next(model.scorer().chunks(queries))
+    scores = chunk.scores()
+    row, item = torch.cartesian_prod(torch.arange(len(asked)), scores.shortlist.items).T
+    signals, offsets = chunk.signals(row, item)
+    slow = (signals * chunk.weights[row]).sum(1) + offsets
+    torch.testing.assert_close(scores.dense.flatten(), slow, atol=1e-4, rtol=1e-4)
+
+
+def test_a_querys_profile_is_a_mean_that_favours_its_latest_items():
+    model = with_table("gpan")[0].model
+    features, numbers = model.item_features, [5, 9999, model.sizes["items"], 7]
+    profiles = content_scores.Profiles.of(
+        Queries.of(np.array(numbers), [0, 4]), features, torch.arange(len(features)) < model.sizes["items"]
+    )
+    weights, listed = torch.tensor([4, 2, 1]) ** -0.5, features.values[[5, model.sizes["items"], 7]].float()
+    mean = torch.cat([part / part.norm() for part in (weights @ listed).split(features.widths)])
+    torch.testing.assert_close(profiles.vectors[1], torch.stack([mean, listed[-1]]), atol=1e-3, rtol=0)
+    assert profiles.unseen_share.tolist() == pytest.approx([0, float(weights[1] / weights.sum())])
+    assert not profiles.vectors[0].any()
+
+
+def test_a_long_table_and_a_long_tail_are_searched_by_cluster(monkeypatch):
+    for module, name, value in [
+        (clusters, "MAX_EXACT", 50),
+        (content_scores, "MAX_EXACT", 50),
+        (neural, "MIN_SHORTLIST", 120),
+        (neural, "FREQUENT_CLICKS", 99),
+    ]:
+        monkeypatch.setattr(module, name, value)
+    recommender, data = fitted("gpan", table(0, 600))
+    assert recommender.model.evaluate(data.test).metrics["hit_at_20"] > 0.3
+    grown = recommender.with_items(table(600, 608))
+    rows = grown.recommend([["i1", "i9"], ["i599"]], k=999, exclude_seen=False, explain=True)
+    for query, own in (("i1", rows[rows["query"] == 0]), ("i599", rows[rows["query"] == 1])):
+        assert (own["item"].nunique(), own["score"].is_monotonic_decreasing) == (608, True)
+        assert set(own["item"][:10].map(topic)) == {topic(query)}
+    assert "i601" in rows["item"][:40].tolist()
+
+
+def test_more_new_items_get_less_room_each():
+    recommender = with_table("gpan")[0]
+    few, many = (recommender.with_items(table(ITEMS, ITEMS + count)) for count in (1, 2000))
+    scores = [own.recommend([["i0"]], allow=[f"i{ITEMS}"])["score"].item() for own in (few, many)]
+    assert scores[0] > scores[1] + 2
+
+
+def test_a_model_that_only_counts_filters_by_the_table_and_passes_over_unseen_items():
+    recommender, _ = fitted("itemknn", table())
+    rows = recommender.recommend([[unseen_items(recommender)[0]], ["i0"]], where={"category": "kites"})
+    assert set(rows["item"].map(topic)) == {"kite"}
+    assert rows.groupby("query")["fallback"].all().tolist() == [True, False]
+    assert set(recommender.similar(["i0"], k=5)["item"].map(topic)) == {"lego"}
+
+
+def fitted_weights(context):
+    config, source = source_of("gpan", table(), **{"model.dropout": 0})
+    data = source.split(config)
+    *_, last = fit(model := new_model(config, data), data, context)
+    return model.content.weights, last.history.best.metrics["val/mrr_at_20"]
+
+
+@pytest.mark.faults
+def test_more_workers_give_the_same_model(tmp_path):
+    (alone, metric), *_ = on_workers(fitted_weights, 1, tmp_path)
+    (tmp_path / "two").mkdir()
+    for weights, own in on_workers(fitted_weights, 2, tmp_path / "two"):
+        torch.testing.assert_close(weights, alone, atol=0.03, rtol=0)
+        assert own == pytest.approx(metric, abs=0.01)
