@@ -10,6 +10,10 @@ import pandas as pd
 from gpan.catalog.tables import event_table, strictness
 from gpan.cleaning.config import CleaningConfig
 from gpan.core.config import RunConfig
+from gpan.core.dataset import UNKNOWN, Vocabulary
+from gpan.core.errors import InputError
+from gpan.core.model import Model
+from gpan.core.sorting import grouped_order
 from gpan.core.task import TableQueries, Task
 from gpan.ingest.events import Data, read_events, source_name
 
@@ -28,6 +32,28 @@ def read_queries(
     if isinstance(data, pd.DataFrame) and label in data.columns:
         return replace(queries, owners=_as_in_frame(queries.owners, data[label]))
     return queries
+
+
+def with_new_users(
+    queries: TableQueries, data: Data, model: Model[Any], users: Vocabulary, columns: str | None
+) -> TableQueries:
+    """`queries` of users, where one who is not among `users` is asked for by their items in `data`."""
+    asked, settings = queries.lookup(slice(None)), cast(CleaningConfig, model.config.data)
+    if not len(new := np.flatnonzero(users.encode(asked) == UNKNOWN)):
+        return queries
+    lenient: dict[str, Any] = strictness(settings) | {"most_bad": 1.0}  # a row may only name its user
+    try:
+        types = model.task.event_types(settings)
+        events = read_events(data, "histories", columns, types=types, cached=False, **lenient)
+    except InputError:  # it names users, and no items of theirs
+        return queries
+    (table := event_table(source_name(data), events)).sort_by_time()
+    order, counts = grouped_order(table.owners, len(table.owner_ids))
+    items, ends = table.item_ids[table.items[order]], counts.cumsum()
+    owners = Vocabulary(table.owner_texts(slice(None))).encode([asked[place] for place in new])
+    for place, owner in zip(new[owners != UNKNOWN], owners[owners != UNKNOWN], strict=True):
+        asked[place] = items[ends[owner] - counts[owner] : ends[owner]]
+    return replace(queries, lookup=asked.__getitem__)
 
 
 def _as_in_frame(ids: "pd.Index[Any]", column: "pd.Series[Any]") -> "pd.Index[Any]":

@@ -70,7 +70,12 @@ def is_list(query: object) -> bool:
 
 
 def encode_histories(
-    queries: Iterable[Any], vocabularies: Vocabularies, stored: Histories, catalogue: int
+    queries: Iterable[Any],
+    vocabularies: Vocabularies,
+    stored: Histories,
+    catalogue: int,
+    *,
+    repeats: bool = False,
 ) -> Histories:
     """The history of each query, a user's id or a list of items. Those past the `catalogue` are left out."""
     given, items = as_list(queries, "queries"), vocabularies["items"]
@@ -81,5 +86,7 @@ def encode_histories(
     if not listed.any():
         return histories
     lists = [as_ids(query, _EACH_QUERY) if is_list(query) else [] for query in given]
+    if not repeats:
+        lists = [list(dict.fromkeys(ids)) for ids in lists]
     numbers = items.extend(list(chain.from_iterable(lists)))[0]
     return histories.with_lists(Queries.of(numbers, map(len, lists)).known(catalogue))

@@ -20,7 +20,7 @@ from gpan.core.errors import InputError
 from gpan.core.memory import memory_limit
 from gpan.core.redaction import redact_url
 from gpan.ingest import cache
-from gpan.ingest.columns import has_ratings
+from gpan.ingest.columns import QUERY_KINDS, has_ratings
 from gpan.ingest.dates import settled_order
 from gpan.ingest.files import File, holds_no_data, list_files
 from gpan.ingest.formats import read_frame
@@ -215,7 +215,7 @@ def _check_alike(read: Sequence[dict[str, Any]], others: Sequence[dict[str, Any]
 def _describe_types(name: str, counts: Mapping[str, int], reading: Reading) -> str:
     ranked, wanted = sorted(counts, key=lambda kind: (-counts[kind], kind)), reading.types
     found = ", ".join(f"{kind or '(none)'} {counts[kind]:,}" for kind in ranked[:12])
-    if reading.task != "queries":
+    if reading.task not in QUERY_KINDS:
         check_types("data.event_types", name, wanted, set(counts), found)
     return found + (f"; kept: {', '.join(wanted)}" if wanted else "; data.event_types chooses among them")
 

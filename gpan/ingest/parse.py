@@ -19,7 +19,7 @@ import pyarrow.compute as pc
 from python_calamine import CalamineError
 
 from gpan.core.errors import InputError
-from gpan.ingest.columns import MissingColumn, Roles, find_roles
+from gpan.ingest.columns import QUERY_KINDS, MissingColumn, Roles, find_roles
 from gpan.ingest.files import File, members, natural
 from gpan.ingest.formats import HEAD_BYTES, read_table
 from gpan.ingest.ids import Ids
@@ -90,7 +90,7 @@ def parse_table(table: Table, reading: Reading, charge: Charge) -> Parsed:
         roles = find_roles(table, reading.task, reading.choice)
     except MissingColumn as error:  # beside files that have the columns, it may be a table of something else
         return Parsed({}, Facts(tables=[about | {"error": str(error)}]))
-    if reading.types and "type" not in roles and reading.task != "queries":
+    if reading.types and "type" not in roles and reading.task not in QUERY_KINDS:
         raise InputError(
             f"data.event_types needs a column of types in {table.name}. Name it with --columns type=NAME."
         )

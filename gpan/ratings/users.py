@@ -5,7 +5,8 @@ from typing import Any
 
 import pandas as pd
 
-from gpan.core.dataset import S
+from gpan.core.dataset import UNKNOWN, S
+from gpan.core.errors import InputError
 from gpan.core.event_table import EventTable
 from gpan.core.task import M, TableQueries, Task, Vocabularies
 from gpan.ratings.prepare import RATING_RULES
@@ -20,6 +21,9 @@ class UserTask(Task[S, M]):
 
     def parse_query(self, vocabularies: Vocabularies, words: Sequence[str]) -> str | list[str]:
         """One id is a user's. Several are the items of a new user."""
+        users, items = ((vocabularies[side].encode(words) != UNKNOWN).any() for side in ("users", "items"))
+        if len(words) > 1 and users and not items:
+            raise InputError("Give one user. For several, give --input and --output.")
         return list(words) if len(words) > 1 else words[0]
 
     def queries_in(self, table: EventTable, config: Any) -> TableQueries:

@@ -210,9 +210,13 @@ class Recommender:
         self, events: str | Path | pd.DataFrame, columns: Columns, on_note: Callable[[str], None]
     ) -> TableQueries:
         """The sessions or users in a file or a DataFrame, for `recommend_for`."""
-        from gpan.catalog.queries import read_queries  # serving lists of ids does not need the reader
+        from gpan.catalog.queries import read_queries, with_new_users  # lists of ids need no reader
 
-        return read_queries(events, self.model.task, self.model.config, columns_text(columns), on_note)
+        model, columns = self.model, columns_text(columns)
+        queries = read_queries(events, model.task, model.config, columns, on_note)
+        if "users" in self.vocabularies and model.task.ranks(model):
+            return with_new_users(queries, events, model, self.vocabularies["users"], columns)
+        return queries
 
     def recommend_for(self, queries: TableQueries, rows: slice, k: int, **filters: Any) -> pd.DataFrame:
         """`recommend` for some `rows` of `queries`, with their sessions or users in place of `query`."""

@@ -87,7 +87,8 @@ class GraphListModel(NeuralListModel):
 
     def update_indices(self, train: Interactions, proposed: Tensor) -> Tensor:
         """All of them, since a step reads the whole graph however few events it predicts."""
-        return self.train_indices(train)
+        passes = cast(GraphTrainConfig, self.config.train).passes
+        return torch.arange(len(train), dtype=torch.int32).repeat(passes)
 
     def collator(self, train: Interactions) -> GraphCollator:
         negatives = cast(GraphTrainConfig, self.config.train).negatives

@@ -32,7 +32,7 @@ class EmbeddingConfig(ConfigSection):
     """The `model.*` settings that all neural top-N models have."""
 
     dropout: float = setting(0.4, at_least=0, below=1)
-    cosine: float = setting(10.0, above=0)
+    cosine: float = setting(10.0, above=0, at_most=50)
     rerank: bool = True
 
 

@@ -114,7 +114,9 @@ class TopNTask(UserTask[Interactions, FittedLists]):
     def encode_queries(
         self, model: FittedLists, vocabularies: Vocabularies, queries: Iterable[Any], *, in_full: bool
     ) -> EncodedQueries:
-        histories = encode_histories(queries, vocabularies, model.histories, model.catalogue_size)
+        histories = encode_histories(
+            queries, vocabularies, model.histories, model.catalogue_size, repeats=not model.exclude_seen
+        )
         return EncodedQueries(histories, np.zeros(0, object), histories.is_empty)
 
     def seen_items(self, model: FittedLists, queries: Queries) -> tuple[Tensor, Tensor]:
