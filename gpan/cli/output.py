@@ -8,7 +8,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from gpan.core.metrics import metric_label
+from gpan.core.metrics import ITEM_GROUPS, RARE_BELOW, Metrics, metric_label
 from gpan.core.redaction import printable
 
 if TYPE_CHECKING:
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from gpan.workflows.study.workflow import StudyResult
 
 LEADERBOARD_ROWS = 15
+TEXT_COLUMNS = ("model", "variant", "item", "outcome", "reason", "because", "targets")
 
 
 def print_json(content: dict[str, Any]) -> None:
@@ -35,24 +36,29 @@ def print_report(report: "DataReport") -> None:
 
 
 def print_result(result: "Result") -> None:
+    from gpan.tracking.ui import LOCAL_UI
+    from gpan.workflows.result import readable
+
+    if result.verdict:
+        print(printable(result.verdict["text"]))
     if result.trials:
         names = [name for name in result.trials[0] if name not in ("run_id", "error", "seconds")]
-        shown = result.trials[:LEADERBOARD_ROWS]
-        title = "Leaderboard" + f" (the best {len(shown)} of {len(result.trials)})" * (shown != result.trials)
-        cells = [[_cell(row[n], ".4f" if n.startswith("val/") else ".3g") for n in names] for row in shown]
-        _print_table(title, list(map(metric_label, names)), cells)
+        shown = list(map(readable, result.trials[:LEADERBOARD_ROWS]))
+        of_all = f" (the best {len(shown)} of {len(result.trials)})" * (len(shown) < len(result.trials))
+        cells = [[_cell(row[n], ".4f" if "val/" in n else ".3g") for n in names] for row in shown]
+        _print_table(f"Leaderboard{of_all}", list(map(metric_label, names)), cells)
     print_scores(result)
-    winner = [("Config", result.winner)] if result.winner else []
+    needs_ui = not result.compare or result.compare.startswith(LOCAL_UI)
+    pairs = [
+        ("Run", f"{result.name} ({result.run_id}), {result.seconds:.0f} s"),
+        ("Model", result.model),
+        ("Config", result.winner),
+        ("Report", result.report),
+        ("Use it", f"gpan recommend {result.run_id} ID..."),
+        ("Compare", ", then ".join(filter(None, ("gpan ui" * needs_ui, result.compare)))),
+    ]
     print()
-    _print_pairs(
-        [
-            ("Run", f"{result.name} ({result.run_id}), {result.seconds:.0f} s"),
-            ("Model", result.model),
-            *winner,
-            ("Use it", f"gpan recommend {result.run_id} ID..."),
-            ("Compare", "gpan ui"),
-        ]
-    )
+    _print_pairs([(label, value) for label, value in pairs if value])
 
 
 def print_scores(result: "Result") -> None:
@@ -68,6 +74,7 @@ def print_scores(result: "Result") -> None:
                 for model_name, m in rows.items()
             ]
             _print_table(title, ["model", *(metric_label(name) for name in names)], cells)
+    _print_item_groups(result.metrics)
     if share := result.metrics.get("test/unknown_targets"):
         print(f"{share:.1%} of the test targets are unknown to the model, and count as misses.")
     if result.figures:
@@ -77,6 +84,7 @@ def print_scores(result: "Result") -> None:
 def print_study(result: "StudyResult") -> None:
     from gpan.experiments.tables import sections
 
+    print(printable(result.answer))
     for section in sections(result.design, result.rows, result.baselines):
         _print_table(section.title, list(section.cells.columns), section.cells.to_numpy().tolist())
     print()
@@ -121,6 +129,17 @@ def print_recommendations(recommendations: "pd.DataFrame") -> None:
         print("Fallback: the model knows none of the ids given, so this list is the same for everyone.")
 
 
+def _print_item_groups(metrics: Metrics) -> None:
+    """The test figures by how often training had the target."""
+    groups = [group for group in ITEM_GROUPS if f"test/{group}_targets" in metrics]
+    if len(groups) > 1:
+        prefix = f"test/{groups[0]}_"
+        names = [key.removeprefix(prefix) for key in metrics if key.startswith(prefix) and "_at_" in key]
+        cells = [[g, *(f"{metrics[f'test/{g}_{name}']:.4f}" for name in ("targets", *names))] for g in groups]
+        title = f"Test, by the target's events in training (rare: under {RARE_BELOW})"
+        _print_table(title, ["targets", "share", *map(metric_label, names)], cells)
+
+
 def _cell(value: object, float_format: str) -> str:
     return "-" if value is None else format(value, float_format if isinstance(value, float) else "")
 
@@ -134,7 +153,7 @@ def _print_pairs(pairs: Sequence[tuple[str, str]]) -> None:
 def _print_table(title: str, names: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for name in names:
-        table.add_column(name, justify="left" if name in ("model", "variant", "item", "outcome") else "right")
+        table.add_column(name, justify="left" if name in TEXT_COLUMNS else "right")
     for row in rows:
         table.add_row(*map(printable, row))
     # Wide enough never to cut a figure or an id short; ids are not markup.

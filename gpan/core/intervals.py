@@ -1,8 +1,8 @@
 """How sure a difference between two models is: a paired bootstrap over sessions or users."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -39,6 +39,18 @@ class PerExampleMetric:
         """The metric on some of the examples."""
         counts = None if self.counts is None else self.counts[examples]
         return replace(self, values=self.values[examples], units=self.units[examples], counts=counts)
+
+    def as_dict(self) -> dict[str, Any]:
+        """Its fields as JSON takes them."""
+        return {name: v.tolist() if isinstance(v, np.ndarray) else v for name, v in vars(self).items()}
+
+    @classmethod
+    def of(cls, saved: Mapping[str, Any]) -> Self:
+        """The reverse of `as_dict`."""
+        fields: dict[str, Any] = {
+            name: np.array(v) if isinstance(v, list) else v for name, v in saved.items()
+        }
+        return cls(**fields)
 
 
 @dataclass(frozen=True)

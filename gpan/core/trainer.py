@@ -16,7 +16,7 @@ from gpan.core.distributed_context import SINGLE_PROCESS, DistributedContext
 from gpan.core.errors import InputError, TrainingError
 from gpan.core.metrics import Metrics
 from gpan.core.model import Model
-from gpan.core.optimizer import EPS, UPDATE_EPS, Optimizer, learning_rate
+from gpan.core.optimizer import EPS, Optimizer, learning_rate, update_eps
 from gpan.core.pretraining import Pretrains
 from gpan.core.task import BatchIndices
 
@@ -71,6 +71,7 @@ def fit(
     on_step: OnStep | None = None,
     only: Tensor | None = None,
     has_statistics: bool = False,
+    screen: float | None = None,
 ) -> Generator[Checkpoint]:
     """Train, yielding a checkpoint after each epoch; at the end `model` holds the best epoch's weights.
 
@@ -78,6 +79,7 @@ def fit(
     The best epoch is the best on validation by `metric`, or the last where there is no validation.
     With `only`, the gradient sees just those training examples. None are held out, so nothing is calibrated.
     A model that `has_statistics` of this training split already does not fit them again.
+    With `screen`, it sees that share of them, the latest, and only the last epoch is validated and yielded.
     """
     config, metric = model.config.train, metric or model.task.metric
     started = time.perf_counter()
@@ -95,11 +97,12 @@ def fit(
     pretraining_seconds = 0.0
     if isinstance(model, Pretrains) and not resume:  # a checkpoint holds the result
         pretraining_seconds = model.pretrain(data.train, context, on_step, is_update=only is not None)
-    optimizer = Optimizer(
-        model, config, 0.0 if model.l2_in_loss else config.l2, EPS if only is None else UPDATE_EPS
-    )
+    eps = EPS if only is None else update_eps(len(only) / steps_per_epoch(len(only), config))
+    optimizer = Optimizer(model, config, 0.0 if model.l2_in_loss else config.l2, eps)
     history, best_weights = None, {}
     train_indices = model.task.train_indices(model, train) if only is None else only
+    if screen is not None:
+        train_indices = _latest(train_indices, data.train.time_order(), screen)
     collate = model.task.collator(model, data.train)
     if resume:
         model.load_state_dict(resume.weights)
@@ -112,13 +115,17 @@ def fit(
         number, started = len(past) + 1, time.perf_counter() - (0 if past else pretraining_seconds)
         loss = _train_epoch(model, loss_fn, optimizer, collate, train_indices, number, context, on_step)
         seconds = time.perf_counter() - started
+        if screen is not None and number < config.epochs:
+            epoch = Epoch(number, {"train/loss": loss}, len(train_indices), seconds)
+            history = History((*past, epoch), epoch, finished=False)
+            continue
         if only is None and (val or number >= config.epochs):
             with torch.no_grad():
                 model.eval().calibrate(train, quick=number < config.epochs)
-        metrics = {"train/loss": loss} | _validate(model, val, context, metric)
+        metrics = _validate(model, val, context, metric) | {"train/loss": loss}
         epoch = Epoch(number, metrics, len(train_indices), seconds, time.perf_counter() - started - seconds)
         best, weights = epoch, _weights(model)
-        if history and val:
+        if history and val and screen is None:
             best = max(history.best, epoch, key=lambda e: model.task.objectives[metric] * e.metrics[metric])
         finished = number >= config.epochs or number - best.number >= config.patience
         history = History((*past, epoch), best, finished)
@@ -127,6 +134,11 @@ def fit(
         yield Checkpoint(history, weights, _on_cpu(optimizer.state()), {} if best is epoch else best_weights)
     model.load_state_dict(best_weights)
     model.eval()
+
+
+def _latest(indices: Tensor, time_order: Tensor, share: float) -> Tensor:
+    places = time_order[indices]
+    return indices[places >= places.kthvalue(1 + int((1 - share) * len(places))).values]
 
 
 def _train_epoch(
@@ -183,7 +195,7 @@ def _validate(model: Model[Any], val: Split | None, context: DistributedContext,
             f"{metric} is undefined on this validation part, whose examples are all of one kind. "
             "Choose another --metric, or raise data.validation."
         )
-    return found
+    return {metric: found[metric]} | found if val else {}  # MLflow's Compare view opens on the first
 
 
 def _weights(model: Model[Any]) -> dict[str, Tensor]:

@@ -36,6 +36,8 @@ class TrainingPlan:
     """Weights to start from, in place of random ones."""
     only: Tensor | None = None
     """Indices of the training examples to use; None means all. An update sets it."""
+    screen: float | None = None
+    """In a search's screening, the share of the training examples to use."""
 
     def __post_init__(self) -> None:
         assert self.data.test is None, "training never sees the test part"
@@ -65,5 +67,12 @@ class TrainingPlan:
         self.check_memory()
         model = self.model()
         return fit(
-            model, self.data, context, metric=self.metric, resume=resume, on_step=on_step, only=self.only
+            model,
+            self.data,
+            context,
+            metric=self.metric,
+            resume=resume,
+            on_step=on_step,
+            only=self.only,
+            screen=self.screen,
         )

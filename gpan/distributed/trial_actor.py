@@ -5,7 +5,7 @@ from collections.abc import Generator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Any, cast
+from typing import Any, Literal, cast
 
 import ray
 import torch
@@ -13,6 +13,7 @@ from ray import cloudpickle, tune
 
 from gpan.core.checkpoint import History
 from gpan.core.config import RunConfig
+from gpan.core.dataset import Dataset, Queries
 from gpan.core.errors import describe_error
 from gpan.core.model import Model
 from gpan.core.task import Evaluation
@@ -32,7 +33,13 @@ class TrialSpec:
     model_class: type[Model[Any]]
     config: RunConfig
     dataset: int = 0
-    """Its index among the shared datasets. If that one has a test split, it is scored at the end."""
+    """Its index among the shared datasets."""
+    evaluate_on: Literal["val", "test"] | None = None
+    """The split to score example by example at the end."""
+    screen: float | None = None
+    """As in a TrainingPlan."""
+    validation_examples: int | None = None
+    """The most to validate on."""
 
 
 @dataclass(frozen=True)
@@ -40,8 +47,8 @@ class EpochReport:
     """What a trial sends to the driver after each epoch."""
 
     history: History
-    test_evaluation: Evaluation | None = None
-    """Only in the last report, and only if the dataset has a test split."""
+    evaluation: Evaluation | None = None
+    """Only in the last report, and only if the trial has a split to `evaluate_on`."""
 
 
 @dataclass(frozen=True)
@@ -89,7 +96,7 @@ class TrialActor(tune.Trainable):
 
     def _run(self, config: dict[str, Any]) -> Generator[EpochReport]:
         spec, shared = cast(TrialSpec, decode_message(config["spec"])), self._shared
-        data, resources = self._dataset(spec.dataset), shared.resources
+        data, resources = sampled(self._dataset(spec.dataset), spec.validation_examples), shared.resources
         plan = TrainingPlan(
             spec.model_class,
             spec.config,
@@ -97,13 +104,23 @@ class TrialActor(tune.Trainable):
             shared.metric,
             resources,
             resources.workers > 1,
+            screen=spec.screen,
         )
         checkpoints = reachable_store(shared.checkpoints.child(spec.name), shared.driver_node)
         with closing(run_epochs(plan, checkpoints)) as stream:
             for checkpoint in stream:
-                if checkpoint.history.finished and data.test:
+                if checkpoint.history.finished and spec.evaluate_on:
                     break
                 yield EpochReport(checkpoint.history)
         torch.set_num_threads(resources.threads)
         model = replace(plan, initial=checkpoint.best_weights).model().eval()
-        yield EpochReport(checkpoint.history, model.evaluate(data.test))
+        yield EpochReport(checkpoint.history, model.evaluate(getattr(data, str(spec.evaluate_on))))
+
+
+def sampled(data: Dataset[Any], count: int | None) -> Dataset[Any]:
+    """With at most `count` validation examples, taken at even steps."""
+    if not count or not data.val or len(data.val) <= count:
+        return data
+    chosen = torch.arange(count) * len(data.val) // count
+    columns = {name: own for name, own in vars(data.val).items() if isinstance(own, torch.Tensor | Queries)}
+    return replace(data, val=replace(data.val, **{name: column[chosen] for name, column in columns.items()}))

@@ -36,7 +36,7 @@ class TrialSource(Protocol):
     """Decides what to run and records what happens. It is the only state: Tune's snapshots are not used."""
 
     def next_trial(self) -> TrialSpec | None:
-        """The trial to start now, or None when no more will come."""
+        """The trial to start now. After None it is asked again, until no trial is running."""
 
     def on_epoch(self, spec: TrialSpec, report: EpochReport) -> bool:
         """Record an epoch, and say whether an unfinished trial should go on."""
@@ -48,16 +48,13 @@ def run_trials(
     source: TrialSource,
     datasets: Sequence[Dataset[Any]],
     *,
-    max_trials: int,
     max_concurrent: int,
     metric: str,
     checkpoints: CheckpointStore,
     cluster: Cluster,
     resources: Resources,
 ) -> None:
-    """Run up to `max_trials` of the source's trials, each on `resources`. A killed trial is resumed."""
-    if not max_trials:
-        return
+    """Run the source's trials, each on `resources`. A killed trial is resumed."""
     searcher = _SourceSearcher(source)
     scheduler = _SourceScheduler(searcher)
     # A trial that only starts workers must hold no CPU, or it could take the one that they wait for.
@@ -74,7 +71,7 @@ def run_trials(
                 tune_config=tune.TuneConfig(
                     search_alg=searcher,
                     scheduler=scheduler,
-                    num_samples=max_trials,
+                    num_samples=-1,
                     max_concurrent_trials=max_concurrent,
                     reuse_actors=True,
                     trial_dirname_creator=lambda trial: trial.trial_id,
@@ -103,7 +100,7 @@ class _SourceSearcher(Searcher):
 
     def suggest(self, trial_id: str) -> Any:
         if not (spec := self.source.next_trial()):
-            return Searcher.FINISHED
+            return None if self.running else Searcher.FINISHED
         self.running[trial_id] = spec
         pickle_by_value(spec.model_class)
         return {"spec": encode_message(spec)}

@@ -1,6 +1,5 @@
 """The papers' figures, drawn from a study's runs."""
 
-import io
 from collections.abc import Sequence
 from itertools import cycle
 
@@ -8,66 +7,87 @@ import pandas as pd
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from gpan.catalog.models import short_name
 from gpan.core.metrics import metric_label
 from gpan.experiments.designs import Study
+from gpan.experiments.page import as_png
 from gpan.experiments.styles import STYLES
 from gpan.experiments.summary import Row, VariantResult
 from gpan.experiments.tables import number
 
-FULL, OTHER, PAPER = "#2166ac", "#a6bddb", "#b2182b"
+FULL, OTHER, PAPER = "#2166ac", "#8c8c8c", "#b2182b"
 LINES = ("#8c8c8c", "#e08214", "#1b7837", "#9970ab", "#35b0ab", "#c51b7d")
 LOSS = "train/loss"
 
 
 def draw(study: Study, rows: Sequence[Row], runs: Sequence[VariantResult]) -> bytes:
-    """The study's figure as PNG bytes: bars, lines over its axis, or validation curves."""
+    """The study's figure as PNG bytes: test figures with their intervals, and any validation curves."""
     style, table = STYLES[study.task], pd.DataFrame(rows)
-    names = (
-        [*style.curves, LOSS] if study.by_epoch else [name for name in style.drawn if f"test/{name}" in table]
-    )
-    height = 3.8 if study.by_epoch or study.axis else 1.5 + 0.32 * len(rows)
-    figure = Figure(figsize=(11, height), dpi=130, layout="constrained")
+    tested = [name for name in style.drawn if f"test/{name}" in table]
+    curves = [*style.curves, LOSS] if study.by_epoch else []
+    heights = [3.8 if study.axis else 1.3 + 0.32 * len(rows), *[3.4] * bool(curves)]
+    figure = Figure(figsize=(11, sum(heights)), dpi=130, layout="constrained")
+    grid = figure.add_gridspec(len(heights), 6, height_ratios=heights)
+    for level, names in enumerate(filter(None, (tested, curves))):
+        for place, name in enumerate(names):
+            width = grid.ncols // len(names)
+            axes = figure.add_subplot(grid[level, place * width : (place + 1) * width])
+            axes.spines[["top", "right"]].set_visible(False)
+            if names is curves:
+                _curves(axes, study, runs, name)
+            else:
+                (_lines if study.axis else _points)(axes, study, _columns_of(table, name))
+                axes.set_title(f"test/{metric_label(name)}")
     legend: dict[str, Artist] = {}
-    for axes, name in zip(figure.subplots(1, len(names), squeeze=False)[0], names, strict=True):
-        axes.spines[["top", "right"]].set_visible(False)
-        if study.by_epoch:
-            _curves(axes, study, runs, name)
-        else:
-            columns = {
-                kind: table.get(f"{kind}/{name}", float("nan")) for kind in ("test", "std", "published")
-            }
-            shown = table.assign(**columns)
-            (_lines if study.axis else _bars)(axes, study, shown)
-            axes.set_title(f"test/{metric_label(name)}")
+    for axes in figure.axes:
         legend |= {label: handle for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)}
+    if any(column.startswith("gap_low/") for column in table.columns):
+        label = f"95% interval of the gap to {study.full}"
+        legend[label] = Line2D([], [], color="black", marker="|", linewidth=1)
     if legend:
-        figure.legend(
-            legend.values(), legend.keys(), loc="outside lower center", ncols=len(legend), frameon=False
-        )
-    figure.savefig(picture := io.BytesIO(), format="png")
-    return picture.getvalue()
+        figure.legend(legend.values(), legend.keys(), loc="outside lower center", ncols=5, frameon=False)
+    return as_png(figure)
 
 
-def _bars(axes: Axes, study: Study, shown: pd.DataFrame) -> None:
-    colours = [FULL if name == study.full else OTHER for name in shown["variant"]]
-    axes.barh(shown["variant"], shown["test"], xerr=shown["std"].fillna(0), color=colours)
+def _columns_of(table: pd.DataFrame, name: str) -> pd.DataFrame:
+    """With one metric's `test` and `published` figures, and how far its interval reaches either way."""
+    kinds = ("test", "published", "gap", "gap_low", "gap_high")
+    own = table.assign(**{kind: table.get(f"{kind}/{name}", float("nan")) for kind in kinds})
+    below, above = own["gap"] - own["gap_low"], own["gap_high"] - own["gap"]
+    return own.assign(below=below.fillna(0).clip(lower=0), above=above.fillna(0).clip(lower=0))
+
+
+def _points(axes: Axes, study: Study, shown: pd.DataFrame) -> None:
+    """A variant differs clearly from the reference where its interval misses the reference's line."""
+    is_reference = shown["variant"] == study.full
+    axes.errorbar(
+        shown["test"],
+        shown["variant"],
+        xerr=shown[["below", "above"]].T,
+        fmt="none",
+        color="black",
+        capsize=3,
+    )
+    axes.scatter(shown["test"], shown["variant"], c=is_reference.map({True: FULL, False: OTHER}), zorder=3)
+    for value in shown["test"][is_reference]:
+        axes.axvline(value, color=FULL, linewidth=1, alpha=0.5)
     for place, value in enumerate(shown["test"]):
-        text = number(value)
-        axes.annotate(text, (1, place), xycoords=axes.get_yaxis_transform(), va="center")
+        axes.annotate(number(value), (1.01, place), xycoords=axes.get_yaxis_transform(), va="center")
     if shown["published"].notna().any():
         axes.plot(shown["published"], shown["variant"], "D", color=PAPER, markersize=5, label="the paper")
-    axes.invert_yaxis()
+    axes.set_ylim(len(shown) - 0.5, -0.5)
+    axes.xaxis.set_major_locator(MaxNLocator(4))
 
 
 def _lines(axes: Axes, study: Study, shown: pd.DataFrame) -> None:
     level, colours = str(study.axis), cycle(LINES)
     for model, own in shown.groupby("model", sort=False):
         line, colour = own.sort_values(level), FULL if model == short_name(study.model) else next(colours)
-        std = line["std"].fillna(0)
-        axes.errorbar(line[level], line["test"], std, fmt="o-", color=colour, ms=4, label=model)
+        reach = line[["below", "above"]].T
+        axes.errorbar(line[level], line["test"], reach, fmt="o-", color=colour, ms=4, capsize=2, label=model)
         if line["published"].count() > 1:  # a lone point is no curve, and is in the table
             axes.plot(line[level], line["published"], "D--", color=PAPER, markersize=5, label="the paper")
     axes.set(xlabel=level + " (%)" * (level == "sparsity"), xticks=shown[level].unique())

@@ -1,13 +1,13 @@
 """A study's rows as tables of text, for the terminal, Markdown and the report alike."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 
 import pandas as pd
 
 from gpan.core.intervals import MIN_UNITS
 from gpan.core.metrics import Metrics, metric_label
 from gpan.experiments.designs import Study
+from gpan.experiments.page import Section
 from gpan.experiments.styles import STYLES
 from gpan.experiments.summary import Row
 
@@ -18,21 +18,6 @@ DIGITS = 4
 
 def number(value: float, sign: str = "") -> str:
     return f"{value:{sign}.{DIGITS}f}"
-
-
-@dataclass(frozen=True)
-class Section:
-    """One table of a report, with its title and note."""
-
-    title: str
-    note: str
-    cells: pd.DataFrame
-
-    def markdown(self) -> str:
-        names = list(self.cells.columns)
-        lines = [names, ["---", *["--:"] * (len(names) - 1)], *self.cells.to_numpy().tolist()]
-        table = "\n".join(f"| {' | '.join(line)} |" for line in lines)
-        return "\n\n".join(part for part in (f"## {self.title}", self.note, table) if part) + "\n"
 
 
 def sections(study: Study, rows: Sequence[Row], baselines: Mapping[str, Metrics]) -> list[Section]:

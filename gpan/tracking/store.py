@@ -1,5 +1,6 @@
 """MLflow runs, written in order by one background thread, so that training never waits for the store."""
 
+import html
 import json
 import os
 import queue
@@ -40,8 +41,9 @@ T = TypeVar("T")
 TOKEN = "gpan.token"
 """The tag that holds a run's idempotency key, so that a retried creation makes no second run."""
 ROLE, OUTCOME, ERROR, PARENT = "gpan.role", "gpan.outcome", "gpan.error", "mlflow.parentRunId"
+DESCRIPTION = "mlflow.note.content"
 
-STATUS = {"finished": "FINISHED", "pruned": "KILLED", "interrupted": "KILLED", "failed": "FAILED"}
+STATUS = {"finished": "FINISHED", "pruned": "FINISHED", "interrupted": "KILLED", "failed": "FAILED"}
 
 CLOSE_SECONDS = 20
 
@@ -208,6 +210,12 @@ class Run:
             [entities.RunTag(key, str(value)) for key, value in (tags or {}).items()],
         )
         self.store.submit(lambda: self.store.client.log_batch(self.id, *batch))
+
+    def describe(self, text: str, links: Mapping[str, str] | None = None) -> None:
+        """Set the description that MLflow shows on the run's page. It is Markdown, so `text` is escaped."""
+        plain = re.sub(r"[\\\[\]*]", r"\\\g<0>", html.escape(redacted(text), quote=False))
+        paragraphs = [plain, *(f"[{label}]({address})" for label, address in (links or {}).items())]
+        self.log(tags={DESCRIPTION: "\n\n".join(paragraphs)})
 
     def log_epochs(self, epochs: tuple[Epoch, ...]) -> None:
         """Log the epochs that are not logged yet. `epochs` is the whole history."""

@@ -1,12 +1,34 @@
-"""Starts MLflow's UI on the store that gpan writes to."""
+"""MLflow's UI on the store that gpan writes to: starting it, and the addresses of its pages."""
 
+import json
 import os
 import sys
+from collections.abc import Sequence
 from typing import NoReturn
+from urllib.parse import urlencode, urlsplit
 
 from gpan.core.environment import LOOPBACK
 from gpan.core.files import home
-from gpan.tracking.settings import MLFLOW_VARIABLES
+from gpan.tracking.settings import MLFLOW_VARIABLES, tracking_uri
+
+LOCAL_UI = f"http://{LOOPBACK}:5000/"
+"""Where `gpan ui` listens by default."""
+MAX_COMPARED = 50
+
+
+def ui_address() -> str:
+    """The tracking server's address without any credentials, or else LOCAL_UI."""
+    uri = urlsplit(tracking_uri())
+    if uri.scheme not in ("http", "https"):
+        return LOCAL_UI
+    return f"{uri.scheme}://{uri.netloc.rpartition('@')[2]}{uri.path.rstrip('/')}/"
+
+
+def compare_page(experiment_id: str, run_ids: Sequence[str]) -> str:
+    """The Compare view of the first MAX_COMPARED runs, relative to the UI's address."""
+    lists = {"runs": run_ids[:MAX_COMPARED], "experiments": [experiment_id]}
+    query = {name: json.dumps(ids, separators=(",", ":")) for name, ids in lists.items()}
+    return f"#/compare-runs?{urlencode(query, safe=',')}"
 
 
 def exec_mlflow_ui(store: str, port: int) -> NoReturn:

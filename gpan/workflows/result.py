@@ -31,6 +31,12 @@ class Result:
     """A sentence on which model the metrics belong to: the saved one, or the one before the update."""
     update: dict[str, Any] | None = None
     """How the saved model was brought up to the end of the log, if it was."""
+    verdict: dict[str, Any] | None = None
+    """What a search found: `improved`, the `gain` from `low` to `high`, the winning `trial`, and a `text`."""
+    report: str | None = None
+    """Where a search's report is."""
+    compare: str | None = None
+    """The address of MLflow's comparison of a search's trials."""
 
     def __repr__(self) -> str:
         headline = task_of(self.config).headline[:2]
@@ -41,4 +47,14 @@ class Result:
             if (key := f"{split}/{name}") in self.metrics
         ]
         scores = "".join(f", {metric_label(key)} {self.metrics[key]:.4f}" for key in keys[:2])
-        return f"<Result {self.config['model']}, run {self.run_id}{scores}>"
+        found = ("start kept, ", "improved, ")[self.verdict["improved"]] if self.verdict else ""
+        return f"<Result {self.config['model']}, {found}run {self.run_id}{scores}>"
+
+
+def readable(trial: dict[str, Any]) -> dict[str, Any]:
+    """A leaderboard's row for people: a trial that was only screened says so, and has no other figure."""
+    if trial["outcome"] != "pruned" or trial["epochs"]:
+        return trial
+    return (
+        trial | {"outcome": "screened"} | {key: None for key in trial if key.startswith(("val/", "epochs"))}
+    )

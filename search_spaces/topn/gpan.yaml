@@ -1,7 +1,9 @@
 # What `gpan tune gpan --task topn` searches. search_spaces/gpan.yaml explains the format.
 
+model.layers: {low: 1, high: 3}
 model.window: {choices: [4, 8, 16, 32]}
 model.dropout: {low: 0.0, high: 0.6}
 model.cosine: {low: 5, high: 16}
 train.lr: {low: 0.002, high: 0.02, log: true}
+train.lr_decay: {low: 0.003, high: 0.5, log: true}
 train.l2: {low: 0.005, high: 0.5, log: true}

@@ -68,7 +68,8 @@ def test_a_bad_command_is_refused(cli, command, message):
         ("model.dropout: {low: 0, high: 1}", "below 1"),
         ("train.l2: {low: 0, high: 1e-2, log: true}", "log"),
         ("train.schedule: {low: a, high: b}", "not a number"),
-        ("data.validation: [0.1, 0.2]", "only model.* and train.*"),
+        ("seed: [1, 2]", "a lucky seed"),
+        ("data.min_item_count: {low: 1, high: 5}", "Write {choices"),
     ],
 )
 def test_a_broken_search_space_is_refused(cli, tmp_path, content, message):

@@ -11,6 +11,7 @@ from gpan.catalog.models import configure
 from gpan.core.checkpoint import Epoch, History
 from gpan.core.errors import InputError
 from gpan.core.intervals import PerExampleMetric, paired_gain
+from gpan.experiments.answer import answer
 from gpan.experiments.configs import variant_configs
 from gpan.experiments.designs import STUDIES
 from gpan.experiments.published import AMAZON, DIGINETICA, TMALL, published
@@ -27,7 +28,7 @@ SPARSITY, REGULARIZATION = (NAMED[name, "ratings"] for name in ("sparsity", "reg
 def made_up(study, seeds=2):
     """Runs that get better from variant to variant, and with each step of the level."""
     rng, runs, configs = np.random.default_rng(0), [], variant_configs(study, MODELS, None, {}, {})
-    names = {"sessions": ("hit_at_20", "mrr_at_20"), "ratings": ("rmse", "f1"), "topn": ("recall_at_20",)}[
+    names = {"sessions": ("hit_at_20", "mrr_at_20"), "ratings": ("rmse", "f1"), "topn": ("ndcg_at_20",)}[
         study.task
     ]
     epochs = tuple(
@@ -53,6 +54,7 @@ def test_every_study_has_distinct_variants_and_a_page_that_needs_no_other_file(s
     page = BeautifulSoup((tmp_path / "report.html").read_text(), "html.parser")
     assert [tag["src"][:22] for tag in page.select("[src], [href], script")] == ["data:image/png;base64,"]
     assert source in page.text
+    assert page.select_one(".answer").text == answer(study, rows)
     assert ("Ours / the paper's" in page.text) == (study.task != "topn")
     assert not re.search(r"\bnan\b", page.text + (tmp_path / "table.md").read_text(), re.I)
     table = pd.read_csv(tmp_path / "table.csv")
@@ -131,3 +133,29 @@ def test_published_figures_follow_the_data_and_not_its_name(real_data):
         assert published(BASELINES, fingerprint(real_data / name, "gpan"))["gpan"]["hit_at_20"] == figure
     assert tuple(fingerprint(f"amazon-{name}", "gat") for name in ("music", "toys")) == AMAZON
     assert not published(DEPTH, TMALL)
+
+
+def test_the_answer_calls_only_a_gap_clear_that_neither_the_sample_nor_the_seeds_explain():
+    def row(variant, gap=0.0, reach=0.01, std=0.0):
+        figures = {"test": 0.5 + gap, "std": std, "gap": gap, "gap_low": gap - reach, "gap_high": gap + reach}
+        return {"variant": variant, "seeds": 2} | {f"{kind}/mrr_at_20": v for kind, v in figures.items()}
+
+    rows = [
+        row("pop", -0.2),
+        row("narm", -0.005),
+        row("stamp", 0.05, std=0.1),
+        row("vsknn", 0.1),
+        row("gpan"),
+    ]
+    assert answer(BASELINES, rows) == (
+        "With a test mrr@20 of 0.5000, gpan is clearly worse than vsknn (0.6000); not clearly different from "
+        "stamp (0.5500) and narm (0.4950); and clearly better than pop (0.3000)."
+    )
+    assert answer(BASELINES, rows[:2]).startswith("There is no answer until gpan has run; so far narm")
+
+
+def test_the_answer_on_sparsity_knows_that_less_error_is_better():
+    runs = [run for run in made_up(SPARSITY, 1) if run.variant.name in ("mean", "gat")]
+    assert "better than every other model at no level, on one seed" in answer(
+        SPARSITY, summarise(SPARSITY, runs, "")
+    )

@@ -2,14 +2,17 @@
 
 import json
 from pathlib import Path
+from urllib.parse import parse_qs
 
 import pandas as pd
 import psutil
 import pytest
 import ray
 import torch
+from bs4 import BeautifulSoup
 
 import gpan
+from gpan.catalog.models import configure
 from gpan.core.progress import Progress
 from gpan.distributed import cluster
 from gpan.tracking.store import open_client
@@ -17,11 +20,14 @@ from gpan.workflows.request import Request
 from gpan.workflows.tune.options import SearchOptions
 from gpan.workflows.tune.workflow import tune
 from tests.commands import until
-from tests.logs import stars
+from tests.logs import days, stars
 from tests.toys import SMALL
 
 QUICK = SMALL | {"train.batch_size": 512, "train.lr": 0.02}
-SEARCHED = {"model.layers", "train.lr_decay", "model.dropout", "train.l2"}
+UNBLENDED = QUICK | {"model.blend": False}  # on generated clicks, the counts make up for any network
+BAD_START = {"train.l2": 40, "model.dropout": 0.8}
+SEARCHED = {"model.layers", "train.lr_decay", "model.dropout", "train.l2", "model.cosine"}
+OBJECTIVE = "val/mrr_at_20"
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -31,8 +37,14 @@ def local_ray():
 
 
 @pytest.fixture(scope="module")
-def search():
-    return gpan.tune("gpan", trials=7, parallel=1, overrides=QUICK, name="seven")
+def options(tmp_path_factory):
+    (start := tmp_path_factory.mktemp("start") / "start.yaml").write_text(json.dumps(BAD_START))
+    return {"overrides": UNBLENDED, "config": start}
+
+
+@pytest.fixture(scope="module")
+def search(options):
+    return gpan.tune("gpan", trials=9, parallel=1, name="nine", **options)
 
 
 def children(run_id, role):
@@ -42,68 +54,112 @@ def children(run_id, role):
     return sorted(found, key=lambda run: run.info.start_time)
 
 
-def test_each_trial_is_a_child_run_that_never_met_the_test_part(search):
+def test_each_config_is_a_child_run_and_only_the_start_and_the_finalists_run_in_full(search, options):
     trials = children(search.run_id, "trial")
-    outcomes = {(run.data.tags["gpan.outcome"], run.info.status) for run in trials}
-    assert (len(trials), outcomes) == (7, {("finished", "FINISHED"), ("pruned", "KILLED")})
-    default = gpan.train("gpan", overrides=QUICK, cpus=1)
-    assert trials[0].data.params == {key: str(value) for key, value in default.config.items()}
-    assert trials[0].data.metrics["best/val/mrr_at_20"] == pytest.approx(default.metrics["val/mrr_at_20"])
-    assert {key for key in default.config if len({run.data.params[key] for run in trials}) > 1} == SEARCHED
-    for run in trials:
-        steps = [m.step for m in open_client().get_metric_history(run.info.run_id, "val/mrr_at_20")]
-        assert steps == ([1] if run.data.tags["gpan.outcome"] == "pruned" else [1, 2])
+    outcomes = [run.data.tags["gpan.outcome"] for run in trials]
+    assert (len(trials), {run.info.status for run in trials}) == (9, {"FINISHED"})
+    assert outcomes[:2] == ["finished"] * 2
+    assert outcomes.count("pruned") >= 5
+    start = gpan.train("gpan", cpus=1, **options)
+    assert trials[0].data.params == {key: str(value) for key, value in start.config.items()}
+    assert (trials[1].data.params["model.dropout"], trials[1].data.params["train.l2"]) == ("0.1", "0.05")
+    assert trials[0].data.metrics[f"best/{OBJECTIVE}"] == pytest.approx(start.metrics[OBJECTIVE])
+    assert {key for key in start.config if len({run.data.params[key] for run in trials}) > 1} <= SEARCHED
+    for run, outcome in zip(trials[1:], outcomes[1:], strict=True):
+        steps = [m.step for m in open_client().get_metric_history(run.info.run_id, OBJECTIVE)]
+        assert steps == ([0] if outcome == "pruned" else [0, 1, 2])
+    for run in (*trials, *children(search.run_id, "seed")):
         assert not [name for name in run.data.metrics if "test/" in name]
+    assert len({run.data.params["seed"] for run in children(search.run_id, "seed")}) == 3
 
 
-def test_the_winner_is_the_best_on_validation_refitted_on_everything(search):
-    best = max(children(search.run_id, "trial"), key=lambda run: run.data.metrics["best/val/mrr_at_20"])
-    (refit,) = children(search.run_id, "refit")
+def test_a_bad_start_is_clearly_beaten_and_the_winner_refitted_on_everything(search):
+    verdict, trials = search.verdict, children(search.run_id, "trial")
+    best, (refit,) = trials[verdict["trial"]], children(search.run_id, "refit")
+    assert verdict["improved"]
+    assert 0 < verdict["low"] < verdict["gain"] < verdict["high"]
+    figures = [run.data.metrics[f"best/{OBJECTIVE}"] for run in (best, trials[0])]
+    assert verdict["gain"] == pytest.approx(figures[0] - figures[1])
     assert all(refit.data.params[key] == best.data.params[key] for key in SEARCHED)
     assert refit.data.params["data.validation"] == "0.0"
     assert len(open_client().get_metric_history(refit.info.run_id, "test/mrr_at_20")) == 1
     assert search.metrics["test/mrr_at_20"] == refit.data.metrics["test/mrr_at_20"]
     assert gpan.load(search.run_id).trained_on["run_id"] == refit.info.run_id
     again = gpan.train("gpan", config=search.winner, cpus=1)
-    assert again.metrics["val/mrr_at_20"] == pytest.approx(search.metrics["val/mrr_at_20"])
+    assert again.metrics[OBJECTIVE] == pytest.approx(search.metrics[OBJECTIVE])
     with pytest.raises(gpan.InputError, match="Only a search's winner"):
         gpan.load(best.info.run_id)
 
 
-def test_the_parent_holds_the_table_and_the_plots(search):
-    folder = Path(search.winner).parent
-    assert sorted(pd.read_csv(folder / "trials.csv")["trial"]) == list(range(7))
+def test_mlflow_and_the_report_open_on_the_answer(search):
+    folder, trials = Path(search.winner).parent, children(search.run_id, "trial")
+    assert sorted(pd.read_csv(folder / "trials.csv")["trial"]) == list(range(9))
     for plot in ("search_history.png", "parameter_importance.png"):
         assert (folder / plot).read_bytes().startswith(b"\x89PNG")
+    page = BeautifulSoup(Path(search.report).read_text(), "html.parser")
+    assert page.select_one(".answer").text == search.verdict["text"]
+    assert [tag["src"][:5] for tag in page.select("[src], [href], script")] == ["data:"] * 3
+    description = open_client().get_run(search.run_id).data.tags["mlflow.note.content"]
+    assert description.startswith(search.verdict["text"])
+    compared = json.loads(parse_qs(search.compare.partition("?")[2])["runs"][0])
+    assert sorted(compared) == sorted(run.info.run_id for run in trials)
+    for run_id in compared:  # Compare takes the first metric that the store returns
+        assert next(iter(open_client().get_run(run_id).data.metrics)) == f"best/{OBJECTIVE}"
 
 
-def test_an_interrupted_search_resumes_to_the_same_end(search):
+def test_a_finished_search_says_the_same_again_and_the_verdict_comes_first(cli, search, options):
+    flags = [f"--set={key}={value}" for key, value in UNBLENDED.items()]
+    printed = cli.text("tune", "gpan", "--trials=9", "--name=nine", "--config", options["config"], *flags)
+    assert printed.splitlines()[0] == search.verdict["text"]
+    assert search.compare in printed
+
+
+def test_an_interrupted_search_resumes_and_extends_to_the_same_end(search, options):
     class Impatient(Progress):
         def advance(self, what, done, total):
             calls.append(done)
-            if calls.count(2) == 3:  # trial 1 has ended, and trial 2 has begun and run one epoch
+            if calls.count(3) == 2:  # trial 2 has been screened, and trial 3 begins
                 raise KeyboardInterrupt
 
-    calls, request = [], Request("gpan", overrides=QUICK, name="again")
+    calls, request = [], Request("gpan", name="again", **options)
     with pytest.raises(KeyboardInterrupt):
-        tune(request, SearchOptions(7, parallel=1), Impatient())
+        tune(request, SearchOptions(5, parallel=1), Impatient())
     until(lambda: ray.available_resources().get("CPU") == ray.cluster_resources()["CPU"], 20)
     client = open_client()
-    experiment = client.get_run(search.run_id).info.experiment_id
-    (stopped,) = client.search_runs([experiment], "run_name = 'again'")
+    (stopped,) = client.search_runs([client.get_run(search.run_id).info.experiment_id], "run_name = 'again'")
     family = [stopped, *children(stopped.info.run_id, "trial")]
-    assert [run.info.status for run in family] == ["KILLED", "FINISHED", "FINISHED", "KILLED"]
-    resumed = tune(request, SearchOptions(7, parallel=1), Progress())
+    assert [run.info.status for run in family] == ["KILLED", *["FINISHED"] * 3, "KILLED"]
+    resumed = tune(request, SearchOptions(9, parallel=1), Progress())
     assert [run.data.params for run in children(resumed.run_id, "trial")] == [
         run.data.params for run in children(search.run_id, "trial")
     ]
-    assert resumed.metrics == pytest.approx(search.metrics, abs=2e-3)
+    assert (resumed.verdict, resumed.metrics) == (search.verdict, pytest.approx(search.metrics))
+
+
+def test_a_data_key_is_searched_only_if_validation_stays_the_same():
+    log, start = days(2), {"data.min_item_count": 50}
+    with pytest.raises(gpan.InputError, match=r"data.validation=0.2 changes the validation examples"):
+        gpan.tune("itemknn", log, space={"data.validation": [0.1, 0.2]})
+    request = Request("itemknn", log, base=configure("itemknn", start))
+    result = tune(request, SearchOptions(space={"data.min_item_count": [1]}, parallel=1), Progress())
+    assert (len(result.trials), result.verdict["improved"]) == (2, True)
+    assert gpan.load(result.model).model.config.data.min_item_count == 1
+
+
+def test_without_a_clear_gain_the_start_is_kept():
+    space = {"train.lr": {"low": 0.0099, "high": 0.0101}}
+    result = gpan.tune(
+        "gpan", days(2), trials=4, parallel=1, space=space, overrides=SMALL | {"model.blend": False}
+    )
+    assert (result.verdict["improved"], result.config["train.lr"]) == (False, 0.01)
+    assert result.verdict["low"] < 0 < result.verdict["high"]
+    assert all(row["epochs"] for row in result.trials)  # so small a log is not screened
 
 
 def test_a_name_is_refused_with_another_space(search, tmp_path):
     (tmp_path / "space.yaml").write_text("model.layers: [1, 2]")
     with pytest.raises(gpan.InputError, match="another search space"):
-        gpan.tune("gpan", overrides=QUICK, name="seven", space=tmp_path / "space.yaml")
+        gpan.tune("gpan", overrides=QUICK, name="nine", space=tmp_path / "space.yaml")
 
 
 def test_failed_trials_do_not_end_a_search_unless_all_fail(cli, tmp_path):
@@ -152,7 +208,13 @@ def test_two_ray_train_workers_give_one_workers_model_and_listen_on_loopback_onl
 
 def test_a_search_of_format_1_goes_on_with_the_model_that_it_began_with():
     options = {"overrides": QUICK | {"train.epochs": 1}, "name": "old"}
-    begun = tune(Request("gpan", format=1, **options), SearchOptions(1), Progress())
+    its_default_space = {
+        "model.layers": {"low": 1, "high": 4},
+        "train.lr_decay": {"low": 0.003, "high": 0.5, "log": True},
+        "model.dropout": {"low": 0.0, "high": 0.5},
+        "train.l2": {"low": 0.001, "high": 0.5, "log": True},
+    }
+    begun = tune(Request("gpan", format=1, **options), SearchOptions(1, space=its_default_space), Progress())
     as_format_1_wrote_it = "1551555e044dec9a"
     assert open_client().get_run(begun.run_id).data.tags["gpan.identity"] == as_format_1_wrote_it
     with pytest.raises(gpan.InputError, match=r"other settings: .*model\.blend was False, not True"):
@@ -176,6 +238,9 @@ def test_a_retraining_searches_around_what_the_user_fixed_and_keeps_its_finds_bu
     (tmp_path / "space.yaml").write_text("model.user_shrink: [1]\nmodel.item_shrink: [3]")
     found = retrain(2600, "--trials=2", "--space", tmp_path / "space.yaml", "--config", config_file(tmp_path))
     later = retrain(3200)
+    (tmp_path / "space.yaml").write_text("model.item_shrink: {low: 2.9, high: 3.1}")
+    again = retrain(3800, "--trials=2", "--space", tmp_path / "space.yaml", "--config", config_file(tmp_path))
+    assert again.model.item_shrink == 3  # no draw would hit it: the last search suggests it
     assert (found.model.user_shrink, found.model.item_shrink) == (5, 3)
     assert (later.model, found.data.cut != "auto", later.data.cut) == (found.model, True, "auto")
 

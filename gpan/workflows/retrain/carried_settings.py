@@ -45,7 +45,7 @@ class CarriedSettings:
         return cls(config.qualified_name, None, {k: v for k, v in changed.items() if k not in tuned}, tuned)
 
     def with_request(self, request: Request, *, search: bool) -> Self:
-        """These settings, overridden by the request's. A new search discards the tuned ones."""
+        """These settings, overridden by the request's. A new search starts from the tuned ones."""
         requested_class, from_file, explicit = (
             model_class(request.model),
             request.file_settings(),
@@ -64,7 +64,7 @@ class CarriedSettings:
             )
         replaced = {*requested, *requested_class.presets.get(request.preset or "", ())}
         chosen = {k: v for k, v in self.chosen.items() if k in start.flat() and k not in replaced}
-        keeps_tuned = name == self.model and not (search or request.preset)
+        keeps_tuned = name == self.model and not request.preset
         tuned = {k: v for k, v in self.tuned.items() if keeps_tuned and k not in replaced}
         for key, value in requested.items():
             if key in explicit or "model" not in from_file:

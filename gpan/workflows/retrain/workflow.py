@@ -8,7 +8,7 @@ from dataclasses import asdict, replace
 from gpan.catalog.data import infer_task
 from gpan.catalog.models import model_class, short_name
 from gpan.catalog.names import MAIN_MODEL, tasks_of
-from gpan.core.config import RunConfig
+from gpan.core.config import RunConfig, Value
 from gpan.core.errors import InputError
 from gpan.core.progress import Progress
 from gpan.distributed.parsing import load_log
@@ -43,11 +43,14 @@ def retrain(
             raise InputError(f"--max-age needs dates, and {log.name} has none.")
         comparison = compare(log, champion, policy)
         holdout = comparison.holdout
-        source = DataSource(holdout.log, holdout) if holdout.units else DataSource(log)
+        inherited = champion.recommender.items if champion and champion.recommender else None
+        items = request.item_table(log) or inherited
+        source = DataSource(holdout.log, holdout, items) if holdout.units else DataSource(log, items=items)
         data = source.split(config.override({VALIDATION: 0}))
 
         flags = {key: value for key, value in asdict(policy).items() if key != "max_age"}
-        digest = identity(log.fingerprint, log.events.digest, config.flat(), _search_identity(search), flags)
+        inputs = log.fingerprint, log.events.digest, config.flat(), _search_identity(search), flags
+        digest = identity(*inputs, *([items.digest] if items else []))
         run = _retraining_run(store, f"{name}-{digest[:10]}", log.fingerprint)
         with active_run(
             run, config.flat(), data.report, {"model": config.name, "registered_name": name, **flags}
@@ -69,6 +72,7 @@ def retrain(
                     run, registry, champion, newest, comparison, data, policy, digest
                 )
                 request = replace(request, model=config.qualified_name, prepared=source)
+                search = search and replace(search, suggestions=_last_finalists(store, name, config))
                 verdict, number, champion = evaluation.decide(request, settings, config, search, progress)
                 monitoring["holdout/examples"] = len(holdout.positions)
             decision = Decision(
@@ -114,10 +118,26 @@ def _search_identity(search: SearchOptions | None) -> object:
     return search and [search.trials, search.time_budget, space]
 
 
+def _retrainings(store: TrackingStore, name: str, status: str) -> list[Run]:
+    """Those of the registered model `name`, oldest first."""
+    runs = store.find(role="retrain", status=status)
+    return [run for run in runs if re.fullmatch(rf"{re.escape(name)}-[0-9a-f]{{10}}", run.name)]
+
+
+def _last_finalists(store: TrackingStore, name: str, config: RunConfig) -> list[dict[str, Value]]:
+    """The best settings of the latest search that a retraining of this model made, promoted or not."""
+    from gpan.workflows.tune.trial_records import best_params  # only a search needs Optuna
+
+    for retraining in reversed(_retrainings(store, name, "FINISHED")):
+        for search in store.find(parent=retraining.id, role="search", status="FINISHED"):
+            if search.snapshot.data.params["model"] == config.name:
+                return best_params(search)
+    return []
+
+
 def _close_abandoned(store: TrackingStore, name: str) -> None:
     """End the runs of retrainings that were killed. One that is resumed opens again."""
-    running = store.find(role="retrain", status="RUNNING")
-    runs = [run for run in running if re.fullmatch(rf"{re.escape(name)}-[0-9a-f]{{10}}", run.name)]
+    runs = _retrainings(store, name, "RUNNING")
     for run in runs:
         runs += store.find(parent=run.id, status="RUNNING")
         run.end("interrupted")
@@ -156,4 +176,6 @@ def _log_decision(run: Run, decision: Decision) -> None:
         decision.metrics | present | {"promoted": float(decision.promoted)},
         tags=tags | {REASON: decision.reason},
     )
+    action = f"Promoted version {decision.version}" if decision.promoted else "Promoted nothing"
+    run.describe(f"{action}. {decision.reason}")
     run.log_text("decision.json", json.dumps(asdict(decision), indent=2))

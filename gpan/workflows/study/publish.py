@@ -2,15 +2,16 @@
 
 import shutil
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from gpan.catalog.models import model_class
 from gpan.core.dataset import DataReport
 from gpan.core.files import atomic_write, home
 from gpan.core.metrics import Metrics
-from gpan.core.redaction import redacted
+from gpan.experiments.answer import answer
 from gpan.experiments.designs import Study, Variant
+from gpan.experiments.page import facts_of
 from gpan.experiments.report import FILES, write_report
 from gpan.experiments.summary import Row, VariantResult, summarise
 from gpan.tracking.models import local_artifact
@@ -34,13 +35,8 @@ def publish(
     )
     parent.log(flatten_baseline_metrics(baseline_metrics))
     _log_means(parent, design, rows)
-    facts = {
-        "run": f"{parent.name} ({parent.id})",
-        "data": f"{redacted(report.source)}, fingerprint {report.fingerprint}",
-        "examples": ", ".join(f"{count:,} {part}" for part, count in report.examples.items()),
-        **report.notes,
-        **_provenance_facts(children.finished_tags()),
-    }
+    parent.describe(f"{design.question}\n\n{answer(design, rows)}")
+    facts = facts_of(f"{parent.name} ({parent.id})", report, children.finished_tags())
     out = out or Output(local_artifact(parent, "") or home() / "reports" / parent.id)
     with tempfile.TemporaryDirectory() as scratch, out.folder() as folder:
         write_report(Path(scratch), design, runs, rows, baseline_metrics, facts)
@@ -49,18 +45,6 @@ def publish(
             with atomic_write(folder / name) as copy:
                 shutil.copyfile(Path(scratch, name), copy)
     return rows, baseline_metrics, out
-
-
-def _provenance_facts(run_tags: Sequence[Mapping[str, str]]) -> dict[str, str]:
-    """Hardware and versions from the finished runs' own tags, since a study may be resumed elsewhere."""
-    shown = ("gpan.resources", "hardware.", "version.", "mlflow.source.git")
-    keys = sorted({key for tags in run_tags for key in tags if key.startswith(shown)})
-    return {
-        key.replace("gpan.resources", "each run on"): "; ".join(
-            dict.fromkeys(t[key] for t in run_tags if key in t)
-        )
-        for key in keys
-    }
 
 
 def _missing_baselines(

@@ -5,8 +5,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-import numpy as np
-
 from gpan.catalog.models import configure, model_class
 from gpan.core.checkpoint import History
 from gpan.core.config import RunConfig
@@ -94,13 +92,14 @@ class VariantRuns:
             model_class(config.qualified_name),
             config,
             list(self._data_configs).index(config.data),
+            "test",
         )
 
     def on_epoch(self, spec: TrialSpec, report: EpochReport) -> bool:
         run = self._requested[spec.name]
         self.children.record(run.name, report.history)
-        if report.test_evaluation:
-            self._finish(run, report.history, report.test_evaluation)
+        if report.evaluation:
+            self._finish(run, report.history, report.evaluation)
         self._show_progress()
         return True
 
@@ -118,9 +117,9 @@ class VariantRuns:
         )
         child.log({f"test/{k}": v for k, v in metrics.items()}, step=run.variant.level or 0)
         child.log({"best_epoch": history.best.number})
-        outcomes = {metric: asdict(scores) for metric, scores in evaluation.per_example.items()}
+        outcomes = {metric: scores.as_dict() for metric, scores in evaluation.per_example.items()}
         saved = {"history": asdict(history), "tested": metrics, "outcomes": outcomes}
-        child.log_text(RESULT, json.dumps(saved, default=np.ndarray.tolist, separators=(",", ":")))
+        child.log_text(RESULT, json.dumps(saved, separators=(",", ":")))
         self.children.end(run.name, "finished", on_stored=self.storage.child(run.checkpoint).try_clear)
         objective = model_class(run.config.qualified_name).task.metric.removeprefix("val/")
         self._progress.message(f"{run.name}: test/{metric_label(objective)} {metrics[objective]:.4f}")
@@ -154,8 +153,5 @@ class VariantRuns:
 
 
 def _stored_result(variant: Variant, config: RunConfig, saved: dict[str, Any]) -> VariantResult:
-    outcomes = {}
-    for metric, stored in saved["outcomes"].items():
-        arrays: dict[str, Any] = {k: np.array(v) for k, v in stored.items() if isinstance(v, list)}
-        outcomes[metric] = PerExampleMetric(**stored | arrays)
+    outcomes = {metric: PerExampleMetric.of(stored) for metric, stored in saved["outcomes"].items()}
     return VariantResult(variant, config, History.of(saved["history"]), saved["tested"], outcomes)

@@ -17,9 +17,11 @@ from gpan.core.trainer import steps_per_epoch
 from gpan.distributed.checkpoint_store import CheckpointStore
 from gpan.distributed.cluster import connect
 from gpan.distributed.trials import run_trials
+from gpan.experiments.answer import answer
 from gpan.experiments.configs import variant_configs
 from gpan.experiments.designs import STUDIES, Study, Variant
-from gpan.experiments.report import FILES, PAGE, check_report_folder
+from gpan.experiments.page import PAGE
+from gpan.experiments.report import FILES, check_report_folder
 from gpan.experiments.summary import Row
 from gpan.tracking.provenance import provenance
 from gpan.workflows.data_source import DataSource
@@ -80,6 +82,8 @@ class StudyResult:
     """The no-training models on the same split, unless they are among the rows."""
     report: str
     seconds: float
+    answer: str
+    """What the study found, in one sentence."""
     design: Study
     """The study that was run. --json leaves it out."""
 
@@ -147,9 +151,8 @@ def study(design: Study, request: Request, scope: StudyScope, progress: Progress
             if failures := runs.failures:
                 page = f" The others are in {folder}/{PAGE}." if runs.finished else ""
                 raise TrainingError(f"{len(failures)} of {len(selected)} runs failed. {failures[0]}{page}")
-    return StudyResult(
-        parent.id, name, rows, baseline_metrics, f"{folder}/{PAGE}", time.monotonic() - started, design
-    )
+    report, seconds = f"{folder}/{PAGE}", time.monotonic() - started
+    return StudyResult(parent.id, name, rows, baseline_metrics, report, seconds, answer(design, rows), design)
 
 
 def _without_refusals(runs: list[VariantRun], source: DataSource, progress: Progress) -> list[VariantRun]:
@@ -183,7 +186,6 @@ def _run_variants(runs: VariantRuns, request: Request, scope: StudyScope, progre
         run_trials(
             runs,
             runs.datasets(),
-            max_trials=remaining,
             max_concurrent=max_concurrent,
             metric=request.objective(),
             checkpoints=runs.storage,

@@ -1,15 +1,16 @@
 """The arguments that only a search has."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from gpan.core.config import Value
 from gpan.core.errors import InputError
 from gpan.workflows.request import parse_duration
 
-DEFAULT_TRIALS, MAX_TRIALS = 12, 10_000
+DEFAULT_TRIALS, MAX_TRIALS = 24, 10_000
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,8 @@ class SearchOptions:
     time_budget: str | float | None = None
     space: str | Path | Mapping[str, Any] | None = None
     parallel: int | None = None
+    suggestions: Sequence[Mapping[str, Value]] = ()
+    """Settings to try before any are sampled. A retraining passes the best of its last search."""
 
     def __post_init__(self) -> None:
         for flag, value in (("--trials", self.trials), ("--parallel", self.parallel)):

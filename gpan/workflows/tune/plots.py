@@ -1,64 +1,94 @@
-"""A search's two plots: optimisation history and parameter importance."""
+"""A search's plots, each as PNG bytes: the gains over the start, the history, and parameter importance."""
 
-from pathlib import Path
+from collections.abc import Sequence
 
-import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
-from optuna.importance import FanovaImportanceEvaluator, get_param_importances
+from optuna.importance import get_param_importances
 
+from gpan.core.intervals import CONFIDENCE
 from gpan.core.metrics import metric_label
-from gpan.workflows.tune.trials import Trials
+from gpan.experiments.page import as_png
+from gpan.workflows.tune.sampling import study_of
+from gpan.workflows.tune.trials import FAILED, FINISHED, PRUNED, Trials
+from gpan.workflows.tune.verdict import Interval
 
 BLUE, GREY, RED = "#2166ac", "#8c8c8c", "#b2182b"
+MAX_GAINS, MIN_TRIALS = 12, 8
 
 
-def save_plots(trials: Trials, folder: Path) -> None:
-    for name, draw in (("search_history", _plot_history), ("parameter_importance", _plot_importance)):
-        figure = Figure(figsize=(7, 4), dpi=120, layout="constrained")
-        axes = figure.subplots()
-        axes.spines[["top", "right"]].set_visible(False)
-        draw(trials, axes)
-        figure.savefig(folder / f"{name}.png")
+def gains_plot(trials: Trials, intervals: Sequence[Interval]) -> bytes:
+    shown = sorted(intervals, key=lambda interval: interval.gain)[-MAX_GAINS:]
+    figure, axes = _new_plot(1.3 + 0.3 * len(shown))
+    for place, interval in enumerate(shown):
+        colour = BLUE if interval.gain > interval.reach else GREY
+        axes.errorbar(interval.gain, place, xerr=interval.reach, fmt="o", color=colour, capsize=3)
+    axes.axvline(0, color="black", linewidth=1)
+    axes.set_yticks(range(len(shown)), [f"trial {interval.trial.number}" for interval in shown])
+    axes.set(
+        title="Full runs against the start",
+        xlabel=f"gain in {metric_label(trials.metric)}, with {CONFIDENCE:.0%} intervals that allow for "
+        f"{len(trials.all)} configs and for seeds",
+        ylim=(-0.6, len(shown) - 0.4),
+    )
+    return as_png(figure)
 
 
-def _plot_history(trials: Trials, axes: Axes) -> None:
-    def points(outcome: str) -> tuple[list[int], list[float]]:
-        chosen = sorted((t.number, trials.value(t) or 0) for t in trials.all if t.outcome == outcome)
-        return [number for number, _ in chosen], [value for _, value in chosen]
-
-    numbers, values = points("finished")
-    best = trials.sign * np.maximum.accumulate(trials.sign * np.array(values))
-    last = max(trial.number for trial in trials.all)
-    axes.step([*numbers, last], [*best, best[-1]], where="post", color=BLUE, alpha=0.4, label="best so far")
-    axes.scatter(numbers, values, color=BLUE, label="finished", zorder=3)
-    if points("pruned")[0]:
-        axes.scatter(*points("pruned"), facecolors="none", edgecolors=GREY, label="pruned (fewer epochs)")
-    if failed := points("failed")[0]:
+def history_plot(trials: Trials) -> bytes:
+    figure, axes = _new_plot(3.6)
+    pruned = "screened only" if trials.screens else "pruned (fewer epochs)"
+    for outcome, label, face in ((FINISHED, "trained in full", BLUE), (PRUNED, pruned, "none")):
+        values = {t.number: trials.first_round_value(t) for t in trials.all if t.outcome == outcome}
+        if known := {number: value for number, value in values.items() if value is not None}:
+            edge = BLUE if outcome == FINISHED else GREY
+            axes.scatter(
+                list(known), list(known.values()), facecolors=face, edgecolors=edge, label=label, zorder=3
+            )
+    if len(seeds := [seed.value for seed in trials.seeds.values()]) > 1:
+        axes.axhspan(
+            min(seeds), max(seeds), color=BLUE, alpha=0.15, label=f"the start, over {len(seeds)} seeds"
+        )
+    if failed := [trial.number for trial in trials.all if trial.outcome == FAILED]:
         bottom_edge = axes.get_xaxis_transform()
         axes.plot(failed, [0.03] * len(failed), "x", color=RED, transform=bottom_edge, label="failed")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     axes.set(
-        title="Search history", xlabel="trial (0 is the starting config)", ylabel=metric_label(trials.metric)
+        title="Screening" if trials.screens else "Search history",
+        xlabel="trial (0 is the starting config)",
+        ylabel=metric_label(trials.metric),
     )
-    axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.15), ncols=4, frameon=False)
+    figure.legend(loc="outside lower center", ncols=4, frameon=False)
+    return as_png(figure)
 
 
-def _plot_importance(trials: Trials, axes: Axes) -> None:
-    study = trials.study()
+def importance_plot(trials: Trials, differ_beyond_seeds: bool) -> bytes:
+    """Each key's importance, or else a line on why there is none to show."""
+    study = study_of(trials)
     complete = [t for t in study.trials if t.state.name == "COMPLETE" and len(t.params) == len(trials.space)]
-    axes.set_title(f"Parameter importance, from {len(complete)} finished trials")
-    if len({trial.value for trial in complete}) < 2:
-        axes.set_axis_off()
-        axes.text(0.5, 0.5, "It takes two finished trials that differ.", ha="center", color=GREY)
-        return
-    importances = get_param_importances(
-        study, evaluator=FanovaImportanceEvaluator(seed=0), params=list(trials.space)
+    if len(complete) < MIN_TRIALS or not differ_beyond_seeds:
+        cause = (
+            f"it takes {MIN_TRIALS} complete trials"
+            if len(complete) < MIN_TRIALS
+            else "the trials differ by no more than seeds do"
+        )
+        figure = Figure(figsize=(9, 0.4), dpi=110)
+        figure.text(0.5, 0.5, f"No key is ranked by importance: {cause}.", ha="center", va="center")
+        return as_png(figure)
+    importances = get_param_importances(study, params=list(trials.space))
+    figure, axes = _new_plot(1.2 + 0.3 * len(importances))
+    bars = axes.barh(list(importances)[::-1], list(importances.values())[::-1], color=BLUE)
+    axes.bar_label(bars, fmt="{:.0%}", padding=3)
+    axes.set(
+        title=f"Parameter importance, from {len(complete)} trials",
+        xlabel="how much the best trials stand out by each key (PED-ANOVA)",
+        xlim=(0, 1.08),
     )
-    axes.bar_label(
-        axes.barh(list(importances)[::-1], list(importances.values())[::-1], color=BLUE),
-        fmt="{:.0%}",
-        padding=3,
-    )
-    axes.set(xlabel=f"share of the variance in {metric_label(trials.metric)} (fANOVA)", xlim=(0, 1.08))
+    return as_png(figure)
+
+
+def _new_plot(height: float) -> tuple[Figure, Axes]:
+    figure = Figure(figsize=(9, height), dpi=110, layout="constrained")
+    axes = figure.subplots()
+    axes.spines[["top", "right"]].set_visible(False)
+    return figure, axes

@@ -1,12 +1,13 @@
 """Search space files: YAML that maps a config key to a range or to choices."""
 
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 
-from gpan.core.config import RunConfig
+from gpan.core.config import RunConfig, Value
 from gpan.core.errors import InputError, unknown
 from gpan.locations import Location
 from gpan.workflows.tune.default_space import space_entries
@@ -31,10 +32,30 @@ def read_space(given: Location | Mapping[str, Any] | None, config: RunConfig) ->
     return space
 
 
+def contains(values: BaseDistribution, value: Value) -> bool:
+    if isinstance(values, CategoricalDistribution):
+        return value in values.choices
+    assert isinstance(values, FloatDistribution | IntDistribution)
+    steps = (float(value) - values.low) / values.step if values.step else 0
+    return values.low <= float(value) <= values.high and abs(steps - round(steps)) < 1e-8
+
+
+def size_of(space: Space) -> float:
+    """How many configs it holds; infinite with a continuous range."""
+
+    def count(values: BaseDistribution) -> float:
+        if isinstance(values, CategoricalDistribution):
+            return len(values.choices)
+        assert isinstance(values, FloatDistribution | IntDistribution)
+        return round((values.high - values.low) / values.step) + 1 if values.step else math.inf
+
+    return math.prod(map(count, space.values()))
+
+
 def _distribution(key: str, entry: Any, config: RunConfig) -> BaseDistribution:
-    if key == "seed" or key.startswith("data."):
-        raise InputError("only model.* and train.* keys can be searched, so that trials are scored alike.")
-    if key in ("model", "train"):
+    if key == "seed":
+        raise InputError("a lucky seed is no gain, so only model.*, train.* and data.* keys can be searched.")
+    if key in ("model", "train", "data"):
         raise InputError(f"write each key in full, as {key}.NAME.")
     default = config.parse(key, config.flat().get(key))
     if not isinstance(entry, Mapping):
@@ -51,6 +72,10 @@ def _distribution(key: str, entry: Any, config: RunConfig) -> BaseDistribution:
         or not isinstance(entry.get("log", False), bool)
     ):
         raise InputError(_SYNTAX_HINT)
+    if key.startswith("data."):
+        raise InputError(
+            "each value of a data.* key needs its own copy of the data. Write {choices: [A, B]}."
+        )
     if isinstance(default, bool | str):
         raise InputError("this key is not a number. Write {choices: [A, B]}.")
     low, high = (float(config.parse(key, entry[end])) for end in ("low", "high"))

@@ -1,126 +1,185 @@
-"""Feeds a search's trials to Ray Tune, prunes them, and keeps each as a child run in MLflow."""
+"""Decides what a search runs next on Ray Tune, and takes in the results."""
 
-import json
 import time
-from dataclasses import asdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 from gpan.catalog.models import model_class
-from gpan.core.checkpoint import History
-from gpan.core.dataset import DataReport
+from gpan.core.config import DataConfig, RunConfig, Value
+from gpan.core.dataset import Dataset
 from gpan.core.errors import InputError
 from gpan.core.metrics import metric_label
 from gpan.core.progress import Progress
+from gpan.core.task import Evaluation
 from gpan.distributed.checkpoint_store import CheckpointStore
 from gpan.distributed.trial_actor import EpochReport, TrialSpec
-from gpan.tracking.children import ChildRuns
-from gpan.tracking.store import ERROR, Run
-from gpan.workflows.tune.trials import Trial, Trials
+from gpan.workflows.tune.sampling import propose, should_prune
+from gpan.workflows.tune.screening import FINALIST_COST, MIN_FINALISTS, finalists, screened
+from gpan.workflows.tune.trial_records import FULL, SCREEN, TrialRecords, seed_name
+from gpan.workflows.tune.trials import FAILED, FINISHED, PRUNED, RUNNING, Measurement, Trial, Trials
 
-NUMBER, SEARCHED, HISTORY = "gpan.trial", "gpan.searched", "history.json"
-ENDED = ("finished", "pruned", "failed")
+SEEDS = 3
+
+
+@dataclass(frozen=True)
+class Budget:
+    """How far a search goes: to `count` configs, and with nothing started after the `deadline`."""
+
+    count: int
+    started: float
+    deadline: float
 
 
 class TrialRuns:
-    """The TrialSource of a search. It ends at `count` trials, and starts none after `deadline`."""
+    """The TrialSource of a search: the start in full, its other seeds, the configs, then the finalists."""
 
     def __init__(
         self,
-        parent: Run,
+        records: TrialRecords,
         trials: Trials,
-        report: DataReport,
+        datasets: Mapping[DataConfig, Dataset[Any]],
+        suggestions: Sequence[Mapping[str, Value]],
+        budget: Budget,
         storage: CheckpointStore,
-        count: int,
-        deadline: float,
         progress: Progress,
     ) -> None:
-        self.parent, self.trials, self.storage, self.children = (
-            parent,
-            trials,
-            storage,
-            ChildRuns(parent, "trial"),
-        )
-        self._report, self._count, self._deadline, self._progress = report, count, deadline, progress
-        inherited = ("version.", "hardware.", "mlflow.source.")
-        self._tags = {k: v for k, v in parent.snapshot.data.tags.items() if k.startswith(inherited)}
-        for run in self.children.existing:
-            self._restore(run)
-        if not any(
-            trial.outcome == "finished" for trial in trials.all
-        ):  # retry: the cause may be fixed by now
+        self._records, self._trials, self._datasets = records, trials, datasets
+        self._suggestions, self._budget, self._storage = suggestions, budget, storage
+        self._progress, self._model = progress, model_class(trials.base.qualified_name)
+        if not any(trial.outcome == FINISHED for trial in trials.all):  # retry: the cause may be fixed by now
             for trial in trials.all:
-                trial.outcome, trial.error = "running", ""
-        self._unfinished = [trial for trial in trials.all if trial.outcome == "running"]
+                if trial.outcome == FAILED:
+                    trial.outcome, trial.error = RUNNING, ""
+        if not trials.all:
+            propose(trials)
+        self._unfinished = [trial for trial in trials.all if trial.outcome == RUNNING]
+        self._running: dict[str, Trial | int] = {}
+        """By the name of its TrialSpec: a trial, or the offset of one of the start's seeds."""
+        self._note_own_seed()
+        wanted = range(not trials.screens, SEEDS) if trials.repeats_start and budget.count > 1 else ()
+        self._seeds = [offset for offset in wanted if offset not in trials.seeds]
+        self._in_final: set[int] = set()
 
-    def run_id(self, trial: Trial) -> str:
-        return self.children[trial.name].id
-
-    def remaining(self) -> int:
-        return len(self._unfinished) + max(0, self._count - len(self.trials.all))
+    def has_work(self) -> bool:
+        return bool(self._unfinished or self._seeds or self._may_propose() or self._waiting_finalists())
 
     def next_trial(self) -> TrialSpec | None:
+        trials = self._trials
         if self._unfinished:
             trial = self._unfinished.pop(0)
-        elif not self.remaining() or (self.trials.all and time.monotonic() > self._deadline):
+        elif time.monotonic() > self._budget.deadline:
             return None
+        elif self._seeds:
+            return self._begin_seed(self._seeds.pop(0))
+        elif self._may_propose():
+            trial = propose(trials, self._suggestions)
+        elif waiting := self._waiting_finalists():
+            trial = waiting[0]
         else:
-            trial = self.trials.propose()
-        base, tags = self.trials.base, {NUMBER: str(trial.number), SEARCHED: json.dumps(trial.params)}
-        self.children.begin(trial.name, self._tags | tags, base.flat() | trial.params, self._report)
+            return None
+        stage = SCREEN if trials.screens and trial.number and trial.screened is None else FULL
+        trial.outcome, name = RUNNING, trial.name if stage == FULL else f"{trial.name}-screen"
+        if stage == FULL:
+            self._in_final.add(trial.number)
+        self._records.begin(trial, stage)
+        self._running[name] = trial
         self._show_progress()
         try:
-            model = model_class(base.qualified_name)
-            cheaper = {key: value for key, value in model.trial_overrides.items() if key in base.flat()}
-            return TrialSpec(trial.name, model, base.override(trial.params | cheaper))
+            return self._spec(name, trials.base.override(trial.params), stage, measured=stage == FULL)
         except InputError as error:  # values that are valid alone, but not together
-            self._end(trial, "failed", str(error))
+            self._end(name, FAILED, str(error))
             return self.next_trial()
 
     def on_epoch(self, spec: TrialSpec, report: EpochReport) -> bool:
-        trial = self._trial_named(spec.name)
-        trial.history = report.history
-        self.children.record(trial.name, report.history)
-        if report.history.finished:
-            self._end(trial, "finished")
-        elif self.trials.should_prune(trial) or self._is_out_of_time(trial):
-            self._end(trial, "pruned")
+        trial, history = self._running[spec.name], report.history
+        measurement = self._measure(report.evaluation) if report.evaluation else None
+        if isinstance(trial, int):
+            if measurement:
+                self._trials.seeds[trial] = measurement
+                self._end(spec.name, FINISHED)
+        elif spec.screen:
+            trial.screened = history.best.metrics[self._trials.metric]
+            trial.screen_seconds = sum(epoch.seconds + epoch.validation_seconds for epoch in history.epochs)
+            self._records.log_screening(trial, history.best.metrics)
+            self._end(spec.name, PRUNED)
+        else:
+            trial.history, trial.measurement = history, measurement
+            self._records.log_epochs(trial)
+            if history.finished:
+                self._end(spec.name, FINISHED)
+            elif should_prune(self._trials, trial) or self._is_out_of_time(trial):
+                self._end(spec.name, PRUNED)
         self._show_progress()
-        return trial.outcome == "running"
+        return spec.name in self._running
 
     def on_failure(self, spec: TrialSpec, error: str) -> None:
-        self._end(self._trial_named(spec.name), "failed", error)
+        self._end(spec.name, FAILED, error)
         self._show_progress()
 
-    def _trial_named(self, name: str) -> Trial:
-        return next(trial for trial in self.trials.all if trial.name == name)
+    def _spec(self, name: str, config: RunConfig, stage: str, *, measured: bool) -> TrialSpec:
+        config = config.override({k: v for k, v in self._model.trial_overrides.items() if k in config.flat()})
+        dataset = list(self._datasets).index(config.data)
+        spec = TrialSpec(name, self._model, config, dataset, "val" if measured else None)
+        return spec if stage == FULL else screened(spec, self._trials, self._datasets[self._trials.base.data])
+
+    def _begin_seed(self, offset: int) -> TrialSpec:
+        config = self._trials.base.override({"seed": (self._trials.base.seed + offset) % 2**32})
+        self._records.begin_seed(offset, config.flat())
+        self._running[seed_name(offset)] = offset
+        return self._spec(seed_name(offset), config, SCREEN if self._trials.screens else FULL, measured=True)
+
+    def _may_propose(self) -> bool:
+        """Whether there is room for another config. A time budget keeps some time for the finalists."""
+        budget, history, reserve = self._budget, self._trials.all[0].history, 0.0
+        if self._trials.screens and history:
+            epoch = history.epochs[-1].seconds + history.epochs[-1].validation_seconds
+            final = MIN_FINALISTS * FINALIST_COST * epoch * self._trials.base.train.epochs
+            reserve = min(final, (budget.deadline - budget.started) / 2)
+        return len(self._trials.all) < budget.count and time.monotonic() < budget.deadline - reserve
+
+    def _waiting_finalists(self) -> list[Trial]:
+        """None while screening still runs, since its results may change the choice."""
+        is_screening = any(
+            isinstance(t, int) or t.number not in self._in_final for t in self._running.values()
+        )
+        chosen = (
+            finalists(self._trials, self._suggestions) if self._trials.screens and not is_screening else []
+        )
+        return [trial for trial in chosen if trial.outcome == PRUNED and trial.number not in self._in_final]
 
     def _is_out_of_time(self, trial: Trial) -> bool:
         """Whether the time budget stops this trial. The earliest trial that can finish always does."""
-        earliest = min(t.number for t in self.trials.all if t.outcome in ("running", "finished"))
-        return time.monotonic() > self._deadline and trial.number != earliest
+        earliest = min(t.number for t in self._trials.all if t.outcome in (RUNNING, FINISHED))
+        return time.monotonic() > self._budget.deadline and trial.number != earliest
 
-    def _end(self, trial: Trial, outcome: str, error: str = "") -> None:
+    def _measure(self, evaluation: Evaluation) -> Measurement:
+        name, default = (key.removeprefix("val/") for key in (self._trials.metric, self._model.task.metric))
+        return Measurement(
+            evaluation.metrics[name], evaluation.per_example.get(name) or evaluation.per_example[default]
+        )
+
+    def _note_own_seed(self) -> None:
+        """Without screening, the start's own run is the first of its seeds."""
+        if not self._trials.screens and (own := self._trials.all[0].measurement):
+            self._trials.seeds[0] = own
+
+    def _end(self, name: str, outcome: str, error: str = "") -> None:
+        trial, clear = self._running.pop(name), self._storage.child(name).try_clear
+        if isinstance(trial, int):
+            self._records.end_seed(trial, error, clear)
+            if self._trials.screens:
+                self._records.log_first_round(self._trials.all[0])
+            return
         trial.outcome, trial.error = outcome, error
-        run, value, metric = self.children[trial.name], self.trials.value(trial), self.trials.metric
-        if trial.history and value is not None and not error:
-            run.log({f"best/{metric}": value, "best_epoch": trial.history.best.number})
-            run.log_text(HISTORY, json.dumps(asdict(trial.history)))
-        self.children.end(trial.name, outcome, error, on_stored=self.storage.child(trial.name).try_clear)
+        self._records.end(trial, clear)
+        self._note_own_seed()
         settings = " ".join(
             f"{k}={v:.3g}" if type(v) is float else f"{k}={v}" for k, v in trial.params.items()
         )
-        result = error or f"{metric_label(metric)} {value:.4f}"
-        self._progress.message(f"Trial {trial.number} {outcome}: {result}  ({settings})")
+        result = error or f"{metric_label(self._trials.metric)} {self._trials.value(trial):.4f}"
+        self._progress.message(f"Trial {trial.number} {trial.status}: {result}  ({settings})")
 
     def _show_progress(self) -> None:
-        self._progress.advance("Trials", sum(t.outcome != "running" for t in self.trials.all), self._count)
-
-    def _restore(self, run: Run) -> None:
-        """Rebuild a trial from its child run of an earlier attempt."""
-        tags = run.snapshot.data.tags
-        trial = Trial(int(tags[NUMBER]), json.loads(tags[SEARCHED]))
-        if run.outcome in ENDED:
-            trial.outcome, trial.error = run.outcome, tags.get(ERROR, "")
-        if run.outcome in ("finished", "pruned"):
-            trial.history = History.of(run.read_json(HISTORY))
-        self.trials.all.append(trial)
-        self.children.attach(trial.name, run)
+        done = sum(trial.outcome != RUNNING for trial in self._trials.all)
+        self._progress.advance("Trials", done, self._budget.count)

@@ -1,48 +1,64 @@
-"""A search's trials, with Optuna's sampling and pruning.
+"""A search's trials. They are its only state, so a search that resumes has nothing else to restore."""
 
-The trials are the only state. Optuna's study is rebuilt from them for each decision, so a search that
-resumes has nothing else to restore.
-"""
-
+import json
+import statistics
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
-
-import optuna
-from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
-from optuna.trial import FrozenTrial, TrialState
+from typing import Any, Self
 
 from gpan.core.checkpoint import History
 from gpan.core.config import RunConfig, Value
-from gpan.workflows.tune.space import Space
+from gpan.core.intervals import PerExampleMetric
+from gpan.workflows.tune.cost import relative_cost
+from gpan.workflows.tune.space import Space, contains, size_of
 
-RANDOM_TRIALS = 5
-"""Trials before the sampler starts to follow the results."""
-TRIALS_BEFORE_PRUNING = 3
-MAX_DRAWS = 20
+RUNNING, FINISHED, PRUNED, FAILED = "running", "finished", "pruned", "failed"
 
-_STATES = {
-    "running": TrialState.RUNNING,
-    "finished": TrialState.COMPLETE,
-    "pruned": TrialState.PRUNED,
-    "failed": TrialState.FAIL,
-}
 
-optuna.logging.set_verbosity(optuna.logging.ERROR)
+@dataclass(frozen=True)
+class Measurement:
+    """A trained model's objective on validation, with what its uncertainty is worked out from."""
+
+    value: float
+    per_example: PerExampleMetric
+    """The objective example by example; for one that has no such form, the task's default objective."""
+
+    def as_json(self) -> str:
+        return json.dumps(
+            {"value": self.value, "per_example": self.per_example.as_dict()}, separators=(",", ":")
+        )
+
+    @classmethod
+    def of(cls, saved: Mapping[str, Any]) -> Self:
+        """The reverse of `as_json`, once parsed."""
+        return cls(saved["value"], PerExampleMetric.of(saved["per_example"]))
 
 
 @dataclass
 class Trial:
-    """One sampled set of hyper-parameters, and how its training went."""
+    """One set of hyper-parameters, and how its training went."""
 
     number: int
     params: dict[str, Value]
-    outcome: str = "running"
+    outcome: str = RUNNING
+    """A trial that was only screened is PRUNED."""
+    screened: float | None = None
+    """The objective after screening."""
     history: History | None = None
+    """Of its full run."""
+    measurement: Measurement | None = None
+    """Of its full run, once that has finished."""
+    screen_seconds: float = 0.0
     error: str = ""
 
     @property
     def name(self) -> str:
         return f"trial-{self.number}"
+
+    @property
+    def status(self) -> str:
+        """Its outcome as messages and reports spell it."""
+        return "screened" if self.outcome == PRUNED and not self.history else self.outcome
 
 
 @dataclass
@@ -54,32 +70,55 @@ class Trials:
     metric: str
     sign: int
     """1 if more of the metric is better, -1 if less is."""
+    share: float = 1.0
+    """How much of a full training a config gets in the first round."""
+    repeats_start: bool = False
+    """Whether the start also runs with other seeds, to measure what they change."""
     all: list[Trial] = field(default_factory=list)
+    seeds: dict[int, Measurement] = field(default_factory=dict)
+    """The start's first-round figure with each of a few seeds, by their offset from its own."""
 
-    def propose(self) -> Trial:
-        """The next trial: the base config first, then the sampler's, avoiding repeats while it can."""
-        number = max((trial.number for trial in self.all), default=-1) + 1
-        params = {key: self.base.flat()[key] for key in self.space}
-        for draw in range(MAX_DRAWS if self.all else 0):
-            seed = hash((self.base.seed, number, draw)) % 2**32
-            tpe = optuna.samplers.TPESampler(seed=seed, n_startup_trials=RANDOM_TRIALS, constant_liar=True)
-            params = self.study(optuna.samplers.RandomSampler(seed) if draw else tpe).ask(self.space).params
-            if all(params != trial.params for trial in self.all):
-                break
-        self.all.append(trial := Trial(number, params))
+    @property
+    def screens(self) -> bool:
+        """Whether configs are first screened, so that only the start and the finalists run in full."""
+        return self.share < 1
+
+    @property
+    def start(self) -> dict[str, Value]:
+        return {key: self.base.flat()[key] for key in self.space}
+
+    @property
+    def distinct_configs(self) -> float:
+        """How many there are to try, the start included."""
+        return size_of(self.space) + any(
+            not contains(self.space[k], value) for k, value in self.start.items()
+        )
+
+    def with_start(self, settings: Mapping[str, Value]) -> dict[str, Value]:
+        """A trial's params: those of `settings` that lie in the space, and for the other keys the start's."""
+        searched = settings.keys() & self.space.keys()
+        return self.start | {
+            key: settings[key] for key in searched if contains(self.space[key], settings[key])
+        }
+
+    def add(self, params: dict[str, Value]) -> Trial:
+        self.all.append(trial := Trial(max((t.number for t in self.all), default=-1) + 1, params))
         return trial
 
-    def should_prune(self, trial: Trial) -> bool:
-        """Whether it trails the median finished trial at this epoch. The base config always runs in full."""
-        if trial.number == 0 or not trial.history:
-            return False
-        planned = int(trial.params.get("train.epochs", self.base.train.epochs))
-        pruner = optuna.pruners.MedianPruner(TRIALS_BEFORE_PRUNING, n_warmup_steps=planned // 4)
-        return pruner.prune(self.study(), self._frozen(trial))
+    def cost(self, trial: Trial) -> float:
+        return relative_cost(trial.params, self.start)
 
     def value(self, trial: Trial) -> float | None:
-        """The metric at the trial's best epoch."""
-        return trial.history.best.metrics[self.metric] if trial.history else None
+        """The objective at the best epoch of the trial's full run; without one, after screening."""
+        return trial.history.best.metrics[self.metric] if trial.history else trial.screened
+
+    def first_round_value(self, trial: Trial) -> float | None:
+        """The figure on which the trial compares with all the others."""
+        if not self.screens:
+            return self.value(trial)
+        if trial.number == 0 and self.seeds:
+            return statistics.fmean(seed.value for seed in self.seeds.values())
+        return trial.screened
 
     def epochs_to_refit(self, trial: Trial, tolerance: float) -> int:
         """The trial's last epoch whose metric is within the relative `tolerance` of its best.
@@ -96,45 +135,21 @@ class Trials:
 
         def order(trial: Trial) -> tuple[bool, bool, float, int]:
             value = self.value(trial) or 0
-            return trial.outcome != "finished", trial.outcome == "failed", -self.sign * value, trial.number
+            return trial.outcome != FINISHED, trial.outcome == FAILED, -self.sign * value, trial.number
 
         return sorted(self.all, key=order)
 
     def row(self, trial: Trial) -> dict[str, Any]:
         """The trial's row of the leaderboard."""
         epochs = trial.history.epochs if trial.history else ()
+        screened = {f"screen/{self.metric}": self.first_round_value(trial)} if self.screens else {}
         return {
             "trial": trial.number,
             "outcome": trial.outcome,
             self.metric: self.value(trial),
+            **screened,
             **trial.params,
             "epochs": len(epochs),
-            "seconds": sum(epoch.seconds + epoch.validation_seconds for epoch in epochs),
+            "seconds": trial.screen_seconds + sum(e.seconds + e.validation_seconds for e in epochs),
             "error": trial.error,
         }
-
-    def study(self, sampler: optuna.samplers.BaseSampler | None = None) -> optuna.Study:
-        """A new in-memory Optuna study that holds the trials so far."""
-        study = optuna.create_study(direction="maximize" if self.sign > 0 else "minimize", sampler=sampler)
-        study.add_trials(self._frozen(trial) for trial in self.all)
-        return study
-
-    def _frozen(self, trial: Trial) -> FrozenTrial:
-        # The base config may lie outside a space that the user has edited.
-        params = {key: value for key, value in trial.params.items() if _contains(self.space[key], value)}
-        epochs = trial.history.epochs if trial.history else ()
-        return optuna.trial.create_trial(
-            state=_STATES[trial.outcome],
-            value=self.value(trial) if trial.outcome in ("finished", "pruned") else None,
-            params=params,
-            distributions={key: self.space[key] for key in params},
-            intermediate_values={epoch.number: epoch.metrics[self.metric] for epoch in epochs},
-        )
-
-
-def _contains(distribution: BaseDistribution, value: Value) -> bool:
-    if isinstance(distribution, CategoricalDistribution):
-        return value in distribution.choices
-    assert isinstance(distribution, FloatDistribution | IntDistribution)
-    steps = (float(value) - distribution.low) / distribution.step if distribution.step else 0
-    return distribution.low <= float(value) <= distribution.high and abs(steps - round(steps)) < 1e-8

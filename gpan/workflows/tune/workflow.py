@@ -1,21 +1,17 @@
 """A search from start to end: trials on validation, then the winner refitted, tested once and saved."""
 
 import json
-import shutil
-import tempfile
 import time
+from collections.abc import Mapping
 from contextlib import closing
-from dataclasses import replace
-from pathlib import Path
+from dataclasses import asdict, replace
 
-import pandas as pd
-import yaml
-from optuna.distributions import distribution_to_json
+from optuna.distributions import distribution_to_json, json_to_distribution
 
-from gpan.catalog.models import model_class
-from gpan.core.config import RunConfig
+from gpan.catalog.models import configure, model_class
+from gpan.core.config import Value
 from gpan.core.errors import InputError, TrainingError
-from gpan.core.files import atomic_write, home
+from gpan.core.model import Model
 from gpan.core.progress import Progress
 from gpan.core.trainer import steps_per_epoch
 from gpan.distributed.checkpoint_store import CheckpointStore
@@ -23,10 +19,8 @@ from gpan.distributed.cluster import connect
 from gpan.distributed.plan import TrainingPlan
 from gpan.distributed.resources import Resources
 from gpan.distributed.trials import run_trials
-from gpan.serving.loading import load_recommender
-from gpan.tracking.models import MODEL, local_artifact
-from gpan.tracking.store import Run
-from gpan.workflows.baselines import evaluate_baselines, flatten_baseline_metrics
+from gpan.tracking.store import Run, TrackingStore
+from gpan.workflows.baselines import evaluate_baselines
 from gpan.workflows.data_source import DataSource
 from gpan.workflows.outputs import Output
 from gpan.workflows.request import Request
@@ -41,13 +35,17 @@ from gpan.workflows.runs import (
     with_original_defaults,
 )
 from gpan.workflows.train import allocate_resources, run_training
+from gpan.workflows.tune.datasets import data_choices, search_datasets
 from gpan.workflows.tune.options import SearchOptions
-from gpan.workflows.tune.plots import save_plots
-from gpan.workflows.tune.space import read_space
-from gpan.workflows.tune.trial_runs import TrialRuns
-from gpan.workflows.tune.trials import Trial, Trials
+from gpan.workflows.tune.publish import publish
+from gpan.workflows.tune.screening import screening_share
+from gpan.workflows.tune.space import Space, read_space
+from gpan.workflows.tune.trial_records import TrialRecords
+from gpan.workflows.tune.trial_runs import Budget, TrialRuns
+from gpan.workflows.tune.trials import FAILED, FINISHED, Trial, Trials
+from gpan.workflows.tune.verdict import Verdict, decide
 
-WINNER = "winner.yaml"
+SPACE, SAMPLED = "gpan.space", "data.sample_validation"
 
 
 def tune(
@@ -55,12 +53,14 @@ def tune(
 ) -> Result:
     """Run `gpan tune`, or resume the search of the same name. `parent_run` makes it a child run."""
     started, request = time.monotonic(), with_original_defaults(request)
-    config, requested, deadline = request.run_config(), request.resources, started + search.seconds()
-    trials = _new_search(request, search, config, progress)
+    deadline, requested = started + search.seconds(), request.resources
+    trials = _new_search(request, search, progress, parent_run)
+    budget = Budget(search.trials or int(min(search.count, trials.distinct_configs)), started, deadline)
     name, out, storage = request.run_name(), Output.of(request.out), CheckpointStore.open(request.storage)
-    source = request.source(config)
+    source = request.source(config := trials.base)
     data = source.split(config)
     steps_per_epoch(len(data.train), config.train, requested.workers)
+    datasets = search_datasets(request, config, trials.space, data)
     progress.data(data.report)
     with run_lock(name, parent_run) as store, connect() as cluster:
         resources = cluster.resolve_resources(requested, progress, concurrent_runs=True)
@@ -72,77 +72,121 @@ def tune(
             store, name, "search", data.report.fingerprint, digest, params, parent_run
         )
         with active_run(parent, config.flat(), data.report, params):
-            parent.log(tags={"gpan.resources": resources, "gpan.space": json.dumps(space)})
-            runs = TrialRuns(
-                parent, trials, data.report, storage.child(parent.id), search.count, deadline, progress
+            parent.log(tags={"gpan.resources": resources, SPACE: json.dumps(space)})
+            # Formats 1 and 2 ran every trial in full, and kept nothing that a verdict needs.
+            has_verdict, storage = format_of(parent) > 2, storage.child(parent.id)
+            trials.repeats_start = (
+                has_verdict and model_class(config.qualified_name).forward is not Model.forward
             )
+            trials.share = screening_share(len(data.train)) if trials.repeats_start else 1.0
+            defaults = [configure(config.qualified_name, preset=request.preset).flat()] * has_verdict
+            suggestions = [_usable(settings) for settings in (*defaults, *search.suggestions)]
             progress.message(
                 f"Searching {', '.join(space)}: {max_concurrent} at a time, a trial on {resources}."
                 + resume_hint(name, parent_run)
             )
-            with closing(runs.children):
-                run_trials(
-                    runs,
-                    [data.without_test()],
-                    max_trials=runs.remaining(),
-                    max_concurrent=max_concurrent,
-                    metric=trials.metric,
-                    checkpoints=runs.storage,
-                    cluster=cluster,
-                    resources=resources,
-                )
-            winner = trials.ranked()[0]
-            if winner.outcome != "finished" or not winner.history:
-                raise TrainingError(
-                    f"All {len(trials.all)} trials failed. Trial {winner.number}: {winner.error}"
-                )
-            refit = _refit(runs, winner, source, replace(requested, gpus=resources.gpus), progress)
-            val_baselines = evaluate_baselines(request.task, data.without_test())
+            with closing(records := TrialRecords(parent, trials, data.report)):
+                runs = TrialRuns(records, trials, datasets, suggestions, budget, storage, progress)
+                if runs.has_work():
+                    run_trials(
+                        runs,
+                        list(datasets.values()),
+                        max_concurrent=max_concurrent,
+                        metric=trials.metric,
+                        checkpoints=storage,
+                        cluster=cluster,
+                        resources=resources,
+                    )
+            winner, verdict = _choose_winner(trials, has_verdict)
+            found = config.override(winner.params)
+            source = source if found.data == config.data else request.source(found)
+            refit = _refit(
+                parent, trials, winner, source, replace(requested, gpus=resources.gpus), storage, progress
+            )
+            val_baselines = evaluate_baselines(request.task, datasets[found.data])
+            assert winner.history
             result = replace(
                 refit,
                 run_id=parent.id,
                 name=name,
-                config=config.override(winner.params).flat(),
+                config=found.flat(),
                 metrics=winner.history.best.metrics | refit.metrics,
                 baselines={
                     baseline: val_baselines[baseline] | test_metrics
                     for baseline, test_metrics in refit.baselines.items()
                 },
                 seconds=time.monotonic() - started,
-                trials=[trials.row(t) | {"run_id": runs.run_id(t)} for t in trials.ranked()],
-                winner=str(local_artifact(parent, WINNER) or home() / "winners" / f"{parent.id}.yaml"),
+                trials=[trials.row(t) | {"run_id": records.run_id(t)} for t in trials.ranked()],
+                verdict=asdict(verdict) if verdict else None,
             )
-            _log_summary(runs, winner, result)
-        runs.storage.clear()
-    if out:
-        with out.folder() as folder:
-            load_recommender(result.model).save(folder)
-            (folder / WINNER).write_text(yaml.safe_dump(result.config, sort_keys=False))
-        return replace(result, model=str(out), winner=f"{out}/{WINNER}")
+            result = publish(parent, trials, winner, result, data.report, str(resources), out)
+        storage.clear()
     return result
 
 
-def _new_search(request: Request, search: SearchOptions, config: RunConfig, progress: Progress) -> Trials:
+def _new_search(
+    request: Request, search: SearchOptions, progress: Progress, parent_run: Run | None
+) -> Trials:
     """A search with no trials yet, over the keys of the space that --set has not fixed."""
+    config = request.run_config()
     if not config.data.validation:
         raise InputError("A search compares trials on validation, so data.validation must be above 0.")
-    space = read_space(search.space, config)
+    space = (not search.space and _stored_space(request, parent_run)) or read_space(search.space, config)
     if pinned := [key for key in space if key in request.overrides]:
         if len(pinned) == len(space):
             raise InputError("--set fixes every key of the search space. Use `gpan train`, or free a key.")
         progress.message(f"Fixed by --set, and so not searched: {', '.join(pinned)}.")
-    metric = request.objective()
-    return Trials(
-        config, {k: v for k, v in space.items() if k not in pinned}, metric, request.task.objectives[metric]
-    )
+    space, metric = {k: v for k, v in space.items() if k not in pinned}, request.objective()
+    if data_choices(space) and SAMPLED in config.flat():  # the sample's size follows the training part's
+        config = config.override({SAMPLED: False})
+    return Trials(config, space, metric, request.task.objectives[metric])
+
+
+def _stored_space(request: Request, parent_run: Run | None) -> Space | None:
+    """The space of the search that is being resumed, since the default may have changed since it began."""
+    if request.name is None:
+        return None
+    with closing(TrackingStore()) as store:
+        runs = store.find(
+            name=request.run_name(), role="search", **({"parent": parent_run.id} if parent_run else {})
+        )
+    if not runs or runs[-1].snapshot.data.params.get("model") != request.run_config().name:
+        return None
+    stored = json.loads(runs[-1].snapshot.data.tags.get(SPACE, "{}"))
+    return {key: json_to_distribution(json.dumps(values)) for key, values in stored.items()}
+
+
+def _usable(settings: Mapping[str, Value]) -> dict[str, Value]:
+    """A suggestion without its `data.*` keys, for whose values there may be no dataset."""
+    return {key: value for key, value in settings.items() if not key.startswith("data.")}
+
+
+def _choose_winner(trials: Trials, has_verdict: bool) -> tuple[Trial, Verdict | None]:
+    best = trials.ranked()[0]
+    if best.outcome != FINISHED:
+        failed = [trial for trial in trials.all if trial.outcome == FAILED]
+        count = (
+            f"All {len(failed)}" if len(failed) == len(trials.all) else f"None finished, and {len(failed)}"
+        )
+        raise TrainingError(f"{count} trials failed. Trial {failed[0].number}: {failed[0].error}")
+    verdict = decide(trials) if has_verdict else None
+    return next(
+        trial for trial in trials.all if trial.number == (verdict.trial if verdict else best.number)
+    ), verdict
 
 
 def _refit(
-    runs: TrialRuns, winner: Trial, source: DataSource, requested: Resources, progress: Progress
+    parent: Run,
+    trials: Trials,
+    winner: Trial,
+    source: DataSource,
+    requested: Resources,
+    storage: CheckpointStore,
+    progress: Progress,
 ) -> Result:
     """Train the winner on training and validation together."""
     assert winner.history
-    best, trials, parent = winner.history.best, runs.trials, runs.parent
+    best = winner.history.best
     winner_class = model_class(trials.base.qualified_name)
     from_validation, tolerance = winner_class.task.refit_overrides(best.metrics), winner_class.task.margin / 2
     epochs = trials.epochs_to_refit(winner, tolerance) if format_of(parent) > 2 else best.number
@@ -157,21 +201,4 @@ def _refit(
             parent.store, name, "refit", data.report.fingerprint, digest, config.flat(), parent
         )
         plan = TrainingPlan(winner_class, config, data.without_test(), trials.metric, resources, on_workers)
-        return run_training(run, plan, data, source, runs.storage.child(name), progress)
-
-
-def _log_summary(runs: TrialRuns, winner: Trial, result: Result) -> None:
-    """Log the winner's metrics and config, the leaderboard and the plots to the search's run."""
-    tags = {f"winner.{key}": value for key, value in {"trial": winner.number, **winner.params}.items()}
-    runs.parent.log(
-        result.metrics | flatten_baseline_metrics(result.baselines), tags=tags | {MODEL: result.model_uri}
-    )
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch)
-        (folder / WINNER).write_text(yaml.safe_dump(result.config, sort_keys=False))
-        pd.DataFrame(result.trials).to_csv(folder / "trials.csv", index=False)
-        save_plots(runs.trials, folder)
-        runs.parent.log_folder(folder)
-        if not local_artifact(runs.parent, WINNER):
-            with atomic_write(Path(str(result.winner))) as copy:
-                shutil.copy(folder / WINNER, copy)
+        return run_training(run, plan, data, source, storage.child(name), progress)

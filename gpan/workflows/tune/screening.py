@@ -1,0 +1,74 @@
+"""The cheap first round of a search, and the choice of the finalists that then train in full."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from gpan.core.config import Value
+from gpan.core.dataset import Dataset
+from gpan.distributed.trial_actor import TrialSpec
+from gpan.workflows.tune.sampling import merit
+from gpan.workflows.tune.trials import Trial, Trials
+
+MIN_EXAMPLES = 10_000
+"""A smaller training part is not screened: its full runs are cheap, and a slice of it would show little."""
+SLICE_EXAMPLES, MIN_SHARE, MAX_SHARE = 25_000, 1 / 24, 1 / 4
+EXAMPLES_PER_ITEM = 4
+"""A slice with fewer teaches little about any item, so it is widened and gets fewer epochs."""
+MIN_VALIDATION, VALIDATION_SHARE = 6000, 1 / 16
+"""Screening validates on a sample of this share of the examples that it trains on, all epochs counted."""
+NETWORK_ALONE = ("model.blend", "model.rerank")
+"""Turned off in screening. Their counts would hide the differences between briefly trained networks."""
+MIN_FINALISTS, TRIALS_PER_FINALIST = 2, 12
+FINALIST_COST = 1.05
+"""What the finalists may cost on average, where the start costs 1."""
+
+
+def screening_share(examples: int) -> float:
+    """The share of a full training that a config gets in the first round, for so many training examples."""
+    return 1.0 if examples < MIN_EXAMPLES else min(MAX_SHARE, max(MIN_SHARE, SLICE_EXAMPLES / examples))
+
+
+def screened(spec: TrialSpec, trials: Trials, data: Dataset[Any]) -> TrialSpec:
+    """`spec` cut to the trials' `share` of its work.
+
+    It keeps its epochs where it can, and trains on the latest examples: dropout and L2 only show their worth
+    over several epochs, so a short schedule would favour the configs that go on to overfit.
+    """
+    train, settings = spec.config.train, spec.config.flat()
+    cheaper: dict[str, Value] = {k: False for k in NETWORK_ALONE if k in settings and k not in trials.space}
+    work = trials.share * len(data.train)
+    if passes := int(settings.get("train.passes", 0)):  # a step reads the whole graph, so take fewer steps
+        cheaper["train.passes"] = fewer = math.ceil(passes * trials.share)
+        latest, steps = 1.0, fewer / passes
+    else:
+        affordable = round(train.epochs * work / (EXAMPLES_PER_ITEM * data.sizes["items"]))
+        cheaper["train.epochs"] = epochs = min(train.epochs, max(1, affordable))
+        latest = steps = min(1.0, trials.share * train.epochs / epochs)
+    config = spec.config.override(cheaper | {"train.min_steps": round(train.min_steps * steps)})
+    sample = max(MIN_VALIDATION, int(VALIDATION_SHARE * work * trials.base.train.epochs))
+    return replace(spec, config=config, screen=latest, validation_examples=sample)
+
+
+def finalists(trials: Trials, suggestions: Iterable[Mapping[str, Value]]) -> list[Trial]:
+    """The screened trials that earn a full run.
+
+    The best always does. Others must be ahead of the start, and be suggested or fit the budget.
+    """
+    merits = {trial.number: m for trial in trials.all if (m := merit(trials, trial)) is not None}
+    bar = merits.pop(0, -math.inf)
+    first_of_each = {
+        frozenset(trial.params.items()): trial for trial in reversed(trials.all)
+    }  # a small space repeats itself
+    ranked = sorted(
+        (trial for trial in first_of_each.values() if trial.number in merits),
+        key=lambda trial: (-merits[trial.number], trial.number),
+    )
+    ahead, chosen = [trial for trial in ranked[1:] if merits[trial.number] > bar], ranked[:1]
+    places = max(MIN_FINALISTS, len(trials.all) // TRIALS_PER_FINALIST)
+    for trial in ahead:
+        if len(chosen) < places and sum(map(trials.cost, [*chosen, trial])) <= FINALIST_COST * places:
+            chosen.append(trial)
+    suggested = [trials.with_start(suggestion) for suggestion in suggestions]
+    return chosen + [trial for trial in ahead if trial.params in suggested and trial not in chosen]
