@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from gpan.core.dataset import Tensors
+from gpan.core.heap import trim_heap
 from gpan.core.histories import Histories
 from gpan.core.sampling import PopularitySampler
 from gpan.core.sorting import grouped_order
@@ -20,6 +21,8 @@ from gpan.topn.partition import Negatives
 SAMPLER_POWER = 0.5
 GROUP_USERS = 256
 """Users who share their negatives. Their logits fit a core's cache."""
+TRIM_ABOVE = 2_000_000
+"""Events above which a step first trims the heap. Its freed tensors would otherwise pile up to gigabytes."""
 
 
 @dataclass(frozen=True)
@@ -85,6 +88,8 @@ class GraphCollator:
 
     def __call__(self, indices: BatchIndices) -> GraphBatch:
         train, items, tensor = self.train, self.sizes["items"], torch.from_numpy
+        if len(train) > TRIM_ABOVE:
+            trim_heap()
         examples, visible = np.sort(indices.examples.numpy()), self.visible.copy()
         visible[examples] = False
         edges, own = train[tensor(np.flatnonzero(visible))], train[tensor(examples[indices.share]).long()]
