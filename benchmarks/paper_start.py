@@ -1,7 +1,10 @@
-"""How the first weights change `--preset paper`: python benchmarks/paper_start.py [--data DATA] [--set K=V]
+"""How the first weights change `--preset paper`: python benchmarks/paper_start.py [--set KEY=VALUE]
 
-The paper prints a deviation of 0, and says that "the other initial values are 0". Each reading is trained with
-the same seed and schedule, and measured on the validation part.
+The paper prints a deviation of 0, and says that "the other initial values are 0". Each reading is trained
+with the same seed and schedule, and measured on the validation part.
+
+`--categories FILE`, with the columns item and category, keeps only the clicks in every `--every`-th category.
+On that small log the preset's own full softmax is affordable.
 """
 
 import argparse
@@ -9,6 +12,8 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
+import numpy as np
+import pandas as pd
 import torch
 from timing import print_table
 
@@ -18,6 +23,8 @@ from gpan.cli.options import overrides
 from gpan.core.config import RunConfig
 from gpan.core.intervals import paired_gain
 from gpan.core.trainer import build_model, fit
+from gpan.sessions.data import Sessions
+from gpan.sessions.log import SessionLog
 from gpan.sessions.models.gpan import GPAN
 
 METRICS = ("hit_at_20", "mrr_at_20")
@@ -41,6 +48,14 @@ def uniform(model: GPAN) -> GPAN:
     return model
 
 
+def in_some_categories(log: SessionLog, categories: pd.DataFrame, every: int) -> SessionLog:
+    past, chosen = log.past, pd.factorize(categories["category"])[0] % every == 0
+    kept = pd.Index(past.ids).isin(categories["item"][chosen])[past.clicks]
+    lengths = np.bincount(past.session_of_clicks()[kept], minlength=len(past))
+    sessions = Sessions(past.ids, past.clicks[kept], lengths).without_singles()
+    return SessionLog(log.name, *sessions.cut(len(sessions)))
+
+
 STARTS: dict[str, Callable[[RunConfig, dict[str, int]], GPAN]] = {
     "preset": preset,
     "w8": lambda config, sizes: zero_w8(preset(config, sizes)),
@@ -54,10 +69,15 @@ if __name__ == "__main__":
     parser.add_argument("--data", default="diginetica")
     parser.add_argument("--set", action="append", help="KEY=VALUE")
     parser.add_argument("--starts", nargs="+", choices=STARTS, default=list(STARTS))
+    parser.add_argument("--categories")
+    parser.add_argument("--every", type=int, default=12)
     args = parser.parse_args()
     torch.set_num_threads(1)
     config = configure("gpan", overrides(args.set), preset="paper")
-    data = load(args.data, config).split(config)
+    log = load(args.data, config)
+    if args.categories:
+        log = in_some_categories(log, pd.read_csv(args.categories, dtype=str), args.every)
+    data = log.split(config)
     print(data.report)
 
     def rows():

@@ -1,8 +1,10 @@
-"""GPAN on generated clicks with a long-tailed catalogue: python benchmarks/scale.py
+"""GPAN on generated clicks with a long-tailed catalogue: python benchmarks/scale.py [workers]
 
-Each measurement has fresh processes of one thread, so that peak memory is its own.
+Each measurement has fresh processes of one thread, so that peak memory is its own. `workers` measures only
+what a second worker gives.
 """
 
+import sys
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -10,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 from timing import medians, now, peak_gb, print_table
-from training import examples_per_second, on_workers
+from training import examples_per_second, on_workers, speeds_in_turns, with_statistics
 
 from gpan.catalog.models import configure
 from gpan.core.distributed_context import DistributedContext
@@ -22,6 +24,7 @@ from gpan.sessions.models.gpan import GPAN
 
 CONFIG = configure("gpan", {"train.precision": "fp32"})
 SMALL, LARGE, CLICKS = 43_000, 1_000_000, 1_000_000
+BATCHES = (CONFIG.train.batch_size, 4096)
 
 
 def generated(items: int, clicks: int) -> SessionLog:
@@ -75,17 +78,25 @@ def serving(items: int, group: DistributedContext) -> dict[str, float]:
     return {name: 1000 * seconds for name, seconds in medians(work, 100 if items == SMALL else 15).items()}
 
 
-def rows() -> Any:
-    steps = []
+def second_worker(group: DistributedContext) -> list[list[float]]:
+    data = generated(SMALL, CLICKS // 2).split(CONFIG)
+    configs = (CONFIG.override({"train.batch_size": batch, "train.min_steps": 0}) for batch in BATCHES)
+    return speeds_in_turns([(with_statistics(config, data), data) for config in configs], 20, 7, group)
+
+
+def rows(only_workers: bool) -> Any:
+    for batch, (one, two) in zip(BATCHES, on_workers(2, second_worker), strict=True):
+        measured = f"{two:,.0f}, {one:,.0f} examples a second"
+        yield f"two workers' speed against one's, batch {batch:,}", f"{two / one:.2f}", measured
+    if only_workers:
+        return
     for size in (1, 2):
         small, large = (on_workers(size, step_ms, items, 3 * CLICKS)["step"] for items in (SMALL, LARGE))
-        steps.append(small)
         yield (
             f"a step at 1M items against 43K, {size} worker(s)",
             f"{large / small:.2f}",
             f"{large:.0f}, {small:.0f} ms",
         )
-    yield "two workers' speed against one's", f"{steps[0] / steps[1]:.2f}", ""
     yield "peak memory of a run at 1M items", "", f"{on_workers(1, whole_run):.1f} GB"
     once, tenfold = (on_workers(1, step_ms, SMALL, clicks) for clicks in (CLICKS, 10 * CLICKS))
     for key, name, unit in (
@@ -111,4 +122,6 @@ def rows() -> Any:
 
 
 if __name__ == "__main__":
-    print_table(("generated clicks, one thread a worker", "ratio", "measured"), rows())
+    print_table(
+        ("generated clicks, one thread a worker", "ratio", "measured"), rows(sys.argv[1:] == ["workers"])
+    )

@@ -5,6 +5,6 @@ import sys
 
 
 def trim_heap() -> None:
-    """Release the free pages of glibc's heap, which keeps freed blocks of up to 32 MiB. Elsewhere, nothing."""
+    """Under glibc, release the heap's free pages: it keeps freed blocks of up to 32 MiB."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
