@@ -12,7 +12,7 @@ from gpan.core.dataset import ItemFeatures
 MAX_EXACT = 16_384
 """Up to this many items are scored one by one. More are searched by cluster."""
 SAMPLE_PER_CLUSTER, ROUNDS = 48, 6
-SCANNED, MAX_PROBES = 3072, 16
+SCANNED, MAX_PROBES = 2048, 16
 """A search reads the best clusters until it has seen this many items, or this many clusters."""
 CHUNK_ROWS = 16_384
 
@@ -55,7 +55,8 @@ class ClusterIndex:
         _, clusters, sizes = clusters.unique_consecutive(return_inverse=True, return_counts=True)
         values = features.values.index_select(0, items[order])
         self._centres, self._sizes = centres_of(values, clusters).T.contiguous(), sizes
-        self._values, self._items = values.split(sizes.tolist()), items[order].split(sizes.tolist())
+        self._values = values.split(sizes.tolist())
+        self._items = [own.numpy() for own in items[order].split(sizes.tolist())]
 
     def search(self, vectors: Tensor, count: int) -> tuple[Tensor, Tensor]:
         """[queries, width] -> up to `count` items for each, as pairs of a row and an item."""
@@ -64,6 +65,6 @@ class ClusterIndex:
         for vector, clusters, used in zip(vectors.half(), best.tolist(), probes.tolist(), strict=True):
             products = torch.cat([self._values[c] @ vector for c in clusters[:used]]).float().numpy()
             places = np.argpartition(-products, min(count, len(products)) - 1)[:count]
-            found.append(np.concatenate([self._items[c].numpy() for c in clusters[:used]])[places])
+            found.append(np.concatenate([self._items[c] for c in clusters[:used]])[places])
         rows = np.arange(len(found)).repeat([len(items) for items in found])
         return torch.from_numpy(rows), torch.from_numpy(np.concatenate(found))

@@ -52,6 +52,8 @@ class HeldOut:
     popularity: Tensor
     """Both are [the model's items]."""
     exclude_seen: bool
+    season: float
+    """Their `season_offset`."""
 
     def every(self, stride: int) -> Self:
         """With only some of the queries, at even steps."""
@@ -65,22 +67,22 @@ class ContentRanker(nn.Module):
     weights: Tensor
     """[2, signals]: for a query of seen items, and for one of unseen items. Any other gets a mix."""
     pool: Tensor
-    """[2]: the items that were unseen in the fit, and those of them that then had an event."""
+    """[3]: the items that were unseen in the fit, those of them that then had an event, and its season."""
 
     def __init__(self, sizes: Mapping[str, int]) -> None:
         super().__init__()
         self.items, self.columns = sizes["items"], sizes["feature_columns"]
         self.register_buffer("weights", self._prior())
-        self.register_buffer("pool", torch.zeros(2))
+        self.register_buffer("pool", torch.zeros(3))
 
     def scorer(
         self, model: Scorer, features: ItemFeatures, popularity: Tensor, window: int | None
     ) -> ContentScorer:
         """`model` scores the seen items, and `popularity` is their shares of the events."""
-        (pool, arrivals), listed = self.pool.tolist(), len(features) - features.added
+        (pool, arrivals, season), listed = self.pool.tolist(), len(features) - features.added
         is_seen, fewest = torch.arange(len(features)) < self.items, max(arrivals, MIN_ARRIVALS * self.items)
         # New items share their room: more of them get less each, but one alone does not get it all.
-        share = math.log(max(pool, fewest) / max(len(features) - self.items, fewest))
+        share = season + math.log(max(pool, fewest) / max(len(features) - self.items, fewest))
         offset, in_room = share * ~is_seen, torch.ones_like(is_seen)
         # An item added since has had no chance yet, so it starts no lower than a seen one like it would.
         if (added := -math.log(max(1, features.added / fewest))) > share + GAIN * self.weights[0, at.ROOM]:
@@ -117,7 +119,7 @@ class ContentRanker(nn.Module):
             self.weights[kind] = fit_softmax_regression(
                 signals[used], chosen[used], prior[kind], importance=importance[used], valid=valid[used]
             )
-        self.pool.copy_(torch.stack([(~is_seen).sum(), (~is_seen[: self.items]).sum()]))
+        self.pool.copy_(torch.tensor([(~is_seen).sum(), (~is_seen[: self.items]).sum(), held_out.season]))
 
     def vectors(self, learned: Tensor, features: ItemFeatures) -> Tensor:
         """[seen items, dim] -> [items, dim + width], whose cosines weigh the network and the columns.

@@ -37,9 +37,10 @@ def other_clicks(train: Examples, items: int) -> Tensor:
     return train.whole()[~held_out(train)].entries()[1].bincount(minlength=items)
 
 
-def came_before_held_out(train: Examples, items: int) -> Tensor:
-    """[items]: whether each was clicked before the first held-out session."""
-    return train.whole()[held_out(train).cumsum(0) == 0].entries()[1].bincount(minlength=items) > 0
+def clicks_before_held_out(train: Examples) -> int:
+    """How many clicks come before the first held-out session."""
+    starts = train.whole().start[held_out(train)]
+    return int(starts[0]) if len(starts) else len(train.prefixes.values)
 
 
 def as_unknown(prefixes: Queries, known: Tensor) -> Queries:

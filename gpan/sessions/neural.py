@@ -20,6 +20,7 @@ from gpan.core.ranking import CHUNK_SCORES, chunk_rows
 from gpan.core.reasons import Explainer
 from gpan.core.scores import Entries, Scores, Shortlist
 from gpan.core.softmax import GPU_LOGITS, softmax_loss
+from gpan.items.arrivals import season_offset
 from gpan.items.content import HeldOut
 from gpan.items.model import ReadsFeatures
 from gpan.sessions.batch import SessionBatch
@@ -27,7 +28,7 @@ from gpan.sessions.blend import Blend, NetworkScores
 from gpan.sessions.calibration import (
     as_unknown,
     calibration_set,
-    came_before_held_out,
+    clicks_before_held_out,
     gets_gradient,
     other_clicks,
     targets_of,
@@ -199,7 +200,9 @@ class NeuralSessionModel(ReadsFeatures[Examples], SessionModel):
         The sessions between them have nearly all such items, but no model will have tomorrow's.
         """
         items, examples = self.sizes["items"], ~gets_gradient(train)
-        is_seen, clicks = came_before_held_out(train, items), other_clicks(train, items)
+        in_order, before = train.prefixes.values, clicks_before_held_out(train)
+        is_seen, clicks = in_order[:before].bincount(minlength=items) > 0, other_clicks(train, items)
+        season = season_offset(in_order.cpu().numpy(), len(in_order) - before)
         score = self.session_scorer(self.blend.other_counts(train) if self.blend else None)
         may_score = torch.cat([is_seen, ~is_seen])
 
@@ -210,7 +213,7 @@ class NeuralSessionModel(ReadsFeatures[Examples], SessionModel):
                 yield replace(chunk, extra=extra and replace(extra, item=extra.item % items))
 
         targets, popularity = targets_of(train, examples), is_seen * clicks / clicks.sum()
-        return HeldOut(train.prefixes[examples], targets, without_unseen, is_seen, popularity, False)
+        return HeldOut(train.prefixes[examples], targets, without_unseen, is_seen, popularity, False, season)
 
     def _encode_prefixes(self, prefixes: Queries, catalogue: Tensor) -> tuple[Tensor, Entries | None]:
         """The vectors of prefixes that may be empty, and the bonus of their items, in order of prefix."""

@@ -15,6 +15,7 @@ from gpan.core.lookup import find_keys
 from gpan.core.model import Scorer
 from gpan.core.reasons import Explainer
 from gpan.core.scores import Entries, pair_keys, pairs_of
+from gpan.items.arrivals import season_offset
 from gpan.items.content import HeldOut
 from gpan.items.model import ReadsFeatures
 from gpan.topn.data import Interactions
@@ -89,7 +90,9 @@ class NeuralListModel(ReadsFeatures[Interactions], ListModel):
             is_seen = earlier.item.bincount(minlength=len(likes)) > 0
             scorer = self.chunked(self._history_scorer(network, statistics))
             popularity = likes / likes.sum().clamp(min=1e-30)
-            self.fit_content(HeldOut(queries, wanted, scorer, is_seen, popularity, self.exclude_seen))
+            in_order = train.item[train.position.argsort()].cpu().numpy()
+            season = season_offset(in_order, len(train) - len(earlier))
+            self.fit_content(HeldOut(queries, wanted, scorer, is_seen, popularity, self.exclude_seen, season))
 
     def history_scorer(self) -> HistoryScorer:
         return self._history_scorer(self.embeddings(self.histories), self.statistics)
