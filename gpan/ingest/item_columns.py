@@ -45,7 +45,7 @@ def with_joined_vectors(columns: Mapping[str, Column]) -> dict[str, Column]:
     for stem, names in groups.items():
         if len(names) >= (2 if _usual_kind(stem) == VECTOR else MIN_VECTOR) and stem not in columns:
             names.sort(key=lambda name: int(re.findall(r"\d+", name)[-1]))
-            values = np.stack([_numbers(joined.pop(name)).astype(np.float32) for name in names], 1)
+            values = np.stack([_floats(joined.pop(name)) for name in names], 1)
             empty = pa.array(np.isnan(values).all(1))
             joined[stem] = pa.FixedSizeListArray.from_arrays(values.ravel(), len(names), mask=empty)
     return joined
@@ -188,10 +188,13 @@ def _numbers(cells: Column) -> NDArray[np.float64]:
     if not (pa.types.is_floating(cells.type) or pa.types.is_integer(cells.type)):
         text = pc.utf8_slice_codeunits(_text(cells), 0, 100)
         cells = pc.if_else(pc.equal(text, ""), "nan", pc.replace_substring_regex(text, _UNITS, ""))
-    numbers = parse_numbers(cells.cast(pa.float64(), safe=False) if cells.type != pa.string() else cells)
-    if cells.type == pa.float32():  # so that a price of 19.99 is at most 19.99
-        numbers = pc.round_to_multiple(numbers, 1e-5).to_numpy(zero_copy_only=False).round(5)
+    numbers = parse_numbers(cells)
     return np.where(np.isfinite(numbers), numbers, np.nan)
+
+
+def _floats(cells: Column) -> NDArray[np.float32]:
+    with np.errstate(over="ignore"):
+        return np.asarray(cells if pa.types.is_floating(cells.type) else _numbers(cells)).astype(np.float32)
 
 
 def _split_numbers(text: Column) -> Column:

@@ -118,7 +118,8 @@ def _event_roles(table: Table, choice: Choice, is_the_log: bool) -> Roles:
     for task in ("topn", "sessions") if table.header or is_the_log else ():
         with suppress(InputError):
             roles |= find_roles(table, task, choice)
-    return roles if "item" in roles and roles.keys() & {"session", "user"} else {}
+    has_events = "item" in roles and roles.keys() & {"session", "user"} and (is_the_log or "time" in roles)
+    return roles if has_events else {}
 
 
 def _joined(parts: Sequence[Column]) -> Column:

@@ -1,6 +1,6 @@
 """A user's table of items -> one row for each item, with its columns told apart."""
 
-from collections.abc import Iterable
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
 
@@ -22,6 +22,7 @@ from gpan.items.table import ColumnSpec, ItemTable
 
 MAX_COLUMNS = 64
 DROPPED = "item rows dropped"
+TOTALS = ("total", "totals", "grand total", "sum")
 MIN_AGREEMENT = 0.5
 """A log's column describes the items if their rows agree this far from chance towards always."""
 
@@ -43,6 +44,8 @@ def read_item_table(
     except BadCell as bad:
         raise InputError(f"{rows.place(bad.row)}: the cell in {id_column} {bad}") from None
     has_id, notes = (ids != "") & (ids != id_column), _dropped_rows(name, rows, ids)
+    if ids[-1].lower() in TOTALS and known.encode(ids[-1:])[0] == UNKNOWN:
+        has_id[-1], notes["last item row"] = False, f"passed over as a sum: its id is {ids[-1]!r}"
     if not has_id.any():
         raise InputError(f"{name} has no id in its column {id_column}.")
     items = Vocabulary.shuffled(pd.unique(ids[has_id]))
@@ -164,10 +167,12 @@ def _of_events(
     return replace(rows, columns=columns, origin=rows.origin[last]), left_out
 
 
-def _as_before(name: str, labels: Iterable[str], like: Featurizer) -> dict[str, ColumnSpec | str]:
+def _as_before(name: str, labels: Collection[str], like: Featurizer) -> dict[str, ColumnSpec | str]:
     """The columns of the table that a model was trained with. Some may be missing, but not all."""
-    before = {plain(spec.name): spec for spec in like.arrays}
-    specs = {label: before.get(plain(label), "the model was trained without it") for label in labels}
+    before, specs = {spec.name: spec for spec in like.arrays}, dict[str, ColumnSpec | str]()
+    respelt = {plain(own): spec for own, spec in before.items() if own not in labels}
+    for label in labels:
+        specs[label] = before.get(label) or respelt.pop(plain(label), "the model was trained without it")
     if all(isinstance(spec, str) for spec in specs.values()):
         raise InputError(
             f"{name} has none of the columns that the model was trained with: "

@@ -23,6 +23,7 @@ from gpan.core.scores import Entries, Scores
 from gpan.items.clusters import CHUNK_ROWS
 from gpan.items.content_scorer import ContentScorer
 from gpan.items.content_scores import GAIN, ContentChunk, Standing
+from gpan.items.ridge import fit_ridge
 
 SHORTLISTED_CANDIDATES, OTHER_CANDIDATES = 96, 48
 MAX_SIGNAL_VALUES = 1 << 25
@@ -37,7 +38,6 @@ PRIOR_COSINE = 4.0
 """The weight of the cosines, shared among the columns, where nothing else is known of an item or a query."""
 NETWORK_COSINE = 3.0
 """In `vectors`: the weight of the network's cosine, beside the fitted weights of the columns'."""
-RIDGE, RIDGE_ITEMS = 1.0, 50_000
 
 
 @dataclass(frozen=True)
@@ -126,16 +126,14 @@ class ContentRanker(nn.Module):
 
         An unseen item's `learned` vector is a ridge regression from its features.
         """
-        learned, sample = unit_length(learned.cpu()), features.values[: min(self.items, RIDGE_ITEMS)].float()
-        gram = sample.T @ sample + RIDGE * torch.eye(sample.shape[1])
-        mapping = torch.linalg.solve(gram, sample.T @ learned[: len(sample)])
+        predicted = fit_ridge(features.values, learned := unit_length(learned.cpu()))
         trust = GAIN * self.weights[0, at.COSINES :].cpu().view(2, 2, -1)[0].sum(0)
         scales = (trust.clamp(min=0) / NETWORK_COSINE).sqrt().repeat_interleave(torch.tensor(features.widths))
         vectors = torch.empty(len(features), learned.shape[1] + len(scales))
         for first in range(0, len(features), CHUNK_ROWS):
             rows = slice(first, first + CHUNK_ROWS)
             values, own = features.values[rows].float(), learned[rows]
-            network = torch.cat([own, unit_length(values[len(own) :] @ mapping)])
+            network = torch.cat([own, unit_length(predicted(values[len(own) :]))])
             vectors[rows] = unit_length(torch.cat([network, values * scales], 1))
         return vectors
 

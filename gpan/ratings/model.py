@@ -106,14 +106,20 @@ class RatingModel(Model[Ratings]):
     def factors(self) -> Factors:
         """The biases and vectors of every node, from the current weights."""
 
+    def unseen_means(self, seen_means: Tensor) -> Tensor:
+        """[items] -> [unseen items]: their standardised mean ratings, if the model can tell them."""
+        return seen_means[:0]
+
     @torch.no_grad()
     def predictor(self) -> Callable[[Tensor, Tensor], Tensor]:
         factors = self.factors()
+        seen_means = factors.cold_start[self.users :]
+        item_means = F.pad(torch.cat([seen_means, self.unseen_means(seen_means)]), (0, 1))
 
         def predict_chunk(user: Tensor, item: Tensor) -> Tensor:
             has_user, has_item = user != UNKNOWN, (item != UNKNOWN) & (item < self.sizes["items"])
             u, i = user.clamp(min=0), item * has_item + self.users
-            one_sided = factors.cold_start[u] * has_user + factors.cold_start[i] * has_item
+            one_sided = factors.cold_start[u] * has_user + item_means[item.clamp(max=len(item_means) - 1)]
             return (
                 self.mean + self.spread * torch.where(has_user & has_item, factors.of_pairs(u, i), one_sided)
             ).clamp(*self.scale)

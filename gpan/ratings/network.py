@@ -13,6 +13,8 @@ from torch.nn import functional as F
 
 from gpan.core.config import ConfigSection, RunConfig, TrainConfig, Value, setting
 from gpan.core.embedding import ItemEncoder
+from gpan.items.clusters import CHUNK_ROWS
+from gpan.items.ridge import fit_ridge
 from gpan.ratings.collate import RatingBatch
 from gpan.ratings.graph import Graph, Neighbourhood
 from gpan.ratings.layers import SHRINK, EdgeWeighting, Layer, NodeFeatures, Nodes, ReadOut
@@ -107,6 +109,16 @@ class GraphModel(RatingModel):
         if gates is None:
             return factors
         return FactorsWithSimilarity(factors.bias, factors.vectors, factors.cold_start, self._similar, gates)
+
+    def unseen_means(self, seen_means: Tensor) -> Tensor:
+        """A regression on the item table's features. A mean of few ratings counts less, and is unshrunk."""
+        if not self.item_features or len(self.item_features) == len(seen_means):
+            return seen_means[:0]
+        values, counts = self.item_features.values, self.item_counts()
+        confidence = counts / (counts + SHRINK)
+        predict = fit_ridge(values, (seen_means / confidence)[:, None], confidence)
+        unseen = values[len(seen_means) :].split(CHUNK_ROWS)
+        return torch.cat([predict(rows)[:, 0] for rows in unseen]).to(seen_means)
 
     def _loss(self, around: Neighbourhood, ids: Tensor, row: Tensor, examples: Tensor) -> Tensor:
         """`row` is [2, examples]: the user's and the item's position in the neighbourhood."""

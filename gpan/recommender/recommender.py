@@ -3,7 +3,7 @@
 import copy
 import warnings
 from collections.abc import Callable, Iterable, Mapping
-from functools import partial
+from functools import partial, reduce
 from pathlib import Path
 from typing import Any, Self, cast
 
@@ -16,7 +16,7 @@ from torch import Tensor
 
 from gpan.core.dataset import UNKNOWN, Queries, Vocabulary
 from gpan.core.errors import InputError
-from gpan.core.ids import Columns, as_ids, columns_text
+from gpan.core.ids import Columns, as_ids, as_list, columns_text
 from gpan.core.list_metrics import SeenItems
 from gpan.core.model import Model, Scorer
 from gpan.core.task import TableQueries
@@ -50,6 +50,7 @@ class Recommender:
         self.trained_on = trained_on
         self.record = record
         self._filters: tuple[ItemFilter, ...] = ()
+        self._filter_keywords: tuple[dict[str, Any], ...] = ()
         self._prepared = Prepared(self.model, items)
 
     def __repr__(self) -> str:
@@ -177,7 +178,7 @@ class Recommender:
         """This model with the rows of an item table added to its own. It needs no training.
 
         A new item can be recommended at once, and one that is listed already gets the cells that `table` has.
-        The two models share their weights, and the new one has none of this one's `filtered` lists.
+        The two models share their weights.
         """
         from gpan.catalog.items import with_table  # serving without a table does not need the reader
 
@@ -188,7 +189,8 @@ class Recommender:
             self.model.with_features(items.features),
             {**self.vocabularies, "items": items.items},
         )
-        return type(self)(model, vocabularies, self.trained_on, self.record, items)
+        grown = type(self)(model, vocabularies, self.trained_on, self.record, items)
+        return reduce(lambda view, keywords: view.filtered(**keywords), self._filter_keywords, grown)
 
     def filtered(
         self,
@@ -203,7 +205,10 @@ class Recommender:
         weights and buffers, and `save` stores no filter.
         """
         view = copy.copy(self)
+        lists = {"allow": allow, "exclude": exclude}
+        allow, exclude = (ids if ids is None else as_list(ids, name) for name, ids in lists.items())
         view._filters = self._with_filter(allow, exclude, where)
+        view._filter_keywords += ({"allow": allow, "exclude": exclude, "where": where},)
         return view
 
     def read_queries(

@@ -67,14 +67,15 @@ def log_for(name):
     )
 
 
-def source_of(name, items, **overrides):
+def source_of(name, items, events=None, **overrides):
     config = configure(name, SETTINGS.get(name, {}) | overrides)
-    return config, Request(name, log_for(name if name in SETTINGS else "gpan"), items=items).source(config)
+    events = log_for(name if name in SETTINGS else "gpan") if events is None else events
+    return config, Request(name, events, items=items).source(config)
 
 
-def fitted(name, items, **overrides):
+def fitted(name, items, events=None, **overrides):
     """A model that knows nothing of its validation and test parts, and its data."""
-    config, source = source_of(name, items, **overrides)
+    config, source = source_of(name, items, events, **overrides)
     data = source.split(config)
     list(fit(model := new_model(config, data), data))
     items = source.items and source.items.for_items(data.vocabularies["items"])

@@ -86,6 +86,8 @@ def test_a_new_item_needs_no_training_and_survives_saving(name, tmp_path):
     assert set(grown.recommend([["x"]], k=5, exclude_seen=True)["item"].map(topic)) == {"kite"}
     assert grown.recommend([["i0"]], where={"price": 9, "category": "kites"})["item"].tolist() == ["x"]
     pd.testing.assert_frame_equal(model.recommend(QUERIES), before)
+    in_stock = model.filtered(allow=iter(["x", "i0", "i4"]), where={"category": "kites"}).with_items(new)
+    assert set(in_stock.recommend([["i1"]])["item"]) == {"x", "i4"}
     with pytest.raises(InputError, match=r"none of the columns.*category, price, title"):
         model.with_items(new[["item"]].assign(colour="red"))
 

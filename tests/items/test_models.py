@@ -3,13 +3,15 @@
 import numpy as np
 import pytest
 import torch
+from sklearn.linear_model import Ridge
 
 from gpan.core.dataset import Queries
 from gpan.core.trainer import fit
-from gpan.items import clusters, content_scores
+from gpan.items import clusters, content_scores, ridge
+from gpan.items.arrivals import MAX_SEASON, season_offset
 from gpan.sessions import neural
 from tests.ddp import on_workers
-from tests.items.shop import ITEMS, fitted, source_of, table, topic, with_table
+from tests.items.shop import ITEMS, fitted, log_for, source_of, table, topic, with_table
 from tests.toys import new_model
 
 NAMES = ["gpan", "topn/gat", "topn/gpan", "gat"]
@@ -102,6 +104,30 @@ def test_a_model_that_only_counts_filters_by_the_table_and_passes_over_unseen_it
     assert set(rows["item"].map(topic)) == {"kite"}
     assert rows.groupby("query")["fallback"].all().tolist() == [True, False]
     assert set(recommender.similar(["i0"], k=5)["item"].map(topic)) == {"lego"}
+
+
+def test_the_ridge_regression_is_scikit_learns_and_shrinks_noise_to_the_mean():
+    rng = np.random.default_rng(0)
+    x, weights, noise = rng.normal(size=(400, 6)), rng.random(400), rng.normal(size=(400, 1))
+    y, (rows, shares) = x[:, :1] + noise + 3, (torch.tensor(own).float() for own in (x, weights))
+    slow = [Ridge(penalty).fit(x, y, weights).predict(x).ravel() for penalty in ridge.PENALTIES.tolist()]
+    fast = ridge.fit_ridge(rows, torch.tensor(y), shares)(rows)[:, 0].numpy()
+    assert min(np.abs(own - fast).max() for own in slow[:6]) < 1e-4
+    assert ridge.fit_ridge(rows, torch.tensor(noise))(rows).std() < 0.05
+
+
+def test_an_unseen_items_rating_follows_those_of_items_like_it():
+    events = log_for("gat")
+    events["rating"] = np.where(events["item"].map(topic) == "kite", 1, events["rating"])
+    model, _ = fitted("gat", table(0, ITEMS + 8), events, **{"model.ranking": False})
+    lego, kite = model.predict(["nobody"] * 2, [f"i{ITEMS}", f"i{ITEMS + 4}"])
+    assert kite < 2 < 3.5 < lego
+
+
+def test_a_quiet_season_does_not_close_the_room():
+    quiet = np.concatenate([np.arange(900) // 3, np.arange(100)])
+    assert season_offset(quiet, 100) == pytest.approx(np.log(MAX_SEASON))
+    assert season_offset(np.arange(1000) // 4, 100) == season_offset(quiet, 0) == 0
 
 
 def fitted_weights(context):

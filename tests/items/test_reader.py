@@ -34,7 +34,9 @@ def column(frame, name):
 def with_title_and_gaps(frame, path):
     head, *rows = frame.to_csv(index=False).splitlines()
     path.write_text(
-        "\n".join(["Products,,,", "Exported,today,,", "", head, *rows[:9], ",,,", head, *rows[9:]])
+        "\n".join(
+            ["Products,,,", "Exported,today,,", "", head, *rows[:9], ",,,", head, *rows[9:], "Total,,,9"]
+        )
     )
 
 
