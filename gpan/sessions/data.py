@@ -30,17 +30,16 @@ class Examples(Split):
     repeated: Tensor
     """Whether the target is in its prefix."""
     session: Tensor
-    click_weights: Tensor | None = None
-    """Beside the prefixes' `values`: how much each click counts (`data.event_weights`), if not 1."""
+    weight: Tensor | None = None
+    """How much each example counts (`data.event_weights`), if not 1."""
 
     numbered = ("prefixes", "targets")
 
     def __len__(self) -> int:
         return len(self.targets)
 
-    def weights(self, examples: Tensor | slice = slice(None)) -> Tensor | None:
-        """How much each of these examples counts, which is as much as its target."""
-        return None if self.click_weights is None else self.click_weights[self.prefixes.end[examples]]
+    def weights(self, examples: Tensor) -> Tensor | None:
+        return None if self.weight is None else self.weight[examples]
 
     def unrankable(self, catalogue: int, repeats_unknown: bool) -> Tensor:
         """For each example, whether a model has no way to recommend its target."""
@@ -199,7 +198,9 @@ class Sessions:
         visit = session if self.origin is None else self.origin[session]
         prefixes = Queries(*map(torch.from_numpy, (values, start, end)))
         columns = torch.from_numpy(targets), torch.from_numpy(repeated), torch.from_numpy(visit)
-        return Examples(prefixes, *columns, None if self.weights is None else torch.tensor(self.weights))
+        return Examples(
+            prefixes, *columns, None if self.weights is None else torch.from_numpy(self.weights[end])
+        )
 
 
 def _repeats(keys: NDArray[np.int64]) -> NDArray[np.bool_]:

@@ -58,7 +58,7 @@ def rank_targets(model: Model[Examples], split: Examples, context: DistributedCo
 
 def evaluate_next_item(model: Model[Examples], split: Examples, context: DistributedContext) -> Evaluation:
     """Ranking metrics, coverage and loss on `split`, and for each kind of target apart."""
-    ranked, items, weights = rank_targets(model, split, context), model.catalogue_size, split.weights()
+    ranked, items, weights = rank_targets(model, split, context), model.catalogue_size, split.weight
     metrics = _weighted_metrics(ranked.ranks, weights)
     metrics["coverage_at_20"] = (ranked.exposure > 0).double().mean().item()
     metrics["unknown_targets"] = split.unrankable(items, model.repeats_unknown).double().mean().item()

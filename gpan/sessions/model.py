@@ -26,7 +26,9 @@ class SessionModel(Model[Examples]):
         self.register_buffer("popularity", torch.zeros(sizes["items"]))
 
     def fit_statistics(self, train: Examples) -> None:
-        counts = train.prefixes.values.bincount(train.click_weights, len(self.popularity))
+        counts = train.prefixes.values.bincount(minlength=len(self.popularity))
+        if train.weight is not None:  # a session's first click is no example, and counts 1
+            counts = counts + train.targets.bincount(train.weight - 1, len(counts))
         self.popularity.copy_(counts / counts.sum().clamp(min=1e-30))
 
     def item_counts(self) -> Tensor:

@@ -128,6 +128,17 @@ def test_an_item_added_to_a_running_servers_table_is_recommended(result, tmp_pat
         until(lambda: "i260" in [row["item"] for row in server.recommend([["i4"]], k=40)["rows"]])
 
 
+def test_a_retraining_notices_a_new_table_and_keeps_the_champions_without_one():
+    def retrain(events, **options):
+        decision = gpan.retrain("shop-of-items", events, overrides=SMALL, margin=0.5, cpus=1, **options)
+        return decision.decision, gpan.load("models:/shop-of-items@champion").model.catalogue_size
+
+    assert retrain(log()[:3000], items=table()) == ("promoted", ITEMS)
+    assert retrain(log()[:3000], items=table()) == ("unchanged", ITEMS)
+    assert retrain(log()[:3000], items=table(0, ITEMS + 5)) == ("promoted", ITEMS + 5)
+    assert retrain(log(), warm=True) == ("promoted", ITEMS + 5)
+
+
 @pytest.mark.faults
 @pytest.mark.parametrize("name", ["topn/gat", "topn/gpan", "gat"])
 def test_models_for_users_train_update_and_ship_with_a_table(name):
