@@ -1,9 +1,10 @@
 """GPAN's speed through the interfaces that users call, beside another checkout of gpan.
 
-    python benchmarks/speed.py [--against CHECKOUT] [--data diginetica]
+    python benchmarks/speed.py [--against CHECKOUT] [--data diginetica] [--models MODEL MODEL]
 
-Everything runs in fresh processes, on one core and in fp32. The checkouts take turns, and a short measurement
-is the best of three. It takes about two minutes, and the other checkout's time on top.
+Everything runs in fresh processes, on one core and in fp32. The checkouts take turns, and a short command
+is the best of three. It takes about two minutes, and the other checkout's time on top. With `--models`, one
+saved by each checkout, only `recommend` is timed.
 """
 
 import argparse
@@ -15,24 +16,29 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 
-ROUNDS, BULK, SINGLES = 3, 10_000, 300
+ROUNDS, TURNS, BULK, BULK_SHARES, SINGLES = 3, 25, 10_000, 5, 50
 ONE_CORE = ["--cpus=1", "--set=train.precision=fp32", "--json"]
 Figures = dict[str, float]
 
 
+def environment(checkout: Path, home: Path) -> dict[str, str]:
+    return os.environ | {"PYTHONPATH": str(checkout), "GPAN_HOME": str(home), "OMP_NUM_THREADS": "1"}
+
+
 def run(checkout: Path, home: Path, *arguments: object) -> tuple[str, float]:
     """What a Python process prints, and its CPU seconds."""
-    environment = os.environ | {"PYTHONPATH": str(checkout), "GPAN_HOME": str(home), "OMP_NUM_THREADS": "1"}
     before = sum(os.times()[2:4])
     printed = subprocess.check_output(
-        [sys.executable, *map(str, arguments)], env=environment, cwd=home, text=True
+        [sys.executable, *map(str, arguments)], env=environment(checkout, home), cwd=home, text=True
     )
     return printed, sum(os.times()[2:4]) - before
 
 
-def time_recommend(model: str, sessions: str) -> Figures:
+def time_recommend(model: str, sessions: str) -> None:
+    """For each turn's number on the standard input, print the figures of that share of the sessions."""
     import gpan
 
     loaded, queries = gpan.load(model), json.loads(Path(sessions).read_text())
@@ -42,11 +48,31 @@ def time_recommend(model: str, sessions: str) -> Figures:
         loaded.recommend(some)
         return time.perf_counter() - started
 
-    one = statistics.median(seconds([query]) for query in queries[:SINGLES])
-    return {
-        "`recommend`, one session, ms": 1e3 * one,
-        "`recommend` in bulk, µs a session": 1e6 * seconds(queries) / len(queries),
-    }
+    for turn in sys.stdin:
+        own = queries[int(turn) % BULK_SHARES :: BULK_SHARES]
+        one = statistics.median(seconds([query]) for query in own[:SINGLES])
+        figures = {
+            "`recommend`, one session, ms": 1e3 * one,
+            "`recommend` in bulk, µs a session": 1e6 * seconds(own) / len(own),
+        }
+        print(json.dumps(figures), flush=True)
+
+
+def recommend_in_turns(checkouts: list[Path], models: list[Path], sessions: Path) -> list[Figures]:
+    """Medians over turns of under a second each, since the machine's speed changes within a few."""
+    found: list[list[Figures]] = [[] for _ in checkouts]
+    options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
+    with ExitStack() as stack:
+        timers = []
+        for checkout, model in zip(checkouts, models, strict=True):
+            command = [sys.executable, __file__, "--time-recommend", model, sessions]
+            timer = subprocess.Popen(command, env=environment(checkout, sessions.parent), **options)
+            timers.append(stack.enter_context(timer))
+        for turn in range(1 + TURNS):
+            for timer, own in zip(timers, found, strict=True):
+                print(turn, file=timer.stdin)
+                own.append(json.loads(timer.stdout.readline()))
+    return [{name: statistics.median(turn[name] for turn in own[1:]) for name in own[0]} for own in found]
 
 
 def test_sessions(data: str) -> list[list[str]]:
@@ -62,7 +88,7 @@ def test_sessions(data: str) -> list[list[str]]:
     ]
 
 
-def compare(checkouts: list[Path], data: str, folder: Path) -> None:
+def compare(checkouts: list[Path], data: str, folder: Path, models: list[Path] | None) -> None:
     (sessions := folder / "sessions.json").write_text(json.dumps(test_sessions(data)))
     figures: dict[Path, Figures] = {checkout: {} for checkout in checkouts}
 
@@ -90,7 +116,6 @@ def compare(checkouts: list[Path], data: str, folder: Path) -> None:
 
     def short_commands(checkout: Path, home: Path) -> Figures:
         return {
-            **json.loads(run(checkout, home, __file__, "--time-recommend", "model", sessions)[0]),
             "`gpan recommend`, CPU seconds": run(
                 checkout, home, "-m", "gpan", "recommend", "model", "1", "2"
             )[1],
@@ -99,8 +124,12 @@ def compare(checkouts: list[Path], data: str, folder: Path) -> None:
             )[1],
         }
 
-    in_turns(training, 1)
-    in_turns(short_commands, ROUNDS)
+    if not models:
+        in_turns(training, 1)
+        in_turns(short_commands, ROUNDS)
+        models = [folder / str(number) / "model" for number in range(len(checkouts))]
+    for own, found in zip(figures.values(), recommend_in_turns(checkouts, models, sessions), strict=True):
+        own |= found
     print(f"| {data} | {' | '.join(checkout.name for checkout in checkouts)} | ratio |")
     for name in figures[checkouts[0]]:
         values = [own[name] for own in figures.values()]
@@ -113,14 +142,15 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--against", type=Path, metavar="CHECKOUT")
     parser.add_argument("--data", default="diginetica")
+    parser.add_argument("--models", type=Path, nargs="+", metavar="MODEL")
     parser.add_argument("--time-recommend", nargs=2, help=argparse.SUPPRESS)
     given = parser.parse_args()
     if given.time_recommend:
-        print(json.dumps(time_recommend(*given.time_recommend)))
+        time_recommend(*given.time_recommend)
     else:
         with tempfile.TemporaryDirectory() as scratch:
             both = [
                 Path(__file__).resolve().parents[1],
                 *([given.against.resolve()] if given.against else []),
             ]
-            compare(both, given.data, Path(scratch))
+            compare(both, given.data, Path(scratch), given.models)
