@@ -10,7 +10,7 @@ from gpan.core.metrics import RANK_METRICS, Metrics
 
 BLOCK = 64
 _IN_BLOCK = np.arange(BLOCK)
-CHUNK_SCORES = 1 << 21
+CHUNK_SCORES = 1 << 22
 MIN_CHUNK_ROWS = 48
 
 
