@@ -19,7 +19,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 
-ROUNDS, TURNS, BULK, BULK_SHARES, SINGLES = 3, 25, 10_000, 5, 50
+ROUNDS, TURNS, BULK, BULK_SHARES, SINGLES = 3, 11, 10_000, 5, 50
 ONE_CORE = ["--cpus=1", "--set=train.precision=fp32", "--json"]
 Figures = dict[str, float]
 
