@@ -67,7 +67,7 @@ class SessionBatch(Tensors):
         together = _pairwise_equal(owner.reshape(-1, width))
         same = together & _pairwise_equal(item[click].astype(np.int32).reshape(-1, width))
         # For each slot: its item's clicks in the prefix, and those that come later.
-        counts = same.reshape(slots, width).astype(np.float32) @ _from_here_on(width)
+        counts = _sums_from_here_on(same.reshape(slots, width))
         is_node = counts.reshape(-1, width, width + 1).diagonal(1, 1, 2) == 0
         flat = lengths, prefix, item, back, counts[slot, 0], is_node.ravel()[slot], slot
         return cls(
@@ -108,10 +108,19 @@ def masked_softmax(scores: Tensor, mask: Tensor) -> Tensor:
     return scores.softmax(-1)
 
 
+def _sums_from_here_on(rows: NDArray[np.bool_]) -> NDArray[np.float32]:
+    """[n, width] -> [n, width + 1]: each row's sum from each column on, and then 0.
+
+    The product is torch's, since NumPy's would start threads beyond --cpus. With `out`, no autocast applies.
+    """
+    sums = np.empty((len(rows), rows.shape[1] + 1), np.float32)
+    torch.mm(torch.from_numpy(rows.astype(np.float32)), _triangle(rows.shape[1]), out=torch.from_numpy(sums))
+    return sums
+
+
 @cache
-def _from_here_on(width: int) -> NDArray[np.float32]:
-    """A row times this matrix is its sum from each column on, and then 0."""
-    return np.tri(width, width + 1, dtype=np.float32)
+def _triangle(width: int) -> Tensor:
+    return torch.from_numpy(np.tri(width, width + 1, dtype=np.float32))
 
 
 def _pairwise_equal(slots: NDArray[np.int32]) -> NDArray[np.bool_]:
