@@ -59,10 +59,14 @@ class CpuClock:
                 self._used[process] = sum(process.cpu_times()[:2])
         return sum(list(self._used.values()))
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Nothing: Tune saves its callbacks, and with them what they refer to."""
+        return {}
+
     def _follow(self) -> None:
         while True:
             self.now()
-            time.sleep(0.5)
+            time.sleep(1)
 
 
 def job(flags: list[str]) -> None:
@@ -94,14 +98,14 @@ def plain(request: Request, seeds: range) -> None:
     """Each search's time until it has the lower of the two best figures, which both reach."""
     rows, sign = [], request.task.objectives[request.objective()]
     for seed in seeds:
-        curves = _our_curve(replace(request, seed=seed)), _plain_curve(replace(request, seed=seed))
+        curves = [run(replace(request, seed=seed)) for run in (_plain_curve, _our_curve)][::-1]
         best = [sign * max(sign * value for _, value in curve) for curve in curves]
         target = min(sign * value for value in best)
         ours, theirs = (next(cpu for cpu, value in curve if sign * value >= target) for curve in curves)
         totals = " / ".join(f"{curve[-1][0]:.0f}" for curve in curves)
         figures = " / ".join(f"{value:.4f}" for value in best)
         rows.append((seed, figures, totals, f"{ours:.0f} / {theirs:.0f}", f"{ours / theirs:.2f}"))
-        print(rows[-1], file=sys.stderr, flush=True)
+        print(rows[-1], curves, file=sys.stderr, flush=True)
     print_table(("seed", "best, gpan / plain", "CPU s in all", "CPU s to the same figure", "ratio"), rows)
 
 

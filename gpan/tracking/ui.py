@@ -28,7 +28,7 @@ def compare_page(experiment_id: str, run_ids: Sequence[str]) -> str:
     """The Compare view of the first MAX_COMPARED runs, relative to the UI's address."""
     lists = {"runs": run_ids[:MAX_COMPARED], "experiments": [experiment_id]}
     query = {name: json.dumps(ids, separators=(",", ":")) for name, ids in lists.items()}
-    return f"#/compare-runs?{urlencode(query, safe=',')}"
+    return f"#/compare-runs?{urlencode(query, safe=',')}&workflowType=machine_learning"
 
 
 def exec_mlflow_ui(store: str, port: int) -> NoReturn:
