@@ -35,7 +35,7 @@ from gpan.distributed.trial_actor import TrialSpec, sampled
 from gpan.workflows.request import Request
 from gpan.workflows.tune.options import SearchOptions
 from gpan.workflows.tune.sampling import propose
-from gpan.workflows.tune.screening import screened, screening_share
+from gpan.workflows.tune.screening import screening_share, screening_spec
 from gpan.workflows.tune.space import read_space
 from gpan.workflows.tune.trials import Trials
 from gpan.workflows.tune.workflow import tune
@@ -138,7 +138,7 @@ def ranks(request: Request, configs: range) -> None:
     rows = []
     for number in configs:
         config = base.override(propose(trials).params)
-        spec = screened(TrialSpec("", model_class(request.model), config), trials, data)
+        spec = screening_spec(TrialSpec("", model_class(request.model), config), trials, data)
         runs = (spec.config, sampled(data, spec.validation_examples), spec.screen), (config, data, None)
         rows.append((number, *(list(_figures(*run))[-1] for run in runs)))
         print(rows[-1], file=sys.stderr, flush=True)

@@ -10,7 +10,7 @@ from gpan.core.checkpoint import Epoch, History
 from gpan.distributed.trial_actor import TrialSpec
 from gpan.workflows.request import Request
 from gpan.workflows.tune.sampling import propose, should_prune
-from gpan.workflows.tune.screening import finalists, screened, screening_share
+from gpan.workflows.tune.screening import finalists, screening_share, screening_spec
 from gpan.workflows.tune.space import read_space
 from gpan.workflows.tune.trials import Measurement, Trials
 from tests.commands import ROOT
@@ -49,8 +49,8 @@ def test_the_sampler_follows_the_results_from_a_default_outside_the_space(sign):
 
 
 def test_no_choice_is_tried_twice_while_another_is_untried():
-    trials = Trials(configure("gpan"), {"model.layers": CategoricalDistribution((1, 2, 3, 4))}, "m", 1)
-    assert sorted(propose(trials).params["model.layers"] for _ in range(4)) == [1, 2, 3, 4]
+    trials = Trials(configure("gpan"), {"model.layers": CategoricalDistribution(range(1, 25))}, "m", 1)
+    assert sorted(propose(trials).params["model.layers"] for _ in range(24)) == [*range(1, 25)]
 
 
 def test_a_trial_behind_the_median_is_weak_and_never_wins():
@@ -161,6 +161,6 @@ def test_a_costly_config_must_screen_better_and_leaves_no_room_for_another():
 def test_screening_keeps_its_epochs_unless_the_slice_would_be_thin(model, examples, items, expected):
     trials = Trials(configure(model), {}, "m", 1, share=screening_share(examples))
     data = SimpleNamespace(train=range(examples), sizes={"items": items})
-    spec = screened(TrialSpec("trial", model_class(model), trials.base), trials, data)
+    spec = screening_spec(TrialSpec("trial", model_class(model), trials.base), trials, data)
     found = spec.config.flat() | {"latest": spec.screen}
     assert {key: found[key] for key in expected} == pytest.approx(expected)

@@ -8,13 +8,18 @@ from gpan.catalog.models import configure
 from gpan.core import intervals
 from gpan.core.checkpoint import Epoch, History
 from gpan.core.intervals import PerExampleMetric
+from gpan.workflows.tune.noise import Noise
 from gpan.workflows.tune.trials import Measurement, Trials
-from gpan.workflows.tune.verdict import decide, differs_beyond_seeds
+from gpan.workflows.tune.verdict import decide
 
 
 @pytest.fixture(autouse=True)
 def few_resamples(monkeypatch):
     monkeypatch.setattr(intervals, "RESAMPLES", 60)
+
+
+def differs_beyond_seeds(trials):
+    return not Noise(trials).explains_first_round()
 
 
 def simulated(gains, seed=0, luck=0.0, sessions=100, sign=1, epochs=None):
@@ -36,7 +41,7 @@ def simulated(gains, seed=0, luck=0.0, sessions=100, sign=1, epochs=None):
     return trials
 
 
-@pytest.mark.parametrize("luck", [0, 0.005])
+@pytest.mark.parametrize("luck", [0, 0.005, 0.01])
 def test_keys_that_do_nothing_seldom_give_a_gain_or_an_importance(luck):
     searches = [simulated([0] * 9, seed, luck) for seed in range(40)]
     assert sum(trials.ranked()[0].number != 0 for trials in searches) > 30

@@ -52,7 +52,7 @@ class ChallengerEvaluation:
         champion = self.champion
         name = f"challenger-of-{champion.number}" if champion else "challenger"
         fixed = {key: value for key, value in settings.chosen.items() if key not in request.file_settings()}
-        request = replace(request, name=name, base=config)
+        request = replace(request, name=name, base=config, preset=settings.preset)
         request = replace(request, overrides={**fixed, **request.overrides})  # a search leaves them alone
         address = str(self._train(request, search, progress).model_uri)
         # Judge it on the scores stored with it, which also proves that the saved model loads.

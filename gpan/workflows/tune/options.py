@@ -11,6 +11,7 @@ from gpan.core.errors import InputError
 from gpan.workflows.request import parse_duration
 
 DEFAULT_TRIALS, MAX_TRIALS = 24, 10_000
+DEFAULT_TRIALS_BEFORE_FORMAT_3 = 12
 
 
 @dataclass(frozen=True)
@@ -29,9 +30,10 @@ class SearchOptions:
             if value is not None and not 1 <= value <= MAX_TRIALS:
                 raise InputError(f"{flag} must be from 1 to {MAX_TRIALS:,}, not {value}.")
 
-    @property
-    def count(self) -> int:
-        return self.trials or (DEFAULT_TRIALS if self.time_budget is None else MAX_TRIALS)
+    def count(self, distinct_configs: float, format: int) -> int:
+        """How many trials to run, in a search that began in `format`."""
+        default = DEFAULT_TRIALS if format > 2 else DEFAULT_TRIALS_BEFORE_FORMAT_3
+        return self.trials or int(min(distinct_configs, default if self.time_budget is None else MAX_TRIALS))
 
     def seconds(self) -> float:
         """The time budget in seconds; infinite if there is none."""

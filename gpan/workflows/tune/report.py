@@ -10,9 +10,10 @@ from gpan.core.metrics import metric_label
 from gpan.experiments.page import PAGE, Section, render_page
 from gpan.experiments.tables import number
 from gpan.workflows.result import Result, readable
+from gpan.workflows.tune.noise import Noise
 from gpan.workflows.tune.plots import gains_plot, history_plot, importance_plot
 from gpan.workflows.tune.trials import Trial, Trials
-from gpan.workflows.tune.verdict import differs_beyond_seeds, intervals
+from gpan.workflows.tune.verdict import intervals
 
 MAX_ROWS = 200
 
@@ -21,7 +22,11 @@ def write_report(
     folder: Path, trials: Trials, winner: Trial, result: Result, answer: str, facts: Mapping[str, str]
 ) -> None:
     """Write the page, and two of its plots as files of their own."""
-    gains, shows_importance = intervals(trials), differs_beyond_seeds(trials)
+    noise = Noise(trials) if result.verdict else None
+    gains, shows_importance = (
+        intervals(trials, noise) if noise else [],
+        not (noise and noise.explains_first_round()),
+    )
     history, importance = history_plot(trials), importance_plot(trials, shows_importance)
     (folder / "search_history.png").write_bytes(history)
     (folder / "parameter_importance.png").write_bytes(importance)

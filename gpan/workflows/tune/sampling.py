@@ -17,7 +17,7 @@ NEARBY_TRIALS, NEARBY = 8, 0.3
 COST_PENALTY = 0.25
 """What a config must gain to be worth twice the time, as a share of the task's margin."""
 TRIALS_BEFORE_PRUNING = 3
-MAX_DRAWS = 20
+MAX_DRAWS = 200
 
 optuna.logging.set_verbosity(optuna.logging.ERROR)
 

@@ -18,8 +18,10 @@ EXAMPLES_PER_ITEM = 4
 """A slice with fewer teaches little about any item, so it is widened and gets fewer epochs."""
 MIN_VALIDATION, VALIDATION_SHARE = 6000, 1 / 16
 """Screening validates on a sample of this share of the examples that it trains on, all epochs counted."""
-NETWORK_ALONE = ("model.blend", "model.rerank")
+BLENDS = ("model.blend", "model.rerank")
 """Turned off in screening. Their counts would hide the differences between briefly trained networks."""
+BLEND_KEYS = (*BLENDS, "model.shortlist", "model.repeat_unknown")
+"""Searching one of these keeps them on."""
 MIN_FINALISTS, TRIALS_PER_FINALIST = 2, 12
 FINALIST_COST = 1.05
 """What the finalists may cost on average, where the start costs 1."""
@@ -30,21 +32,25 @@ def screening_share(examples: int) -> float:
     return 1.0 if examples < MIN_EXAMPLES else min(MAX_SHARE, max(MIN_SHARE, SLICE_EXAMPLES / examples))
 
 
-def screened(spec: TrialSpec, trials: Trials, data: Dataset[Any]) -> TrialSpec:
+def screening_spec(spec: TrialSpec, trials: Trials, data: Dataset[Any]) -> TrialSpec:
     """`spec` cut to the trials' `share` of its work.
 
     It keeps its epochs where it can, and trains on the latest examples: dropout and L2 only show their worth
     over several epochs, so a short schedule would favour the configs that go on to overfit.
     """
     train, settings = spec.config.train, spec.config.flat()
-    cheaper: dict[str, Value] = {k: False for k in NETWORK_ALONE if k in settings and k not in trials.space}
+    network_alone = trials.space.keys().isdisjoint(BLEND_KEYS)
+    cheaper: dict[str, Value] = {key: False for key in BLENDS if settings.get(key) is True and network_alone}
     work = trials.share * len(data.train)
-    if passes := int(settings.get("train.passes", 0)):  # a step reads the whole graph, so take fewer steps
-        cheaper["train.passes"] = fewer = math.ceil(passes * trials.share)
-        latest, steps = 1.0, fewer / passes
+    if type(settings.get("train.passes")) is int:  # a step reads the whole graph, so take fewer steps
+        own_passes = int(trials.base.flat()["train.passes"])
+        latest, steps = 1.0, math.ceil(own_passes * trials.share) / own_passes
+        cheaper["train.passes"] = max(1, round(int(settings["train.passes"]) * steps))
     else:
         affordable = round(train.epochs * work / (EXAMPLES_PER_ITEM * data.sizes["items"]))
-        cheaper["train.epochs"] = epochs = min(train.epochs, max(1, affordable))
+        # The step schedule decays by the epoch, so it would not show in a shorter run.
+        epochs = train.epochs if train.schedule == "step" else min(train.epochs, max(1, affordable))
+        cheaper["train.epochs"] = epochs
         latest = steps = min(1.0, trials.share * train.epochs / epochs)
     config = spec.config.override(cheaper | {"train.min_steps": round(train.min_steps * steps)})
     sample = max(MIN_VALIDATION, int(VALIDATION_SHARE * work * trials.base.train.epochs))

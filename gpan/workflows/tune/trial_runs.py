@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gpan.catalog.models import model_class
-from gpan.core.config import DataConfig, RunConfig, Value
+from gpan.core.config import DataConfig, Value
 from gpan.core.dataset import Dataset
 from gpan.core.errors import InputError
 from gpan.core.metrics import metric_label
@@ -15,7 +15,7 @@ from gpan.core.task import Evaluation
 from gpan.distributed.checkpoint_store import CheckpointStore
 from gpan.distributed.trial_actor import EpochReport, TrialSpec
 from gpan.workflows.tune.sampling import propose, should_prune
-from gpan.workflows.tune.screening import FINALIST_COST, MIN_FINALISTS, finalists, screened
+from gpan.workflows.tune.screening import FINALIST_COST, MIN_FINALISTS, finalists, screening_spec
 from gpan.workflows.tune.trial_records import FULL, SCREEN, TrialRecords, seed_name
 from gpan.workflows.tune.trials import FAILED, FINISHED, PRUNED, RUNNING, Measurement, Trial, Trials
 
@@ -27,7 +27,6 @@ class Budget:
     """How far a search goes: to `count` configs, and with nothing started after the `deadline`."""
 
     count: int
-    started: float
     deadline: float
 
 
@@ -47,10 +46,10 @@ class TrialRuns:
         self._records, self._trials, self._datasets = records, trials, datasets
         self._suggestions, self._budget, self._storage = suggestions, budget, storage
         self._progress, self._model = progress, model_class(trials.base.qualified_name)
-        if not any(trial.outcome == FINISHED for trial in trials.all):  # retry: the cause may be fixed by now
-            for trial in trials.all:
-                if trial.outcome == FAILED:
-                    trial.outcome, trial.error = RUNNING, ""
+        has_winner = any(trial.outcome == FINISHED for trial in trials.all)
+        for trial in trials.all[:1] if has_winner else trials.all:  # retry: the cause may be fixed by now
+            if trial.outcome == FAILED:
+                trial.outcome, trial.error = RUNNING, ""
         if not trials.all:
             propose(trials)
         self._unfinished = [trial for trial in trials.all if trial.outcome == RUNNING]
@@ -59,37 +58,22 @@ class TrialRuns:
         self._note_own_seed()
         wanted = range(not trials.screens, SEEDS) if trials.repeats_start and budget.count > 1 else ()
         self._seeds = [offset for offset in wanted if offset not in trials.seeds]
-        self._in_final: set[int] = set()
+        self._begun_in_full: set[int] = set()
+        self._first_proposal: float | None = None
 
     def has_work(self) -> bool:
         return bool(self._unfinished or self._seeds or self._may_propose() or self._waiting_finalists())
 
     def next_trial(self) -> TrialSpec | None:
-        trials = self._trials
-        if self._unfinished:
-            trial = self._unfinished.pop(0)
-        elif time.monotonic() > self._budget.deadline:
-            return None
-        elif self._seeds:
-            return self._begin_seed(self._seeds.pop(0))
-        elif self._may_propose():
-            trial = propose(trials, self._suggestions)
-        elif waiting := self._waiting_finalists():
-            trial = waiting[0]
-        else:
-            return None
-        stage = SCREEN if trials.screens and trial.number and trial.screened is None else FULL
-        trial.outcome, name = RUNNING, trial.name if stage == FULL else f"{trial.name}-screen"
-        if stage == FULL:
-            self._in_final.add(trial.number)
-        self._records.begin(trial, stage)
-        self._running[name] = trial
-        self._show_progress()
-        try:
-            return self._spec(name, trials.base.override(trial.params), stage, measured=stage == FULL)
-        except InputError as error:  # values that are valid alone, but not together
-            self._end(name, FAILED, str(error))
-            return self.next_trial()
+        while (job := self._next_job()) is not None:
+            name, settings, stage = self._begin_seed(job) if isinstance(job, int) else self._begin(job)
+            self._running[name] = job
+            self._show_progress()
+            try:
+                return self._spec(name, settings, stage, measured=stage == FULL or isinstance(job, int))
+            except InputError as error:  # values that are valid alone, but not together
+                self._end(name, FAILED, str(error))
+        return None
 
     def on_epoch(self, spec: TrialSpec, report: EpochReport) -> bool:
         trial, history = self._running[spec.name], report.history
@@ -117,36 +101,60 @@ class TrialRuns:
         self._end(spec.name, FAILED, error)
         self._show_progress()
 
-    def _spec(self, name: str, config: RunConfig, stage: str, *, measured: bool) -> TrialSpec:
-        config = config.override({k: v for k, v in self._model.trial_overrides.items() if k in config.flat()})
+    def _next_job(self) -> Trial | int | None:
+        if self._unfinished:
+            return self._unfinished.pop(0)
+        if time.monotonic() > self._budget.deadline:
+            return None
+        if self._seeds:
+            return self._seeds.pop(0)
+        if self._may_propose():
+            self._first_proposal = self._first_proposal or time.monotonic()
+            return propose(self._trials, self._suggestions)
+        return next(iter(self._waiting_finalists()), None)
+
+    def _begin(self, trial: Trial) -> tuple[str, Mapping[str, Value], str]:
+        """Open its run. Returns the name of its TrialSpec, its settings and its stage."""
+        stage = SCREEN if self._trials.screens and trial.number and trial.screened is None else FULL
+        trial.outcome = RUNNING
+        if stage == FULL:
+            self._begun_in_full.add(trial.number)
+        self._records.begin(trial, stage)
+        return trial.name if stage == FULL else f"{trial.name}-screen", trial.params, stage
+
+    def _begin_seed(self, offset: int) -> tuple[str, Mapping[str, Value], str]:
+        settings = {"seed": (self._trials.base.seed + offset) % 2**32}
+        self._records.begin_seed(offset, self._trials.base.flat() | settings)
+        return seed_name(offset), settings, SCREEN if self._trials.screens else FULL
+
+    def _spec(self, name: str, settings: Mapping[str, Value], stage: str, *, measured: bool) -> TrialSpec:
+        base = self._trials.base
+        cheaper = {key: value for key, value in self._model.trial_overrides.items() if key in base.flat()}
+        config = base.override({**settings, **cheaper})
         dataset = list(self._datasets).index(config.data)
         spec = TrialSpec(name, self._model, config, dataset, "val" if measured else None)
-        return spec if stage == FULL else screened(spec, self._trials, self._datasets[self._trials.base.data])
-
-    def _begin_seed(self, offset: int) -> TrialSpec:
-        config = self._trials.base.override({"seed": (self._trials.base.seed + offset) % 2**32})
-        self._records.begin_seed(offset, config.flat())
-        self._running[seed_name(offset)] = offset
-        return self._spec(seed_name(offset), config, SCREEN if self._trials.screens else FULL, measured=True)
+        return spec if stage == FULL else screening_spec(spec, self._trials, self._datasets[base.data])
 
     def _may_propose(self) -> bool:
-        """Whether there is room for another config. A time budget keeps some time for the finalists."""
+        """Whether there is room for another config. A time budget keeps up to half its rest for finalists."""
         budget, history, reserve = self._budget, self._trials.all[0].history, 0.0
-        if self._trials.screens and history:
+        if self._trials.screens and history and self._first_proposal:
             epoch = history.epochs[-1].seconds + history.epochs[-1].validation_seconds
             final = MIN_FINALISTS * FINALIST_COST * epoch * self._trials.base.train.epochs
-            reserve = min(final, (budget.deadline - budget.started) / 2)
+            reserve = min(final, (budget.deadline - self._first_proposal) / 2)
         return len(self._trials.all) < budget.count and time.monotonic() < budget.deadline - reserve
 
     def _waiting_finalists(self) -> list[Trial]:
         """None while screening still runs, since its results may change the choice."""
         is_screening = any(
-            isinstance(t, int) or t.number not in self._in_final for t in self._running.values()
+            isinstance(t, int) or t.number not in self._begun_in_full for t in self._running.values()
         )
         chosen = (
             finalists(self._trials, self._suggestions) if self._trials.screens and not is_screening else []
         )
-        return [trial for trial in chosen if trial.outcome == PRUNED and trial.number not in self._in_final]
+        return [
+            trial for trial in chosen if trial.outcome == PRUNED and trial.number not in self._begun_in_full
+        ]
 
     def _is_out_of_time(self, trial: Trial) -> bool:
         """Whether the time budget stops this trial. The earliest trial that can finish always does."""

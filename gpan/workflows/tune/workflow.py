@@ -43,7 +43,7 @@ from gpan.workflows.tune.space import Space, read_space
 from gpan.workflows.tune.trial_records import TrialRecords
 from gpan.workflows.tune.trial_runs import Budget, TrialRuns
 from gpan.workflows.tune.trials import FAILED, FINISHED, Trial, Trials
-from gpan.workflows.tune.verdict import Verdict, decide
+from gpan.workflows.tune.verdict import SearchVerdict, decide
 
 SPACE, SAMPLED = "gpan.space", "data.sample_validation"
 
@@ -55,7 +55,7 @@ def tune(
     started, request = time.monotonic(), with_original_defaults(request)
     deadline, requested = started + search.seconds(), request.resources
     trials = _new_search(request, search, progress, parent_run)
-    budget = Budget(search.trials or int(min(search.count, trials.distinct_configs)), started, deadline)
+    budget = Budget(search.count(trials.distinct_configs, request.format), deadline)
     name, out, storage = request.run_name(), Output.of(request.out), CheckpointStore.open(request.storage)
     source = request.source(config := trials.base)
     data = source.split(config)
@@ -161,7 +161,7 @@ def _usable(settings: Mapping[str, Value]) -> dict[str, Value]:
     return {key: value for key, value in settings.items() if not key.startswith("data.")}
 
 
-def _choose_winner(trials: Trials, has_verdict: bool) -> tuple[Trial, Verdict | None]:
+def _choose_winner(trials: Trials, has_verdict: bool) -> tuple[Trial, SearchVerdict | None]:
     best = trials.ranked()[0]
     if best.outcome != FINISHED:
         failed = [trial for trial in trials.all if trial.outcome == FAILED]
