@@ -70,9 +70,12 @@ class CpuClock:
 
 
 def job(flags: list[str]) -> None:
-    started = CLOCK.now()
+    def spent() -> float:
+        return CLOCK.now() - time.process_time()  # this process only watches
+
+    started = spent()
     default = _last_json([BIN / "gpan", "train", "gpan", "--cpus=1", "--json", *flags])
-    training, started = CLOCK.now() - started, CLOCK.now()
+    training, started = spent() - started, spent()
     with subprocess.Popen([BIN / "gpan", "head"], cwd=ROOT, stdout=subprocess.DEVNULL) as head:
         address = f"--address=http://127.0.0.1:{DASHBOARD}"
         while not any(c.laddr.port == DASHBOARD and c.status == "LISTEN" for c in psutil.net_connections()):
@@ -80,7 +83,7 @@ def job(flags: list[str]) -> None:
         try:
             submit = [BIN / "ray", "job", "submit", address, "--", "python", "jobs/tune_gpan.py"]
             found = _last_json([*submit, "--json", *flags])
-            searching = CLOCK.now() - started
+            searching = spent() - started
         finally:
             head.send_signal(signal.SIGTERM)
     print(found["verdict"]["text"])
@@ -98,7 +101,7 @@ def plain(request: Request, seeds: range) -> None:
     """Each search's time until it has the lower of the two best figures, which both reach."""
     rows, sign = [], request.task.objectives[request.objective()]
     for seed in seeds:
-        curves = [run(replace(request, seed=seed)) for run in (_plain_curve, _our_curve)][::-1]
+        curves = [run(replace(request, seed=seed)) for run in (_our_curve, _plain_curve)]
         best = [sign * max(sign * value for _, value in curve) for curve in curves]
         target = min(sign * value for value in best)
         ours, theirs = (next(cpu for cpu, value in curve if sign * value >= target) for curve in curves)

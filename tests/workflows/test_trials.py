@@ -136,6 +136,14 @@ def test_the_finalists(trials, expected):
     assert [trial.number for trial in finalists(search, [{"train.l2": 0.9}])] == expected
 
 
+@pytest.mark.parametrize(("full_run", "expected"), [(None, [2]), (0.7, [2]), (0.9, [2, 1])])
+def test_on_a_large_log_a_second_finalist_waits_for_the_first_to_beat_the_start(full_run, expected):
+    search = screened_search((0.6, {"train.l2": 0.1}), (0.7, {"train.l2": 0.2}))
+    search.share, search.all[0].measurement = 1 / 24, Measurement(0.8, None)
+    search.all[2].measurement = full_run and Measurement(full_run, None)
+    assert [trial.number for trial in finalists(search, [])] == expected
+
+
 def test_a_costly_config_must_screen_better_and_leaves_no_room_for_another():
     def chosen(value):
         search = screened_search((value, {"train.epochs": 8}), (0.6, {"train.l2": 0.1}))

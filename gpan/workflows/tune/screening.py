@@ -60,7 +60,8 @@ def screening_spec(spec: TrialSpec, trials: Trials, data: Dataset[Any]) -> Trial
 def finalists(trials: Trials, suggestions: Iterable[Mapping[str, Value]]) -> list[Trial]:
     """The screened trials that earn a full run.
 
-    The best always does. Others must be ahead of the start, and be suggested or fit the budget.
+    The best always does. Others must be ahead of the start, and be suggested or fit the budget. On a large
+    log, where a full run is dear, the budget opens only once the best has shown that there may be a gain.
     """
     merits = {trial.number: m for trial in trials.all if (m := merit(trials, trial)) is not None}
     bar = merits.pop(0, -math.inf)
@@ -73,8 +74,15 @@ def finalists(trials: Trials, suggestions: Iterable[Mapping[str, Value]]) -> lis
     )
     ahead, chosen = [trial for trial in ranked[1:] if merits[trial.number] > bar], ranked[:1]
     places = max(MIN_FINALISTS, len(trials.all) // TRIALS_PER_FINALIST)
+    if trials.share < MAX_SHARE and ranked and not _beat_the_start(trials, ranked[0]):
+        places = 1
     for trial in ahead:
         if len(chosen) < places and sum(map(trials.cost, [*chosen, trial])) <= FINALIST_COST * places:
             chosen.append(trial)
     suggested = [trials.with_start(suggestion) for suggestion in suggestions]
     return chosen + [trial for trial in ahead if trial.params in suggested and trial not in chosen]
+
+
+def _beat_the_start(trials: Trials, trial: Trial) -> bool:
+    own, start = trial.measurement, trials.all[0].measurement
+    return bool(own and (not start or trials.sign * (own.value - start.value) > 0))
