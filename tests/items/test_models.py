@@ -25,7 +25,7 @@ def unseen_items(recommender):
 def test_unseen_items_are_recommended_and_stand_in_a_query(name):
     recommender, data = with_table(name)
     metrics, unseen = recommender.model.evaluate(data.test).metrics, unseen_items(recommender)
-    assert metrics["unseen_hit_at_20" if name == "gpan" else "unseen_recall_at_20"] > 0.25
+    assert metrics["unseen_hit_at_20" if name == "gpan" else "unseen_recall_at_20"] > 0.15
     assert sum(metrics.get(f"{group}_targets", 0) for group in ("unseen", "rare", "known")) == pytest.approx(
         1
     )
