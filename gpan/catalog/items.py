@@ -1,5 +1,6 @@
 """`--items` as users give it -> the catalogue of a log's items."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
@@ -9,6 +10,7 @@ from gpan.core.errors import InputError
 from gpan.core.log import Log
 from gpan.ingest.events import Data
 from gpan.ingest.item_table import DROPPED, read_item_table
+from gpan.ingest.names import Choice
 from gpan.items.catalogue import ItemCatalogue
 
 
@@ -18,12 +20,14 @@ def load_items(items: Data | None, log: Log, data: Data, columns: str | None) ->
         return None
     paths = [Path(given) for given in (_checked(items), data) if not isinstance(given, pd.DataFrame)]
     is_the_log = items is data or (len(paths) == 2 and paths[0] == paths[1])
-    return ItemCatalogue.of(read_item_table(items, Vocabulary(log.item_ids), columns, is_the_log=is_the_log))
+    table = read_item_table(items, Vocabulary(log.item_ids), columns, is_the_log=is_the_log)
+    return replace(ItemCatalogue.of(table), encoding=Choice.parse(columns).encoding)
 
 
 def with_table(catalogue: ItemCatalogue, items: Data) -> tuple[ItemCatalogue, str | None]:
     """`catalogue` with the rows of a later table, and a note on any of them that had to be dropped."""
-    table = read_item_table(_checked(items), catalogue.items, like=catalogue.featurizer)
+    columns = catalogue.encoding and f"encoding={catalogue.encoding}"
+    table = read_item_table(_checked(items), catalogue.items, columns, like=catalogue.featurizer)
     return catalogue.merged(table), table.notes.get(DROPPED)
 
 

@@ -31,7 +31,12 @@ _NAMES = {
 _LISTS = r"[ck]ategor|genre|tags?$|labels|taxonom|path"
 _NUMBER = r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?"
 _NUMBERS = rf"^[\[({{\s]*{_NUMBER}([,;|\s]+{_NUMBER})+[,;|\s\])}}]*$"
-_UNITS = r"^(\p{Sc}|[A-Z]{3}\s)\s*|\s*(\p{Sc}|%|\s[A-Z]{3})$"
+_UNITS = (
+    r"^([A-Z]{0,2}\p{Sc}|[A-Z]{3}\s|(?i:rs|kr)\.?)\s*"
+    r"|\s*(\p{Sc}|%|\s[A-Z]{3}|[円元원]|(?i:kr|zł|kč|руб)\.?)$"  # noqa: RUF001
+)
+_THOUSANDS = r"^((?:US)?[$£¥￥₩]\s*\d{1,3}),(\d{3})$|^(\d{1,3}),(\d{3}\s*[円元원])$"
+"""Prices in currencies whose comma never marks decimals."""
 UNIQUE = "it is unique to each row"
 
 
@@ -56,6 +61,8 @@ def infer(name: str, cells: Column) -> ColumnSpec | str:
     sample, usual = _sample(cells), _usual_kind(name)
     if not len(sample):
         return "it is empty"
+    if pa.types.is_fixed_size_list(cells.type) and pa.types.is_floating(cells.type.value_type):
+        return ColumnSpec(name, VECTOR, length=cells.type.list_size)
     texts = pc.utf8_slice_codeunits(sample, 0, MAX_CHARACTERS).to_pylist()
     if pa.types.is_temporal(cells.type) or time_kind([text[:100] for text in texts]) == "date":
         return "it holds dates"
@@ -66,7 +73,7 @@ def infer(name: str, cells: Column) -> ColumnSpec | str:
     is_key = is_unique and bool(re.search(r"(id|code|sku|ean|upc|gtin|isbn|index)$|^unnamed", plain(name)))
     if (
         not is_list(cells)
-        and usual != CATEGORY
+        and (usual != CATEGORY or matches(sample, r"\d\.\d*[1-9]").mean() > 0.5)  # `price_paid` is no id
         and _share_of_numbers(sample) > (0.5 if usual == NUMBER else 0.9)
     ):
         return _of_numbers(name, usual, _numbers(cells), is_key)
@@ -103,7 +110,9 @@ def converted(spec: ColumnSpec, cells: Column) -> tuple[Any, str]:
     text = pc.utf8_slice_codeunits(text, 0, MAX_CHARACTERS)
     if spec.kind == TEXT:
         return text, _described("text", empty=empty, **cut)
-    codes, distinct = encode(text)
+    codes, distinct = encode(
+        pc.replace_substring_regex(text, r"^(-?\d+)\.0$", r"\1")
+    )  # as pandas writes gaps
     cleaned = pd.array([_without_brackets(cell) or None for cell in distinct.to_pylist()], dtype="str")
     categories = pd.Categorical(cleaned)[codes]
     return categories, _described(f"categories, {len(categories.categories):,} distinct", empty=empty, **cut)
@@ -187,6 +196,7 @@ def _numbers(cells: Column) -> NDArray[np.float64]:
     """NaN where a cell is no finite number. A currency or a percent sign goes."""
     if not (pa.types.is_floating(cells.type) or pa.types.is_integer(cells.type)):
         text = pc.utf8_slice_codeunits(_text(cells), 0, 100)
+        text = pc.replace_substring_regex(text, _THOUSANDS, r"\1\2\3\4")
         cells = pc.if_else(pc.equal(text, ""), "nan", pc.replace_substring_regex(text, _UNITS, ""))
     numbers = parse_numbers(cells)
     return np.where(np.isfinite(numbers), numbers, np.nan)

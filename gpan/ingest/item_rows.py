@@ -3,12 +3,13 @@
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 from numpy.typing import NDArray
+from torch import Tensor
 
 from gpan.core.errors import InputError
 from gpan.core.memory import memory_limit
@@ -104,12 +105,18 @@ def read_rows(data: Data, choice: Choice, *, is_the_log: bool) -> ItemRows:
 
 def _tables(data: Data, choice: Choice) -> Iterator[Table]:
     if isinstance(data, pd.DataFrame):
-        yield read_frame(data)
+        yield read_frame(data.apply(_tensors_as_arrays) if len(data) else data)
         return
     for file in list_files(data):
         with reporting_damage(file.name):
             tables = () if holds_no_data(file.inside, choice.files) else tables_of(file, choice)
             yield from (table for table in tables if not isinstance(table, str))
+
+
+def _tensors_as_arrays(column: "pd.Series[Any]") -> "pd.Series[Any]":
+    if column.dtype != object or not any(isinstance(cell, Tensor) for cell in column.dropna().iloc[:1]):
+        return column
+    return column.map(lambda cell: cell.detach().float().cpu().numpy(), na_action="ignore")
 
 
 def _event_roles(table: Table, choice: Choice, is_the_log: bool) -> Roles:

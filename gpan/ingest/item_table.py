@@ -49,7 +49,13 @@ def read_item_table(
     if not has_id.any():
         raise InputError(f"{name} has no id in its column {id_column}.")
     items = Vocabulary.shuffled(pd.unique(ids[has_id]))
-    if not like and (known.encode(items.ids) == UNKNOWN).all():
+    all_new = (known.encode(items.ids) == UNKNOWN).all()
+    if like and all_new and (padded := _with_zeros(items, known)):
+        raise InputError(
+            f"{name} has the id {padded.lstrip('0')!r}, and the model has {padded!r}: the table seems to "
+            "have lost its leading zeros. Read or export its ids as text."
+        )
+    if not like and all_new:
         raise InputError(
             f"None of the {len(items):,} ids in the column {id_column} of {name} is an item of the log: the "
             f"table has {ids[has_id][0][:60]!r}, and the log has {known.ids[0][:60]!r}. Spell them alike, or "
@@ -84,6 +90,12 @@ def _ids(cells: Column) -> NDArray[np.object_]:
     """As the log's are read, with "" for a missing one."""
     ids = Ids.parse(cells, marks_are_ids=False)[0].without_points()
     return np.asarray(as_text(ids.values).to_numpy(zero_copy_only=False)[ids.codes])
+
+
+def _with_zeros(items: Vocabulary, known: Vocabulary) -> str | None:
+    """A `known` id that is one of the `items` with zeros before it."""
+    padded = (item.zfill(width) for item in items.ids[:100] if item.isdigit() for width in range(2, 21))
+    return next((item for item in padded if known.encode([item])[0] != UNKNOWN), None)
 
 
 def _id_column(rows: ItemRows, known: Vocabulary, given: str | None) -> str:

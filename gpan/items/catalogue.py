@@ -33,6 +33,8 @@ class ItemCatalogue:
     has_row: NDArray[np.bool_]
     """False for an item that only the log has."""
     notes: Mapping[str, str] = field(default_factory=dict)
+    encoding: str | None = None
+    """The one that the user named, in which later tables are read too."""
 
     @classmethod
     def of(cls, table: ItemTable) -> Self:
@@ -107,9 +109,10 @@ class ItemCatalogue:
                 arrays[f"{number}:cells"] = cells.codes if spec.kind == CATEGORY else cells
                 columns[-1] |= {"categories": cells.categories.tolist()} if spec.kind == CATEGORY else {}
         about = {"name": self.name, "digest": self.digest, "id_column": self.featurizer.id_column}
+        named = {"encoding": self.encoding} if self.encoding else {}
         tensors = {name: torch.tensor(array) for name, array in arrays.items()}
         tensors |= {"values": self.features.values, "cluster": self.features.cluster}
-        return about | {"added": self.features.added, "columns": columns}, tensors
+        return about | named | {"added": self.features.added, "columns": columns}, tensors
 
     @classmethod
     def from_stored(cls, about: Mapping[str, Any], tensors: Mapping[str, Tensor], items: Vocabulary) -> Self:
@@ -126,7 +129,16 @@ class ItemCatalogue:
                 attributes[spec] = pd.Categorical.from_codes(cells, names) if spec.kind == CATEGORY else cells
         featurizer, has_row = Featurizer(about["id_column"], arrays), tensors["has_row"].numpy()
         features = ItemFeatures(tensors["values"], featurizer.widths, tensors["cluster"], about["added"])
-        return cls(about["name"], about["digest"], items, featurizer, features, attributes, has_row)
+        return cls(
+            about["name"],
+            about["digest"],
+            items,
+            featurizer,
+            features,
+            attributes,
+            has_row,
+            encoding=about.get("encoding"),
+        )
 
     def _taken(self, items: Vocabulary, rows: NDArray[np.int64]) -> Self:
         """A copy of these rows, where UNKNOWN stands for an empty one."""

@@ -112,7 +112,8 @@ def _tokens(spec: ColumnSpec, cells: Any) -> tuple[NDArray[np.int64], NDArray[np
 
         return *word_keys(cells), np.arange(len(cells))
     used, cell = np.unique(cells.codes, return_inverse=True)
-    return *label_keys(cells.categories[used].tolist(), spec.separators), cell
+    names = np.append(cells.categories.to_numpy(object), "")[used].tolist()  # -1 is an empty cell
+    return *label_keys(names, spec.separators), cell
 
 
 def _incidence(row: NDArray[np.int64], column: NDArray[Any], shape: tuple[int, int]) -> Any:

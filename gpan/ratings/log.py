@@ -82,7 +82,11 @@ class RatingLog(UserLog):
             "test": self.test_examples(config, known),
         }
         sizes = _sizes(seen, len(train), train)
-        new = {n: (p.user == UNKNOWN) | (p.item == UNKNOWN) for n, p in splits.items() if p and n != "train"}
+        new = {
+            n: (p.user == UNKNOWN) | p.has_unseen_item(sizes["items"])
+            for n, p in splits.items()
+            if p and n != "train"
+        }
         notes = {
             "liked": f"a rating of {liked:g} or more",
             "users": f"{sizes['users']:,}",

@@ -35,6 +35,10 @@ class Ratings(Split):
     def __len__(self) -> int:
         return len(self.rating)
 
+    def has_unseen_item(self, trained_items: int) -> Tensor:
+        """For each example, whether training lacks its item, though an item table may list it."""
+        return (self.item == UNKNOWN) | (self.item >= trained_items)
+
     def time_order(self) -> Tensor:
         return super().time_order() if self.position is None else self.position
 

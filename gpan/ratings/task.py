@@ -83,7 +83,7 @@ class RatingTask(UserTask[Ratings, FittedRatings]):
         """Every worker predicts all of `split`: with the factors at hand, that is cheaper than sharing it."""
         assert split.origin is not None
         place, user, item = split.origin.cpu().numpy().T
-        order, unknown = place.argsort(), (split.item == UNKNOWN).double().mean().item()
+        order, unknown = place.argsort(), split.has_unseen_item(model.sizes["items"]).double().mean().item()
         predicted, liked = _predictions(model, split)
         errors, predicted_liked = (predicted - split.rating.cpu().numpy()) ** 2, predicted >= model.cut.item()
         per_example = {"rmse": PerExampleMetric(errors[order], user[order], unknown, power=0.5)}

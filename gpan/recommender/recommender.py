@@ -4,6 +4,7 @@ import copy
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial, reduce
+from numbers import Real
 from pathlib import Path
 from typing import Any, Self, cast
 
@@ -139,7 +140,7 @@ class Recommender:
         The score is the cosine of the two items' `vectors`. An item that has no vector gets the fallback, and
         a model without any gives its recommendations for that item alone.
         """
-        ids = as_ids([items] if isinstance(items, str | int) else items, "items")
+        ids = as_ids([items] if isinstance(items, str | Real) else items, "items")
         known, similarity = self.vocabularies["items"], self._prepared.similarity
         numbers = known.encode(ids)
         has_vector = (numbers != UNKNOWN) & (numbers < (len(similarity.vectors) if similarity else 0))
@@ -154,7 +155,9 @@ class Recommender:
         if len(others) or not parts:
             lists = self.model.task.item_queries(self.model, [ids[at] for at in others])
             rows = self.recommend(lists, k, exclude_seen=True, allow=allow, exclude=exclude, where=where)
-            parts.append(rows[_ANSWER_COLUMNS].assign(query=others[rows["query"]]))
+            rows = rows[_ANSWER_COLUMNS].assign(query=others[rows["query"]])
+            rows = rows[rows["item"] != np.array(ids, object)[rows["query"]]]  # if no query can be an item
+            parts.append(rows.assign(rank=rows.groupby("query").cumcount() + 1).reset_index(drop=True))
         return (
             parts[0]
             if len(parts) == 1

@@ -135,7 +135,7 @@ class SessionLog:
             splits["val"] or None,
             splits["test"] or None,
             {"items": items},
-            {"items": len(seen), "clicks": len(train.clicks)},
+            _sizes(train, seen),
             self._report(splits, (held_out, len(scored)), dropped, (len(seen), len(items)), unscored),
         )
 
@@ -155,7 +155,7 @@ class SessionLog:
         return UpdateData(
             examples,
             {"items": items},
-            {"items": len(seen), "clicks": len(train.clicks)},
+            _sizes(train, seen),
             torch.arange(first_new, len(examples)),
             lambda known: latest.capped(self.max_share).examples(known["items"]),
         )
@@ -230,6 +230,12 @@ def digest_of(*splits: Sessions) -> str:
     """The fingerprint of some splits' sessions."""
     weights = (s.weights for s in splits if s.weights is not None)
     return fingerprint(*((hash_ids(s.ids), s.clicks) for s in splits), *(s.lengths for s in splits), *weights)
+
+
+def _sizes(train: Sessions, items: Vocabulary) -> dict[str, int]:
+    return {"items": len(items), "clicks": len(train.clicks)} | (
+        {} if train.weights is None else {"weighted": 1}
+    )
 
 
 def _data(config: RunConfig) -> SessionDataConfig:

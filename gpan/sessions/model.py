@@ -20,19 +20,24 @@ class SessionModel(Model[Examples]):
 
     task = SESSIONS
     popularity: Tensor
+    click_counts: Tensor | None
+    """Where events have weights, which `popularity` follows."""
 
     def __init__(self, config: RunConfig, sizes: Mapping[str, int]) -> None:
         super().__init__(config, sizes)
         self.register_buffer("popularity", torch.zeros(sizes["items"]))
+        self.register_buffer("click_counts", torch.zeros(sizes["items"]) if sizes.get("weighted") else None)
 
     def fit_statistics(self, train: Examples) -> None:
         counts = train.prefixes.values.bincount(minlength=len(self.popularity))
+        if self.click_counts is not None:
+            self.click_counts.copy_(counts)
         if train.weight is not None:  # a session's first click is no example, and counts 1
             counts = counts + train.targets.bincount(train.weight - 1, len(counts))
         self.popularity.copy_(counts / counts.sum().clamp(min=1e-30))
 
     def item_counts(self) -> Tensor:
-        return self.popularity * self.sizes["clicks"]
+        return self.popularity * self.sizes["clicks"] if self.click_counts is None else self.click_counts
 
     @abstractmethod
     def session_scorer(self) -> Scorer:

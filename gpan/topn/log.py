@@ -206,9 +206,13 @@ def _weights(rows: Rows, order: NDArray[np.int64] | slice = slice(None)) -> torc
 
 
 def _one_of_each(rows: Rows, keys: NDArray[np.uint64], *, keep_last: bool = False) -> Rows:
-    """One row for each key, with the greatest of its weights: a purchase is not lost behind a view."""
-    if rows.weight is not None:
-        rows = replace(rows, weight=pd.Series(rows.weight).groupby(keys).transform("max").to_numpy())
+    """One row for each key: the last, or else the first of the heaviest, so no view hides a purchase.
+
+    The row keeps its own time, or a later purchase would reach training through an earlier view.
+    """
+    if rows.weight is not None and not keep_last:
+        heaviest = rows.weight == pd.Series(rows.weight).groupby(keys).transform("max").to_numpy()
+        rows, keys = rows[heaviest], keys[heaviest]
     return rows[~_duplicated(keys, keep_last=keep_last)]
 
 

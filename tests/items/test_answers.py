@@ -5,11 +5,15 @@ import pandas as pd
 import pytest
 import torch
 
+from gpan.catalog.data import load
+from gpan.catalog.models import configure
 from gpan.core.errors import InputError
 from gpan.core.reasons import AFTER, BEHAVIOUR, CONTENT, POPULAR, REPEAT, WITH
+from gpan.core.trainer import fit
 from gpan.recommender import Recommender
 from tests.items.shop import ITEMS, table, topic, with_table
-from tests.toys import recommender, small
+from tests.logs import stars
+from tests.toys import new_model, recommender, small
 
 NAMES = ["gpan", "topn/gat", "gat"]
 QUERIES = [["i1", "i9"], ["i239"], ["nowhere"], ["i4", "i238", "i12"]]
@@ -119,3 +123,12 @@ def test_the_reason_follows_the_weights_of_the_real_score(plain):
     assert reasons(only(6)) in (["8", AFTER, "7"], ["9", AFTER, "7"])
     assert reasons(only(5))[1:] == [WITH, "7"]
     assert reasons(only(1))[1] == "in fashion"
+
+
+def test_a_rating_model_without_vectors_never_calls_an_item_similar_to_itself():
+    config = configure("bias")
+    data = load(stars(), config).split(config)
+    list(fit(model := new_model(config, data), data))
+    rows = Recommender(model, data.vocabularies, {}).similar(np.int64(3), k=999)
+    assert sorted([*rows["item"], "3"]) == sorted(data.vocabularies["items"].ids)
+    assert rows["rank"].tolist() == list(range(1, len(rows) + 1))

@@ -99,3 +99,22 @@ def test_bad_weights_are_refused(weights, message):
 def test_weights_need_a_column_of_types():
     with pytest.raises(InputError, match="needs a column of types"):
         load(log("session").drop(columns="event_type"), configure("gpan", {"data.event_weights": "buy=2"}))
+
+
+def test_a_purchase_in_the_test_part_gives_no_weight_to_an_earlier_view():
+    views = pd.DataFrame({"user": np.arange(400) % 20, "item": np.arange(400) // 20, "event_type": "view"})
+    events = pd.concat([views, views[:30].assign(event_type="buy")], ignore_index=True)
+    config = configure(
+        "topn/pop", {"data.event_weights": "buy=5", "data.split": "time", "data.repeats": "drop"}
+    )
+    data = load(events.assign(time=1_700_000_000 + 600 * events.index), config).split(config)
+    assert (data.train.weight.max(), (data.test.weight == 5).sum()) == (1, 30)
+
+
+def test_weights_do_not_change_how_often_an_item_counts_as_seen():
+    counts = []
+    for weights in ("", "buy=20"):
+        model, data = prepared("gpan", weights)
+        model.fit_statistics(data.train)
+        counts.append(model.item_counts())
+    torch.testing.assert_close(*counts)

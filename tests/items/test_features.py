@@ -1,5 +1,7 @@
 """From cells to vectors, the index over them, and filters on the cells."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -7,8 +9,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpan.catalog.items import with_table
+from gpan.catalog.items import load_items, with_table
 from gpan.core.dataset import ItemFeatures, Vocabulary
+from gpan.core.errors import InputError
 from gpan.ingest.item_table import read_item_table
 from gpan.items import clusters, featurizer
 from gpan.items.catalogue import ItemCatalogue
@@ -113,3 +116,24 @@ def test_the_index_finds_most_of_what_a_full_scan_does(monkeypatch):
     row, item = index.search(queries := values[:50].float(), 10)
     exact = among[(queries @ values[among].float().T).topk(10)[1]]
     assert (exact[row] == item[:, None]).sum() > 0.9 * exact.numel()
+
+
+def test_an_empty_category_has_no_features_also_in_a_later_table():
+    found = cosines("category", ["a", "b", "a", "b", None, None])
+    assert not found[4:].any()
+    grown, _ = with_table(catalogue(TABLE), TABLE[6:7].assign(item="new", category=None))
+    assert pd.isna(next(cells for spec, cells in grown.attributes.items() if spec.name == "category")[-1])
+
+
+def test_a_later_table_is_read_in_the_encoding_that_training_was_given(tmp_path):
+    frame = TABLE.assign(category="Игрушки")
+    frame.to_csv(path := tmp_path / "items.csv", index=False, encoding="cp1251")
+    first = load_items(path, SimpleNamespace(item_ids=frame["item"]), "log.csv", "encoding=cp1251")
+    grown, _ = with_table(ItemCatalogue.from_stored(*first.stored(), first.items), path)
+    assert torch.equal(grown.features.values, first.features.values)
+
+
+def test_a_later_table_that_lost_its_leading_zeros_is_refused():
+    frame = TABLE.assign(item=[f"{number:05}" for number in range(len(TABLE))])
+    with pytest.raises(InputError, match="the model has '00007'"):
+        with_table(catalogue(frame), frame[7:8].assign(item=7))

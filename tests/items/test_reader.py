@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 
 from gpan.core.dataset import Vocabulary
 from gpan.core.errors import InputError
@@ -183,3 +184,20 @@ def test_a_table_past_the_memory_is_refused(monkeypatch):
     monkeypatch.setattr(item_rows, "memory_limit", lambda: 5000)
     with pytest.raises(InputError, match="past the limit"):
         read(TABLE)
+
+
+@pytest.mark.parametrize("form", ["${:,}", "¥{:,}", "{:,}円", "R$ {}.00", "{} kr", "US${}", "Rs. {}"])
+def test_prices_are_numbers_in_any_currency(form):
+    prices = np.arange(40) * 37 + 1000
+    assert column(TABLE.assign(price=[form.format(price) for price in prices]), "price").tolist() == [*prices]
+
+
+def test_columns_are_told_by_their_cells_where_the_name_misleads():
+    flags = {f"tag_{n}": (np.arange(40) % 10 == n) * 1 for n in range(10)}
+    found = kinds(TABLE.assign(price_paid=np.arange(40) + 0.25, emb=list(torch.tensor(VECTORS)), **flags))
+    assert (found["price_paid"], found["emb"], found["tag"]) == ("number", "vector", "vector")
+
+
+def test_category_ids_with_gaps_read_as_pandas_wrote_them(tmp_path):
+    TABLE.assign(category=[None, 3, 4, 3] * 10).to_csv(tmp_path / "items.csv", index=False)
+    assert column(tmp_path / "items.csv", "category").categories.tolist() == ["3", "4"]

@@ -36,7 +36,8 @@ class WatchedFiles(Generic[T]):
                 return False
             stamps = self._seen
             content = self._read()
-            if self._stamps() != stamps:
+            after = zip(self._files, self._stamps(), stamps, strict=True)
+            if any(new != old for file, new, old in after if not is_url(file)):  # a URL's stamp is a clock
                 return False
         except InputError as error:
             self._read_at, self.error = stamps, str(error)
@@ -53,6 +54,10 @@ def _stamp(file: str) -> object:
     if is_url(file):
         return time.monotonic() // URL_SECONDS
     with reporting_io_errors(file):
-        path = Path(file).expanduser()
-        found = [own.stat() for own in (path, *(sorted(path.rglob("*")) if path.is_dir() else ()))]
+        path = Path(file).expanduser().absolute()
+        matches = [] if path.exists() else Path(path.anchor).glob(str(path.relative_to(path.anchor)))
+        paths = sorted(matches) or [path]
+        found = [
+            own.stat() for top in paths for own in (top, *sorted(top.rglob("*") if top.is_dir() else ()))
+        ]
     return [(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns) for status in found]
