@@ -60,7 +60,7 @@ CASES = {
     "is not text, Parquet": b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR",
     "log/inner.csv, line 3: no item": zipped(HEAD + ROW + "u,,5,1700000000\n"),
     "row 2: '1.2345678901234": workbook(one=FRAME.assign(item=12345678901234567890.0)),
-    "several sheets that could hold the events: may, june": workbook(may=FRAME, june=FRAME),
+    "several sheets that could be the one to read: may, june": workbook(may=FRAME, june=FRAME),
 }
 
 

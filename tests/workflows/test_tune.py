@@ -156,10 +156,10 @@ def test_without_a_clear_gain_the_start_is_kept():
     assert all(row["epochs"] for row in result.trials)  # so small a log is not screened
 
 
-def test_a_name_is_refused_with_another_space(search, tmp_path):
+def test_a_name_is_refused_with_another_space(search, options, tmp_path):
     (tmp_path / "space.yaml").write_text("model.layers: [1, 2]")
     with pytest.raises(gpan.InputError, match="another search space"):
-        gpan.tune("gpan", overrides=QUICK, name="nine", space=tmp_path / "space.yaml")
+        gpan.tune("gpan", name="nine", space=tmp_path / "space.yaml", **options)
 
 
 def test_failed_trials_do_not_end_a_search_unless_all_fail(cli, tmp_path):
