@@ -68,6 +68,14 @@ def test_the_interval_is_that_of_the_known_noise_and_widens_with_the_configs_tri
         assert (verdict.high - verdict.low) / 2 == pytest.approx(quantile * 0.1 * 2**0.5 / 40, rel=0.1)
 
 
+def test_the_default_is_not_one_of_many_so_its_interval_is_not_widened():
+    (trials := simulated([0.05] + [-0.1] * 24, epochs=[3] + [4] * 24)).seeds.clear()
+    sampled = decide(trials)
+    trials.default = {"train.epochs": 3}
+    default = decide(trials)
+    assert (sampled.high - sampled.low) / (default.high - default.low) == pytest.approx(3.09 / 1.96, rel=0.01)
+
+
 def test_a_gain_that_seeds_explain_keeps_the_start():
     trials = simulated([0.05])
     assert decide(trials).improved

@@ -42,14 +42,15 @@ class Noise:
             _variance_of_differences([self._draws[t.number] for t in (one, other)]) + self._seeds
         )
 
-    def reach(self, one: Trial, other: Trial) -> float:
-        """Half the width of their difference's interval, which holds for all configs at once (Bonferroni)."""
-        error, others = (
-            self.standard_error(one, other),
-            sum(t.outcome != FAILED for t in self._trials.all) - 1,
-        )
+    def reach(self, trial: Trial, start: Trial) -> float:
+        """Half the width of a trial's interval against the start.
+
+        It holds for all sampled configs at once (Bonferroni). The default was not picked from many.
+        """
+        error, tried = self.standard_error(trial, start), sum(t.outcome != FAILED for t in self._trials.all)
+        choices = 1 if trial.params == self._trials.default else max(1, tried - 1)
         freedom = max(MIN_FREEDOM, 2 * (error**2 / self._seeds) ** 2) if self._seeds else 1e9  # Satterthwaite
-        return error * float(stats.t.isf((1 - CONFIDENCE) / 2 / max(1, others), freedom))
+        return error * float(stats.t.isf((1 - CONFIDENCE) / 2 / choices, freedom))
 
     def explains_first_round(self) -> bool:
         """Whether the first-round figures vary no more than luck would have them, by an F-test."""

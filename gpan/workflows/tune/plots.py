@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 
+import optuna
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from optuna.importance import get_param_importances
+from optuna.trial import TrialState
 
 from gpan.core.intervals import CONFIDENCE
 from gpan.core.metrics import metric_label
@@ -29,7 +31,7 @@ def gains_plot(trials: Trials, intervals: Sequence[Interval]) -> bytes:
     axes.set(
         title="Full runs against the start",
         xlabel=f"gain in {metric_label(trials.metric)}, with {CONFIDENCE:.0%} intervals that allow for "
-        f"{len(trials.all)} configs and for seeds",
+        "seeds, and for the choice among many",
         ylim=(-0.6, len(shown) - 0.4),
     )
     return as_png(figure)
@@ -64,8 +66,8 @@ def history_plot(trials: Trials) -> bytes:
 
 def importance_plot(trials: Trials, differ_beyond_seeds: bool) -> bytes:
     """Each key's importance, or else a line on why there is none to show."""
-    study = study_of(trials)
-    complete = [t for t in study.trials if t.state.name == "COMPLETE" and len(t.params) == len(trials.space)]
+    tried = study_of(trials).get_trials(states=[TrialState.COMPLETE])
+    complete = [trial for trial in tried if len(trial.params) == len(trials.space)]
     if len(complete) < MIN_TRIALS or not differ_beyond_seeds:
         cause = (
             f"it takes {MIN_TRIALS} complete trials"
@@ -75,6 +77,8 @@ def importance_plot(trials: Trials, differ_beyond_seeds: bool) -> bytes:
         figure = Figure(figsize=(9, 0.4), dpi=110)
         figure.text(0.5, 0.5, f"No key is ranked by importance: {cause}.", ha="center", va="center")
         return as_png(figure)
+    study = optuna.create_study(direction="maximize")
+    study.add_trials(complete)
     importances = get_param_importances(study, params=list(trials.space))
     figure, axes = _new_plot(1.2 + 0.3 * len(importances))
     bars = axes.barh(list(importances)[::-1], list(importances.values())[::-1], color=BLUE)

@@ -74,6 +74,8 @@ class Trials:
     """How much of a full training a config gets in the first round."""
     repeats_start: bool = False
     """Whether the start also runs with other seeds, to measure what they change."""
+    default: dict[str, Value] | None = None
+    """The model's default, as a trial's params."""
     all: list[Trial] = field(default_factory=list)
     seeds: dict[int, Measurement] = field(default_factory=dict)
     """The start's first-round figure with each of a few seeds, by their offset from its own."""

@@ -81,6 +81,7 @@ def tune(
             trials.share = screening_share(len(data.train)) if trials.repeats_start else 1.0
             defaults = [configure(config.qualified_name, preset=request.preset).flat()] * has_verdict
             suggestions = [_usable(settings) for settings in (*defaults, *search.suggestions)]
+            trials.default = trials.with_start(suggestions[0]) if has_verdict else None
             progress.message(
                 f"Searching {', '.join(space)}: {max_concurrent} at a time, a trial on {resources}."
                 + resume_hint(name, parent_run)
