@@ -40,8 +40,10 @@ def gains_plot(trials: Trials, intervals: Sequence[Interval]) -> bytes:
 def history_plot(trials: Trials) -> bytes:
     figure, axes = _new_plot(3.6)
     pruned = "screened only" if trials.screens else "pruned (fewer epochs)"
+    is_screening = trials.screens and len(trials.all) > 1
+    value_of = trials.first_round_value if is_screening else trials.value
     for outcome, label, face in ((FINISHED, "trained in full", BLUE), (PRUNED, pruned, "none")):
-        values = {t.number: trials.first_round_value(t) for t in trials.all if t.outcome == outcome}
+        values = {t.number: value_of(t) for t in trials.all if t.outcome == outcome}
         if known := {number: value for number, value in values.items() if value is not None}:
             edge = BLUE if outcome == FINISHED else GREY
             axes.scatter(
@@ -56,11 +58,11 @@ def history_plot(trials: Trials) -> bytes:
         axes.plot(failed, [0.03] * len(failed), "x", color=RED, transform=bottom_edge, label="failed")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     axes.set(
-        title="Screening" if trials.screens else "Search history",
+        title="Screening" if is_screening else "Search history",
         xlabel="trial (0 is the starting config)",
         ylabel=metric_label(trials.metric),
     )
-    figure.legend(loc="outside lower center", ncols=4, frameon=False)
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
     return as_png(figure)
 
 
