@@ -59,11 +59,12 @@ def with_original_defaults(request: Request) -> Request:
         return request
     name = request.run_name()
     with closing(TrackingStore()) as store:
-        existing = _runs_named(store, name, None)
+        existing = runs_named(store, name, None)
     return replace(request, format=min(FORMAT, format_of(existing[-1]))) if existing else request
 
 
-def _runs_named(store: TrackingStore, name: str, parent: Run | None) -> list[Run]:
+def runs_named(store: TrackingStore, name: str, parent: Run | None) -> list[Run]:
+    """The runs of this name, oldest first; with a `parent`, only among its children."""
     return store.find(name=name, **({"parent": parent.id} if parent else {}))
 
 
@@ -86,7 +87,7 @@ def resume_or_create_run(
     Raises InputError if the existing one has another data `fingerprint` or another `digest` of its settings.
     """
     identity_tags = {"data.fingerprint": fingerprint, IDENTITY: digest}
-    existing = _runs_named(store, name, parent)
+    existing = runs_named(store, name, parent)
     if not existing:
         return new_run(store, name, role, identity_tags | ({PARENT: parent.id} if parent else {}))
     run, tags = existing[-1], existing[-1].snapshot.data.tags

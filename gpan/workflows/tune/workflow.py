@@ -32,6 +32,7 @@ from gpan.workflows.runs import (
     resume_hint,
     resume_or_create_run,
     run_lock,
+    runs_named,
     with_original_defaults,
 )
 from gpan.workflows.train import allocate_resources, run_training
@@ -148,9 +149,7 @@ def _stored_space(request: Request, parent_run: Run | None) -> Space | None:
     if request.name is None:
         return None
     with closing(TrackingStore()) as store:
-        runs = store.find(
-            name=request.run_name(), role="search", **({"parent": parent_run.id} if parent_run else {})
-        )
+        runs = runs_named(store, request.run_name(), parent_run)
     if not runs or runs[-1].snapshot.data.params.get("model") != request.run_config().name:
         return None
     stored = json.loads(runs[-1].snapshot.data.tags.get(SPACE, "{}"))
