@@ -18,7 +18,6 @@ import gpan
 from gpan.catalog.data import load
 from gpan.core.intervals import PerExampleMetric, paired_gain
 from gpan.core.progress import Progress
-from gpan.workflows.evaluate import evaluate
 from gpan.workflows.request import Request
 from gpan.workflows.retrain.policy import RetrainPolicy
 from gpan.workflows.retrain.workflow import retrain
@@ -50,10 +49,10 @@ def pooled(nights: list[dict[str, PerExampleMetric]], metric: str) -> PerExample
 
 
 def figures(ref: str, tomorrow: pd.DataFrame) -> dict[str, str]:
-    """P@20 / MRR@20 of the model and of `recent`."""
-    result = evaluate(ref, tomorrow, None, None, Progress())
+    """hit@20 / mrr@20 of the model and of `recent`."""
+    result = gpan.evaluate(ref, tomorrow)
     return {
-        name: f"{100 * found['test/hit_at_20']:.1f} / {100 * found['test/mrr_at_20']:.1f}"
+        name: f"{found['test/hit_at_20']:.3f} / {found['test/mrr_at_20']:.3f}"
         for name, found in (("model", result.metrics), ("recent", result.baselines["recent"]))
     }
 

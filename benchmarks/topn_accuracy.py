@@ -19,6 +19,7 @@ from gpan.core.checkpoint import History
 from gpan.core.intervals import paired_gain
 from gpan.core.metrics import ACTIVITY, metric_label
 from gpan.core.trainer import build_model, fit
+from gpan.workflows.tune.sampling import propose
 from gpan.workflows.tune.space import read_space
 from gpan.workflows.tune.trials import Trials
 
@@ -35,7 +36,7 @@ def tuned(config, data, count):
     """The best of `count` trials, proposed as `gpan tune` proposes them."""
     trials = Trials(config, read_space(None, config), "val/ndcg_at_20", 1)
     for _ in range(count):
-        trial = trials.propose()
+        trial = propose(trials)
         trial.history, trial.outcome = trained(config.override(trial.params), data)[1], "finished"
     print(f"{config.name}: the best of {count} trials is {trials.ranked()[0].params}")
     return config.override(trials.ranked()[0].params)

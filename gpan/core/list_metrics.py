@@ -73,6 +73,7 @@ def evaluate_lists(
     """Recall, NDCG, hit rate and coverage. An item counts once for a user, and an unknown one is a miss.
 
     `lists_of` takes an event of each user to measure, and returns their `best_items`.
+    Without a liked event the metrics are undefined, and left out.
     """
     pairs = pd.DataFrame({"user": events.unit, "item": events.item, "liked": events.liked})
     counted = events.liked & ~pairs.duplicated().to_numpy()
@@ -117,4 +118,5 @@ def evaluate_lists(
         if (inside := group == number).any():
             recall = gains["recall_at_20"][inside].sum() / share[inside].sum()
             metrics[f"recall_at_20_users_{name}"] = float(recall)
-    return Evaluation(metrics, {name: per_example[name] for name in ("recall_at_20", "ndcg_at_20")})
+    gated = {name: per_example[name] for name in ("recall_at_20", "ndcg_at_20")}
+    return Evaluation(metrics if len(at) else {}, gated)

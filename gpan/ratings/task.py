@@ -103,7 +103,7 @@ class RatingTask(UserTask[Ratings, FittedRatings]):
             return best_items(model.scorer(), queries, partial(self.seen_items, model), context)
 
         lists = evaluate_lists(events, lists_of, model, LIST_USERS)
-        del lists.metrics["unknown_targets"]
+        lists.metrics.pop("unknown_targets", None)
         return Evaluation(
             _metrics(model, split, predicted, liked) | lists.metrics, per_example | lists.per_example
         )

@@ -60,7 +60,11 @@ class InteractionLog(UserLog):
             rows = _one_of_each(rows, rows.pairs(), keep_last=rated)
             if test is not None:
                 test = _one_of_each(test, test.pairs())
-                test = test[~pd.Index(test.pairs()).isin(rows.pairs())]
+                if not (test := test[~pd.Index(test.pairs()).isin(rows.pairs())]):
+                    raise InputError(
+                        f"Every event of the test file repeats a user and item of {name}, and lists leave "
+                        "out what a user has. Give later events as --test, or --set data.repeats=keep."
+                    )
             dropped[REPEATED] = read - dropped[SAME_MOMENT] - len(rows) - len(test or ())
         digest = digest_of(rows, *([] if test is None else [test]))
         order, how = choose_order(name, rows, config.split)
@@ -87,7 +91,8 @@ class InteractionLog(UserLog):
         return replace(log, past=in_order(log.past, self.order))
 
     def test_examples(self, config: RunConfig, vocabularies: Known) -> Interactions:
-        return self._held_out(self._test_rows, vocabularies, config)
+        self._require_a_like("test", test := self._held_out(self._test_rows, vocabularies, config), config)
+        return test
 
     def split(self, config: RunConfig, listed: Ids = ()) -> Dataset[Interactions]:
         train, val = self._train_and_validation(config)
@@ -99,10 +104,8 @@ class InteractionLog(UserLog):
             "val": self._held_out(self._capped(val), known, config),
             "test": self._held_out(self._test_rows, known, config, earlier),
         }
-        if not splits["train"].liked.any():
-            raise InputError(
-                f"{self.name}: no training rating is {self._liked(config):g} or more. Lower data.liked."
-            )
+        for part, examples in zip(("training", "validation", "test"), splits.values(), strict=True):
+            self._require_a_like(part, examples, config)
         unknown = (f"{n} {p.is_unknown.double().mean():.1%}" for n, p in splits.items() if p and n != "train")
         notes = {"users": f"{len(known['users']):,}", "unknown user or item": ", ".join(unknown)}
         if self.rated:
@@ -147,6 +150,13 @@ class InteractionLog(UserLog):
 
     def _liked(self, config: RunConfig) -> float:
         return super()._liked(config) if self.rated else 1.0
+
+    def _require_a_like(self, part: str, examples: Interactions, config: RunConfig) -> None:
+        """Lists learn from likes and are measured against them."""
+        if examples and not examples.liked.any():
+            raise InputError(
+                f"{self.name}: no {part} rating is {self._liked(config):g} or more. Lower data.liked."
+            )
 
     def _sizes(self, train: Rows, known: Known) -> dict[str, int]:
         return {name: len(ids) for name, ids in known.items()} | {

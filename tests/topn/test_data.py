@@ -90,3 +90,18 @@ def test_a_log_of_one_click_sessions_points_to_histories():
     assert "--task topn" in gpan.data(purchases()).notes["hint"]
     with pytest.raises(InputError, match="--task topn"):
         gpan.data(purchases().assign(time=lambda t: t["time"] + 3600 * t.index))
+
+
+@pytest.mark.parametrize(
+    ("part", "start", "end"), [("training", 0, 1), ("validation", 0.75, 0.95), ("test", 0.88, 1)]
+)
+def test_a_part_without_a_like_is_refused(part, start, end):
+    table, config = reviews(), config_of("pop", data__split="time", data__liked=4)
+    table.loc[table.index[int(start * len(table)) : int(end * len(table))], "rating"] = 1
+    with pytest.raises(InputError, match=f"no {part} rating is 4 or more"):
+        load(table, config).split(config)
+
+
+def test_a_test_file_of_repeats_alone_is_refused_for_that():
+    with pytest.raises(InputError, match="Every event of the test file repeats"):
+        load(purchases(), config_of("pop"), test=purchases()[:50])

@@ -44,8 +44,11 @@ def test_metrics_are_means_over_the_users_with_a_like(events):
             expected[f"ndcg_at_{k}"].append(sum(1 / math.log2(place + 2) for place in places) / ideal)
         expected["hit_at_20"].append(bool(places))
     found = measure(events).metrics
+    if not wanted:
+        assert found == {}
+        return
     for name, values in expected.items():
-        assert found[name] == pytest.approx(np.mean(values) if values else 0), name
+        assert found[name] == pytest.approx(np.mean(values)), name
     assert found["coverage_at_20"] == len({item for user in wanted for item in list_of(user)}) / 40
 
 
