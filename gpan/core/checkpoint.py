@@ -14,6 +14,7 @@ from gpan.core.errors import InputError
 from gpan.core.files import atomic_write
 
 FORMAT = 1
+GROUPS = ("weights", "optimizer", "earlier_best")
 
 
 @dataclass(frozen=True)
@@ -62,26 +63,34 @@ class Checkpoint:
     def best_weights(self) -> dict[str, Tensor]:
         return self.earlier_best or self.weights
 
+    def tensors(self) -> dict[str, Tensor]:
+        """All of them, as `group:name`."""
+        return {f"{group}:{name}": t for group in GROUPS for name, t in getattr(self, group).items()}
+
+    @classmethod
+    def of(cls, history: History, tensors: Mapping[str, Tensor]) -> Self:
+        """The reverse of `tensors`."""
+        groups: dict[str, dict[str, Tensor]] = {group: {} for group in GROUPS}
+        for key, tensor in tensors.items():
+            group, _, name = key.partition(":")
+            groups[group][name] = tensor
+        return cls(history, **groups)
+
     def save(self, path: Path) -> None:
-        groups = {"weights": self.weights, "optimizer": self.optimizer, "earlier_best": self.earlier_best}
-        tensors = {f"{group}:{k}": t for group, members in groups.items() for k, t in members.items()}
-        save_tensors(tensors, path, {"format": str(FORMAT), "history": json.dumps(asdict(self.history))})
+        header = {"format": str(FORMAT), "history": json.dumps(asdict(self.history))}
+        save_tensors(self.tensors(), path, header)
 
     @classmethod
     def load(cls, path: Path) -> Self:
-        groups: dict[str, dict[str, Tensor]] = {"weights": {}, "optimizer": {}, "earlier_best": {}}
         try:
             with safe_open(path, "pt") as file:
                 header = file.metadata()
                 if int(header["format"]) > FORMAT:
                     raise InputError(f"{path} was written by a newer gpan. Upgrade gpan to resume it.")
                 history = History.of(json.loads(header["history"]))
-                for key in file.keys():  # noqa: SIM118 (not a dict)
-                    group, name = key.split(":", 1)
-                    groups[group][name] = file.get_tensor(key)
+                return cls.of(history, {key: file.get_tensor(key) for key in file.offset_keys()})
         except (SafetensorError, KeyError, TypeError, json.JSONDecodeError) as error:
             raise InputError(f"{path} is damaged ({error}). Delete it to start the run again.") from error
-        return cls(history, **groups)
 
 
 def save_tensors(tensors: Mapping[str, Tensor], path: Path, header: dict[str, str] | None = None) -> None:

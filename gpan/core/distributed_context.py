@@ -51,7 +51,7 @@ class DistributedContext:
         """`model` under DDP, which averages its gradients over the workers; or itself, if it needs none."""
         if self.size == 1 or not any(p.requires_grad for p in model.parameters()):
             return model
-        wrapped = DistributedDataParallel(model, forward_sync_buffers=False)
+        wrapped = DistributedDataParallel(model, forward_sync_buffers=False, gradient_as_bucket_view=True)
         if self._reducer:
             wrapped.register_comm_hook(self, _average)
         return wrapped

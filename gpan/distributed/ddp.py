@@ -1,6 +1,5 @@
 """Runs `fit` on Ray Train DDP workers, and yields the same checkpoints as a single-process `fit`."""
 
-import pickle
 import tempfile
 import threading
 import time
@@ -21,8 +20,10 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from gpan.core.checkpoint import Checkpoint
 from gpan.core.distributed_context import DistributedContext
 from gpan.core.errors import TrainingError
+from gpan.core.heap import trim_heap
 from gpan.core.trainer import OnStep
 from gpan.distributed.checkpoint_channel import CheckpointChannel
+from gpan.distributed.checkpoint_message import pack, unpack
 from gpan.distributed.cluster import MAX_RESTARTS, pickle_by_value
 from gpan.distributed.plan import TrainingPlan
 from gpan.distributed.ray_internals import release_orphaned_workers
@@ -39,9 +40,10 @@ def fit_on_workers(
 
     Workers pause after an epoch until the next is requested, so closing the generator stops them at once.
     """
+    trim_heap()  # this process only waits from here on, and the workers may need what it has freed
     pickle_by_value(plan.model_class)
     this_node = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-    start = pickle.dumps(resume) if resume else None
+    start = pack(resume) if resume else None
     channel: Any = (
         ray.remote(CheckpointChannel).options(num_cpus=0, scheduling_strategy=this_node).remote(start)
     )
@@ -61,7 +63,7 @@ def fit_on_workers(
             if isinstance(message, Exception):
                 raise message
             if message:
-                checkpoint: Checkpoint = pickle.loads(message)
+                checkpoint, message = unpack(message), None  # which frees Ray's copy
                 between_epochs = True
                 yield checkpoint
                 if checkpoint.history.finished:
@@ -105,7 +107,7 @@ def _worker_loop(plan_ref: list[Any], channel: Any) -> None:
     context = ray.train.get_context()
     ddp = DistributedContext(context.get_world_rank(), context.get_world_size(), get_device())
     try:
-        resume = ray.get(channel.latest.remote())
+        resume = unpack(message) if (message := ray.get(channel.latest.remote())) else None
     except RayActorError:
         return
     plan: TrainingPlan = ray.get(plan_ref[0])
@@ -118,7 +120,7 @@ def _worker_loop(plan_ref: list[Any], channel: Any) -> None:
             channel.report_steps.remote(done, total)
 
     try:
-        for checkpoint in plan.fit(ddp, pickle.loads(resume) if resume else None, report_steps):
+        for checkpoint in plan.fit(ddp, resume, report_steps):
             stop = is_rank_zero and not _send_checkpoint(channel, checkpoint)
             if ddp.sum_(torch.tensor(int(stop), device=ddp.device)):
                 return
@@ -130,7 +132,7 @@ def _worker_loop(plan_ref: list[Any], channel: Any) -> None:
 def _send_checkpoint(channel: Any, checkpoint: Checkpoint) -> bool:
     """Send a checkpoint to the driver and wait. Returns False if the driver has closed the channel."""
     try:
-        ray.get(channel.send.remote(pickle.dumps(checkpoint)))
+        ray.get(channel.send.remote(pack(checkpoint)))
     except RayActorError:
         return False
     return True
