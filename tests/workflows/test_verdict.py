@@ -18,6 +18,10 @@ def few_resamples(monkeypatch):
     monkeypatch.setattr(intervals, "RESAMPLES", 60)
 
 
+def verdict_of(trials):
+    return decide(trials, Noise(trials))
+
+
 def differs_beyond_seeds(trials):
     return not Noise(trials).explains_first_round()
 
@@ -45,14 +49,14 @@ def simulated(gains, seed=0, luck=0.0, sessions=100, sign=1, epochs=None):
 def test_keys_that_do_nothing_seldom_give_a_gain_or_an_importance(luck):
     searches = [simulated([0] * 9, seed, luck) for seed in range(40)]
     assert sum(trials.ranked()[0].number != 0 for trials in searches) > 30
-    assert sum(decide(trials).improved for trials in searches) <= 4
+    assert sum(verdict_of(trials).improved for trials in searches) <= 4
     assert sum(map(differs_beyond_seeds, searches)) <= 4
 
 
 @pytest.mark.parametrize("sign", [1, -1])
 def test_a_real_gain_is_found_and_lies_in_its_interval(sign):
     trials = simulated([0, -0.1, 0.05, 0], sign=sign)
-    verdict = decide(trials)
+    verdict = verdict_of(trials)
     assert (verdict.improved, verdict.trial, differs_beyond_seeds(trials)) == (True, 3, True)
     assert 0 < verdict.low < 0.05 < verdict.high
     assert verdict.text.startswith("Improved")
@@ -64,23 +68,23 @@ def test_the_interval_is_that_of_the_known_noise_and_widens_with_the_configs_tri
         (trials := simulated([0] * configs, sessions=400)).seeds.clear()
         for trial in trials.all[2:]:
             trial.outcome = "pruned"
-        verdict = decide(trials)
+        verdict = verdict_of(trials)
         assert (verdict.high - verdict.low) / 2 == pytest.approx(quantile * 0.1 * 2**0.5 / 40, rel=0.1)
 
 
 def test_the_default_is_not_one_of_many_so_its_interval_is_not_widened():
     (trials := simulated([0.05] + [-0.1] * 24, epochs=[3] + [4] * 24)).seeds.clear()
-    sampled = decide(trials)
+    sampled = verdict_of(trials)
     trials.default = {"train.epochs": 3}
-    default = decide(trials)
+    default = verdict_of(trials)
     assert (sampled.high - sampled.low) / (default.high - default.low) == pytest.approx(3.09 / 1.96, rel=0.01)
 
 
 def test_a_gain_that_seeds_explain_keeps_the_start():
     trials = simulated([0.05])
-    assert decide(trials).improved
+    assert verdict_of(trials).improved
     trials.seeds[1] = trials.all[1].measurement
-    verdict = decide(trials)
+    verdict = verdict_of(trials)
     assert (verdict.improved, verdict.trial) == (False, 0)
     assert verdict.low < 0 < verdict.gain
     assert verdict.text.startswith("No clear gain: the starting config is kept")
@@ -90,8 +94,8 @@ def test_among_equals_the_cheaper_wins():
     trials = simulated([0.1, 0.1, 0.05], epochs=[8, 2, 1])
     costly, cheap = (trial.measurement for trial in trials.all[1:3])
     trials.all[1].measurement = Measurement(cheap.value + 0.001, costly.per_example)
-    assert decide(trials).trial == 2
+    assert verdict_of(trials).trial == 2
 
 
 def test_under_twenty_sessions_show_no_gain():
-    assert [decide(simulated([0.5], sessions=count)).improved for count in (19, 20)] == [False, True]
+    assert [verdict_of(simulated([0.5], sessions=count)).improved for count in (19, 20)] == [False, True]

@@ -30,9 +30,9 @@ class SearchOptions:
             if value is not None and not 1 <= value <= MAX_TRIALS:
                 raise InputError(f"{flag} must be from 1 to {MAX_TRIALS:,}, not {value}.")
 
-    def count(self, distinct_configs: float, format: int) -> int:
-        """How many trials to run, in a search that began in `format`."""
-        default = DEFAULT_TRIALS if format > 2 else DEFAULT_TRIALS_BEFORE_FORMAT_3
+    def count(self, distinct_configs: float, *, has_verdict: bool) -> int:
+        """How many trials to run. A search from before verdicts keeps the default that it began with."""
+        default = DEFAULT_TRIALS if has_verdict else DEFAULT_TRIALS_BEFORE_FORMAT_3
         return self.trials or int(min(distinct_configs, default if self.time_budget is None else MAX_TRIALS))
 
     def seconds(self) -> float:

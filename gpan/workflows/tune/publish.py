@@ -18,6 +18,7 @@ from gpan.tracking.ui import compare_page, ui_address
 from gpan.workflows.baselines import flatten_baseline_metrics
 from gpan.workflows.outputs import Output
 from gpan.workflows.result import Result
+from gpan.workflows.tune.noise import Noise
 from gpan.workflows.tune.report import write_report
 from gpan.workflows.tune.trials import FAILED, Trial, Trials
 
@@ -27,6 +28,7 @@ WINNER = "winner.yaml"
 def publish(
     parent: Run,
     trials: Trials,
+    noise: Noise | None,
     winner: Trial,
     result: Result,
     data: DataReport,
@@ -59,7 +61,7 @@ def publish(
         folder = Path(scratch)
         (folder / WINNER).write_text(yaml.safe_dump(result.config, sort_keys=False))
         pd.DataFrame(result.trials).to_csv(folder / "trials.csv", index=False)
-        write_report(folder, trials, winner, result, answer, facts)
+        write_report(folder, trials, noise, winner, result, answer, facts)
         parent.log_folder(folder)
         for name in () if local else (WINNER, PAGE):
             with atomic_write(kept / name) as copy:

@@ -19,14 +19,17 @@ MAX_ROWS = 200
 
 
 def write_report(
-    folder: Path, trials: Trials, winner: Trial, result: Result, answer: str, facts: Mapping[str, str]
+    folder: Path,
+    trials: Trials,
+    noise: Noise | None,
+    winner: Trial,
+    result: Result,
+    answer: str,
+    facts: Mapping[str, str],
 ) -> None:
     """Write the page, and two of its plots as files of their own."""
-    noise = Noise(trials) if result.verdict else None
-    gains, shows_importance = (
-        intervals(trials, noise) if noise else [],
-        not (noise and noise.explains_first_round()),
-    )
+    gains = intervals(trials, noise) if noise else []
+    shows_importance = not (noise and noise.explains_first_round())
     history, importance = history_plot(trials), importance_plot(trials, shows_importance)
     (folder / "search_history.png").write_bytes(history)
     (folder / "parameter_importance.png").write_bytes(importance)

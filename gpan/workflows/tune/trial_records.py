@@ -10,7 +10,6 @@ from gpan.core.config import Value
 from gpan.core.dataset import DataReport
 from gpan.tracking.children import ChildRuns
 from gpan.tracking.store import ERROR, Run
-from gpan.workflows.runs import format_of
 from gpan.workflows.tune.trials import FAILED, FINISHED, PRUNED, Measurement, Trial, Trials
 
 NUMBER, SEARCHED, SEED, STAGE = "gpan.trial", "gpan.searched", "gpan.seed_offset", "gpan.stage"
@@ -98,7 +97,7 @@ class TrialRecords:
             trial.outcome, trial.error = run.outcome, tags.get(ERROR, "") if run.outcome == FAILED else ""
         if run.outcome in (FINISHED, PRUNED) and tags.get(STAGE) != SCREEN:
             trial.history = History.of(run.read_json(HISTORY))
-        if run.outcome == FINISHED and format_of(self.parent) > 2:
+        if run.outcome == FINISHED and self._trials.has_verdict:
             trial.measurement = Measurement.of(run.read_json(MEASUREMENT))
         self._trials.all.append(trial)
         self._runs.attach(trial.name, run)

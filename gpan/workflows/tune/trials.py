@@ -72,6 +72,8 @@ class Trials:
     """1 if more of the metric is better, -1 if less is."""
     share: float = 1.0
     """How much of a full training a config gets in the first round."""
+    has_verdict: bool = True
+    """False for a search begun in format 1 or 2, which ran all trials in full and kept no measurements."""
     repeats_start: bool = False
     """Whether the start also runs with other seeds, to measure what they change."""
     default: dict[str, Value] | None = None

@@ -32,10 +32,10 @@ class Interval:
     """How far the interval goes either way."""
 
 
-def decide(trials: Trials) -> SearchVerdict:
+def decide(trials: Trials, noise: Noise) -> SearchVerdict:
     """Keep the start, unless a trial clearly beats it. Of those as good as the best, the cheapest wins."""
     finished = [trial for trial in trials.ranked() if trial.outcome == FINISHED]
-    best, label, noise = finished[0], metric_label(trials.metric), Noise(trials)
+    best, label = finished[0], metric_label(trials.metric)
     found = intervals(trials, noise)
     configs = f"{len(trials.all)} configs"
     if all(trial.number for trial in finished):

@@ -37,6 +37,7 @@ from gpan.workflows.runs import (
 )
 from gpan.workflows.train import allocate_resources, run_training
 from gpan.workflows.tune.datasets import data_choices, search_datasets
+from gpan.workflows.tune.noise import Noise
 from gpan.workflows.tune.options import SearchOptions
 from gpan.workflows.tune.publish import publish
 from gpan.workflows.tune.screening import screening_share
@@ -44,7 +45,7 @@ from gpan.workflows.tune.space import Space, read_space
 from gpan.workflows.tune.trial_records import TrialRecords
 from gpan.workflows.tune.trial_runs import Budget, TrialRuns
 from gpan.workflows.tune.trials import FAILED, FINISHED, Trial, Trials
-from gpan.workflows.tune.verdict import SearchVerdict, decide
+from gpan.workflows.tune.verdict import decide
 
 SPACE, SAMPLED = "gpan.space", "data.sample_validation"
 
@@ -56,7 +57,6 @@ def tune(
     started, request = time.monotonic(), with_original_defaults(request)
     deadline, requested = started + search.seconds(), request.resources
     trials = _new_search(request, search, progress, parent_run)
-    budget = Budget(search.count(trials.distinct_configs, request.format), deadline)
     name, out, storage = request.run_name(), Output.of(request.out), CheckpointStore.open(request.storage)
     source = request.source(config := trials.base)
     data = source.split(config)
@@ -74,8 +74,9 @@ def tune(
         )
         with active_run(parent, config.flat(), data.report, params):
             parent.log(tags={"gpan.resources": resources, SPACE: json.dumps(space)})
-            # Formats 1 and 2 ran every trial in full, and kept nothing that a verdict needs.
-            has_verdict, storage = format_of(parent) > 2, storage.child(parent.id)
+            trials.has_verdict = has_verdict = format_of(parent) > 2
+            budget = Budget(search.count(trials.distinct_configs, has_verdict=has_verdict), deadline)
+            storage = storage.child(parent.id)
             trials.repeats_start = (
                 has_verdict and model_class(config.qualified_name).forward is not Model.forward
             )
@@ -99,7 +100,10 @@ def tune(
                         cluster=cluster,
                         resources=resources,
                     )
-            winner, verdict = _choose_winner(trials, has_verdict)
+            _require_a_finished_trial(trials)
+            noise = Noise(trials) if has_verdict else None
+            verdict = decide(trials, noise) if noise else None
+            winner = next(t for t in trials.ranked() if not verdict or t.number == verdict.trial)
             found = config.override(winner.params)
             source = source if found.data == config.data else request.source(found)
             refit = _refit(
@@ -121,7 +125,7 @@ def tune(
                 trials=[trials.row(t) | {"run_id": records.run_id(t)} for t in trials.ranked()],
                 verdict=asdict(verdict) if verdict else None,
             )
-            result = publish(parent, trials, winner, result, data.report, str(resources), out)
+            result = publish(parent, trials, noise, winner, result, data.report, str(resources), out)
         storage.clear()
     return result
 
@@ -161,18 +165,13 @@ def _usable(settings: Mapping[str, Value]) -> dict[str, Value]:
     return {key: value for key, value in settings.items() if not key.startswith("data.")}
 
 
-def _choose_winner(trials: Trials, has_verdict: bool) -> tuple[Trial, SearchVerdict | None]:
-    best = trials.ranked()[0]
-    if best.outcome != FINISHED:
+def _require_a_finished_trial(trials: Trials) -> None:
+    if trials.ranked()[0].outcome != FINISHED:
         failed = [trial for trial in trials.all if trial.outcome == FAILED]
         count = (
             f"All {len(failed)}" if len(failed) == len(trials.all) else f"None finished, and {len(failed)}"
         )
         raise TrainingError(f"{count} trials failed. Trial {failed[0].number}: {failed[0].error}")
-    verdict = decide(trials) if has_verdict else None
-    return next(
-        trial for trial in trials.all if trial.number == (verdict.trial if verdict else best.number)
-    ), verdict
 
 
 def _refit(
@@ -189,7 +188,7 @@ def _refit(
     best = winner.history.best
     winner_class = model_class(trials.base.qualified_name)
     from_validation, tolerance = winner_class.task.refit_overrides(best.metrics), winner_class.task.margin / 2
-    epochs = trials.epochs_to_refit(winner, tolerance) if format_of(parent) > 2 else best.number
+    epochs = trials.epochs_to_refit(winner, tolerance) if trials.has_verdict else best.number
     config = trials.base.override(
         {**winner.params, **from_validation, "train.epochs": epochs, "data.validation": 0}
     )
