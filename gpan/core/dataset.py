@@ -47,11 +47,6 @@ class Vocabulary:
         return np.fromiter(map(self._numbers.get, ids, repeat(UNKNOWN)), np.int64, len(ids))
 
     @cached_property
-    def texts(self) -> Any:
-        """The ids as a pandas array of text."""
-        return pd.array(self.ids, dtype="str")
-
-    @cached_property
     def _numbers(self) -> dict[str, int]:
         return dict(zip(self.ids, range(len(self.ids)), strict=True))
 

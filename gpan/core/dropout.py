@@ -10,7 +10,9 @@ class Dropout(nn.Dropout):
     """`nn.Dropout` that draws 16 random bits for each value on a CPU."""
 
     def forward(self, input: Tensor) -> Tensor:
-        if not (self.training and self.p and input.is_cpu):
+        if not (self.training and self.p):
+            return input
+        if not input.is_cpu:
             return super().forward(input)
         random_bits = torch.empty(-(-input.numel() // 4), dtype=torch.long).random_(-(2**63), None)
         uniform = random_bits.view(torch.int16)[: input.numel()].view(input.shape)

@@ -30,6 +30,7 @@ from gpan.recommender.prepared import Prepared
 from gpan.recommender.record import TrainingRecord
 
 _ANSWER_COLUMNS = pd.Index(["query", "rank", "item", "score", "fallback"])
+_TEXT = pd.StringDtype(na_value=np.nan)
 _NO_IDS = np.zeros(0, object)
 
 
@@ -108,12 +109,9 @@ class Recommender:
         query, place, numbers, scores = self._best(
             self._prepared.scorer, encoded.queries, k, self._with_filter(allow, exclude, where), seen, unknown
         )
+        ids = items.ids.take(numbers, mode="clip")
         if len(unknown):
-            texts = items.ids.take(numbers, mode="clip")
-            texts[numbers >= len(items)] = unknown[numbers[numbers >= len(items)] - len(items)]
-            ids = pd.array(texts, dtype="str")
-        else:
-            ids = items.texts[numbers]
+            ids[numbers >= len(items)] = unknown[numbers[numbers >= len(items)] - len(items)]
         answer = _answer_frame(query, place + 1, ids, scores, encoded.fallback[query])
         if encoded.raters is not None:
             ratings = self._rating_predictor()(encoded.raters[query], torch.from_numpy(numbers))
@@ -151,7 +149,7 @@ class Recommender:
                 self._with_filter(allow, exclude, where),
             )
             row, place, found, scores = self._best(similarity, queries, k, filters, lambda q: q.entries()[:2])
-            parts.append(_answer_frame(asked[row], place + 1, known.texts[found], scores, row < 0))
+            parts.append(_answer_frame(asked[row], place + 1, known.ids[found], scores, row < 0))
         if len(others) or not parts:
             lists = self.model.task.item_queries(self.model, [ids[at] for at in others])
             rows = self.recommend(lists, k, exclude_seen=True, allow=allow, exclude=exclude, where=where)
@@ -292,9 +290,11 @@ class Recommender:
         return *filters, ItemFilter(self.vocabularies["items"], allow, exclude)
 
 
-def _answer_frame(query: NDArray[Any], rank: NDArray[Any], items: Any, *rest: NDArray[Any]) -> pd.DataFrame:
+def _answer_frame(
+    query: NDArray[Any], rank: NDArray[Any], items: NDArray[np.object_], *rest: NDArray[Any]
+) -> pd.DataFrame:
     """Built from blocks, since the DataFrame constructor takes longer than scoring one session does."""
-    columns = query[None], rank[None], items, *(column[None] for column in rest)
+    columns = query[None], rank[None], pd.array(items, _TEXT, copy=False), *(column[None] for column in rest)
     blocks = [(column, np.array([place])) for place, column in enumerate(columns)]
     return cast(
         pd.DataFrame, create_dataframe_from_blocks(blocks, pd.RangeIndex(len(query)), _ANSWER_COLUMNS.view())
