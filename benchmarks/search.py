@@ -31,7 +31,7 @@ from gpan.core.dataset import Dataset
 from gpan.core.progress import Progress
 from gpan.core.trainer import build_model, fit
 from gpan.distributed.cluster import connect
-from gpan.distributed.trial_actor import TrialSpec, sampled
+from gpan.distributed.trial_actor import TrialSpec
 from gpan.workflows.request import Request
 from gpan.workflows.tune.options import SearchOptions
 from gpan.workflows.tune.sampling import propose
@@ -142,7 +142,7 @@ def ranks(request: Request, configs: range) -> None:
     for number in configs:
         config = base.override(propose(trials).params)
         spec = screening_spec(TrialSpec("", model_class(request.model), config), trials, data)
-        runs = (spec.config, sampled(data, spec.validation_examples), spec.screen), (config, data, None)
+        runs = (spec.config, spec.data(data), spec.screen), (config, data, None)
         rows.append((number, *(list(_figures(*run))[-1] for run in runs)))
         print(rows[-1], file=sys.stderr, flush=True)
     print_table(("config", "screened", "in full"), [(n, f"{a:.4f}", f"{b:.4f}") for n, a, b in rows])

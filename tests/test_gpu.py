@@ -46,6 +46,9 @@ def test_a_model_trained_on_a_gpu_scores_the_same_on_a_cpu(task, name):
     with torch.no_grad():
         on_cpu = model.eval().evaluate(data.val).metrics[metric.removeprefix("val/")]
     assert on_cpu == pytest.approx(last.history.best.metrics[metric], abs=0.02)
+    (moved := new_model(config, data)).load_state_dict(last.best_weights)
+    on_gpu = moved.eval().to(GPU.device).evaluate(data.val.to(GPU.device), GPU).metrics
+    assert on_gpu[metric.removeprefix("val/")] == pytest.approx(on_cpu, abs=0.02)
 
 
 def test_a_run_resumes_on_a_gpu(tmp_path):

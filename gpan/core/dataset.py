@@ -18,6 +18,8 @@ from gpan.core.sorting import CHUNK_SIZE
 
 UNKNOWN = -1
 CPU = torch.device("cpu")
+FEATURE_COLUMNS = "feature_columns"
+"""The key of a dataset's `sizes` that counts the item table's columns."""
 Ids = Sequence[str] | NDArray[Any]
 
 
@@ -230,6 +232,10 @@ class Dataset(Generic[S]):
 
     def without_test(self) -> Self:
         return replace(self, test=None)
+
+    def without_features(self) -> Self:
+        sizes = {name: size for name, size in self.sizes.items() if name != FEATURE_COLUMNS}
+        return replace(self, sizes=sizes, features=None)
 
 
 def fingerprint(*arrays: NDArray[Any] | tuple[NDArray[Any], NDArray[Any]]) -> str:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from gpan.core.config import RunConfig, Value
-from gpan.core.dataset import ItemFeatures, Queries, S
+from gpan.core.dataset import Dataset, ItemFeatures, Queries, S
 from gpan.core.distributed_context import SINGLE_PROCESS, DistributedContext
 from gpan.core.errors import InputError
 from gpan.core.intervals import PerExampleMetric
@@ -23,6 +23,8 @@ Scorer = Callable[[Queries], Iterator[Scores]]
 The caller may overwrite a chunk, and the next chunk may reuse its memory. An empty query gets the
 task's fallback.
 """
+BYTES_PER_ID = 1500
+"""What a training takes for each item and user: its embedding, the optimiser's state, and counts."""
 
 
 class Model(nn.Module, ABC, Generic[S]):
@@ -39,6 +41,8 @@ class Model(nn.Module, ABC, Generic[S]):
     """The buffers that are fitted on held-out examples. An update has none, and keeps these as they are."""
     l2_in_loss: ClassVar[bool] = False
     """Whether `forward` adds the `train.l2` penalty itself. Otherwise it is the optimiser's weight decay."""
+    bytes_per_example: ClassVar[int] = 200
+    """About what a training takes at its peak, for each of its examples."""
 
     window: int | None = None
     """How many of a query's last known ids its scores depend on, if not all."""
@@ -56,6 +60,12 @@ class Model(nn.Module, ABC, Generic[S]):
     @classmethod
     def check_sizes(cls, sizes: Mapping[str, int]) -> None:
         """Raise an InputError if the model cannot be fitted on data of these sizes."""
+
+    @classmethod
+    def training_memory(cls, data: Dataset[S]) -> int:
+        """A training's peak in bytes, roughly. It limits how many runs share a machine."""
+        ids = sum(data.sizes[name] for name in data.vocabularies)
+        return cls.bytes_per_example * len(data.train) + BYTES_PER_ID * ids
 
     @property
     def exclude_seen(self) -> bool:

@@ -161,9 +161,13 @@ class Task(ABC, Generic[S, M]):
             scores[self.metric.removeprefix("val/")], self.list_check and scores[self.list_check[0]]
         )
 
+    def evaluate_objectives(self, model: M, split: S, context: DistributedContext) -> Evaluation:
+        """`evaluate` for a validation split: it may leave out what is dear, and that no search ranks by."""
+        return self.evaluate(model, split, context)
+
     def validate(self, model: M, split: S, context: DistributedContext) -> Metrics:
         """Score the validation split, after choosing on it any threshold that the model keeps."""
-        return self.evaluate(model, split, context).metrics
+        return self.evaluate_objectives(model, split, context).metrics
 
     def refit_overrides(self, metrics: Metrics) -> dict[str, Value]:
         """What `validate` chose, read from its `val/` metrics, as settings for a refit without validation."""

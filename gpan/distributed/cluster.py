@@ -33,6 +33,8 @@ LAUNCH_SECONDS = 20
 """How long to wait for a node launch before concluding that no autoscaler can add one."""
 WAIT_SECONDS = 15 * 60
 CAPACITY_CHECK_SECONDS = 10
+PROCESS_BYTES = 500_000_000
+"""What a worker takes with torch loaded and no data."""
 MAX_RESTARTS = 3
 TOO_MANY_RESTARTS = (
     f"Its process died {MAX_RESTARTS + 1} times: out of memory, or gpan is missing on its node."
@@ -61,10 +63,14 @@ class Cluster:
     def nodes(self) -> list[Mapping[str, float]]:
         return [node["Resources"] for node in ray.nodes() if node["Alive"]]
 
-    def workers_that_fit(self, resources: Resources) -> int:
-        """How many such workers the live nodes could hold, ignoring what is in use."""
-        needs = resources.bundle.items()
+    def workers_that_fit(self, resources: Resources, memory: int = 0) -> int:
+        """How many such workers the live nodes could hold, ignoring what is in use. `memory` is in bytes."""
+        needs = (resources.bundle | ({"memory": memory} if memory else {})).items()
         return sum(min(int(node.get(resource, 0) / n + 1e-6) for resource, n in needs) for node in self.nodes)
+
+    def runs_that_fit(self, resources: Resources, training_memory: int) -> int:
+        """How many runs to have at a time. Never none, since the memory is only an estimate."""
+        return max(1, self.workers_that_fit(resources, PROCESS_BYTES + training_memory) // resources.workers)
 
     def resolve_resources(
         self, requested: Resources, progress: Progress, *, concurrent_runs: bool

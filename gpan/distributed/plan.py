@@ -42,6 +42,12 @@ class TrainingPlan:
     def __post_init__(self) -> None:
         assert self.data.test is None, "training never sees the test part"
 
+    @property
+    def local_context(self) -> DistributedContext:
+        """For work in the calling process, which has the GPU unless workers do."""
+        has_gpu = self.resources.gpus and not self.on_workers
+        return DistributedContext(device=torch.device("cuda" if has_gpu else "cpu"))
+
     def check_memory(self) -> None:
         """Refuse a model that cannot be trained in this process's memory."""
         self.model_class.check_sizes(self.data.sizes)

@@ -3,10 +3,7 @@
 from collections.abc import Generator
 from contextlib import closing
 
-import torch
-
 from gpan.core.checkpoint import Checkpoint
-from gpan.core.distributed_context import DistributedContext
 from gpan.core.trainer import OnStep
 from gpan.distributed.checkpoint_store import CheckpointStore
 from gpan.distributed.plan import TrainingPlan
@@ -25,9 +22,7 @@ def run_epochs(
 
         stream = fit_on_workers(plan, resume, on_step)
     else:
-        stream = plan.fit(
-            DistributedContext(device=torch.device("cuda" if plan.resources.gpus else "cpu")), resume, on_step
-        )
+        stream = plan.fit(plan.local_context, resume, on_step)
     with closing(stream):
         for checkpoint in stream:
             if storage:

@@ -41,6 +41,10 @@ class TrialSpec:
     validation_examples: int | None = None
     """The most to validate on."""
 
+    def data(self, shared: Dataset[Any]) -> Dataset[Any]:
+        """What it reads of its dataset. No key bears on the features, so screening saves their fit."""
+        return sampled(shared.without_features() if self.screen else shared, self.validation_examples)
+
 
 @dataclass(frozen=True)
 class EpochReport:
@@ -96,7 +100,7 @@ class TrialActor(tune.Trainable):
 
     def _run(self, config: dict[str, Any]) -> Generator[EpochReport]:
         spec, shared = cast(TrialSpec, decode_message(config["spec"])), self._shared
-        data, resources = sampled(self._dataset(spec.dataset), spec.validation_examples), shared.resources
+        data, resources = spec.data(self._dataset(spec.dataset)), shared.resources
         plan = TrainingPlan(
             spec.model_class,
             spec.config,
@@ -113,8 +117,12 @@ class TrialActor(tune.Trainable):
                     break
                 yield EpochReport(checkpoint.history)
         torch.set_num_threads(resources.threads)
-        model = replace(plan, initial=checkpoint.best_weights).model().eval()
-        yield EpochReport(checkpoint.history, model.evaluate(getattr(data, str(spec.evaluate_on))))
+        model, context = replace(plan, initial=checkpoint.best_weights).model().eval(), plan.local_context
+        evaluate = model.task.evaluate_objectives if spec.evaluate_on == "val" else model.task.evaluate
+        with torch.no_grad():
+            split = getattr(data, str(spec.evaluate_on)).to(context.device)
+            evaluation = evaluate(model.to(context.device), split, context)
+        yield EpochReport(checkpoint.history, evaluation)
 
 
 def sampled(data: Dataset[Any], count: int | None) -> Dataset[Any]:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 import gpan.items.content_scores as at
-from gpan.core.dataset import ItemFeatures, Queries
+from gpan.core.dataset import FEATURE_COLUMNS, ItemFeatures, Queries
 from gpan.core.embedding import unit_length
 from gpan.core.model import Scorer
 from gpan.core.regression import fit_softmax_regression
@@ -71,7 +71,7 @@ class ContentRanker(nn.Module):
 
     def __init__(self, sizes: Mapping[str, int]) -> None:
         super().__init__()
-        self.items, self.columns = sizes["items"], sizes["feature_columns"]
+        self.items, self.columns = sizes["items"], sizes[FEATURE_COLUMNS]
         self.register_buffer("weights", self._prior())
         self.register_buffer("pool", torch.zeros(3))
 

@@ -7,7 +7,7 @@ from typing import ClassVar
 from torch import Tensor
 
 from gpan.core.config import RunConfig
-from gpan.core.dataset import ItemFeatures, S
+from gpan.core.dataset import FEATURE_COLUMNS, ItemFeatures, S
 from gpan.core.model import Model, Scorer
 from gpan.core.reasons import Explainer
 from gpan.items.content import ContentRanker, HeldOut
@@ -25,7 +25,7 @@ class ReadsFeatures(Model[S]):
 
     def __init__(self, config: RunConfig, sizes: Mapping[str, int]) -> None:
         super().__init__(config, sizes)
-        self.content = ContentRanker(sizes) if sizes.get("feature_columns") else None
+        self.content = ContentRanker(sizes) if sizes.get(FEATURE_COLUMNS) else None
 
     @abstractmethod
     def network_vectors(self) -> Tensor:

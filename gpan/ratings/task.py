@@ -79,10 +79,12 @@ class RatingTask(UserTask[Ratings, FittedRatings]):
     def ranks(self, model: FittedRatings) -> bool:
         return model.histories is not None
 
-    def evaluate(self, model: FittedRatings, split: Ratings, context: DistributedContext) -> Evaluation:
+    def evaluate_objectives(
+        self, model: FittedRatings, split: Ratings, context: DistributedContext
+    ) -> Evaluation:
         """Every worker predicts all of `split`: with the factors at hand, that is cheaper than sharing it."""
         assert split.origin is not None
-        place, user, item = split.origin.cpu().numpy().T
+        place, user, _ = split.origin.cpu().numpy().T
         order, unknown = place.argsort(), split.has_unseen_item(model.sizes["items"]).double().mean().item()
         predicted, liked = _predictions(model, split)
         errors, predicted_liked = (predicted - split.rating.cpu().numpy()) ** 2, predicted >= model.cut.item()
@@ -92,6 +94,13 @@ class RatingTask(UserTask[Ratings, FittedRatings]):
             per_example["f1"] = PerExampleMetric(
                 f1_numerator[order], user[order], unknown, counts=f1_denominator[order]
             )
+        return Evaluation(_metrics(model, split, predicted, liked), per_example)
+
+    def evaluate(self, model: FittedRatings, split: Ratings, context: DistributedContext) -> Evaluation:
+        """The predicted ratings' metrics, and the lists'."""
+        assert split.origin is not None
+        place, user, item = split.origin.cpu().numpy().T
+        order, liked = place.argsort(), split.liked.cpu().numpy()
         numbers, users = split.item.cpu().numpy(), split.user.cpu()[order]
         item = np.where(numbers == UNKNOWN, UNKNOWN - item, numbers)
         events = HeldOutEvents(
@@ -102,11 +111,10 @@ class RatingTask(UserTask[Ratings, FittedRatings]):
             queries = _queries(model, users[chosen].to(model.cut.device))
             return best_items(model.scorer(), queries, partial(self.seen_items, model), context)
 
+        ratings = self.evaluate_objectives(model, split, context)
         lists = evaluate_lists(events, lists_of, model, LIST_USERS)
         lists.metrics.pop("unknown_targets", None)
-        return Evaluation(
-            _metrics(model, split, predicted, liked) | lists.metrics, per_example | lists.per_example
-        )
+        return Evaluation(ratings.metrics | lists.metrics, ratings.per_example | lists.per_example)
 
     def validate(self, model: FittedRatings, split: Ratings, context: DistributedContext) -> Metrics:
         predicted, liked = _predictions(model, split)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 import torch
 
 from gpan.core.config import RunConfig
-from gpan.core.dataset import CPU, DataReport, Dataset
+from gpan.core.dataset import CPU, FEATURE_COLUMNS, DataReport, Dataset
 from gpan.core.distributed_context import DistributedContext
 from gpan.core.histories import Histories
 from gpan.core.model import Scorer
@@ -37,7 +37,7 @@ class RankedRatingModel(RatingModel):
                 "items": sizes["items"],
                 "events": sizes["ratings"],
                 "repeats": 0,
-                "feature_columns": sizes.get("feature_columns", 0),
+                FEATURE_COLUMNS: sizes.get(FEATURE_COLUMNS, 0),
             }
             ranker = build_model(*ranking, own_sizes).requires_grad_(False)
             assert isinstance(ranker, ListModel)

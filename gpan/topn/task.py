@@ -18,7 +18,7 @@ from gpan.core.event_weights import parse_event_weights
 from gpan.core.histories import Histories, encode_histories
 from gpan.core.list_metrics import MAX_USERS, Catalogue, HeldOutEvents, best_items, evaluate_lists
 from gpan.core.log import Log
-from gpan.core.metrics import LIST_METRICS, Metrics
+from gpan.core.metrics import LIST_METRICS
 from gpan.core.model import Scorer
 from gpan.core.task import BatchIndices, EncodedQueries, Evaluation, Vocabularies
 from gpan.ratings.log import RatingLog
@@ -105,8 +105,10 @@ class TopNTask(UserTask[Interactions, FittedLists]):
     def evaluate(self, model: FittedLists, split: Interactions, context: DistributedContext) -> Evaluation:
         return self._evaluate(model, split, context, MAX_USERS)
 
-    def validate(self, model: FittedLists, split: Interactions, context: DistributedContext) -> Metrics:
-        return self._evaluate(model, split, context, VALIDATION_USERS).metrics
+    def evaluate_objectives(
+        self, model: FittedLists, split: Interactions, context: DistributedContext
+    ) -> Evaluation:
+        return self._evaluate(model, split, context, VALIDATION_USERS)
 
     def evaluation_overrides(self, model: FittedLists) -> dict[str, Value]:
         return {"data.repeats": KEEP if model.sizes["repeats"] else DROP}

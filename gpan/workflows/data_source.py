@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from gpan.core.config import DataConfig, RunConfig
-from gpan.core.dataset import Dataset, digest_of_texts
+from gpan.core.dataset import FEATURE_COLUMNS, Dataset, digest_of_texts
 from gpan.core.holdout import Holdout
 from gpan.core.log import Log, UpdateData
 from gpan.items.catalogue import ItemCatalogue
@@ -48,5 +48,5 @@ class DataSource:
 
 
 def _with_features(data: D, items: ItemCatalogue) -> D:
-    sizes = {**data.sizes, "feature_columns": len(items.features.widths)}
+    sizes = {**data.sizes, FEATURE_COLUMNS: len(items.features.widths)}
     return replace(data, sizes=sizes, features=items.features)

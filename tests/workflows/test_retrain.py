@@ -16,7 +16,9 @@ from gpan.tracking.models import log_model
 from gpan.tracking.registry import PASSED, Registry
 from gpan.tracking.settings import tracking_uri
 from gpan.tracking.store import PARENT, TrackingStore, open_client
+from gpan.workflows.request import Request
 from gpan.workflows.retrain import gate
+from gpan.workflows.retrain.carried_settings import CarriedSettings
 from gpan.workflows.runs import name_lock
 from tests.commands import BIN, QUICK
 from tests.logs import DAY, day, stars, visitor
@@ -193,6 +195,20 @@ def test_what_the_user_chose_is_kept_and_nothing_else(shop, cli, tmp_path):
     assert promoted("--preset=recipe") == promoted("--margin=0.3") == configure("narm", mine, "recipe")
     assert promoted("--preset=default", "--margin=0.4") == configure("narm", mine)
     assert promoted("--model=itemknn").data.idle_minutes == 45
+
+
+def test_a_refits_shorter_length_is_kept_until_the_next_search():
+    start = configure("gpan")
+    winner = start.override({"train.l2": 0.3})
+    found = CarriedSettings("gpan").with_search_results(start, winner, winner.override({"train.epochs": 2}))
+
+    def next_config(search=False, **overrides):
+        request = Request("gpan", overrides=overrides)
+        return CarriedSettings.parse(str(found)).with_request(request, search=search).config()
+
+    assert next_config() == winner.override({"train.epochs": 2})
+    assert next_config(search=True) == winner
+    assert next_config(**{"train.epochs": 7}).train.epochs == 7
 
 
 def test_a_deleted_name_or_a_purged_champion_starts_again(shop, cli):

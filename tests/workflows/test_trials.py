@@ -144,6 +144,12 @@ def test_on_a_large_log_a_second_finalist_waits_for_the_first_to_beat_the_start(
     assert [trial.number for trial in finalists(search, [])] == expected
 
 
+def test_configs_are_compared_with_the_start_on_their_own_seed():
+    search = screened_search((0.55, {"train.l2": 0.1}), (0.6, {"train.l2": 0.2}))
+    search.seeds |= {1: Measurement(0.9, None), 2: Measurement(0.9, None)}
+    assert [trial.number for trial in finalists(search, [])] == [2, 1]
+
+
 def test_a_costly_config_must_screen_better_and_leaves_no_room_for_another():
     def chosen(value):
         search = screened_search((value, {"train.epochs": 8}), (0.6, {"train.l2": 0.1}))

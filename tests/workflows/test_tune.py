@@ -15,6 +15,7 @@ import gpan
 from gpan.catalog.models import configure
 from gpan.core.progress import Progress
 from gpan.distributed import cluster
+from gpan.distributed.resources import Resources
 from gpan.tracking.store import open_client
 from gpan.workflows.request import Request
 from gpan.workflows.tune.options import SearchOptions
@@ -248,3 +249,10 @@ def test_a_retraining_searches_around_what_the_user_fixed_and_keeps_its_finds_bu
 def config_file(folder):
     (folder / "start.yaml").write_text("model.item_shrink: 5000")
     return folder / "start.yaml"
+
+
+def test_runs_at_a_time_are_limited_by_memory_but_never_to_none():
+    with cluster.connect() as ours:
+        memory, small = ours.nodes[0]["memory"], Resources(cpus=0.1)
+        sizes = [int(memory * share) - cluster.PROCESS_BYTES for share in (0.3, 0.6, 2)]
+        assert [ours.runs_that_fit(small, size) for size in sizes] == [3, 1, 1]

@@ -45,6 +45,14 @@ def simulated(gains, seed=0, luck=0.0, sessions=100, sign=1, epochs=None):
     return trials
 
 
+def test_runs_that_were_stopped_early_do_not_make_keys_look_important():
+    trials = simulated([0] * 9)
+    for trial in trials.all[-3:]:
+        epoch = Epoch(1, {"val/m": 0.1}, 1, 1.0)
+        trial.outcome, trial.history = "pruned", History((epoch,), epoch, finished=False)
+    assert not differs_beyond_seeds(trials)
+
+
 @pytest.mark.parametrize("luck", [0, 0.005, 0.01])
 def test_keys_that_do_nothing_seldom_give_a_gain_or_an_importance(luck):
     searches = [simulated([0] * 9, seed, luck) for seed in range(40)]

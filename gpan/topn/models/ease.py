@@ -10,6 +10,7 @@ from torch import Tensor
 
 from gpan.core.buffers import resize_on_load
 from gpan.core.config import ConfigSection, RunConfig, TrainConfig, setting
+from gpan.core.dataset import Dataset
 from gpan.core.errors import InputError
 from gpan.core.histories import Histories
 from gpan.core.memory import memory_limit
@@ -45,12 +46,16 @@ class EASE(ListModel):
 
     @classmethod
     def check_sizes(cls, sizes: Mapping[str, int]) -> None:
-        if (needed := MATRIX_COPIES * 4 * sizes["items"] ** 2) > (limit := memory_limit()):
+        if (needed := _matrix_bytes(sizes)) > (limit := memory_limit()):
             raise InputError(
                 f"ease holds a weight for each pair of items. For {sizes['items']:,} items that takes about "
                 f"{needed / 2**30:,.1f} GiB, and this process may use {limit / 2**30:,.1f}. "
                 "Train gat or itemknn."
             )
+
+    @classmethod
+    def training_memory(cls, data: Dataset[Interactions]) -> int:
+        return super().training_memory(data) + _matrix_bytes(data.sizes)
 
     def fit_statistics(self, train: Interactions) -> None:
         self.check_sizes(self.sizes)
@@ -79,3 +84,7 @@ class EASE(ListModel):
             return csr_product(start.long(), item.long(), weight, self.weights)
 
         return score
+
+
+def _matrix_bytes(sizes: Mapping[str, int]) -> int:
+    return MATRIX_COPIES * 4 * sizes["items"] ** 2

@@ -29,6 +29,7 @@ class RankingGAT(RankedRatingModel, GAT):
         "paper": {**GAT.presets["paper"], "model.ranking": False}
     }
     trial_overrides: ClassVar[Mapping[str, Value]] = {"model.ranking": False}
+    bytes_per_example = 700
 
     @property
     def catalogue_size(self) -> int:

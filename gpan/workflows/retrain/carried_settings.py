@@ -12,6 +12,7 @@ from gpan.workflows.request import Request
 
 NAMES = ("model", "task")
 """The keys of a config that say whose settings the others are."""
+EPOCHS = "train.epochs"
 VALIDATION = "data.validation"
 """A retraining sets it: only a search has a validation part."""
 
@@ -26,6 +27,8 @@ class CarriedSettings:
     """Set by the user. A different model inherits those keys that it also has."""
     tuned: Mapping[str, Value] = field(default_factory=dict)
     """For this model and preset alone: found by a search, or read from a config file that names the model."""
+    refit_epochs: int | None = None
+    """Where the last search's winner was best cut short. A new search begins at full length again."""
 
     @classmethod
     def parse(cls, text: str) -> Self:
@@ -71,14 +74,17 @@ class CarriedSettings:
                 chosen[key] = value
             elif value != start.flat()[key]:  # a file that names its model lists the defaults too
                 (tuned if _is_hyperparameter(key) else chosen)[key] = value
-        return type(self)(name, preset, chosen, tuned)
+        keeps_length = keeps_tuned and not search and EPOCHS not in replaced
+        return type(self)(name, preset, chosen, tuned, self.refit_epochs if keeps_length else None)
 
-    def with_search_results(self, start: RunConfig, winner: RunConfig) -> Self:
+    def with_search_results(self, start: RunConfig, winner: RunConfig, refit: RunConfig) -> Self:
         searched = {key: value for key, value in _changes(start, winner).items() if _is_hyperparameter(key)}
-        return replace(self, tuned={**self.tuned, **searched})
+        epochs = refit.train.epochs if refit.train.epochs != winner.train.epochs else None
+        return replace(self, tuned={**self.tuned, **searched}, refit_epochs=epochs)
 
     def config(self) -> RunConfig:
-        return configure(self.model, {**self.chosen, **self.tuned}, self.preset)
+        length = {EPOCHS: self.refit_epochs} if self.refit_epochs else {}
+        return configure(self.model, {**self.chosen, **self.tuned, **length}, self.preset)
 
 
 def _changes(before: RunConfig, after: RunConfig) -> dict[str, Value]:

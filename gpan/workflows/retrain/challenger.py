@@ -54,17 +54,17 @@ class ChallengerEvaluation:
         fixed = {key: value for key, value in settings.chosen.items() if key not in request.file_settings()}
         request = replace(request, name=name, base=config, preset=settings.preset)
         request = replace(request, overrides={**fixed, **request.overrides})  # a search leaves them alone
-        address = str(self._train(request, search, progress).model_uri)
+        address = str((result := self._train(request, search, progress)).model_uri)
         # Judge it on the scores stored with it, which also proves that the saved model loads.
         challenger = load_recommender(address, wait_for_store=True)
         assert challenger.record and challenger.record.holdout
         verdict = self._judge(challenger.model, challenger.record.holdout[1])
         self.run.log(tags={MODEL: address})
         self.run.store.flush()
-        settings, passed = (
-            settings.with_search_results(config, challenger.model.config),
-            verdict.code == DecisionCode.PROMOTED,
-        )
+        if search:
+            winner = config.override(result.config)
+            settings = settings.with_search_results(config, winner, challenger.model.config)
+        passed = verdict.code == DecisionCode.PROMOTED
         tags = {
             PASSED: passed,
             REASON: verdict.reason,

@@ -75,6 +75,13 @@ class VariantRuns:
         """One for each set of data settings among the waiting runs."""
         return [self._source.split(config) for config in self._data_configs.values()]
 
+    def training_memory(self) -> int:
+        """That of the largest waiting run."""
+        return max(
+            model_class(run.variant.model).training_memory(self._source.split(run.config))
+            for run in self.waiting
+        )
+
     def finished_tags(self) -> list[Mapping[str, str]]:
         """The tags of each finished run, as it began."""
         return [self.children[name].snapshot.data.tags for name in self.finished]

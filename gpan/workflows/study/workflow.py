@@ -176,7 +176,7 @@ def _run_variants(runs: VariantRuns, request: Request, scope: StudyScope, progre
         return
     with connect() as cluster, closing(runs.children):
         resources = cluster.resolve_resources(request.resources, progress, concurrent_runs=True)
-        max_concurrent = scope.parallel or cluster.workers_that_fit(resources) // resources.workers
+        max_concurrent = scope.parallel or cluster.runs_that_fit(resources, runs.training_memory())
         progress.message(
             f"Runs to do: {remaining}, {max_concurrent} at a time, each on {resources}."
             + resume_hint(runs.parent.name, None)

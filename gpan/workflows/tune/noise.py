@@ -54,7 +54,11 @@ class Noise:
 
     def explains_first_round(self) -> bool:
         """Whether the first-round figures vary no more than luck would have them, by an F-test."""
-        figures = (self._trials.first_round_value(t) for t in self._trials.all if t.outcome != FAILED)
+        trials = self._trials  # a run that was stopped early trails for that alone
+        complete = (
+            t for t in trials.all if t.outcome == FINISHED or (trials.screens and t.outcome != FAILED)
+        )
+        figures = map(trials.first_round_value, complete)
         if len(values := [value for value in figures if value is not None]) < 2:
             return True
         bar = self._first_round_variance / 2 * stats.f.ppf(CONFIDENCE, len(values) - 1, MIN_FREEDOM)

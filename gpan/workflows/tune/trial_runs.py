@@ -20,6 +20,7 @@ from gpan.workflows.tune.trial_records import FULL, SCREEN, TrialRecords, seed_n
 from gpan.workflows.tune.trials import FAILED, FINISHED, PRUNED, RUNNING, Measurement, Trial, Trials
 
 SEEDS = 3
+MIN_AT_A_TIME, MIN_WAVES = 4, 3
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,10 @@ class Budget:
 
     count: int
     deadline: float
+
+    def at_a_time(self, room: int) -> int:
+        """How many trials to run at once. With all at once, no proposal could learn from a result."""
+        return min(room, max(MIN_AT_A_TIME, self.count // MIN_WAVES))
 
 
 class TrialRuns:
@@ -157,9 +162,15 @@ class TrialRuns:
         ]
 
     def _is_out_of_time(self, trial: Trial) -> bool:
-        """Whether the time budget stops this trial. The earliest trial that can finish always does."""
+        """Whether the time budget stops this trial.
+
+        The earliest trial that can finish always does. So does the best finalist, which screening is for.
+        """
+        if time.monotonic() <= self._budget.deadline:
+            return False
         earliest = min(t.number for t in self._trials.all if t.outcome in (RUNNING, FINISHED))
-        return time.monotonic() > self._budget.deadline and trial.number != earliest
+        best = finalists(self._trials, ())[:1] if self._trials.screens else []
+        return trial.number not in (earliest, *(finalist.number for finalist in best))
 
     def _measure(self, evaluation: Evaluation) -> Measurement:
         name, default = (key.removeprefix("val/") for key in (self._trials.metric, self._model.task.metric))

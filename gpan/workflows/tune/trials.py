@@ -1,7 +1,6 @@
 """A search's trials. They are its only state, so a search that resumes has nothing else to restore."""
 
 import json
-import statistics
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -120,8 +119,8 @@ class Trials:
         """The figure on which the trial compares with all the others."""
         if not self.screens:
             return self.value(trial)
-        if trial.number == 0 and self.seeds:
-            return statistics.fmean(seed.value for seed in self.seeds.values())
+        if trial.number == 0 and 0 in self.seeds:  # the seed that all trials have, so that its luck cancels
+            return self.seeds[0].value
         return trial.screened
 
     def epochs_to_refit(self, trial: Trial, tolerance: float) -> int:

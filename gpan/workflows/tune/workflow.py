@@ -65,7 +65,6 @@ def tune(
     progress.data(data.report)
     with run_lock(name, parent_run) as store, connect() as cluster:
         resources = cluster.resolve_resources(requested, progress, concurrent_runs=True)
-        max_concurrent = search.parallel or cluster.workers_that_fit(resources) // resources.workers
         space = {key: json.loads(distribution_to_json(values)) for key, values in trials.space.items()}
         fixed = {key: value for key, value in config.flat().items() if key not in space}
         digest, params = config_identity(config, trials.metric, space), fixed | {"metric": trials.metric}
@@ -76,7 +75,8 @@ def tune(
             parent.log(tags={"gpan.resources": resources, SPACE: json.dumps(space)})
             trials.has_verdict = has_verdict = format_of(parent) > 2
             budget = Budget(search.count(trials.distinct_configs, has_verdict=has_verdict), deadline)
-            storage = storage.child(parent.id)
+            room = cluster.runs_that_fit(resources, model_class(config.qualified_name).training_memory(data))
+            max_concurrent, storage = search.parallel or budget.at_a_time(room), storage.child(parent.id)
             trials.repeats_start = (
                 has_verdict and model_class(config.qualified_name).forward is not Model.forward
             )
