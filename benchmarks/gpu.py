@@ -20,10 +20,10 @@ from gpan.sessions.data import Sessions
 from gpan.sessions.log import SessionLog
 
 VARIANTS = {
-    "default, fp32": {"train.precision": "fp32"},
-    "default, bf16": {"train.precision": "bf16"},
-    "bf16, batch 4,096": {"train.precision": "bf16", "train.batch_size": 4096},
-    "bf16, full softmax, K=4": {"train.precision": "bf16", "train.negatives": 0, "model.layers": 4},
+    "default": {},
+    "in bf16": {"train.precision": "bf16"},
+    "batch 4,096": {"train.batch_size": 4096},
+    "full softmax, K=4": {"train.negatives": 0, "model.layers": 4},
 }
 
 

@@ -25,7 +25,7 @@ OnStep = Callable[[int, int], None]
 
 MIN_BATCH = 256
 MIN_BF16_DIM = 96
-"""On a CPU, narrower layers lose more to conversions than they gain from bf16."""
+"""Narrower layers lose more to conversions than they gain from bf16."""
 CHECK_LOSS_EVERY = 100
 """Steps between checks for a non-finite loss. Each check makes the host wait for a GPU."""
 
@@ -55,10 +55,11 @@ def uses_bf16(config: RunConfig, device: torch.device) -> bool:
     """Whether to train in bf16. `auto` needs hardware support: emulation is far slower than fp32."""
     if (precision := config.train.precision) != "auto":
         return precision == "bf16"
+    if getattr(config.model, "dim", 0) < MIN_BF16_DIM:
+        return False
     if device.type == "cuda":
         return bool(torch.cuda.is_bf16_supported(including_emulation=False))
-    is_wide = getattr(config.model, "dim", 0) >= MIN_BF16_DIM
-    return is_wide and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+    return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
 def fit(
