@@ -1,7 +1,7 @@
 """Models that turn a prefix into a vector and score each item by its product with that item's row."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Set
 from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar, cast
@@ -46,6 +46,7 @@ CONTEXT_OFFSETS = (-3, -2, -1, 1, 2, 3)
 QUICK_STRIDE, MIN_CALIBRATION = 5, 300
 """Between epochs the blend is fitted on every fifth held-out example, as long as that leaves so many."""
 FREQUENT_CLICKS, MIN_SHORTLIST = 5, 8192
+BLEND_KEYS = ("model.blend", "model.shortlist", "model.repeat_unknown")
 
 
 class NeuralSessionModel(ReadsFeatures[Examples], SessionModel):
@@ -86,6 +87,10 @@ class NeuralSessionModel(ReadsFeatures[Examples], SessionModel):
         self.items = encoder()
         self.inputs = None if self.ties_tables() else encoder()
         self.dropout = Dropout(hparams.dropout)
+
+    @classmethod
+    def screening_overrides(cls, searched: Set[str]) -> Mapping[str, Value]:
+        return {"model.blend": False} if searched.isdisjoint(BLEND_KEYS) else {}
 
     def ties_tables(self) -> bool:
         """Whether an item has one vector as a click and as a candidate, or one for each."""

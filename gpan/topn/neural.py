@@ -1,7 +1,7 @@
 """Models that embed users and items, and rerank each user's best candidates."""
 
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from dataclasses import dataclass
 from typing import cast
 
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from gpan.core.config import ConfigSection, RunConfig, setting
+from gpan.core.config import ConfigSection, RunConfig, Value, setting
 from gpan.core.histories import Histories
 from gpan.core.lookup import find_keys
 from gpan.core.model import Scorer
@@ -48,6 +48,10 @@ class NeuralListModel(ReadsFeatures[Interactions], ListModel):
         self.reranker = Reranker() if reranks else None
         self.statistics = GraphStatistics(sizes["items"]) if reranks else None
         self._earlier_statistics: list[GraphStatistics] = []  # in a list, to stay out of the state
+
+    @classmethod
+    def screening_overrides(cls, searched: Set[str]) -> Mapping[str, Value]:
+        return {} if "model.rerank" in searched else {"model.rerank": False}
 
     @abstractmethod
     def embeddings(self, histories: Histories) -> Embeddings:

@@ -18,10 +18,6 @@ EXAMPLES_PER_ITEM = 4
 """A slice with fewer teaches little about any item, so it is widened and gets fewer epochs."""
 MIN_VALIDATION, VALIDATION_SHARE = 6000, 1 / 16
 """Screening validates on a sample of this share of the examples that it trains on, all epochs counted."""
-BLENDS = ("model.blend", "model.rerank")
-"""Turned off in screening. Their counts would hide the differences between briefly trained networks."""
-BLEND_KEYS = (*BLENDS, "model.shortlist", "model.repeat_unknown")
-"""Searching one of these keeps them on."""
 MIN_FINALISTS, TRIALS_PER_FINALIST = 2, 12
 FINALIST_COST = 1.05
 """What the finalists may cost on average, where the start costs 1."""
@@ -39,8 +35,7 @@ def screening_spec(spec: TrialSpec, trials: Trials, data: Dataset[Any]) -> Trial
     over several epochs, so a short schedule would favour the configs that go on to overfit.
     """
     train, settings = spec.config.train, spec.config.flat()
-    network_alone = trials.space.keys().isdisjoint(BLEND_KEYS)
-    cheaper: dict[str, Value] = {key: False for key in BLENDS if settings.get(key) is True and network_alone}
+    cheaper = dict(spec.model_class.screening_overrides(trials.space.keys()))
     work = trials.share * len(data.train)
     if type(settings.get("train.passes")) is int:  # a step reads the whole graph, so take fewer steps
         own_passes = int(trials.base.flat()["train.passes"])
