@@ -37,11 +37,10 @@ def test_fp32_on_a_gpu_follows_the_cpu(negatives):
     ("task", "name"), [(task, name) for task, models in MODELS.items() for name in models]
 )
 def test_a_model_trained_on_a_gpu_scores_the_same_on_a_cpu(task, name):
-    config, source = (
-        configure(qualified(name, task), {"train.epochs": 1, "train.precision": "bf16"}),
-        LOGS[task],
-    )
-    data = source().split(config)
+    config = configure(qualified(name, task), {"train.epochs": 1})
+    if config.train.precision == "auto":  # which would be fp32 for a narrow model
+        config = config.override({"train.precision": "bf16"})
+    data = LOGS[task]().split(config)
     *_, last = fit(new_model(config, data), data, GPU)
     model = new_model(config, data)
     model.load_state_dict(last.best_weights)
