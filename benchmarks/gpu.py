@@ -22,8 +22,8 @@ from gpan.sessions.log import SessionLog
 VARIANTS = {
     "default": {},
     "in bf16": {"train.precision": "bf16"},
-    "batch 4,096": {"train.batch_size": 4096},
-    "full softmax, K=4": {"train.negatives": 0, "model.layers": 4},
+    "in bf16, batch 4,096": {"train.precision": "bf16", "train.batch_size": 4096},
+    "in bf16, full softmax, K=4": {"train.precision": "bf16", "train.negatives": 0, "model.layers": 4},
 }
 
 
