@@ -1,5 +1,5 @@
 # One image for Ray's head, its workers and the MLflow server. From the repository's root:
-#   docker build -f cluster/Dockerfile -t registry.example.com/gpan:0.3.0 .
+#   docker build -f cluster/Dockerfile -t registry.example.com/gpan:0.4.0 .
 # torch's Linux wheel brings its own CUDA libraries, so a GPU node needs only the driver. That wheel needs a
 # Turing GPU or newer (T4, A10, L4, A100, H100), and a driver for CUDA 13. It does not run on a V100 or a P100.
 FROM python:3.11-slim-bookworm

@@ -16,7 +16,7 @@ auth:
   ssh_user: ubuntu
 
 docker:
-  image: your-account.dkr.ecr.eu-west-1.amazonaws.com/gpan:0.3.0
+  image: your-account.dkr.ecr.eu-west-1.amazonaws.com/gpan:0.4.0
   container_name: gpan
   run_options: ["--user root", "--ulimit nofile=65536:65536"] # the launcher writes into the container's home
   head_run_options: ["--env-file /etc/gpan.env"]

@@ -1,5 +1,5 @@
 # The image for `gpan serve`: no CUDA, no Ray, and only MLflow's client. From the repository's root:
-#   docker build -f cluster/server.Dockerfile -t registry.example.com/gpan-server:0.3.0 .
+#   docker build -f cluster/server.Dockerfile -t registry.example.com/gpan-server:0.4.0 .
 FROM python:3.11-slim-bookworm
 
 WORKDIR /app

@@ -16,7 +16,7 @@ spec:
       securityContext: {runAsNonRoot: true}
       containers:
         - name: mlflow
-          image: registry.example.com/gpan:0.3.0
+          image: registry.example.com/gpan:0.4.0
           command: [mlflow, server]
           args:
             - --app-name=basic-auth

@@ -32,7 +32,7 @@ spec:
             runAsNonRoot: true
           containers:
             - name: ray-head
-              image: registry.example.com/gpan:0.3.0
+              image: registry.example.com/gpan:0.4.0
               env:
                 - name: MLFLOW_TRACKING_URI
                   value: http://mlflow:5000
@@ -58,7 +58,7 @@ spec:
               - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
             containers:
               - name: ray-worker
-                image: registry.example.com/gpan:0.3.0
+                image: registry.example.com/gpan:0.4.0
                 envFrom: # for checkpoints; workers never talk to MLflow
                   - secretRef:
                       name: object-store

@@ -19,7 +19,7 @@ spec:
       securityContext: {runAsNonRoot: true, fsGroup: 1000}
       containers:
         - name: server
-          image: registry.example.com/gpan-server:0.3.0
+          image: registry.example.com/gpan-server:0.4.0
           args: ["models:/shop@champion", --host=0.0.0.0, --port=8080, --workers=1]
           env:
             - {name: MLFLOW_TRACKING_URI, value: "http://mlflow:5000"}

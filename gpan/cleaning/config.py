@@ -11,6 +11,8 @@ DROP, KEEP, AUTO = "drop", "keep", "auto"
 class CleaningConfig(DataConfig):
     """The `data.*` settings of the cleaning rules."""
 
+    rules: int = setting(4, at_least=3, at_most=4)
+    """The format whose rules read and clean the log. A stored run keeps its own, and so its data."""
     missing_ids: str = setting(DROP, choices=(DROP, KEEP))
     max_bad_rows: float = setting(0.05, at_least=0, at_most=1)
     stray_times: str = setting(AUTO, choices=(AUTO, DROP, KEEP))

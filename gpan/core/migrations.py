@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from gpan.core.config import RunConfig, Value
 
-FORMAT = 3
+FORMAT = 4
 """The version of what this release stores: a model's `gpan_format`, and a run's tag `gpan.format`."""
 
 
@@ -67,6 +67,7 @@ CHANGES = (
         for model, old in _FORMAT_2_DEFAULTS.items()
         for key, before in old.items()
     ),
+    Change(4, "data.rules", 3),
 )
 
 

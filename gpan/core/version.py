@@ -2,5 +2,5 @@
 
 from pathlib import Path
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 PACKAGE = Path(__file__).parents[1]
