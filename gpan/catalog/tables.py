@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from gpan.cleaning.config import KEEP, CleaningConfig
@@ -15,8 +16,9 @@ from gpan.core.errors import InputError
 from gpan.core.event_table import CleaningSummary, EventTable, Rule
 from gpan.ingest.events import Data, Events, RemoteMap, check_types, read_events, source_name
 from gpan.ingest.ids import Ids
+from gpan.ingest.names import is_basket
 from gpan.ingest.parse import BAD
-from gpan.ingest.table import as_text, tidy
+from gpan.ingest.table import as_text, encode, tidy
 
 
 @dataclass(frozen=True)
@@ -45,11 +47,10 @@ def read_tables(
             data, task, given.columns, types=types, remote_map=given.remote_map, **strictness(config)
         )
         name = "the test data" if prefix else source_name(data)
-        of_types = _type_weights(name, events, weights, is_test=bool(prefix)) if weights else None
         tables.append(event_table(name, events))
         cleaned, found = clean(tables[-1], config, rules)
-        if of_types is not None:
-            tables[-1].columns["weight"] = of_types[tables[-1].columns["type"]]
+        if weights:
+            tables[-1].columns["weight"] = _type_weights(tables[-1], weights, is_test=bool(prefix))
         dropped.update({**events.dropped, **cleaned})
         notes |= {
             prefix + key: note for key, note in {**events.notes, **found}.items() if note != notes.get(key)
@@ -57,18 +58,18 @@ def read_tables(
     return tables, CleaningSummary(dropped, notes, (*BAD, *rules))
 
 
-def _type_weights(
-    name: str, events: Events, weights: Mapping[str, float], *, is_test: bool
-) -> NDArray[np.float32]:
-    """The weight of each value of the type column."""
-    if "type" not in events.columns:
+def _type_weights(table: EventTable, weights: Mapping[str, float], *, is_test: bool) -> NDArray[np.float32]:
+    """Each event's weight."""
+    if "type" not in table.columns:
         raise InputError(
-            f"data.event_weights needs a column of types in {name}. Name it with --columns type=NAME."
+            f"data.event_weights needs a column of types in {table.name}. Name it with --columns type=NAME."
         )
-    kinds = [kind.lower() for kind in tidy(events.columns["type"].values).to_pylist()]
+    kinds = table.type_names
     if not is_test:
-        check_types("data.event_weights", name, list(weights), set(kinds), ", ".join(sorted({*kinds})[:12]))
-    return np.array([weights.get(kind, 1.0) for kind in kinds], np.float32)
+        check_types(
+            "data.event_weights", table.name, list(weights), set(kinds), ", ".join(sorted(kinds)[:12])
+        )
+    return np.array([weights.get(kind, 1.0) for kind in kinds], np.float32)[table.columns["type"]]
 
 
 def strictness(config: CleaningConfig) -> dict[str, Any]:
@@ -77,17 +78,27 @@ def strictness(config: CleaningConfig) -> dict[str, Any]:
 
 def event_table(name: str, events: Events) -> EventTable:
     """It takes the columns out of `events`, so that nothing else keeps them in memory."""
-    owners = next(iter(events.columns.values())).values
-    items = (
-        events.columns["item"].values if "item" in events.columns else owners[:0]
-    )  # a list of users has none
-    owner_ids = (
-        owners.to_numpy()
-        if owners.type == "int64" and not owners.null_count
-        else pd.array(as_text(owners), dtype="str")
-    )
-    columns = {role: c.codes if isinstance(c, Ids) else c for role, c in events.columns.items()}
-    events.columns.clear()
-    return EventTable(
-        name, columns, pd.Index(owner_ids, copy=False), as_text(items).to_numpy(zero_copy_only=False)
-    )
+    found = events.columns
+    owners, *others = (found[role] for role in found if role in ("session", "user"))
+    items = found["item"].values if "item" in found else owners.values[:0]  # a list of users has none
+    columns = {role: c.codes if isinstance(c, Ids) else c for role, c in found.items()}
+    table = EventTable(name, columns, _index(owners), as_text(items).to_numpy(zero_copy_only=False))
+    table.extra_roles = events.extra_roles
+    table.is_basket = is_basket(events.labels.get("session", ""))
+    for other in others:
+        table.other_ids = _index(other)
+        columns["user" if table.owner_role == "session" else "session"] = np.where(
+            other.missing, -1, other.codes
+        )
+    if "type" in found:
+        numbers, names = encode(pc.utf8_lower(tidy(found["type"].values)))
+        columns["type"] = numbers[columns["type"]]
+        table.type_names = tuple(names.to_pylist())
+    found.clear()
+    return table
+
+
+def _index(ids: Ids) -> "pd.Index[Any]":
+    if ids.values.type == "int64" and not ids.values.null_count:
+        return pd.Index(ids.values.to_numpy(), copy=False)
+    return pd.Index(pd.array(as_text(ids.values), dtype="str"), copy=False)

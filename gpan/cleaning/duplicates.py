@@ -19,7 +19,7 @@ MIN_COPIED_SESSIONS, MIN_COPIED_SHARE = 10, 0.15
 
 def duplicates(table: EventTable, config: CleaningConfig) -> Finding | None:
     """The cleaning rule for duplicate rows. Without exact times, only copies of whole sessions count."""
-    if config.duplicates == KEEP or not (rows := _repeats(table.columns)).any():
+    if config.duplicates == KEEP or not (rows := _repeats(table.key_columns)).any():
         return None
     if "rating" in table.columns or _times_tell_clicks_apart(table, int(rows.sum())):
         why = "they repeat an earlier row"
@@ -43,7 +43,7 @@ def _copies_of_sessions(table: EventTable) -> NDArray[np.bool_]:
 
     A visitor may do that by chance, so it counts only on days when many sessions do.
     """
-    same = pd.DataFrame(table.columns, copy=False).groupby(list(table.columns), sort=False)
+    same = pd.DataFrame(table.key_columns, copy=False).groupby(list(table.key_columns), sort=False)
     row, nth = same.ngroup().to_numpy(), same.cumcount().to_numpy()
     count, first = np.bincount(row)[row], np.flatnonzero(nth == 0)
     day = np.zeros(len(row), np.int64) if table.times is None else pd.factorize(table.times // DAY)[0]

@@ -26,6 +26,14 @@ class EventTable:
     owner_ids: "pd.Index[Any]"
     """What the first column's numbers stand for: text, or integers that spell the same."""
     item_ids: NDArray[np.object_]
+    other_ids: "pd.Index[Any] | None" = None
+    """As `owner_ids`, for a `user` beside a session or a `session` beside a user. -1 is a row with none."""
+    type_names: tuple[str, ...] = ()
+    """What the numbers of `type` stand for, in lower case."""
+    is_basket: bool = False
+    """Whether `session` is an order or a basket, whose lines are a set, and not a visit."""
+    extra_roles: tuple[str, ...] = ()
+    """The columns that the task could do without. They do not tell a row from its duplicate."""
 
     def __len__(self) -> int:
         return len(self.items)
@@ -45,6 +53,10 @@ class EventTable:
     @property
     def times(self) -> NDArray[np.int64] | None:
         return self.columns.get("time")
+
+    @property
+    def key_columns(self) -> dict[str, NDArray[Any]]:
+        return {role: column for role, column in self.columns.items() if role not in self.extra_roles}
 
     def keep(self, rows: NDArray[Any]) -> None:
         for role in self.columns:

@@ -85,6 +85,23 @@ def find_roles(table: Table, task: str, choice: Choice) -> Roles:
     return {role: roles[role] for role in _USED[task] if role in roles}
 
 
+def extra_roles(table: Table, roles: Roles, choice: Choice) -> Roles:
+    """The session and the type, where the task reads without them. They raise no question."""
+    chosen, found = _chosen(table, choice), {}
+    names = [plain(name) for name in table.header or ()]
+    free = [n for n in range(len(names)) if n not in roles.values() and n not in table.lists]
+    for role in ("session", "type"):
+        named = [n for n in free if usual(table.label(n))[0] == role and table.sample(n)]
+        named.sort(key=lambda n: usual(table.label(n))[1])
+        if role == "session" and {"name", "lineitemsku"} <= set(names):
+            named.append(names.index("name"))
+        if role in choice.named:
+            named = [chosen[role]] if role in chosen else []
+        if named and role not in roles and "user" in roles and roles.keys() & _ITEM:
+            found[role] = named[0]
+    return found
+
+
 def _refined(table: Table, roles: Roles, free: Sequence[str]) -> Roles:
     """What a name means beside the other columns."""
     names = [plain(name) for name in table.header or ()]

@@ -44,13 +44,16 @@ class Events:
     columns: dict[str, Any]
     """In file order: the Ids `session` or `user`, and `item`; and for ratings the float64 `rating`.
 
-    Where the files have them: int64 nanosecond `time`; float64 `order`, for equal times; and the Ids `type`.
+    Where the files have them: int64 nanosecond `time`; float64 `order`, for equal times; and the Ids `type`,
+    `user` beside a session, and `session` beside a user.
     """
     rows: int
     dropped: Mapping[str, int]
     notes: Mapping[str, str]
     labels: Mapping[str, str]
     """By role, the name of the column that was taken."""
+    extra_roles: tuple[str, ...]
+    """The columns that the task could do without."""
 
 
 @dataclass
@@ -116,15 +119,20 @@ def read_events(
     if rows == sum(dropped.values()):
         problem = "no usable row" if rows else "a header but no rows"
         raise InputError(f"{name} has {problem}. Export it again.")
-    labels = next(table["labels"] for table in facts.tables if "labels" in table)
-    if "session" in events and (users := events.pop("user", None)):
+    first = next(table for table in facts.tables if "labels" in table)
+    labels, owner = first["labels"] | first["extras"], next(iter(events))
+    extras = (*first["extras"], *["user"] * (owner == "session"))
+    if "session" in extras and "session" in events and events["session"].missing.mean() > 0.5:
+        del events["session"]  # an order's id beside views, say
+    if "session" in events and "user" in events:
         are_visitors = usual(labels["user"]) == VISITOR
-        if apart := sessions_of_users(events["session"], users, are_visitors):
+        if apart := sessions_of_users(events["session"], events["user"], are_visitors):
             events["session"] = apart
             notes["session ids"] = "several users have the same, so a session is named USER/SESSION"
     notes["period"] = _settle_times(events, facts, labels, choice)
-    used = {role: label for role, label in labels.items() if role != "user" or role in events}
-    return Events(events, rows, dropped, {"columns": ", ".join(map(" = ".join, used.items())), **notes}, used)
+    used = {role: label for role, label in labels.items() if role not in extras or role in events}
+    notes = {"columns": ", ".join(map(" = ".join, used.items())), **notes}
+    return Events(events, rows, dropped, notes, used, extras)
 
 
 def _parse(data: Data, reading: Reading, cached: bool, remote_map: RemoteMap | None) -> Parsed:
@@ -253,7 +261,7 @@ def _settle_times(columns: dict[str, Any], facts: Facts, labels: Mapping[str, st
     ways = facts.noted("times")
     if COUNTED in ways:
         columns["time"], ways = settled_counts(columns["time"], facts, labels["time"], choice.dates)
-    if ways == [COUNTED] and "session" in columns:
+    if ways == [COUNTED] and next(iter(columns)) == "session":
         sessions, times = columns["session"], columns["time"]
         if 2 * len(np.unique(sessions.codes[times == times.min()])) > max(2, len(sessions.values)):
             columns["order"] = columns.pop("time").astype(np.float64)

@@ -59,6 +59,10 @@ class Ids:
             row, first = row + len(part.codes), first + len(part.values)
         return cls(codes, distinct)
 
+    @property
+    def missing(self) -> Flags:
+        return flags(self.values.is_null())[self.codes]
+
     def without_points(self) -> Self:
         """`7` for `7.0` where every id ends so: one gap makes pandas write a column of integers that way."""
         filled = self.values.drop_null()
@@ -82,7 +86,7 @@ def sessions_of_users(sessions: Ids, users: Ids, visitors: bool) -> Ids | None:
         return None
     codes, distinct = encode(pa.array((sessions.codes.astype(np.int64) << 32) + users.codes))
     session, user = np.divmod(distinct.to_numpy(), 1 << 32)
-    names = as_text(users.values).take(user), as_text(sessions.values).take(session)
+    names = as_text(users.values).take(user), sessions.values.cast(pa.string()).take(session)
     return Ids(codes, pc.binary_join_element_wise(*names, "/"))
 
 

@@ -84,6 +84,12 @@ def usual(name: str) -> tuple[str, int]:
     return _RANKS.get(plain(name), (role, rank + INNER))
 
 
+def is_basket(name: str) -> bool:
+    """Whether a session column of this name holds orders or baskets. Shopify calls its order `Name`."""
+    role, rank = usual(name)
+    return (role, rank % INNER) == ORDER or plain(name) == "name"
+
+
 @dataclass(frozen=True)
 class Choice:
     """The user's `--columns`."""

@@ -7,7 +7,7 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from io import BufferedReader
 from typing import Any
@@ -19,7 +19,7 @@ import pyarrow.compute as pc
 from python_calamine import CalamineError
 
 from gpan.core.errors import InputError
-from gpan.ingest.columns import QUERY_KINDS, MissingColumn, Roles, find_roles
+from gpan.ingest.columns import QUERY_KINDS, MissingColumn, Roles, extra_roles, find_roles
 from gpan.ingest.files import File, members, natural
 from gpan.ingest.formats import HEAD_BYTES, read_table
 from gpan.ingest.ids import Ids
@@ -95,9 +95,11 @@ def parse_table(table: Table, reading: Reading, charge: Charge) -> Parsed:
             f"data.event_types needs a column of types in {table.name}. Name it with --columns type=NAME."
         )
     about["labels"] = {role: table.label(n) for role, n in roles.items()}
-    parser = _BatchParser(table, roles, reading)
+    extras = extra_roles(table, roles, reading.choice)
+    about["extras"] = {role: table.label(n) for role, n in extras.items()}
+    parser = _BatchParser(table, roles, extras, reading)
     parts = [Parsed({}, Facts(tables=[about], notes=[list(note) for note in (table.notes or {}).items()]))]
-    batches = table.read(list(roles.values()))
+    batches = table.read([*roles.values(), *extras.values()])
     with ThreadPoolExecutor(1) as reader:  # it splits the next batch into cells while this one is parsed
         coming = reader.submit(next, batches, None)
         while batch := coming.result():
@@ -116,7 +118,8 @@ def parse_table(table: Table, reading: Reading, charge: Charge) -> Parsed:
 class _BatchParser:
     """Turns a table's cells into ids, times and numbers, and counts the rows that it must drop."""
 
-    def __init__(self, table: Table, roles: Roles, reading: Reading) -> None:
+    def __init__(self, table: Table, roles: Roles, extras: Roles, reading: Reading) -> None:
+        self.extras = extras
         self.table, self.roles, self.reading, self.prefixes = table, roles, reading, Prefixes()
         self.owner = "session" if "session" in roles or "user" not in roles else "user"
 
@@ -130,6 +133,7 @@ class _BatchParser:
         if not len(batch.lines):
             return Parsed({}, facts)
         cells, lines = self._events(batch)
+        extras = {role: cells.pop(role) for role in self.extras}
         columns: dict[str, Any] = {}
         unusable = {}
 
@@ -171,11 +175,14 @@ class _BatchParser:
                 facts.counts[reason] = facts.counts.get(reason, 0) + int(rows.sum())
                 facts.first.setdefault(reason, at(role, int(rows.argmax()), problem))
                 gone |= rows
+        for role, column in extras.items():
+            with suppress(BadCell):  # ids that a spreadsheet rounded: the log is then read without them
+                columns[role] = Ids.parse(column, self.reading.marks_are_ids)[0]
         return Parsed({role: c[~gone] for role, c in columns.items()} if gone.any() else columns, facts)
 
     def _events(self, batch: Batch) -> tuple[dict[str, Column], Any]:
         """One cell an event for each role, and each event's line."""
-        cells = dict(zip(self.roles, batch.columns, strict=True))
+        cells = dict(zip(self.roles | self.extras, batch.columns, strict=True))
         lines: Any = batch.lines
         if "clock" in cells:
             day = pc.replace_substring_regex(tidy(cells["time"]), r"[ T]00:00(:00(\.0+)?)?$", "")

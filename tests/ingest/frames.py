@@ -14,6 +14,7 @@ class Read:
             {
                 role: as_text(c.values).take(c.codes).to_pylist() if isinstance(c, Ids) else c
                 for role, c in found.columns.items()
+                if role not in found.extra_roles
             }
         )
 

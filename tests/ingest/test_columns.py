@@ -171,7 +171,10 @@ def test_a_frame_without_names_takes_roles_in_order():
         ),
         ("Name,Lineitem sku,Created at,Paid at", "session = Name, item = Lineitem sku, time = Created at"),
         ("InvoiceNo,StockCode,InvoiceDate,x", "session = InvoiceNo, item = StockCode, time = InvoiceDate"),
-        ("customer_id,sku,order_date,order_id", "user = customer_id, item = sku, time = order_date"),
+        (
+            "customer_id,sku,order_date,order_id",
+            "user = customer_id, item = sku, time = order_date, session = order_id",
+        ),
     ],
 )
 def test_the_names_of_trackers_and_shops(read, header, used):
