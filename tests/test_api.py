@@ -108,10 +108,20 @@ def test_a_config_class_with_postponed_annotations_works():
 
 def test_a_model_too_large_for_memory_is_refused_with_an_estimate(monkeypatch):
     monkeypatch.setattr("gpan.distributed.plan.memory_limit", lambda: 2**26)
-    with pytest.raises(gpan.InputError, match=r"model.dim=4096 takes about 0.1 GiB"):
+    with pytest.raises(gpan.InputError, match=r"takes about 0.1 GiB.*lower model.dim"):
         gpan.train("gpan", overrides={"model.dim": 4096}, name="too-wide")
     with closing(TrackingStore()) as store:
         assert not store.find(name="too-wide")
+
+
+@pytest.mark.parametrize("name", ["topn/gat", "topn/gcn", "gat"])
+def test_a_default_graph_network_is_refused_a_catalogue_whose_vectors_do_not_fit(name, monkeypatch):
+    events = pd.DataFrame({"user": [n % 500 for n in range(4000)], "item": [n % 1999 for n in range(4000)]})
+    events["rating"] = 1 + events.index % 5
+    monkeypatch.setattr("gpan.distributed.plan.memory_limit", lambda: 2**23)  # enough for all but the vectors
+    with pytest.raises(gpan.InputError, match="GiB, and this process may use"):
+        gpan.train(name, events, cpus=1)
+    assert gpan.train("topn/pop", events, cpus=1).model
 
 
 def test_a_name_of_100_chinese_characters_works():

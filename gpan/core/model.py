@@ -23,8 +23,8 @@ Scorer = Callable[[Queries], Iterator[Scores]]
 The caller may overwrite a chunk, and the next chunk may reuse its memory. An empty query gets the
 task's fallback.
 """
-BYTES_PER_ID = 1500
-"""What a training takes for each item and user: its embedding, the optimiser's state, and counts."""
+BYTES_PER_ID = 350
+"""What a training takes for each item and user besides its vectors: its name and its counts."""
 
 
 class Model(nn.Module, ABC, Generic[S]):
@@ -67,10 +67,19 @@ class Model(nn.Module, ABC, Generic[S]):
         return {}
 
     @classmethod
-    def training_memory(cls, data: Dataset[S]) -> int:
-        """A training's peak in bytes, roughly. It limits how many runs share a machine."""
+    def floats_per_id(cls, config: RunConfig, sizes: Mapping[str, int]) -> int:
+        """What training holds for each item and user.
+
+        That is six vectors: the weights, Adam's two moments, the best epoch's, and two for scoring.
+        """
+        return 6 * getattr(config.model, "dim", 0)
+
+    @classmethod
+    def training_memory(cls, config: RunConfig, data: Dataset[S]) -> int:
+        """A training's peak in bytes, roughly. It says if a run fits, and how many share a machine."""
         ids = sum(data.sizes[name] for name in data.vocabularies)
-        return cls.bytes_per_example * len(data.train) + BYTES_PER_ID * ids
+        bytes_per_id = BYTES_PER_ID + 4 * cls.floats_per_id(config, data.sizes)
+        return cls.bytes_per_example * len(data.train) + bytes_per_id * ids
 
     @property
     def exclude_seen(self) -> bool:

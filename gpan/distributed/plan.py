@@ -17,9 +17,6 @@ from gpan.core.model import Model
 from gpan.core.trainer import OnStep, build_model, fit
 from gpan.distributed.resources import Resources
 
-EMBEDDING_COPIES = 6
-"""Copies of a table in training: the weights, Adam's two moments, the best epoch's, and two for scoring."""
-
 
 @dataclass(frozen=True)
 class TrainingPlan:
@@ -51,12 +48,15 @@ class TrainingPlan:
     def check_memory(self) -> None:
         """Refuse a model that cannot be trained in this process's memory."""
         self.model_class.check_sizes(self.data.sizes)
-        dim = getattr(self.config.model, "dim", 0)
-        ids = sum(self.data.sizes[name] for name in self.data.vocabularies)
-        if (needed := EMBEDDING_COPIES * 4 * dim * ids) > (limit := memory_limit()):
+        needed = self.model_class.training_memory(self.config, self.data)
+        limit = memory_limit()
+        if needed > limit:
+            ids = " and ".join(f"{self.data.sizes[name]:,} {name}" for name in self.data.vocabularies)
+            narrower = "Set a lower model.dim, use" if hasattr(self.config.model, "dim") else "Use"
             raise InputError(
-                f"Training {ids:,} embeddings with model.dim={dim} takes about {needed / 2**30:,.1f} GiB, "
-                f"and this process may use {limit / 2**30:,.1f}. Lower model.dim, or give it more memory."
+                f"Training {self.config.name} on {len(self.data.train):,} examples of {ids} takes about "
+                f"{needed / 2**30:,.1f} GiB, and this process may use {limit / 2**30:,.1f}. "
+                f"{narrower} less data, or give it more memory."
             )
 
     def model(self) -> Model[Any]:

@@ -26,7 +26,7 @@ class ListModel(Model[Interactions]):
     """A top-N model. It stores each user's history, and popularity as the fallback for an empty one."""
 
     task = TOPN
-    bytes_per_example = 500
+    bytes_per_example = 300
     popularity: Tensor
     """[items]: each one's share of the liked events, lately where the log is split by time."""
     history_start: Tensor

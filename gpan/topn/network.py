@@ -25,7 +25,7 @@ INIT_STD = 0.1
 DISLIKE_MARGIN = math.log(20)
 """A disliked item is pushed down while the model gives it more than about a twentieth of the probability."""
 WIDE, NARROW, MAX_WIDE_NODES = 96, 48, 300_000
-"""The default widths. A step holds some twenty vectors for each user and item, so a large graph is narrow."""
+"""The default widths. A large graph is narrow, to save memory."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,9 @@ class GraphConfig(EmbeddingConfig):
     """Adds the embeddings' width, where 0 leaves it to the graph's size."""
 
     dim: int = setting(0, at_least=0, at_most=4096)
+
+    def width(self, sizes: Mapping[str, int]) -> int:
+        return self.dim or (WIDE if sizes["users"] + sizes["items"] <= MAX_WIDE_NODES else NARROW)
 
 
 @dataclass(frozen=True)
@@ -67,11 +70,16 @@ class GraphListModel(NeuralListModel):
     def __init__(self, config: RunConfig, sizes: Mapping[str, int]) -> None:
         super().__init__(config, sizes)
         hparams = cast(GraphConfig, config.model)
-        dim = hparams.dim or (WIDE if sizes["users"] + sizes["items"] <= MAX_WIDE_NODES else NARROW)
+        dim = hparams.width(sizes)
         self.scale, self.dropout = hparams.cosine, Dropout(hparams.dropout)
         self.items = ItemEncoder(sizes["items"], dim, INIT_STD, sparse=False)
         self.users = SparseEmbedding(sizes["users"], dim, INIT_STD, sparse=False, holds=("users",))
         self.popularity_weight = nn.Parameter(torch.tensor(0.5))
+
+    @classmethod
+    def floats_per_id(cls, config: RunConfig, sizes: Mapping[str, int]) -> int:
+        """A step passes messages over the whole graph, and holds some twenty vectors for each node."""
+        return 20 * cast(GraphConfig, config.model).width(sizes)
 
     @abstractmethod
     def propagate(self, graph: Bipartite, users: Tensor, items: Tensor) -> Nodes:

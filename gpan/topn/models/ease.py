@@ -54,8 +54,8 @@ class EASE(ListModel):
             )
 
     @classmethod
-    def training_memory(cls, data: Dataset[Interactions]) -> int:
-        return super().training_memory(data) + _matrix_bytes(data.sizes)
+    def training_memory(cls, config: RunConfig, data: Dataset[Interactions]) -> int:
+        return super().training_memory(config, data) + _matrix_bytes(data.sizes)
 
     def fit_statistics(self, train: Interactions) -> None:
         self.check_sizes(self.sizes)

@@ -29,7 +29,12 @@ class RankingGAT(RankedRatingModel, GAT):
         "paper": {**GAT.presets["paper"], "model.ranking": False}
     }
     trial_overrides: ClassVar[Mapping[str, Value]] = {"model.ranking": False}
-    bytes_per_example = 700
+    bytes_per_example = 500
+
+    @classmethod
+    def floats_per_id(cls, config: RunConfig, sizes: Mapping[str, int]) -> int:
+        ranks = getattr(config.model, "ranking", False)
+        return super().floats_per_id(config, sizes) + ranks * ListGAT.floats_per_id(ListGAT.defaults, sizes)
 
     @property
     def catalogue_size(self) -> int:

@@ -78,7 +78,7 @@ class VariantRuns:
     def training_memory(self) -> int:
         """That of the largest waiting run."""
         return max(
-            model_class(run.variant.model).training_memory(self._source.split(run.config))
+            model_class(run.variant.model).training_memory(run.config, self._source.split(run.config))
             for run in self.waiting
         )
 

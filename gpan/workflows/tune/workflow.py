@@ -75,7 +75,8 @@ def tune(
             parent.log(tags={"gpan.resources": resources, SPACE: json.dumps(space)})
             trials.has_verdict = has_verdict = format_of(parent) > 2
             budget = Budget(search.count(trials.distinct_configs, has_verdict=has_verdict), deadline)
-            room = cluster.runs_that_fit(resources, model_class(config.qualified_name).training_memory(data))
+            memory = model_class(config.qualified_name).training_memory(config, data)
+            room = cluster.runs_that_fit(resources, memory)
             max_concurrent, storage = search.parallel or budget.at_a_time(room), storage.child(parent.id)
             trials.repeats_start = (
                 has_verdict and model_class(config.qualified_name).forward is not Model.forward
