@@ -1,5 +1,6 @@
 """Each kind of file, told by its content and never by its name, as a Table."""
 
+import ast
 import json
 import re
 from collections.abc import Iterator, Sequence
@@ -7,6 +8,7 @@ from dataclasses import replace
 from io import StringIO, TextIOWrapper
 from itertools import chain, islice
 from typing import Any, TextIO
+from xml.etree import ElementTree
 
 import pandas as pd
 import pyarrow as pa
@@ -33,6 +35,9 @@ def read_table(name: str, stream: Any, choice: Choice) -> Table:
         return _parquet(name, parquet.ParquetFile(stream))
     if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         return _workbook(name, CalamineWorkbook.from_filelike(stream), choice)
+    if re.match(rb"(\xef\xbb\xbf)?\s*<(\?xml|rss|feed)\s", head):
+        stream.read(len(head) - len(head.lstrip()))  # XML allows nothing before its declaration
+        return _of_records(name, enumerate(_feed_items(name, stream), 1), "item")
     end = len(head)
     while len(head) == HEAD_BYTES and end > 2 and not head[end - 2 : end].isascii():  # no half character
         end -= 2
@@ -147,11 +152,38 @@ def _workbook(name: str, book: CalamineWorkbook, choice: Choice) -> Table:
     return replace(table, notes={"other sheets": ", ".join(others)} if others else None)
 
 
+def _feed_items(name: str, stream: Any) -> Iterator[Any]:
+    """The items of an RSS or Atom feed. Expat bounds the expansion of entities, and loads no outer ones."""
+    found = False
+    try:
+        for _, element in ElementTree.iterparse(stream):
+            if element.tag.rpartition("}")[2] in ("item", "entry") and len(element):
+                found = True
+                yield _fields(element)
+                element.clear()
+    except (ElementTree.ParseError, ValueError, LookupError, RecursionError) as error:
+        raise InputError(f"{name} is XML that cannot be read ({error}). Export it again.") from None
+    if not found:
+        raise InputError(f"{name} is XML without the <item> or <entry> of a product feed. Save it as CSV.")
+
+
+def _fields(element: ElementTree.Element) -> Any:
+    """An element as JSON would hold it. Tags lose their namespace, and a repeated one is a list."""
+    fields: dict[str, list[Any]] = {}
+    for child in element:
+        fields.setdefault(child.tag.rpartition("}")[2], []).append(_fields(child))
+    if not fields or (element.text or "").strip():  # a description may hold markup
+        return " ".join(element.itertext())
+    return {tag: values if len(values) > 1 else values[0] for tag, values in fields.items()}
+
+
 def _json(name: str, start: str, text: TextIO) -> Table:
+    decode = ast.literal_eval if re.match(r"[\s\[]*\{'", start) else _JSON.decode  # as Python prints a dict
+
     def decoded(content: str, line: int) -> Any:
         try:
-            return _JSON.decode(content)
-        except (json.JSONDecodeError, RecursionError):
+            return decode(content)
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             return line
 
     records: Iterator[tuple[int, Any]]
@@ -167,6 +199,11 @@ def _json(name: str, start: str, text: TextIO) -> Table:
         blocks = chain([start + block(name, text, 1)], iter(lambda: block(name, text), ""))
         lines = enumerate(chain.from_iterable(StringIO(part, newline="") for part in blocks), 1)
         records = ((n, decoded(line, n)) for n, line in lines if line.strip())
+    return _of_records(name, records, "record" if is_array else "line")
+
+
+def _of_records(name: str, records: Iterator[tuple[int, Any]], unit: str) -> Table:
+    """Numbered objects as a Table. A record that is no object is a broken row."""
     first = list(islice(records, BATCH_ROWS // 10))
     flat = [_flattened(record) for _, record in first if isinstance(record, dict)]
     if first and not flat:
@@ -193,7 +230,7 @@ def _json(name: str, start: str, text: TextIO) -> Table:
             yield Batch(found, list(rows), [line for line, _ in some if line not in rows])
 
     samples = [(key, column([row for row in flat if row.get(key)][:SAMPLE], key)) for key in listed]
-    return _nested(name, samples, read, "record" if is_array else "line")
+    return _nested(name, samples, read, unit)
 
 
 def _flattened(record: dict[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -206,5 +243,5 @@ def _flattened(record: dict[str, Any], prefix: str = "") -> dict[str, Any]:
             entries = [_flattened(e, f"{prefix}{key}.") if isinstance(e, dict) else {} for e in value]
             flat |= {inner: [e.get(inner) for e in entries] for inner in dict.fromkeys(chain(*entries))}
         elif value != []:
-            flat[prefix + key] = value
+            flat[f"{prefix}{key}"] = value
     return flat
