@@ -5,6 +5,7 @@ import gc
 import os
 import signal
 import sys
+import warnings
 from collections.abc import Sequence
 
 from gpan.cli.commands import app
@@ -24,7 +25,13 @@ def main(arguments: Sequence[str] | None = None) -> None:
     gc.set_threshold(GC_ALLOCATIONS)
     atexit.register(gc.freeze)
     try:
-        app(arguments, prog_name="gpan")
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            app(arguments, prog_name="gpan")
     except (InputError, TrainingError, OSError) as error:
         print("Error:", "\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)
+
+
+def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
+    print("Warning:", printable(str(message)), file=sys.stderr)

@@ -212,6 +212,10 @@ class Recommender:
         view._filter_keywords += ({"allow": allow, "exclude": exclude, "where": where},)
         return view
 
+    def unmatched(self, where: Where) -> dict[str, list[str]]:
+        """By column, the values in `where` that no item has. A call with such a filter warns of them."""
+        return self._prepared.unmatched(where)
+
     def read_queries(
         self, events: str | Path | pd.DataFrame, columns: Columns, on_note: Callable[[str], None]
     ) -> TableQueries:

@@ -34,7 +34,32 @@ def test_where_filters_before_the_top_k(name):
     for _ in range(2):  # the second time from the kept filter
         found = model.recommend(QUERIES, k=7, where={"category": ("outdoor", "Legos"), "price": {"max": 30}})
         assert found["item"].tolist() == expected["item"].tolist()
-    assert model.recommend(QUERIES, where={"category": "boats"}).empty
+
+
+def test_a_value_that_no_item_has_is_named_with_the_nearest(cli, tmp_path):
+    model = with_table("gpan")[0]
+    for _ in range(2):  # the second time from the kept filter
+        with pytest.warns(UserWarning, match="the category 'Kits'. Its nearest values are 'kites'"):
+            assert model.recommend(QUERIES, where={"category": "Kits"}).empty
+    model.save(tmp_path)
+    status, out, err = cli.run("similar", tmp_path, "i3", "--where", "category=dolls,kits")
+    assert (status, "i9" in out) == (0, True)
+    assert err.startswith("Warning: where: no item has the category 'kits'.")
+
+
+@pytest.mark.parametrize(
+    ("where", "unmatched"),
+    [
+        ({}, {}),
+        ({"Category": ["KITES", "toys>indoor"], "price": {"max": 30}}, {}),
+        ({"category": ["kites", "boats"], "price": 0.5}, {"category": ["boats"], "price": ["0.5"]}),
+        ({"price": {"min": 900}}, {"price": ["900"]}),
+        ({"category": ["kites", " dolls", "kites, dolls"]}, {}),  # as `--where` gives `kites, dolls`
+        ({"category": ["kites", " boats", "kites, boats"]}, {"category": [" boats"]}),
+    ],
+)
+def test_unmatched_values(where, unmatched):
+    assert with_table("gpan")[0].unmatched(where) == unmatched
 
 
 @pytest.mark.parametrize(
