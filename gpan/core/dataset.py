@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property
 from itertools import repeat
 from typing import Any, ClassVar, Generic, Self, TypeVar
@@ -12,11 +12,11 @@ import pandas as pd
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn import functional as F
 
 from gpan.core.sorting import CHUNK_SIZE
 
 UNKNOWN = -1
+NO_TIME = int(np.iinfo(np.int64).min)
 CPU = torch.device("cpu")
 FEATURE_COLUMNS = "feature_columns"
 """The key of a dataset's `sizes` that counts the item table's columns."""
@@ -91,6 +91,17 @@ class Queries(Tensors):
     values: Tensor
     start: Tensor
     end: Tensor
+    _: KW_ONLY
+    time: Tensor | None = None
+    """Beside `values`: int64 nanoseconds, or NO_TIME."""
+    type: Tensor | None = None
+    """Beside `values`: the event type's number, the most frequent type first; or UNKNOWN."""
+    moment: Tensor | None = None
+    """Beside `values`: equal for neighbours that are one set, such as the lines of an order; or UNKNOWN."""
+    earlier: "Queries | None" = None
+    """For each query, the events of its visitor's earlier sessions, oldest first."""
+
+    per_event: ClassVar[tuple[str, ...]] = ("values", "time", "type", "moment")
 
     @classmethod
     def of(cls, numbers: NDArray[np.int64], lengths: Iterable[int]) -> Self:
@@ -100,11 +111,21 @@ class Queries(Tensors):
 
     def known(self, vocabulary_size: int) -> Self:
         """Without the numbers past the vocabulary, which `Vocabulary.extend` gives to unknown ids."""
-        if self.values.cpu().numpy().max(initial=-1) < vocabulary_size:
+        values = self.values.cpu().numpy()
+        if len(values) <= 64 * len(self) and values.max(initial=-1) < vocabulary_size:
             return self
-        keep = self.values < vocabulary_size
-        before = F.pad(keep.cumsum(0), (1, 0))
-        return type(self)(self.values[keep], before[self.start], before[self.end])
+        return self.only(values.take(self.positions()[1]) < vocabulary_size)
+
+    def only(self, keep: NDArray[np.bool_]) -> Self:
+        """With just those of its `entries` that `keep` flags."""
+        if keep.all():
+            return self
+        query, position, _ = self.positions()
+        kept = torch.from_numpy(position[keep]).to(self.values.device)
+        edges = torch.from_numpy(query[keep].searchsorted(np.arange(len(self) + 1))).to(kept.device)
+        columns = {name: getattr(self, name) for name in self.per_event}
+        columns = {name: column[kept] for name, column in columns.items() if column is not None}
+        return replace(self, start=edges[:-1], end=edges[1:], **columns)
 
     def __len__(self) -> int:
         return self.start.shape[0]
@@ -112,7 +133,8 @@ class Queries(Tensors):
     def __getitem__(self, index: slice | Tensor) -> Self:
         if isinstance(index, slice) and index.indices(len(self)) == (0, len(self), 1):
             return self
-        return type(self)(self.values, self.start[index], self.end[index])
+        earlier = None if self.earlier is None else self.earlier[index]
+        return replace(self, start=self.start[index], end=self.end[index], earlier=earlier)
 
     @property
     def is_empty(self) -> NDArray[np.bool_]:
@@ -127,7 +149,7 @@ class Queries(Tensors):
         """Each query cut to its last `count` entries."""
         if self.values.shape[0] <= count:
             return self
-        return type(self)(self.values, torch.maximum(self.start, self.end - count), self.end)
+        return replace(self, start=torch.maximum(self.start, self.end - count))
 
     def entries(self) -> tuple[Tensor, Tensor, Tensor]:
         """For every entry, query by query: its query, its value, and how many entries follow it there."""
@@ -138,15 +160,16 @@ class Queries(Tensors):
 
     def host_entries(self) -> tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.int64]]:
         """`entries` as NumPy arrays."""
+        query, position, back = self.positions()
+        return query, self.values.cpu().numpy().take(position).astype(np.int64), back
+
+    def positions(self) -> tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.int64]]:
+        """As `host_entries`, with each entry's position in `values` in place of its value."""
         end = self.end.cpu().numpy()
         lengths = end - self.start.cpu().numpy()
         query = np.arange(len(end)).repeat(lengths)
         back = (lengths.cumsum() - 1).repeat(lengths) - np.arange(len(query))
-        return (
-            query,
-            self.values.cpu().numpy().take((end - 1).repeat(lengths) - back).astype(np.int64),
-            back,
-        )
+        return query, (end - 1).repeat(lengths) - back, back
 
 
 @dataclass(frozen=True)

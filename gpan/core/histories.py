@@ -9,11 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpan.core.dataset import UNKNOWN, Queries
+from gpan.core.dataset import NO_TIME, UNKNOWN, Queries
 from gpan.core.ids import as_ids, as_list
 from gpan.core.task import Vocabularies
 
 _EACH_QUERY = "Each query, as in ['user', ['item a', 'item b']],"
+_MISSING = {"values": UNKNOWN, "time": NO_TIME, "type": UNKNOWN, "moment": UNKNOWN, "liked": True}
 
 
 @dataclass(frozen=True)
@@ -25,19 +26,10 @@ class Histories(Queries):
     user: Tensor
     """[queries]: the user's number, or UNKNOWN."""
 
+    per_event = (*Queries.per_event, "liked")
+
     def __getitem__(self, index: slice | Tensor) -> Self:
         return replace(self, start=self.start[index], end=self.end[index], user=self.user[index])
-
-    def last(self, count: int) -> Self:
-        return replace(self, start=torch.maximum(self.start, self.end - count))
-
-    def known(self, vocabulary_size: int) -> Self:
-        """Without the items past the vocabulary. It reads only these histories, and not all `values`."""
-        row, item, _, liked = self.events()
-        if (kept := item < vocabulary_size).all():
-            return self
-        lengths = row[kept].bincount(minlength=len(self))
-        return type(self)(item[kept], lengths.cumsum(0) - lengths, lengths.cumsum(0), liked[kept], self.user)
 
     def events(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """`entries`, and for each whether it is liked."""
@@ -50,18 +42,20 @@ class Histories(Queries):
         return replace(found, end=found.end.where(users != UNKNOWN, found.start), user=users)
 
     def with_lists(self, lists: Queries) -> Self:
-        """With each query's list of liked items in place of its history, where that list is not empty."""
+        """With each query's list in place of its history, where that list is not empty."""
         if not len(lists.values):
             return self
-        _, items, _, liked = self.events()
-        listed, end = lists.lengths > 0, self.lengths.cumsum(0)
-        return type(self)(
-            torch.cat([items, lists.values]),
-            torch.where(listed, len(items) + lists.start, end - self.lengths),
-            torch.where(listed, len(items) + lists.end, end),
-            torch.cat([liked, liked.new_ones(len(lists.values))]),
-            self.user,
-        )
+        stored = torch.from_numpy(self.positions()[1])
+        columns = {}
+        for name, missing in _MISSING.items():
+            own, given = getattr(self, name), getattr(lists, name, None)
+            if own is not None or given is not None:
+                own = given.new_full(stored.shape, missing) if own is None else own[stored]
+                given = own.new_full(lists.values.shape, missing) if given is None else given
+                columns[name] = torch.cat([own, given])
+        listed = lists.lengths > 0
+        end = torch.where(listed, len(stored) + lists.end, self.lengths.cumsum(0))
+        return replace(self, start=end - torch.where(listed, lists.lengths, self.lengths), end=end, **columns)
 
 
 def is_list(query: object) -> bool:

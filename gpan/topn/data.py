@@ -12,6 +12,7 @@ from gpan.core.histories import Histories
 
 TREND_SPAN = 0.1
 """The share of a log over which an event's weight in what is popular lately falls by a factor of e."""
+_COLUMNS = ("user", "item", "liked", "position", "weight", "time", "type", "moment")
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,10 @@ class Interactions(Split):
     """Outside training: for each event, its user's history. None stands for the one that a model stored."""
     weight: Tensor | None = None
     """How much each event counts (`data.event_weights`), if not 1."""
+    time: Tensor | None = None
+    type: Tensor | None = None
+    moment: Tensor | None = None
+    """In training, these three are as `Queries` has them."""
 
     numbered = ("user", "item", "earlier")
 
@@ -45,15 +50,15 @@ class Interactions(Split):
 
     def __getitem__(self, index: Tensor) -> Self:
         """Some events of a training split."""
-        columns = {name: getattr(self, name) for name in ("user", "item", "liked", "position", "weight")}
+        columns = {name: getattr(self, name) for name in _COLUMNS}
         return replace(self, **{name: own[index] for name, own in columns.items() if own is not None})
 
     def histories(self, users: int) -> Histories:
         """A training split as the history of each of its `users`."""
         edges = F.pad(self.user.bincount(minlength=users).cumsum(0), (1, 0))
-        return Histories(
-            self.item, edges[:-1], edges[1:], self.liked, torch.arange(users, device=edges.device)
-        )
+        everyone = torch.arange(users, device=edges.device)
+        histories = Histories(self.item, edges[:-1], edges[1:], self.liked, everyone)
+        return replace(histories, time=self.time, type=self.type, moment=self.moment)
 
     def likes(self, items: int, span: float = 0.0) -> Tensor:
         """[items]: the liked events of each. With a `span` and an order of time, recent ones weigh more."""
