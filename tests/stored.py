@@ -1,12 +1,17 @@
-"""What 0.2.0 left in GPAN_HOME, from generated data: half-done runs, a study and two champions.
+"""What earlier releases stored, from generated data: models, half-done runs and champions.
 
 MLflow's records are kept as JSON, since its database holds absolute paths and belongs to one MLflow version.
 """
 
 import json
 import re
+import tarfile
 from contextlib import closing
+from functools import cache
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
+import pytest
 from mlflow.entities import Metric, Param, RunTag
 
 from gpan.core.files import home
@@ -23,11 +28,49 @@ SETTINGS = {
     "train.negatives": 20,
     "train.precision": "fp32",
 }
+FORMAT_3 = ROOT / "tests/saved/format-3"
+ANSWERS_3 = json.loads((FORMAT_3 / "answers.json").read_text())
+"""By folder or `models:/` address: what 0.3.0 answered. A folder's `trained` has the keywords of `train`."""
+MODELS_3 = [name for name, then in ANSWERS_3.items() if "trained" in then]
 
 
-def restore():
-    """Put them in the present GPAN_HOME. MLflow chooses new run ids, so every mention is rewritten."""
-    stored = FORMAT_2 / "home"
+@cache
+def _unpacked():
+    folder = TemporaryDirectory()
+    with tarfile.open(FORMAT_3 / "stored.tar.xz") as archive:
+        archive.extractall(folder.name, filter="data")
+    return folder
+
+
+def format_3(name):
+    """A folder that 0.3.0 stored: one of MODELS_3, or `home`. Tests share it, so copy it to change it."""
+    return Path(_unpacked().name, name)
+
+
+def assert_same_answers(model, then):
+    """Compare a model's lists, similar items, ratings and reasons with an entry of ANSWERS_3."""
+    now = model.recommend(then["queries"], then["k"])
+    assert [(now["query"] == query).sum() for query in range(len(then["queries"]))] == then["lengths"]
+    assert sorted(set(now["query"][now["fallback"]])) == then["fallback"]
+    _assert_same_ranking(now, then)
+    _assert_same_ranking(model.similar(then["similar"]["of"], then["similar"]["k"]), then["similar"])
+    if "ratings" in then:
+        assert now["rating"].tolist() == pytest.approx(then["ratings"], abs=1e-4)
+    if pairs := then.get("predict"):
+        assert model.predict(pairs["users"], pairs["items"]) == pytest.approx(pairs["ratings"], abs=1e-4)
+    if reasons := then.get("explain"):
+        explained = model.recommend(then["queries"], reasons["k"], explain=True)
+        assert explained["reason"].tolist() == reasons["reason"]
+        assert explained["because"].tolist() == reasons["because"]
+
+
+def _assert_same_ranking(now, then):
+    assert now["item"].tolist() == then["items"]
+    assert now["score"].tolist() == pytest.approx(then["scores"], abs=1e-4)
+
+
+def restore(stored=FORMAT_2 / "home"):
+    """Put a stored home in GPAN_HOME. MLflow chooses new run ids, so every mention is rewritten."""
     records = json.loads((stored / "mlflow.json").read_text())
     with closing(TrackingStore()) as store:
         client = store.client

@@ -8,12 +8,13 @@ import gpan
 from gpan.core.checkpoint import Checkpoint
 from gpan.core.trainer import fit
 from tests.commands import ROOT
+from tests.stored import ANSWERS_3, FORMAT_2, MODELS_3, assert_same_answers, format_3
 from tests.toys import new_model, toy_log
 
 FORMAT_1 = ROOT / "tests/saved/format-1"
 ANSWERS = {
     f"{path.parent.name}/{name}": answers
-    for path in sorted(FORMAT_1.parent.glob("*/answers.json"))
+    for path in (FORMAT_1 / "answers.json", FORMAT_2 / "answers.json")
     for name, answers in json.loads(path.read_text()).items()
 }
 
@@ -24,6 +25,14 @@ def test_a_stored_model_gives_the_answers_that_it_gave(name):
     now = gpan.load(FORMAT_1.parent / name).recommend(then["queries"], k=3)
     assert now["item"].tolist() == then["items"]
     assert now["score"].tolist() == pytest.approx(then["scores"], abs=1e-4)
+
+
+@pytest.mark.parametrize("name", MODELS_3)
+def test_a_model_of_format_3_gives_the_answers_that_it_gave_and_keeps_them_when_saved(name, tmp_path):
+    model = gpan.load(format_3(name))
+    assert_same_answers(model, ANSWERS_3[name])
+    model.save(tmp_path)
+    assert_same_answers(gpan.load(tmp_path), ANSWERS_3[name])
 
 
 def test_a_stored_checkpoint_resumes():

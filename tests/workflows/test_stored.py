@@ -1,7 +1,8 @@
-"""Runs, searches, studies and champions of 0.2.0. If this fails, write a migration: never new files."""
+"""Runs, searches, studies and champions of earlier releases. If this fails, write a migration."""
 
 import json
 
+import pandas as pd
 import pytest
 
 import gpan
@@ -9,7 +10,17 @@ from gpan.catalog.models import configure
 from gpan.distributed import cluster
 from gpan.tracking.store import open_client
 from tests.logs import day
-from tests.stored import CLICKS, FORMAT_2, RATINGS, SETTINGS, restore
+from tests.stored import (
+    ANSWERS_3,
+    CLICKS,
+    FORMAT_2,
+    FORMAT_3,
+    RATINGS,
+    SETTINGS,
+    assert_same_answers,
+    format_3,
+    restore,
+)
 
 ANSWERS = json.loads((FORMAT_2 / "answers.json").read_text())
 
@@ -21,6 +32,17 @@ def runs(tmp_path_factory):
         yield restore()
 
 
+@pytest.fixture(scope="module", autouse=True)
+def runs_3(runs):
+    return restore(format_3("home"))
+
+
+def trained_3(name):
+    """The keywords with which 0.3.0 trained a stored model."""
+    keywords = ANSWERS_3[name]["trained"]
+    return keywords | {"data": FORMAT_3 / keywords["data"], "cpus": 1}
+
+
 def test_a_half_done_run_ends_with_the_model_that_it_would_have_had(runs):
     result = gpan.train("gpan", CLICKS, overrides=SETTINGS | {"model.dropout": 0}, name="half-run", cpus=1)
     then = ANSWERS["gpan-of-a-log"]
@@ -29,10 +51,22 @@ def test_a_half_done_run_ends_with_the_model_that_it_would_have_had(runs):
     assert gpan.load(result.model).recommend(then["queries"], k=3)["item"].tolist() == then["items"]
 
 
-def test_a_half_done_search_and_a_study_go_on(runs):
+@pytest.mark.parametrize(("name", "model"), [("half-clicks", "sessions-gpan"), ("half-lists", "topn-gat")])
+def test_a_half_done_run_of_format_3_ends_with_the_figure_that_it_would_have_had(runs_3, capsys, name, model):
+    result = gpan.train(**trained_3(model), name=name, progress=True)
+    ((metric, figure),) = ANSWERS_3[model]["test"].items()
+    assert result.run_id == runs_3[name]
+    assert "Epoch 1:" not in capsys.readouterr().err
+    assert result.metrics[metric] == pytest.approx(figure, abs=1e-3)
+
+
+def test_half_done_searches_and_a_study_go_on(runs, runs_3):
     with cluster.connect():
         search = gpan.tune("gpan", CLICKS, overrides=SETTINGS, name="half-search", trials=3, parallel=1)
         study = gpan.study("baselines", CLICKS, only=["pop", "recent", "itemknn"], name="half-study")
+        search_3 = gpan.tune(**trained_3("sessions-gpan"), name="half-tuning", trials=3, parallel=1)
+    assert search_3.run_id == runs_3["half-tuning"]
+    assert {row["run_id"] for row in search_3.trials} == {runs_3[f"trial-{number}"] for number in range(3)}
     assert (search.run_id, study.run_id) == (runs["half-search"], runs["half-study"])
     assert {row["run_id"] for row in search.trials} == {
         run.info.run_id
@@ -78,3 +112,19 @@ def test_a_champion_is_measured_on_a_later_file_alone(cli, tmp_path):
     found = cli.json("evaluate", "models:/shop/1", "--data", tmp_path / "later.csv")
     assert found["metrics"]["test/mrr_at_20"] > found["baselines"]["recent"]["test/mrr_at_20"]
     assert f"{len(day(3)) - 400:,} examples" in found["figures"]
+
+
+@pytest.mark.parametrize("name", ["sessions-gpan", "ratings-bias", "topn-ease", "topn-gat-repeats"])
+def test_a_model_of_format_3_has_the_figure_that_it_had(name):
+    ((metric, figure),) = ANSWERS_3[name]["test"].items()
+    result = gpan.evaluate(format_3(name), trained_3(name)["data"])
+    assert result.metrics[metric] == pytest.approx(figure, abs=1e-5)
+
+
+@pytest.mark.parametrize(("name", "log"), [("outlet", "clicks.csv"), ("grocer", "views.csv")])
+def test_a_champion_of_format_3_gives_its_answers_and_knows_the_events_that_it_learned(name, log, tmp_path):
+    """The clicks have ties and echoes. An export that begins later cannot be recognised by its digest."""
+    assert_same_answers(gpan.load(f"models:/{name}@champion"), ANSWERS_3[f"models:/{name}/1"])
+    events = pd.read_csv(FORMAT_3 / log, dtype=str)
+    events[events.iloc[:, 0] != events.iloc[0, 0]].to_csv(tmp_path / log, index=False)
+    assert gpan.retrain(name, tmp_path / log, cpus=1).decision == "no_new_events"
