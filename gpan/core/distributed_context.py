@@ -1,15 +1,12 @@
 """The workers of one run, seen from one of them."""
 
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Self
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-
-from gpan.core.shared_memory import SharedMemoryReducer
 
 
 @dataclass(frozen=True)
@@ -35,9 +32,7 @@ class DistributedContext:
 
     def sum_(self, tensor: Tensor) -> Tensor:
         """Add up `tensor` over the workers, in place."""
-        if self.size > 1 and tensor.is_cpu and tensor.is_contiguous() and self._reducer:
-            self._reducer.sum_(tensor)
-        elif self.size > 1:
+        if self.size > 1:
             dist.all_reduce(tensor)
         return tensor
 
@@ -51,20 +46,7 @@ class DistributedContext:
         """`model` under DDP, which averages its gradients over the workers; or itself, if it needs none."""
         if self.size == 1 or not any(p.requires_grad for p in model.parameters()):
             return model
-        wrapped = DistributedDataParallel(model, forward_sync_buffers=False, gradient_as_bucket_view=True)
-        if self._reducer:
-            wrapped.register_comm_hook(self, _average)
-        return wrapped
-
-    @cached_property
-    def _reducer(self) -> SharedMemoryReducer | None:
-        return SharedMemoryReducer.connect(self.rank, self.size) if self.device.type == "cpu" else None
-
-
-def _average(context: DistributedContext, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:  # type: ignore[name-defined]
-    averaged: torch.futures.Future[Tensor] = torch.futures.Future()
-    averaged.set_result(context.sum_(bucket.buffer()).div_(context.size))
-    return averaged
+        return DistributedDataParallel(model, forward_sync_buffers=False, gradient_as_bucket_view=True)
 
 
 SINGLE_PROCESS = DistributedContext()

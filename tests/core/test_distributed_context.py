@@ -1,9 +1,6 @@
 """The number of workers changes speed only."""
 
-import os
-import socket
 from dataclasses import replace
-from unittest.mock import Mock
 
 import pytest
 import torch
@@ -36,16 +33,8 @@ def outcomes(group):
     return found
 
 
-def outcomes_by_each_transport(group):
-    """With three workers, one cannot reach the others' socket, as on another machine. All then use gloo."""
-    if group.rank == 2:
-        socket.socket.connect = Mock(side_effect=FileNotFoundError)
-    assert (group._reducer is not None) == (group.size == 2 and hasattr(os, "memfd_create"))
-    return outcomes(group)
-
-
 @pytest.mark.parametrize("size", [2, 3])
 def test_every_worker_ends_where_a_lone_one_does(tmp_path, size):
     alone = outcomes(DistributedContext())
-    for result in on_workers(outcomes_by_each_transport, size, tmp_path):
+    for result in on_workers(outcomes, size, tmp_path):
         torch.testing.assert_close(result, alone, rtol=1e-6, atol=1e-7)
