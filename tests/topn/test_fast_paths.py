@@ -92,7 +92,7 @@ def test_neighbours_by_shared_users_and_by_order(seed):
             following[item[first], item[second]] += (user[first] == user[second]) / (second - first)
     following /= torch.outer(counts.sum(0) + 1, counts.sum(0) + 1).sqrt()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(neighbours, "CHUNK_PAIRS", 30)
+        patch.setattr("gpan.sessions.item_knn.CHUNK_PAIRS", 30)
         matrix = neighbours.user_item_matrix(histories, ITEMS)
         cases = [
             (neighbours.shared_users(matrix, 0.7, 0.4, 2), similar),

@@ -2,29 +2,21 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
-import torch
 from scipy.sparse import csr_array
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn import functional as F
 
 from gpan.core.config import ConfigSection, RunConfig, TrainConfig, setting
 from gpan.core.dataset import Queries
 from gpan.core.model import Scorer
 from gpan.sessions.config import SessionDataConfig
-from gpan.sessions.counting import (
-    Matrix,
-    above_popularity,
-    filter_entries,
-    incidence_matrix,
-    rows_of,
-    top_per_row,
-)
+from gpan.sessions.counting import Matrix, above_popularity, incidence_matrix
 from gpan.sessions.data import Examples
+from gpan.sessions.item_knn import Neighbours, shared_users
 from gpan.sessions.models.pop import Pop
-
-CHUNK_ITEMS = 1024
 
 
 @dataclass(frozen=True)
@@ -39,41 +31,35 @@ class ItemKNN(Pop):
 
     defaults = RunConfig("itemknn", ItemKNNConfig(), TrainConfig(), SessionDataConfig())
     window = 1
-    neighbour: Tensor
-    similarity: Tensor
-    """[items, neighbours]; 0 in a spare place."""
 
     def __init__(self, config: RunConfig, sizes: Mapping[str, int]) -> None:
         super().__init__(config, sizes)
-        self.hparams = cast(ItemKNNConfig, config.model)
-        self.register_buffer("similarity", torch.zeros(sizes["items"], self.hparams.neighbours))
-        self.register_buffer("neighbour", torch.zeros_like(self.similarity, dtype=torch.int32))
+        self.neighbours = Neighbours(sizes["items"])
+        self.register_load_state_dict_pre_hook(_from_padded_tables)
 
     def fit_statistics(self, train: Examples) -> None:
-        """Shared sessions, over a geometric mean of the two items' own sessions plus `shrink`."""
         super().fit_statistics(train)
+        hparams = cast(ItemKNNConfig, self.config.model)
         sessions = incidence_matrix(train.whole(), self.sizes["items"])
-        by_item, support = sessions.T.tocsr(), sessions.sum(0) + self.hparams.shrink
-        for first in range(0, len(support), CHUNK_ITEMS):
-            shared = by_item[first : first + CHUNK_ITEMS] @ sessions
-            item, other = rows_of(shared) + first, shared.indices
-            shared.data /= (
-                support[item] ** (1 - self.hparams.damping) * support[other] ** self.hparams.damping
-            )
-            shared = filter_entries(shared, item != other)
-            best = filter_entries(shared, top_per_row(shared, self.hparams.neighbours))
-            places = rows_of(best) + first, np.arange(best.nnz) - best.indptr[rows_of(best)]
-            self.neighbour[places] = torch.from_numpy(best.indices).to(self.neighbour)
-            self.similarity[places] = torch.from_numpy(best.data).to(self.similarity)
+        self.neighbours.fill(shared_users(sessions, 0, hparams.damping, hparams.shrink), hparams.neighbours)
 
     def session_scorer(self) -> Scorer:
         popular = super().session_scorer()
+        items = self.sizes["items"]
 
         def similar(queries: Queries) -> Matrix:
             query, item, _ = queries.last(1).entries()
-            row, place = self.similarity[item].nonzero().T
-            found = self.similarity[item[row], place], query[row], self.neighbour[item[row], place]
-            value, *where = (column.cpu().numpy() for column in found)
-            return csr_array((value, tuple(where)), shape=(len(queries), self.sizes["items"]))
+            _, place, weight = (column.cpu().numpy() for column in self.neighbours.expand(query, item))
+            return csr_array((weight, np.divmod(place, items)), shape=(len(queries), items))
 
         return lambda queries: above_popularity(popular(queries), queries, similar)
+
+
+def _from_padded_tables(module: nn.Module, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    """Up to format 3, the neighbours were stored as two [items, neighbours] tables, padded with 0."""
+    if f"{prefix}similarity" in state:
+        weight = state.pop(f"{prefix}similarity")
+        used = weight > 0
+        state[f"{prefix}neighbours.start"] = F.pad(used.sum(1).cumsum(0), (1, 0))
+        state[f"{prefix}neighbours.item"] = state.pop(f"{prefix}neighbour")[used]
+        state[f"{prefix}neighbours.weight"] = weight[used]

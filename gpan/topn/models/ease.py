@@ -15,10 +15,10 @@ from gpan.core.errors import InputError
 from gpan.core.histories import Histories
 from gpan.core.memory import memory_limit
 from gpan.ratings.sparse import csr_product
+from gpan.sessions.item_knn import user_item_matrix
 from gpan.topn.config import ListDataConfig
 from gpan.topn.data import Interactions
 from gpan.topn.model import HistoryScorer, ListModel
-from gpan.topn.neighbours import user_item_matrix
 
 MATRIX_COPIES = 6
 """Items-by-items matrices at the peak: in the inversion, and while a model is updated and saved."""

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from gpan.core.config import ConfigSection, RunConfig, TrainConfig, setting
 from gpan.core.histories import Histories
+from gpan.sessions.item_knn import MAX_HISTORY, Neighbours, shared_users, user_item_matrix
 from gpan.topn.config import ListDataConfig
 from gpan.topn.data import Interactions
 from gpan.topn.model import HistoryScorer, ListModel
-from gpan.topn.neighbours import MAX_HISTORY, Neighbours, shared_users, user_item_matrix
 
 TIE_BREAK = 1e-6
 
@@ -32,14 +32,13 @@ class ItemKNN(ListModel):
 
     def __init__(self, config: RunConfig, sizes: Mapping[str, int]) -> None:
         super().__init__(config, sizes)
-        self.hparams, self.neighbours = cast(ItemKNNConfig, config.model), Neighbours(sizes["items"])
+        self.hparams = cast(ItemKNNConfig, config.model)
+        self.neighbours = Neighbours(sizes["items"])
 
     def fit_statistics(self, train: Interactions) -> None:
         super().fit_statistics(train)
-        hparams, matrix = (
-            self.hparams,
-            user_item_matrix(self.histories.last(MAX_HISTORY), self.sizes["items"]),
-        )
+        hparams = self.hparams
+        matrix = user_item_matrix(self.histories.last(MAX_HISTORY), self.sizes["items"])
         blocks = shared_users(matrix, hparams.user_damping, hparams.damping, hparams.shrink)
         self.neighbours.fill(blocks, hparams.neighbours)
 
