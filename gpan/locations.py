@@ -1,8 +1,10 @@
 """Paths and URLs, to read from and to write to."""
 
+import os
 import re
 import shutil
 import tempfile
+import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -17,6 +19,10 @@ from gpan.core.redaction import redact_url
 
 Location = str | Path
 REQUEST_BYTES = 1 << 25
+MAX_MOVE_BYTES = 5 * 2**30
+"""The largest object that S3 can rename."""
+_STORE_CODE = re.compile(r"(?:AWS Error |Status\()([A-Z_]+(?: \(HTTP status \d+\))?)")
+"""S3's or Google's name for an error, such as ACCESS_DENIED, within Arrow's message."""
 
 
 def is_url(location: Location) -> bool:
@@ -47,11 +53,31 @@ def reporting_io_errors(location: Location, verb: str = "read") -> Iterator[None
     except InputError:
         raise
     except Exception as error:
-        private = is_url(location) and not isinstance(error, ImportError)
-        cause = type(error).__name__ if private else getattr(error, "strerror", None) or error
+        cause = _cause_at_url(error) if is_url(location) else _cause_on_disk(error, location)
         raise InputError(
             f"Cannot {verb} {redact_url(location)} ({cause}). Check its name and your access."
         ) from None
+
+
+def _cause_on_disk(error: Exception, location: Location) -> str:
+    """The system's words, and the path that failed if it is another, such as a subfolder."""
+    if not isinstance(error, OSError) or not error.strerror:
+        return str(error)
+    is_other = error.filename and error.filename != str(Path(location).expanduser().absolute())
+    return f"{error.strerror}: {error.filename}" if is_other else error.strerror
+
+
+def _cause_at_url(error: Exception) -> str:
+    """The parts of a store's error that cannot hold the URL, and so no password."""
+    if isinstance(error, ImportError):
+        return str(error)
+    if code := _STORE_CODE.search(str(error)):
+        return code[1]
+    if status := getattr(error, "status", None):
+        return f"HTTP status {status}"
+    if isinstance(error, OSError) and error.errno and error.errno > 0:
+        return f"{type(error).__name__}: {os.strerror(error.errno)}"
+    return type(error).__name__
 
 
 def read_bytes(location: Location) -> bytes:
@@ -69,6 +95,9 @@ def read_lines(location: Location) -> list[str]:
 
 
 def download(system: Any, path: str, target: Path) -> None:
+    if is_web(path):  # `open` would call the file missing, whatever the server's answer
+        system.get_file(path, str(target))
+        return
     with system.open(path, "rb", block_size=0) as source, target.open("wb") as copy:
         shutil.copyfileobj(source, copy, REQUEST_BYTES)
 
@@ -83,7 +112,7 @@ def fetch_folder(url: str, names: Sequence[str], target: Path) -> None:
 
 
 def upload(files: Sequence[Path], url: str) -> None:
-    """Put `files`, in this order, in the folder at `url`. An object store shows a file once it is whole."""
+    """Put `files`, in this order, in the folder at `url`. Each shows only once it is whole."""
     with reporting_io_errors(url, "write to"):
         system, folder = locate(url)
         for file in files:
@@ -115,7 +144,19 @@ def check_uploads(url: str, *, is_folder: bool = True) -> None:
 
 
 def _put(system: Any, file: Path, path: str) -> None:
+    """Upload under a hidden name, and rename: a stream that is cut short still stores what it has got."""
+    folder = path.rpartition("/")[0]
     if not isinstance(system, ArrowFSWrapper):  # a bucket has no folders to make
-        system.makedirs(path.rpartition("/")[0], exist_ok=True)
-    with file.open("rb") as source, system.open(path, "wb") as copy:
-        shutil.copyfileobj(source, copy, REQUEST_BYTES)
+        system.makedirs(folder, exist_ok=True)
+    elif file.stat().st_size > MAX_MOVE_BYTES:
+        fs.copy_files(str(file), path, destination_filesystem=system.fs)  # Ctrl-C waits for this one call
+        return
+    hidden = f"{folder}/.gpan-upload-{uuid.uuid4().hex}"
+    try:
+        with file.open("rb") as source, system.open(hidden, "wb") as copy:
+            shutil.copyfileobj(source, copy, REQUEST_BYTES)
+        system.mv(hidden, path)
+    except BaseException:
+        with suppress(OSError):
+            system.rm_file(hidden)
+        raise

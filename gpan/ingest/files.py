@@ -10,12 +10,15 @@ import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from fnmatch import fnmatch
+from fnmatch import fnmatch, fnmatchcase
 from io import BufferedReader
 from pathlib import Path
 from typing import IO, Any
 
 import pyarrow as pa
+from fsspec.implementations.arrow import ArrowFSWrapper
+from fsspec.utils import glob_translate
+from pyarrow import fs
 
 from gpan.core.errors import InputError
 from gpan.core.memory import memory_limit
@@ -31,7 +34,7 @@ _CODECS: dict[bytes, Any] = {
 _ZIP = b"PK\x03\x04", b"PK\x05\x06"
 # Only what is known to hold no events is passed over: a log may have any name, and must not be lost.
 _NO_DATA = re.compile(
-    r"(?i)(^|/)([._]|~\$|(readme|licen[cs]e|sha\d+sums)(\.txt)?$|thumbs\.db$|desktop\.ini$)"
+    r"(?i)(^|/)([._]|~\$|(readme|licen[cs]e|sha\d+sums)(\.txt)?$|thumbs\.db$|desktop\.ini$|lost\+found/)"
     r"|(^|/)[^/]*manifest(\.json)?$"
     r"|\.(md|rst|pdf|html?|docx?|png|jpe?g|gif|svg|py|ipynb|sh|sql|ya?ml|toml|crc|md5|sha256)$"
 )
@@ -69,24 +72,30 @@ class File:
 
 
 def list_files(data: Location) -> list[File]:
-    """The files that `data` names, in the natural order of their paths."""
+    """The files that `data` names, in the natural order of their paths.
+
+    It does not use fsspec's `find`, `glob`, `isfile` or `isdir`, which take any error for an absence.
+    """
     if not str(data).strip():
         raise InputError("The data's name is empty. Give a file, a folder or a glob.")
     with reporting_io_errors(data):
         system, root = locate(data)
-        if is_web(data) or system.isfile(root):
-            return [File(redact_url(data), "", system, root, {} if is_web(data) else system.info(root))]
-        is_folder = system.isdir(root)
-        wildcard = None if is_folder else re.search(r"[^/]*[*?[]", root)
-        if not (wildcard or is_folder):
+        if is_web(data):
+            return [File(redact_url(data), "", system, root, {})]
+        wildcard = re.search(r"[^/]*[*?[]", root)
+        if wildcard and not _is_visible(system, root):
+            folder = root[: wildcard.start()].rstrip("/") or "/"
+            found = _matches(system, folder, root[wildcard.start() :].rstrip("/").split("/"))
+        elif not (details := _details(system, root)):
             raise InputError(f"{redact_url(data)} is missing: there is no such file or folder.")
-        folder = root[: wildcard.start()] if wildcard else root
-        found: dict[str, Any] = {}
-        for path, details in (system.glob(root, detail=True) if wildcard else {root: {}}).items():
-            found |= {path: details} if details.get("type") == "file" else system.find(path, detail=True)
+        elif details["type"] == "directory":
+            folder = root
+            found = _matches(system, folder, [])
+        else:
+            return [File(redact_url(data), "", system, root, details)]
         # A glob, or one partition's folder, would not list the log that lies beside the data.
         table = re.sub(r"(/[^/=]+=[^/]*)*/?$", "", folder)
-        logs = [f"{log}/" for log in ("_delta_log", ".hoodie") if system.isdir(f"{table}/{log}")]
+        logs = [f"{log}/" for log in ("_delta_log", ".hoodie") if _is_visible(system, f"{table}/{log}")]
     scheme, files = str(data).partition("://")[0], []
     for path in sorted(found, key=natural):
         name = redact_url(f"{scheme}://{path.lstrip('/')}") if is_url(data) else path
@@ -142,6 +151,60 @@ def members(name: str, stream: Any, pattern: str | None, depth: int = 0) -> Iter
 def natural(name: str) -> list[str]:
     """A key by which day2 comes before day10."""
     return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", name)]
+
+
+def _details(system: Any, path: str) -> dict[str, Any]:
+    """What the store says of a file or folder; nothing if there is none."""
+    try:
+        return dict(system.info(path))
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+
+
+def _is_visible(system: Any, path: str) -> bool:
+    """Whether a path exists, for one that is only a guess and may lie outside what the user may read."""
+    try:
+        return bool(_details(system, path))
+    except OSError as error:
+        if isinstance(error, PermissionError) or re.search("(ACCESS|PERMISSION)_DENIED", str(error)):
+            return False
+        raise
+
+
+def _matches(system: Any, folder: str, glob: list[str]) -> dict[str, Any]:
+    """The path and details of each file that matches `glob`, or lies in a folder that does.
+
+    `glob` has a part for each level below `folder`. An empty one matches everything.
+    """
+    if not glob and isinstance(system, ArrowFSWrapper):  # a bucket lists all its subfolders at once
+        listing = system.fs.get_file_info(fs.FileSelector(folder, recursive=True))
+        return {file.path: {"size": file.size, "mtime": file.mtime} for file in listing if file.is_file}
+    if glob and "**" in glob[0]:
+        pattern = re.compile(glob_translate("/".join(glob)))
+        return {
+            path: details
+            for path, details in _matches(system, folder, []).items()
+            if _matches_or_lies_in(pattern, Path(path).relative_to(folder))
+        }
+    found: dict[str, Any] = {}
+    for entry in system.ls(folder, detail=True):
+        path = entry["name"].rstrip("/")
+        if path == folder or (glob and not fnmatchcase(Path(path).name, glob[0])):
+            continue
+        target = _details(system, path) if glob and entry.get("islink") else entry
+        if target.get("type") == "directory":
+            try:
+                found |= _matches(system, path, glob[1:])
+            except PermissionError:
+                if not holds_no_data(f"{Path(path).name}/"):  # .Trash and lost+found are often closed
+                    raise
+        elif len(glob) <= 1:
+            found[path] = entry
+    return found
+
+
+def _matches_or_lies_in(pattern: re.Pattern[str], path: Path) -> bool:
+    return any(pattern.match(str(place)) for place in (path, *path.parents[:-1]))
 
 
 def _is_workbook(stream: IO[bytes]) -> bool:

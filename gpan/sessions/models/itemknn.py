@@ -35,7 +35,7 @@ class ItemKNN(Pop):
     def __init__(self, config: RunConfig, sizes: Mapping[str, int]) -> None:
         super().__init__(config, sizes)
         self.neighbours = Neighbours(sizes["items"])
-        self.register_load_state_dict_pre_hook(_from_padded_tables)
+        self.register_load_state_dict_pre_hook(_from_padded_tables)  # type: ignore[no-untyped-call]
 
     def fit_statistics(self, train: Examples) -> None:
         super().fit_statistics(train)
