@@ -18,6 +18,8 @@ from gpan.ingest.parsed import Facts, Parsed
 from gpan.locations import reporting_io_errors
 
 MAX_BYTES = 4 * 2**30
+CHECKSUM_BYTES = 16
+"""An entry is an Arrow file followed by its hash, since Arrow does not notice damage to the values."""
 SETTLED_SECONDS = 2
 """A store gives times in whole seconds, so a younger file could change again and keep its time."""
 
@@ -40,7 +42,11 @@ def entry_of(file: File, settings: object) -> Path | None:
 def read(entry: Path) -> Parsed | None:
     """The cached events, or None where the entry is missing or damaged."""
     with suppress(OSError, ValueError, KeyError, TypeError, pa.ArrowException):
-        batch = pa.ipc.open_file(pa.memory_map(str(entry))).get_batch(0)
+        content = pa.memory_map(str(entry)).read_buffer()
+        events = content[:-CHECKSUM_BYTES]
+        if content[-CHECKSUM_BYTES:].to_pybytes() != xxhash.xxh3_128_digest(events):
+            return None
+        batch = pa.ipc.open_file(events).get_batch(0)
         entry.touch()
         columns = {
             role: Ids(c.indices.to_numpy(), c.dictionary) if pa.types.is_dictionary(c.type) else c.to_numpy()
@@ -58,12 +64,14 @@ def write(entry: Path, parsed: Parsed) -> None:
     }
     facts = asdict(parsed.facts) | {"notes": [note for note in parsed.facts.notes if note[0] != "parsed on"]}
     batch = pa.record_batch(columns, metadata={"gpan": json.dumps(facts)})
-    with (
-        suppress(OSError),
-        atomic_write(entry) as scratch,
-        pa.ipc.new_file(str(scratch), batch.schema) as file,
-    ):
-        file.write_batch(batch)
+    with suppress(OSError), atomic_write(entry) as scratch:
+        scratch.touch(mode=0o600)  # it holds users' histories, whose own files may be private
+        with pa.ipc.new_file(str(scratch), batch.schema) as file:
+            file.write_batch(batch)
+        with pa.memory_map(str(scratch)) as written:
+            checksum = xxhash.xxh3_128_digest(written.read_buffer())
+        with scratch.open("ab") as end:
+            end.write(checksum)
 
 
 def trim(in_use: set[Path]) -> None:

@@ -54,6 +54,24 @@ def test_a_damaged_entry_is_read_anew(log):
     assert items(log) == ["007", "7"]
 
 
+def test_zeros_anywhere_in_an_entry_change_no_event(log):
+    log.write_text("session,item\n" + "".join(f"{row // 3},sku{row % 701}\n" for row in range(3000)))
+    expected = items(log)
+    (entry,) = entries(log)
+    whole = entry.read_bytes()
+    for start in range(0, len(whole), 4096):
+        entry.write_bytes((whole[:start] + bytes(4096) + whole[start + 4096 :])[: len(whole)])
+        assert items(log) == expected
+        assert entry.read_bytes() == whole
+    entry.write_bytes(b"")
+    assert items(log) == expected
+
+
+def test_only_its_owner_can_read_an_entry(log):
+    items(log)
+    assert [entry.stat().st_mode & 0o077 for entry in entries(log)] == [0]
+
+
 def test_the_entries_used_longest_ago_go(log, monkeypatch):
     items(log)
     (oldest,) = entries(log)
