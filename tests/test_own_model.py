@@ -6,12 +6,16 @@ import shutil
 import subprocess
 import sys
 from functools import partial
+from importlib import import_module
+from pathlib import Path
 
 import pytest
 
 import gpan
 from gpan.catalog.models import model_class
+from gpan.catalog.own_code import needed_files
 from gpan.sessions.neural import NeuralSessionModel
+from gpan.tracking.store import open_client
 from tests.commands import BIN, QUICK, ROOT
 from tests.toys import SMALL
 
@@ -28,8 +32,12 @@ def project(tmp_path_factory):
     """A folder with the example as shop/models.py, which notes each import, and its tuned model."""
     folder = tmp_path_factory.mktemp("project")
     (folder / "shop").mkdir()
-    (folder / "shop/__init__.py").write_text(f"open({str(folder / 'imported')!r}, 'w').close()\n")
-    shutil.copy(ROOT / "examples/own_model.py", folder / "shop/models.py")
+    note = f"open({str(folder / 'imported')!r}, 'w').close()\n"
+    (folder / "shop/__init__.py").write_text(f"from .settings import PASSWORD\n{note}")
+    (folder / "shop/settings.py").write_text("PASSWORD = 'hunter2'\n")
+    (folder / "shop/layers.py").touch()
+    example = (ROOT / "examples/own_model.py").read_text()
+    (folder / "shop/models.py").write_text(f"{example}\nfrom . import layers\n")
     tuned = run(BIN / "gpan", "tune", NAME, "--trials=2", *QUICK, "--out=model", "--json", cwd=folder)
     assert tuned.returncode == 0, tuned.stderr
     (folder / "result.json").write_text(tuned.stdout)
@@ -72,7 +80,7 @@ def test_an_installed_entry_point_is_trusted(project, tmp_path):
     assert run(BIN / "gpan", "recommend", project / "model", "3", cwd=tmp_path, **variables).returncode == 0
 
 
-def test_its_mlflow_model_carries_its_code(project, tmp_path):
+def test_its_mlflow_model_carries_its_code_and_no_other(project, tmp_path):
     run_id = json.loads((project / "result.json").read_text())["run_id"]
     folder = gpan.evaluate(run_id).run_id
     model = f"{os.environ['GPAN_HOME']}/artifacts/{folder}/artifacts/model"
@@ -80,6 +88,45 @@ def test_its_mlflow_model_carries_its_code(project, tmp_path):
     served = run(sys.executable, "-c", script, cwd=tmp_path, GPAN_HOME=str(tmp_path))
     assert served.stdout.split() == ["40"], served.stderr
     assert not (tmp_path / "trusted-models").exists()
+    assert not [file for file in Path(model).rglob("*.py") if "hunter2" in file.read_text()]
+    assert open_client().get_run(folder).data.tags["gpan.own_code"] == "shop/layers.py, shop/models.py"
+
+
+@pytest.mark.parametrize(
+    ("code", "needed"),
+    [
+        ("import json", []),
+        ("from .parts.pool import mean", ["parts/pool", "sizes"]),
+        ("from app.parts import pool", ["parts/pool", "sizes"]),
+        ("import app.sizes as sizes", ["sizes"]),
+        ("def later():\n    from app import sizes", ["sizes"]),
+        ("from app.parts import scale", ["parts/__init__", "parts/scale"]),
+        ("from . import PASSWORD", ["__init__", "settings"]),
+        ("import app.sizes", ["__init__", "settings", "sizes"]),
+        ("from typing import TYPE_CHECKING\nif TYPE_CHECKING:\n    from app import settings", []),
+        ('if __name__ == "__main__":\n    import app.settings\nelse:\n    from . import sizes', ["sizes"]),
+    ],
+)
+def test_a_class_needs_the_files_that_its_imports_lead_to(code, needed, tmp_path, monkeypatch):
+    files = {
+        "__init__": "from .settings import PASSWORD",
+        "settings": "PASSWORD = 'hunter2'",
+        "sizes": "WIDTH = 4",
+        "parts/__init__": "from .scale import scale",
+        "parts/scale": "def scale(): ...",
+        "parts/pool": "from ..sizes import WIDTH\nmean = None",
+        "models": f"{code}\nclass Mine: ...",
+    }
+    (tmp_path / "app/parts").mkdir(parents=True)
+    for name, text in files.items():
+        (tmp_path / f"app/{name}.py").write_text(text)
+    monkeypatch.syspath_prepend(tmp_path)
+    try:
+        found = needed_files(import_module("app.models").Mine)
+    finally:
+        for name in [name for name in sys.modules if name.partition(".")[0] == "app"]:
+            del sys.modules[name]
+    assert set(found) == {f"app/{name}.py" for name in ("models", *needed)}
 
 
 def notebook_class():

@@ -19,7 +19,7 @@ from mlflow.models import ModelSignature
 from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema
 from mlflow.types.schema import AnyType
 
-from gpan.catalog.plugins import source_of
+from gpan.catalog.own_code import needed_files
 from gpan.core.errors import InputError, TrainingError
 from gpan.core.redaction import redacted
 from gpan.core.version import PACKAGE
@@ -36,6 +36,8 @@ ARTIFACT = "model"
 
 MODEL = "gpan.model"
 """The tag of a run or a registered version that holds its model's `runs:/` address."""
+OWN_CODE = "gpan.own_code"
+"""The tag of a run that lists the user's files which its MLflow model carries."""
 
 REQUIREMENTS = ("filelock", "mlflow", "numpy", "pandas", "safetensors", "scipy", "torch")
 READER_REQUIREMENTS = ("beautifulsoup4", "fsspec", "pyarrow", "python-calamine", "xxhash")
@@ -71,7 +73,7 @@ def save_mlflow_model(recommender: Recommender, folder: Path) -> None:
             str(folder),
             loader_module=LOADER,
             data_path=str(saved),
-            code_paths=[str(code), *_copy_custom_code(type(recommender.model), Path(scratch))],
+            code_paths=[str(code), *_copy_own_code(type(recommender.model), Path(scratch, "own"))],
             signature=signature,
             input_example=pd.DataFrame({"query": task.example_queries(recommender.vocabularies, 2)}),
             pip_requirements=[f"{name}=={metadata.version(name).split('+')[0]}" for name in needed],
@@ -96,6 +98,8 @@ def log_model(run: Run, recommender: Recommender) -> tuple[str, str]:
         run.log_folder(saved, name)
     address = f"runs:/{run.id}/{name}"
     run.log(tags={MODEL: address})
+    if own_code := needed_files(type(recommender.model)):
+        run.log(tags={OWN_CODE: ", ".join(own_code)})
     return address, str(local_artifact(run, name) or address)
 
 
@@ -144,12 +148,12 @@ def _model_files_uri(client: MlflowClient, ref: str) -> str:
     return f"{client.get_run(run_id).info.artifact_uri}/{path}"
 
 
-def _copy_custom_code(model_class: type, scratch: Path) -> list[str]:
-    """Copy the Python files of the package that defines a user's model class. Returns MLflow code paths."""
-    source = source_of(model_class)
-    if not source or source == PACKAGE.resolve():
-        return []
-    for file in source.rglob("*.py") if source.is_dir() else [source]:
-        (copy := scratch / "own" / file.relative_to(source.parent)).parent.mkdir(parents=True, exist_ok=True)
+def _copy_own_code(model_class: type, folder: Path) -> list[str]:
+    """Copy the files that a user's model class needs into `folder`. Returns MLflow code paths."""
+    for name, file in needed_files(model_class).items():
+        copy = folder / name
+        copy.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(file, copy)
-    return [str(scratch / "own" / source.name)]
+        for package in Path(name).parents[:-1]:
+            (folder / package / "__init__.py").touch()
+    return [str(path) for path in folder.glob("*")]

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from gpan.catalog.models import model_class
+from gpan.catalog.own_code import needed_files
 from gpan.core.dataset import Dataset
 from gpan.core.errors import InputError
 from gpan.core.progress import Progress
@@ -136,6 +137,8 @@ def run_training(
         torch.set_num_threads(free_cores() if plan.on_workers else plan.resources.threads)
         final = finalize(model.eval(), history.best.metrics, plan, data, source, run.id, progress)
         address, location = log_model(run, final.recommender)
+        if own_code := needed_files(plan.model_class):
+            progress.message(f"The MLflow model carries these files of yours: {', '.join(own_code)}.")
         result = Result(
             run.id,
             plan.config.flat(),
