@@ -14,6 +14,7 @@ from gpan.cleaning.config import KEEP, CleaningConfig
 from gpan.cleaning.rules import clean
 from gpan.core.errors import InputError
 from gpan.core.event_table import CleaningSummary, EventTable, Rule
+from gpan.core.event_weights import parse_event_weights
 from gpan.ingest.events import Data, Events, RemoteMap, check_types, read_events, source_name
 from gpan.ingest.ids import Ids
 from gpan.ingest.names import is_basket
@@ -50,7 +51,9 @@ def read_tables(
         tables.append(event_table(name, events))
         cleaned, found = clean(tables[-1], config, rules)
         if weights:
-            tables[-1].columns["weight"] = _type_weights(tables[-1], weights, is_test=bool(prefix))
+            tables[-1].columns["weight"] = _type_weights(tables[-1], weights)
+        if weights and not prefix:
+            found |= _check_weights(tables[-1], weights, config)
         dropped.update({**events.dropped, **cleaned})
         notes |= {
             prefix + key: note for key, note in {**events.notes, **found}.items() if note != notes.get(key)
@@ -58,22 +61,32 @@ def read_tables(
     return tables, CleaningSummary(dropped, notes, (*BAD, *rules))
 
 
-def _type_weights(table: EventTable, weights: Mapping[str, float], *, is_test: bool) -> NDArray[np.float32]:
+def _type_weights(table: EventTable, weights: Mapping[str, float]) -> NDArray[np.float32]:
     """Each event's weight."""
     if "type" not in table.columns:
         raise InputError(
             f"data.event_weights needs a column of types in {table.name}. Name it with --columns type=NAME."
         )
-    kinds = table.type_names
-    if not is_test:
-        check_types(
-            "data.event_weights", table.name, list(weights), set(kinds), ", ".join(sorted(kinds)[:12])
-        )
-    return np.array([weights.get(kind, 1.0) for kind in kinds], np.float32)[table.columns["type"]]
+    of_types = np.array([weights.get(kind, 1.0) for kind in table.type_names], np.float32)
+    return of_types.take(table.columns["type"])
+
+
+def _check_weights(table: EventTable, weights: Mapping[str, float], config: CleaningConfig) -> dict[str, str]:
+    """A weight for a type whose rows were all dropped matches nothing either."""
+    counts = np.bincount(table.columns["type"], minlength=len(table.type_names))
+    kinds = {kind for kind, count in zip(table.type_names, counts, strict=True) if count or config.rules < 4}
+    name = f"what is kept of {table.name}"
+    return check_types("data.event_weights", name, list(weights), kinds, ", ".join(sorted(kinds)[:12]))
 
 
 def strictness(config: CleaningConfig) -> dict[str, Any]:
-    return {"marks_are_ids": config.missing_ids == KEEP, "most_bad": config.max_bad_rows}
+    """The settings that `read_events` takes."""
+    return {
+        "rules": config.rules,
+        "marks_are_ids": config.missing_ids == KEEP,
+        "most_bad": config.max_bad_rows,
+        "weighted": list(parse_event_weights(getattr(config, "event_weights", ""))),
+    }
 
 
 def event_table(name: str, events: Events) -> EventTable:
@@ -99,6 +112,7 @@ def event_table(name: str, events: Events) -> EventTable:
 
 
 def _index(ids: Ids) -> "pd.Index[Any]":
-    if ids.values.type == "int64" and not ids.values.null_count:
-        return pd.Index(ids.values.to_numpy(), copy=False)
-    return pd.Index(pd.array(as_text(ids.values), dtype="str"), copy=False)
+    are_integers = ids.values.type == "int64" and not ids.values.null_count
+    values = ids.values.to_numpy() if are_integers else pd.array(as_text(ids.values), dtype="str")
+    index: pd.Index[Any] = pd.Index(values, copy=False)
+    return index

@@ -1,10 +1,12 @@
 """Which column plays which role: by the user's word, by its name, or by a layout that is known."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
+from itertools import pairwise
 
 from gpan.core.errors import InputError
-from gpan.ingest.names import INNER, ORDER, VISITOR, Choice, plain, usual
+from gpan.ingest.names import INNER, VISITOR, Choice, is_basket, plain, usual
 from gpan.ingest.table import Table
 from gpan.ingest.times import same_days, time_kind
 
@@ -49,7 +51,7 @@ def has_ratings(table: Table, choice: Choice) -> bool | None:
         return choice.named["rating"].lower() != "none"
     if not table.header:
         return not choice.places() and "rating" in _known_layout(table)
-    named = {choice.role(name): n for n, name in enumerate(table.header) if usual(name) != ORDER}
+    named = {choice.role(name): n for n, name in enumerate(table.header) if not is_basket(name)}
     if named.keys().isdisjoint(["session", "user"]) or named.keys().isdisjoint(_ITEM):
         return None
     if "rating" not in named or "session" in named:  # beside sessions, it is the product's own rating
@@ -59,15 +61,17 @@ def has_ratings(table: Table, choice: Choice) -> bool | None:
     return "type" not in named or len(rated) > len(set(items)) or len(set(items)) == len(items)
 
 
-def find_roles(table: Table, task: str, choice: Choice) -> Roles:
+def find_roles(table: Table, task: str, choice: Choice, rules: int = 4) -> Roles:
     """Each role's column; a MissingColumn if one that `task` needs has none."""
     roles = _chosen(table, choice)
     settled = {*choice.named, *(_ITEM if roles.keys() & _ITEM else ())}
     free = [role for role in _USED[task] if role not in settled]
     if table.header:
         for role in sorted(free, key=lambda role: role not in _ITEM):  # other roles look at the item's column
-            roles |= _by_name(table, role, roles, task)
+            roles |= _by_name(table, role, roles, task, rules)
         roles = _refined(table, roles, free)
+        if rules > 3 and "item" in roles and "items" not in choice.named:
+            roles |= dict(zip(["items"], _lists_beside(table, roles["item"]), strict=False))
     elif not choice.places():
         layout = {"user": 0} if task == "users" and len(table.first_rows) == 1 else _known_layout(table)
         if layout.get("items") and "session" not in _USED[task]:  # an id and its items are then a user's
@@ -80,26 +84,57 @@ def find_roles(table: Table, task: str, choice: Choice) -> Roles:
                 f"{table.name} has no {' or '.join(role for role in group if role != 'items')} column. "
                 f"{_found(table)} Name it with --columns {group[0]}={'NAME' if table.header else 'NUMBER'}."
             )
+    if rules > 3 and "item" in free and "item" in roles:
+        _check_item(table, roles["item"])
     if "time" in free:
         _check_time(table, roles, "clock" in free)
     return {role: roles[role] for role in _USED[task] if role in roles}
 
 
-def extra_roles(table: Table, roles: Roles, choice: Choice) -> Roles:
-    """The session and the type, where the task reads without them. They raise no question."""
+def extra_roles(table: Table, roles: Roles, choice: Choice, rules: int) -> Roles:
+    """The session, type and quantity, where the task reads without them. They raise no question."""
+    if roles.keys().isdisjoint(_ITEM):
+        return {}
     chosen, found = _chosen(table, choice), {}
-    names = [plain(name) for name in table.header or ()]
-    free = [n for n in range(len(names)) if n not in roles.values() and n not in table.lists]
-    for role in ("session", "type"):
-        named = [n for n in free if usual(table.label(n))[0] == role and table.sample(n)]
-        named.sort(key=lambda n: usual(table.label(n))[1])
-        if role == "session" and {"name", "lineitemsku"} <= set(names):
-            named.append(names.index("name"))
+    item = table.label(roles.get("item", roles.get("items", 0)))
+    other_lists = {n for n in table.lists if not item.startswith(table.label(n).rpartition(".")[0] + ".")}
+    for role in ["session"] * ("user" in roles) + ["type"] + ["quantity"] * (rules > 3):
+        named = [n for n in _named(table, role) if n not in {*roles.values(), *other_lists}]
         if role in choice.named:
             named = [chosen[role]] if role in chosen else []
-        if named and role not in roles and "user" in roles and roles.keys() & _ITEM:
+        if named and role not in roles:
             found[role] = named[0]
     return found
+
+
+def other_owners(table: Table, roles: Roles, task: str, choice: Choice) -> list[list[str]]:
+    """The roles and columns that could stand in for a user's column with many gaps, the best first."""
+    if "session" in roles or "user" not in roles or "user" in choice.named:
+        return []
+    found = [["user", table.label(n)] for n in _named(table, "user") if n != roles["user"]]
+    if "session" in _USED[task] and "session" not in choice.named:
+        found += [["session", table.label(n)] for n in _named(table, "session")]
+    return found
+
+
+def _usual(table: Table, rules: int) -> list[tuple[str, int]]:
+    """The usual role and rank of each column. In a table of orders, a device is the till and no user."""
+    header = table.header or ()
+    orders = _is_shopify(table) or any(
+        is_basket(name) for name in header if plain(name) != "name" and "." not in name
+    )
+    return [
+        ("", 0) if rules > 3 and orders and plain(name) == "deviceid" else usual(name, rules)
+        for name in header
+    ]
+
+
+def _named(table: Table, role: str) -> list[int]:
+    """The filled columns with a name for `role`, the best first."""
+    ranked = sorted((rank, n) for n, (own, rank) in enumerate(_usual(table, 4)) if own == role)
+    if role == "session" and _is_shopify(table):
+        ranked.append((0, [plain(name) for name in table.header or ()].index("name")))
+    return [n for _, n in ranked if table.sample(n)]
 
 
 def _refined(table: Table, roles: Roles, free: Sequence[str]) -> Roles:
@@ -109,8 +144,8 @@ def _refined(table: Table, roles: Roles, free: Sequence[str]) -> Roles:
     def is_free(role: str) -> bool:
         return role in roles and role in free
 
-    if "session" in free and "session" not in roles and {"name", "lineitemsku"} <= set(names):
-        roles["session"] = names.index("name")  # Shopify's number of an order
+    if "session" in free and "session" not in roles and _is_shopify(table):
+        roles["session"] = names.index("name")
     if is_free("items") and "item" in roles:  # RecBole's item_id_list is what came before the item
         listed = roles.pop("items")
         roles |= {"prefix": listed} if names[listed] == "itemidlist" and "prefix" in free else {}
@@ -133,6 +168,18 @@ def _refined(table: Table, roles: Roles, free: Sequence[str]) -> Roles:
     return roles
 
 
+def _is_shopify(table: Table) -> bool:
+    """Its export of orders, whose number is called `Name`."""
+    return {"name", "lineitemsku"} <= set(map(plain, table.header or ()))
+
+
+def _lists_beside(table: Table, item: int) -> list[int]:
+    """Where the events of several items have them: `properties.products.sku` for `properties.sku`."""
+    parent, dot, field = table.label(item).rpartition(".")
+    names = [f"{parent}{dot}{inner}.{field}" for inner in ("products", "items", "line_items")]
+    return [n for n in sorted(table.lists) if table.label(n) in names and item not in table.lists]
+
+
 def _chosen(table: Table, choice: Choice) -> Roles:
     roles: Roles = {}
     names = [name.strip() for name in table.header or ()]
@@ -153,14 +200,18 @@ def _chosen(table: Table, choice: Choice) -> Roles:
     return roles
 
 
-def _by_name(table: Table, role: str, taken: Roles, task: str) -> Roles:
+def _by_name(table: Table, role: str, taken: Roles, task: str, rules: int) -> Roles:
     """The filled column whose name ranks best for `role`, if any; a question if several tie."""
-    ranks = _ranks(table, role, taken, task)
+    ranks = _ranks(table, role, taken, task, rules)
     optional = role in ("order", "type", "items") or (role == "user" and "session" in taken)
     filled = {n: rank for n, rank in ranks.items() if table.sample(n)} or ({} if optional else ranks)
     best = [column for column, rank in filled.items() if rank == min(filled.values())]
     if role == "time" and len(filled) > 1 and _days_only(table.sample(best[0])):
         best = [n for n in filled if not _days_only(table.sample(n))][:1] or best
+    if role == "item" and rules > 3:
+        best = [n for n in best if not any(n in _lists_beside(table, other) for other in best)]
+    if role == "type" and rules > 3:  # the finer of `event_type` and `event_name`
+        best = sorted(best, key=lambda n: -len(set(table.sample(n))))[:1]
     if len(best) > 1 and not all(table.first_rows[n].equals(table.first_rows[best[0]]) for n in best):
         if optional:
             return {}
@@ -168,19 +219,20 @@ def _by_name(table: Table, role: str, taken: Roles, task: str) -> Roles:
     return {role: best[0]} if best else {}
 
 
-def _ranks(table: Table, role: str, taken: Roles, task: str) -> dict[int, int]:
+def _ranks(table: Table, role: str, taken: Roles, task: str, rules: int) -> dict[int, int]:
     """The free columns that are named for `role`, each with its rank. The lowest is the best."""
     header, item = table.header or (), taken.get("item", taken.get("items", -1))
     item_list = table.label(item).rpartition(".")[0] + "." if item in table.lists else None
-    has_user = "user" in taken or any(usual(name)[0] == "user" for name in header)
+    known = _usual(table, rules)
+    has_user = "user" in taken or any(own == "user" for own, _ in known)
     ranks = {}
     for column, name in enumerate(header):
-        usual_role, rank = usual(name)
+        usual_role, rank = known[column]
         if usual_role != role or column in taken.values():
             continue
         if column in table.lists and not item_list and role not in _ITEM:
             continue
-        if (role, rank % INNER) == ORDER and has_user:  # an order is a session only as a last resort
+        if is_basket(name) and has_user:  # an order is a session only as a last resort
             continue
         if (role, rank) == VISITOR and "session" in _USED[task]:  # only some visitors sign in as users
             rank = -1
@@ -188,6 +240,23 @@ def _ranks(table: Table, role: str, taken: Roles, task: str) -> dict[int, int]:
             rank -= 2 * INNER
         ranks[column] = rank
     return ranks
+
+
+def _check_item(table: Table, item: int) -> None:
+    """Ask where the best name for the item is on a row's own key, or on a line's number in its order."""
+    own = table.sample(item)
+    if len(own) < 20 or not all(cell.isdecimal() and len(cell) < 20 for cell in own):
+        return
+    numbers = list(map(int, own))
+    counts, values = Counter(numbers), sorted(set(numbers))
+    is_counted = len({b - a for a, b in pairwise(values)}) < 2 and counts[values[0]] == max(counts.values())
+    for rival in _named(table, "item"):
+        cells = table.sample(rival)
+        is_key = len(values) == len(own) and (
+            len(set(cells)) < len(cells) or values in (numbers, numbers[::-1])
+        )
+        if cells != own and (is_key or (is_counted and len(set(cells)) > len(values))):
+            raise _question(table, [rival, item], "item", f", if {table.label(item)} only numbers the rows")
 
 
 def _check_time(table: Table, roles: Roles, clock_is_free: bool) -> None:

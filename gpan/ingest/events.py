@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from gpan.core.errors import InputError
 from gpan.core.memory import memory_limit
@@ -24,9 +25,21 @@ from gpan.ingest.columns import QUERY_KINDS, has_ratings
 from gpan.ingest.dates import settled_order
 from gpan.ingest.files import File, holds_no_data, list_files
 from gpan.ingest.formats import read_frame
-from gpan.ingest.ids import sessions_of_users
-from gpan.ingest.names import VISITOR, Choice, usual
-from gpan.ingest.parse import BAD, NO_ITEM_TYPES, OTHER_TYPES, Reading, parse_file, parse_table, tables_of
+from gpan.ingest.ids import Ids, guest_ids, sessions_of_users
+from gpan.ingest.names import VISITOR, Choice, is_interest, usual
+from gpan.ingest.parse import (
+    BAD,
+    NO_ID,
+    NO_INTEREST,
+    NO_ITEM_TYPES,
+    NO_OWNER,
+    OTHER_TYPES,
+    RETURNS,
+    Reading,
+    parse_file,
+    parse_table,
+    tables_of,
+)
 from gpan.ingest.parsed import BYTES_AN_EVENT, Facts, Parsed
 from gpan.ingest.times import COUNTED, period, settled_counts
 
@@ -97,28 +110,51 @@ def read_events(
     columns: str | None = None,
     *,
     types: Sequence[str] = (),
+    weighted: Sequence[str] = (),
+    rules: int = 4,
     marks_are_ids: bool = False,
     most_bad: float = MOST_BAD,
     cached: bool = True,
     remote_map: RemoteMap | None = None,
 ) -> Events:
-    """The events in `data`, as `task` needs them. `types` keeps only those kinds of event."""
+    """The events in `data`, as `task` needs them.
+
+    `types` keeps only those kinds of event. Without it, the `weighted` kinds stay whatever their names.
+    """
     name, choice = source_name(data), Choice.parse(columns)
-    reading = Reading(task, choice, tuple(kind.lower() for kind in types), marks_are_ids)
-    parsed = _parse(data, reading, cached, remote_map)
+    reading = Reading(
+        task, choice, tuple(kind.lower() for kind in types), marks_are_ids, rules, tuple(weighted)
+    )
+
+    def parse(reading: Reading) -> Parsed:
+        found = _parse(data, reading, cached, remote_map)
+        return _without_guests(found) if rules > 3 and not marks_are_ids else found
+
+    parsed = parse(reading)
     if order := settled_order(parsed.facts):  # one file's dates can say how to read all the others'
         del parsed
-        parsed = _parse(data, replace(reading, choice=replace(choice, dates=order)), cached, remote_map)
+        reading = replace(reading, choice=replace(choice, dates=order))
+        parsed = parse(reading)
+    if rules > 3 and parsed.facts.counts.get(NO_OWNER, 0) > MOST_BAD * _wanted_rows(parsed.facts):
+        parsed = _with_other_owner(parsed, reading, parse)
     facts, events = parsed.facts, parsed.columns
     notes, rows = _describe_files(name, facts, choice), facts.counts.get("rows", 0)
     if facts.types:
-        notes["event types"] = _describe_types(name, facts.types, reading)
+        notes |= _describe_types(name, facts, reading)
+    if returns := facts.counts.get(RETURNS):
+        notes[RETURNS] = "they are returns, and no purchases (--columns quantity=none keeps them)"
+        if 2 * returns > rows and task not in QUERY_KINDS:
+            raise InputError(
+                f"{name}: {returns:,} of {rows:,} quantities are negative, which marks a return. Make those "
+                "of sales positive, or keep every row with --columns quantity=none."
+            )
     notes |= _bad_rows(name, facts, most_bad)
-    reasons = (OTHER_TYPES, NO_ITEM_TYPES, *BAD)
+    reasons = (OTHER_TYPES, NO_ITEM_TYPES, NO_INTEREST, RETURNS, *BAD)
     dropped = {reason: facts.counts[reason] for reason in reasons if facts.counts.get(reason)}
     if rows == sum(dropped.values()):
+        why = [f"{count:,} {reason}: {notes[reason]}" for reason, count in dropped.items() if reason in notes]
         problem = "no usable row" if rows else "a header but no rows"
-        raise InputError(f"{name} has {problem}. Export it again.")
+        raise InputError(f"{name} has {problem}. {'; '.join(why) or 'Export it again'}.")
     first = next(table for table in facts.tables if "labels" in table)
     labels, owner = first["labels"] | first["extras"], next(iter(events))
     extras = (*first["extras"], *["user"] * (owner == "session"))
@@ -133,6 +169,44 @@ def read_events(
     used = {role: label for role, label in labels.items() if role not in extras or role in events}
     notes = {"columns": ", ".join(map(" = ".join, used.items())), **notes}
     return Events(events, rows, dropped, notes, used, extras)
+
+
+def _wanted_rows(facts: Facts) -> int:
+    return facts.counts.get("rows", 0) - sum(
+        facts.counts.get(reason, 0) for reason in (OTHER_TYPES, NO_INTEREST)
+    )
+
+
+def _with_other_owner(parsed: Parsed, reading: Reading, parse: Callable[[Reading], Parsed]) -> Parsed:
+    """The events by a column that is filled where the user's is not, as GA4's `user_pseudo_id` is."""
+    others = chain.from_iterable(table.get("other owners", ()) for table in parsed.facts.tables)
+    for role, label in dict.fromkeys(map(tuple, others)):
+        choice = replace(reading.choice, named={**reading.choice.named, role: label})
+        with suppress(InputError, KeyError):
+            found = parse(replace(reading, choice=choice))
+            is_filled = found.facts.counts.get(NO_OWNER, 0) <= MOST_BAD * _wanted_rows(found.facts)
+            # The id of a shop or a tenant is filled too, but tells nobody apart.
+            if is_filled and 2 * len(found.columns[role].values) > len(parsed.columns["user"].values):
+                return found
+    return parsed
+
+
+def _without_guests(parsed: Parsed) -> Parsed:
+    """An id that all guests share is a missing one."""
+    users = parsed.columns.get("user")
+    if not users or not (guests := guest_ids(users)).any():
+        return parsed
+    parsed.columns["user"] = Ids(users.codes, pc.if_else(guests, None, users.values))
+    if next(iter(parsed.columns)) == "user":
+        rows = guests[users.codes]
+        parsed.columns = {role: column[~rows] for role, column in parsed.columns.items()}
+        for reason in (NO_ID, NO_OWNER):
+            parsed.facts.counts[reason] = parsed.facts.counts.get(reason, 0) + int(rows.sum())
+        parsed.facts.first[NO_ID] = (
+            f"of user {str(users.values[int(guests.argmax())])!r}, whose {rows.sum():,} rows are taken for "
+            "those of guests (data.missing_ids=keep makes them one person's)"
+        )
+    return parsed
 
 
 def _parse(data: Data, reading: Reading, cached: bool, remote_map: RemoteMap | None) -> Parsed:
@@ -220,27 +294,41 @@ def _check_alike(read: Sequence[dict[str, Any]], others: Sequence[dict[str, Any]
                 )
 
 
-def _describe_types(name: str, counts: Mapping[str, int], reading: Reading) -> str:
-    ranked, wanted = sorted(counts, key=lambda kind: (-counts[kind], kind)), reading.types
+def _describe_types(name: str, facts: Facts, reading: Reading) -> dict[str, str]:
+    """Notes on the kinds of event, and on those that do not count."""
+    counts = facts.types
+    ranked = sorted(counts, key=lambda kind: (-counts[kind], kind))
     found = ", ".join(f"{kind or '(none)'} {counts[kind]:,}" for kind in ranked[:12])
+    kept = f"kept: {', '.join(reading.types)}" if reading.types else "data.event_types chooses among them"
+    notes = {"event types": f"{found}; {kept}"}
+    if facts.counts.get(NO_INTEREST):
+        kinds = [kind for kind in ranked if not is_interest(kind) and kind not in reading.weighted]
+        notes[NO_INTEREST] = (
+            f"{', '.join(kinds)} (a type counts if data.event_types or data.event_weights names it)"
+        )
     if reading.task not in QUERY_KINDS:
-        check_types("data.event_types", name, wanted, set(counts), found)
-    return found + (f"; kept: {', '.join(wanted)}" if wanted else "; data.event_types chooses among them")
+        notes |= check_types("data.event_types", name, reading.types, set(counts), found)
+    return notes
 
 
-def check_types(key: str, name: str, wanted: Sequence[str], present: set[str], listing: str) -> None:
-    """Refuse a slip in the types that a setting names. One that the data merely lacks today is fine."""
-    for kind in wanted:
+def check_types(
+    key: str, name: str, wanted: Sequence[str], present: set[str], listing: str
+) -> dict[str, str]:
+    """Refuse a slip in the types that a setting names. One that the data merely lacks today gets a note."""
+    absent = [kind for kind in wanted if kind not in present]
+    for kind in absent:
         near = get_close_matches(kind, present.difference(wanted), n=1, cutoff=0.8)
-        if kind not in present and (near or present.isdisjoint(wanted)):
+        if near or present.isdisjoint(wanted):
             hint = f" Did you mean {near[0]!r}?" if near else ""
             raise InputError(f"{key}: {name} has no event of type {kind!r}.{hint} It has: {listing}.")
+    topic = f"unmatched {key.removeprefix('data.event_')}"
+    return {topic: f"no event has the type {' or '.join(map(repr, absent))} ({key})"} if absent else {}
 
 
 def _bad_rows(name: str, facts: Facts, most: float) -> dict[str, str]:
     """A note for each kind of bad row; an error if they are more than a few."""
     counts = {reason: facts.counts[reason] for reason in BAD if facts.counts.get(reason)}
-    bad, rows = sum(counts.values()), facts.counts.get("rows", 0) - facts.counts.get(OTHER_TYPES, 0)
+    bad, rows = sum(counts.values()), _wanted_rows(facts)
     one_or_two = most > 0 and bad <= min(2, rows / 5)  # a small file may have them at any setting but 0
     if bad > most * rows and not one_or_two:
         worst = max(counts, key=counts.__getitem__)

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from io import StringIO, TextIOWrapper
-from itertools import chain, islice
+from itertools import accumulate, chain, islice
 from typing import Any, TextIO
 from xml.etree import ElementTree
 
@@ -131,7 +131,8 @@ def _leaves(name: str, column: Column) -> Iterator[tuple[str, Column]]:
 def _nested(name: str, leaves: Sequence[tuple[str, Column]], read: Any, unit: str) -> Table:
     header, columns = zip(*leaves, strict=True) if leaves else ((), ())
     lists = frozenset(n for n, column in enumerate(columns) if is_list(column))
-    return Table(name, header, [c.flatten() if is_list(c) else c for c in columns], read, unit, lists)
+    entries = [pc.list_flatten(c, recursive=True) if is_list(c) else c for c in columns]
+    return Table(name, header, entries, read, unit, lists)
 
 
 def _workbook(name: str, book: CalamineWorkbook, choice: Choice) -> Table:
@@ -187,19 +188,19 @@ def _json(name: str, start: str, text: TextIO) -> Table:
             return line
 
     records: Iterator[tuple[int, Any]]
-    if is_array := start.lstrip().startswith("["):
+    if is_whole := re.match(r"\s*(\[|\{\s*\n)", start):  # an array, or an object over several lines
         content = start + text.read(most := memory_limit() // 32)
-        if len(content) >= most or not isinstance(array := decoded(content, 1), list):
+        if len(content) >= most or not isinstance(document := decoded(content, 1), list | dict):
             raise InputError(
-                f"{name} is a JSON array that is cut off, damaged or over {most / 2**20:,.0f} MiB. "
-                "Write one object a line."
+                f"{name} is JSON that is cut off, damaged, over {most / 2**20:,.0f} MiB, or objects "
+                "that are each spread over several lines. Write one object a line."
             )
-        records = enumerate(array, 1)
+        records = enumerate(document if isinstance(document, list) else [document], 1)
     else:
         blocks = chain([start + block(name, text, 1)], iter(lambda: block(name, text), ""))
         lines = enumerate(chain.from_iterable(StringIO(part, newline="") for part in blocks), 1)
         records = ((n, decoded(line, n)) for n, line in lines if line.strip())
-    return _of_records(name, records, "record" if is_array else "line")
+    return _of_records(name, records, "record" if is_whole else "line")
 
 
 def _of_records(name: str, records: Iterator[tuple[int, Any]], unit: str) -> Table:
@@ -211,26 +212,34 @@ def _of_records(name: str, records: Iterator[tuple[int, Any]], unit: str) -> Tab
             f"{name}, line {first[0][0]}: the JSON is cut off, damaged or spread over several lines. "
             "Write one object a line, or one array of them."
         )
-    listed: dict[str, bool] = {}
+    depths: dict[str, int] = {}
     for key, value in chain.from_iterable(record.items() for record in flat):
-        listed[key] = listed.get(key, False) or isinstance(value, list)
+        depths[key] = max(depths.get(key, 0), _depth(value))
 
     def column(rows: Sequence[dict[str, Any]], key: str) -> Column:
-        cells: list[Any] = [row.get(key) for row in rows]
-        if not listed[key]:
-            return pa.array(list(map(_text, cells)), pa.string())
-        cells = [cell if isinstance(cell, list) else [cell] * (cell is not None) for cell in cells]
-        return pa.array([list(map(_text, cell)) for cell in cells], pa.list_(pa.string()))
+        return _texts([row.get(key) for row in rows], depths[key])
 
     def read(columns: Sequence[int]) -> Iterator[Batch]:
         rest = chain(first, records)
         while some := list(islice(rest, BATCH_ROWS)):
             rows = {line: _flattened(record) for line, record in some if isinstance(record, dict)}
-            found = [column(list(rows.values()), list(listed)[n]) for n in columns]
+            found = [column(list(rows.values()), list(depths)[n]) for n in columns]
             yield Batch(found, list(rows), [line for line, _ in some if line not in rows])
 
-    samples = [(key, column([row for row in flat if row.get(key)][:SAMPLE], key)) for key in listed]
+    samples = [(key, column([row for row in flat if row.get(key)][:SAMPLE], key)) for key in depths]
     return _nested(name, samples, read, unit)
+
+
+def _depth(value: object) -> int:
+    return 1 + max(map(_depth, value), default=0) if isinstance(value, list) else 0
+
+
+def _texts(cells: list[Any], depth: int) -> Column:
+    """JSON's values as text, in lists of that depth. A value that is no list is a list of one."""
+    if not depth:
+        return pa.array(list(map(_text, cells)), pa.string())
+    lists = [cell if isinstance(cell, list) else [cell] * (cell is not None) for cell in cells]
+    return pa.ListArray.from_arrays([0, *accumulate(map(len, lists))], _texts([*chain(*lists)], depth - 1))
 
 
 def _flattened(record: dict[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -243,5 +252,5 @@ def _flattened(record: dict[str, Any], prefix: str = "") -> dict[str, Any]:
             entries = [_flattened(e, f"{prefix}{key}.") if isinstance(e, dict) else {} for e in value]
             flat |= {inner: [e.get(inner) for e in entries] for inner in dict.fromkeys(chain(*entries))}
         elif value != []:
-            flat[f"{prefix}{key}"] = value
+            flat[f"{prefix}{key}"] = list(map(_text, value)) if isinstance(value, list) else value
     return flat

@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from gpan.core.sorting import last_indices
+from gpan.ingest.names import GUESTS
 from gpan.ingest.table import BadCell, Column, Flags, as_text, encode, flags, is_missing, matches, tidy
 
 _LOST_DIGITS = "is an id that was stored as a decimal number and lost digits. Export the column as text."
@@ -70,6 +71,21 @@ class Ids:
         if filled.type != pa.string() or not all(quick_then_all):
             return self
         return type(self)(self.codes, pc.replace_substring(self.values, ".0", ""))
+
+
+def guest_ids(users: Ids) -> Flags:
+    """Which of the values stand for all guests: such as `0`, where it has far more rows than a person."""
+    names = pc.ascii_lower(as_text(users.values))
+    marked = flags(pc.is_in(names, pa.array(GUESTS)))
+    if not marked.any():
+        return marked
+    rows = np.bincount(users.codes, minlength=len(names))
+    people = rows[~marked & (rows > 0) & flags(users.values.is_valid())]
+    if not len(people):
+        return np.zeros_like(marked)
+    # Where users are numbered from 0, the first may well be the busiest.
+    is_first = flags(pc.equal(names, "0")) & pc.any(pc.equal(names, "1")).as_py()
+    return marked & (rows > np.where(is_first, 2 * people.max(), 3 * np.median(people)).clip(min=10))
 
 
 def sessions_of_users(sessions: Ids, users: Ids, visitors: bool) -> Ids | None:

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from gpan.ingest.table import BadCell, Column, is_list, matches, tidy
+from gpan.ingest.table import BadCell, Column, is_list, is_missing, matches, tidy
 
 
 def split_cells(column: Column) -> Column:
@@ -16,6 +16,15 @@ def split_cells(column: Column) -> Column:
         return column
     text = pc.replace_substring_regex(tidy(column), r"""^[\[({]\s*|\s*[\])}]$|["']""", "")
     return pc.split_pattern_regex(text, r"\s*[,;|]\s*" if matches(text, "[,;|]").any() else r"\s+")
+
+
+def or_single(lists: Column, singles: Column | None) -> Column:
+    """Each row's one item as a list, or else its list."""
+    if singles is None:
+        return lists
+    text = tidy(singles)
+    own = pa.LargeListArray.from_arrays(np.arange(len(text) + 1), text)
+    return pc.if_else(is_missing(text), lists.cast(own.type), own)
 
 
 def exploded(columns: Mapping[str, Column]) -> tuple[dict[str, Column], NDArray[np.int64]]:

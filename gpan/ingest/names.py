@@ -10,18 +10,25 @@ from typing import Self
 from gpan.core.errors import InputError, unknown
 
 # The best names first. Two columns with names from one line are equally good, so the user is asked.
+# data.rules=3 does not know the names with a star.
 _USUAL = {
     "session": (
         "sessionid sessionkey sessid visitid gasessionid usersession domainsessionid",
         "session sessionno visit sid",
         "invoiceno invoice invoiceid invoicenumber orderid ordernumber orderno transactionid basketid",
+        "*ordersid *orderkey *ordername *basket *receipt *receiptid *receiptno *receiptnumber "
+        "*transaction *transactionno *transactionnumber *billno *tiorderid *bestellnummer",
     ),
     "user": (
         "userid reviewerid userkey",
         "visitorid fullvisitorid anonymousid userpseudoid domainuserid",
         "customerid memberid clientid cookieid accountid",
         "user username uid reviewer visitor customer",
-        "distinctid deviceid networkuserid customerno customernumber",
+        "distinctid customerno customernumber",
+        "*householdid *householdkey *household *buyerid *shopperid *subscriberid *loyaltyid *memberno "
+        "*membernumber *customerkey *kundennummer",
+        "*email *customeremail *billingemail *emailbilling *buyeremail *emailaddress",
+        "deviceid networkuserid",
     ),
     "item": (
         "parentasin",
@@ -31,6 +38,7 @@ _USUAL = {
         "stockcode productcode itemno",
         "items iid aid product article movie track song book",
         "lineitemsku productsku itemsku variantsku tisku variantid itemcode",
+        "*productnumber *articlenumber *itemnumber *artikelnummer",
     ),
     "items": ("itemids productids itemlist itemsequence itemidlist itemidseq",),
     "prefix": (),
@@ -43,20 +51,45 @@ _USUAL = {
         "date eventdate reviewtime reviewdate",
         "collectortstamp originaltimestamp tdat dt",
         "dvcecreatedtstamp receivedat",
+        "*transactiontimestamp *ordertimestamp *purchasetimestamp *transactiondatetime *orderdatetime "
+        "*eventdatetime *purchasedat *datecreated *createddate",
     ),
     "clock": ("timeofday clock",),
-    "type": ("eventtype eventname actiontype behaviortype interactiontype", "event action behavior", "type"),
+    "type": (
+        "eventtype eventname actiontype behaviortype interactiontype",
+        "event action behavior",
+        "type",
+        "*transactiontype *orderstatus",
+    ),
+    "quantity": (
+        "*quantity *qty *lineitemquantity *itemquantity *productquantity *qtyordered *quantityordered "
+        "*orderedquantity *orderqty *productqty *tiquantity *netquantity *units *menge",
+    ),
     "order": ("timeframe", "step sequence seq"),
 }
 ROLES = tuple(_USUAL)
 _RANKS = {
-    name: (role, rank)
+    name.lstrip("*"): (role, rank)
     for role, lines in _USUAL.items()
     for rank, line in enumerate(lines)
     for name in line.split()
 }
-VISITOR, ORDER = _RANKS["visitorid"], _RANKS["orderid"]
-"""The role and rank of ids that stand for a browser, signed in or not; and of those for a purchase."""
+_RANKS_3 = {name: found for name, found in _RANKS.items() if name in _USUAL[found[0]][found[1]].split()}
+VISITOR = _RANKS["visitorid"]
+"""The role and rank of ids that stand for a browser, signed in or not."""
+GUESTS = ("0", "-1", "na", "guest", "anonymous", "anon", "unknown")
+"""What shops write, in lower case, for a customer without an account."""
+_NOUNS = "(product|item|order|purchase|checkout|cart|basket|bag|wishlist|list|recommendation|partially|wc|s)*"
+_NO_INTEREST = re.compile(
+    "viewitemlist|viewpromotion|viewsearchresults"  # GA4
+    "|productlistviewed|productlistfiltered|promotionviewed|productssearched"  # Segment
+    "|listview|promoview|collectionviewed|searchsubmitted"  # Snowplow, and Shopify's pixel
+    "|categorypageview|homepageview|recommendations?(served|viewed)"
+    "|.*impressions?|.*refund.*|.*(remove|delete)d?from.*"
+    f"|{_NOUNS}(impression|exposure|shown|displayed|remove|removed|removal|delete|deleted|return|returned"
+    f"|cancel|cancell?ed|cancellation|chargeback|failed|disliked?|unliked?|unfavou?rited?|thumbsdown){_NOUNS}"
+)
+"""Whole plain names, since a column `type` may as well hold a product's: `Hair removal`."""
 INNER = 10
 """Added to the rank of a field that is known only by the last part of its name, as `properties.sku` is."""
 _SYNONYMS = {name: role for name, (role, _) in _RANKS.items()} | {role: role for role in ROLES}
@@ -75,19 +108,27 @@ def plain(name: str) -> str:
     return "".join(filter(str.isalnum, bare))
 
 
-def usual(name: str) -> tuple[str, int]:
+def usual(name: str, rules: int = 4) -> tuple[str, int]:
     """The role that a column of this name usually has, or "", and the name's rank."""
     *parents, last = map(plain, name.split("."))
-    role, rank = _RANKS.get(last, ("", 0))
+    ranks = _RANKS if rules > 3 else _RANKS_3
+    role, rank = ranks.get(last, ("", 0))
+    if not role and parents and rules > 3:  # as `orders.customer.id`
+        role, rank = ranks.get(parents[-1] + last, ("", 0))
     if role == "time" and parents and parents[-1] in _ENTITIES:
         role = ""  # `product.created_at` is the product's time, and not the event's
-    return _RANKS.get(plain(name), (role, rank + INNER))
+    return ranks.get(plain(name), (role, rank + INNER))
 
 
 def is_basket(name: str) -> bool:
     """Whether a session column of this name holds orders or baskets. Shopify calls its order `Name`."""
     role, rank = usual(name)
-    return (role, rank % INNER) == ORDER or plain(name) == "name"
+    return (role == "session" and rank % INNER >= _RANKS["orderid"][1]) or plain(name) == "name"
+
+
+def is_interest(event_type: str) -> bool:
+    """False for the known names of impressions, removals and refunds."""
+    return not _NO_INTEREST.fullmatch(plain(event_type))
 
 
 @dataclass(frozen=True)

@@ -19,19 +19,22 @@ import pyarrow.compute as pc
 from python_calamine import CalamineError
 
 from gpan.core.errors import InputError
-from gpan.ingest.columns import QUERY_KINDS, MissingColumn, Roles, extra_roles, find_roles
+from gpan.ingest.columns import QUERY_KINDS, MissingColumn, Roles, extra_roles, find_roles, other_owners
 from gpan.ingest.files import File, members, natural
 from gpan.ingest.formats import HEAD_BYTES, read_table
 from gpan.ingest.ids import Ids
-from gpan.ingest.lists import Prefixes, exploded, split_cells
-from gpan.ingest.names import Choice, plain
+from gpan.ingest.lists import Prefixes, exploded, or_single, split_cells
+from gpan.ingest.names import Choice, is_interest, plain
 from gpan.ingest.numbers import parse_numbers
 from gpan.ingest.parsed import Facts, Parsed
-from gpan.ingest.table import BadCell, Batch, Column, Flags, Table, flags, is_list, tidy
+from gpan.ingest.table import BadCell, Batch, Column, Flags, Table, encode, flags, is_list, matches, tidy
 from gpan.ingest.times import parse_times
 
 NO_ID, NO_TIME, NO_NUMBER, BROKEN = BAD = "missing ids", "unusable times", "unusable numbers", "broken rows"
 OTHER_TYPES, NO_ITEM_TYPES = "other event types", "event types without items"
+NO_INTEREST, RETURNS = "impressions, removals and refunds", "negative quantities"
+NO_OWNER = "rows without an owner"
+_NEGATIVE = r"^[-\x{2212}\x{2013}(].*[1-9]|[1-9].*-$"
 _NOT_A_NUMBER = NO_NUMBER, "is not a number"
 _UNUSABLE = {"time": (NO_TIME, "is not a time"), "rating": _NOT_A_NUMBER, "order": _NOT_A_NUMBER}
 _DAMAGE = OSError, EOFError, RuntimeError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, tarfile.TarError
@@ -47,6 +50,9 @@ class Reading:
     choice: Choice
     types: tuple[str, ...] = ()
     marks_are_ids: bool = False
+    rules: int = 4
+    weighted: tuple[str, ...] = ()
+    """The types that have a weight, and so count whatever their names."""
 
 
 def tables_of(file: File, choice: Choice) -> Iterator[Table | str]:
@@ -87,7 +93,7 @@ def parse_table(table: Table, reading: Reading, charge: Charge) -> Parsed:
     if not any(map(len, table.first_rows)) and not table.header:
         return Parsed({}, Facts(notes=[["empty", table.name]]))
     try:
-        roles = find_roles(table, reading.task, reading.choice)
+        roles = find_roles(table, reading.task, reading.choice, reading.rules)
     except MissingColumn as error:  # beside files that have the columns, it may be a table of something else
         return Parsed({}, Facts(tables=[about | {"error": str(error)}]))
     if reading.types and "type" not in roles and reading.task not in QUERY_KINDS:
@@ -95,7 +101,8 @@ def parse_table(table: Table, reading: Reading, charge: Charge) -> Parsed:
             f"data.event_types needs a column of types in {table.name}. Name it with --columns type=NAME."
         )
     about["labels"] = {role: table.label(n) for role, n in roles.items()}
-    extras = extra_roles(table, roles, reading.choice)
+    extras = extra_roles(table, roles, reading.choice, reading.rules)
+    about["other owners"] = other_owners(table, roles, reading.task, reading.choice)
     about["extras"] = {role: table.label(n) for role, n in extras.items()}
     parser = _BatchParser(table, roles, extras, reading)
     parts = [Parsed({}, Facts(tables=[about], notes=[list(note) for note in (table.notes or {}).items()]))]
@@ -161,14 +168,19 @@ class _BatchParser:
         facts.counts["remarks"] += int(gone.sum())
         facts.counts["rows"] += len(gone) - int(gone.sum())
         reasons = self._by_type(columns, unusable, ~gone, facts)
+        if "quantity" in extras:
+            codes, quantities = encode(extras.pop("quantity"))
+            reasons[RETURNS] = matches(tidy(quantities), _NEGATIVE)[codes]
         if self.reading.task == "queries":  # every session gets an answer, even one with no click that counts
-            uncounted, item = reasons.pop(OTHER_TYPES, False) | unusable.pop("item"), columns["item"]
+            uncounted, item = np.any([*reasons.values(), unusable.pop("item")], axis=0), columns["item"]
             values = pa.concat_arrays([item.values, pa.nulls(1, item.values.type)])
             columns["item"], reasons = Ids(np.where(uncounted, len(item.values), item.codes), values), {}
         required = [role for role in unusable if role not in ("type", "user") or role == self.owner]
         for reason, rows in reasons.items():
             facts.counts[reason] = int((rows & ~gone).sum())
             gone |= rows
+        # Where only the users are read, a row without one has passed for an empty row.
+        facts.counts[NO_OWNER] = int((unusable[self.owner] & (~gone | (len(cells) == 1))).sum())
         for role in required:
             if (rows := unusable[role] & ~gone).any():
                 reason, problem = _UNUSABLE.get(role, (NO_ID, "is no id"))
@@ -190,7 +202,7 @@ class _BatchParser:
         if self.owner not in cells:
             cells = {"session": pa.array([f"{self.table.name}:{line}" for line in lines]), **cells}
         if "items" in cells:
-            cells["item"] = split_cells(cells.pop("items"))
+            cells["item"] = or_single(split_cells(cells.pop("items")), cells.get("item"))
             if plain(self._label("time")) == "timestamps" and "time" in cells:
                 cells["time"] = split_cells(cells["time"])
         if "prefix" in cells:
@@ -198,7 +210,7 @@ class _BatchParser:
             new = np.asarray(pc.list_value_length(cells["item"])) > 0
             cells = {role: column.filter(new) for role, column in cells.items()}
             lines = np.asarray(lines)[new]
-        if "item" in cells and is_list(cells["item"]):
+        while "item" in cells and is_list(cells["item"]):  # twice for orders with lines
             try:
                 cells, row = exploded(cells)
             except BadCell as bad:
@@ -233,7 +245,11 @@ class _BatchParser:
         if self.reading.types:
             return {OTHER_TYPES: ~np.isin(kinds, self.reading.types)[types.codes]}
         has_items = np.bincount(types.codes[~unusable["item"] & real], minlength=len(kinds)) > 0
-        return {NO_ITEM_TYPES: ~has_items[types.codes] & has_items.any()}
+        reasons = {NO_ITEM_TYPES: ~has_items[types.codes] & has_items.any()}
+        if self.reading.rules > 3 and "rating" not in columns:  # a rating says for itself what was meant
+            counted = np.array([is_interest(kind) or kind in self.reading.weighted for kind in kinds])
+            reasons[NO_INTEREST] = ~counted[types.codes]
+        return reasons
 
     def _label(self, role: str) -> str:
         return self.table.label(self.roles.get(role, self.roles.get("items", 0)))

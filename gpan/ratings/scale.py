@@ -23,6 +23,8 @@ def stray_ratings(table: EventTable, config: UserDataConfig) -> Finding | None:
     if config.scale.lower() == ANY or "rating" not in table.columns:
         return None
     ratings = table.columns["rating"]
+    if config.rules > 3 and not config.stated_scale() and config.rating("liked") is None:
+        _refuse_amounts(table.name, ratings)
     values, counts = np.unique(ratings, return_counts=True)
     low, high = config.stated_scale() or _infer_scale(table.name, values, counts)
     if not (strays := [f"{value:g}" for value in values[(values < low) | (values > high)]]):
@@ -30,6 +32,19 @@ def stray_ratings(table: EventTable, config: UserDataConfig) -> Finding | None:
     rows = (ratings < low) | (ratings > high)
     which = f"{listed(strays, len(strays))} on a scale of {low:g} to {high:g}"
     return Finding(rows, f"{which}; the first is {table.first_of(rows)} (data.scale=LOW..HIGH states it)")
+
+
+def _refuse_amounts(name: str, ratings: Values) -> None:
+    """Hours, plays and money thin out over a long tail. A scale, or two of them, has no such tail."""
+    median = np.median(ratings)
+    tail = ratings[ratings > 4 * median]
+    is_long = median >= 0 and len(tail) > 0.02 * len(ratings) and len(np.unique(tail)) >= 10
+    if is_long and 2 * np.median(tail) < np.quantile(tail, 0.99):
+        raise InputError(
+            f"{name}: the ratings look like amounts, such as hours or plays: half are at most {median:g}, "
+            f"and the highest is {tail.max():g}. For lists from them, add --task topn --columns rating=none. "
+            "If they are ratings, add --set data.scale=any, and the lowest like as data.liked."
+        )
 
 
 def _infer_scale(name: str, values: Values, counts: Counts) -> tuple[float, float]:

@@ -32,7 +32,8 @@ class _TerminalProgress(Progress):
         dropped = ", ".join(f"{count:,} ({reason})" for reason, count in report.dropped.items())
         dropped_note = f" Of {report.rows:,} rows, dropped: {dropped}." if dropped else ""
         self.message(f"Data {report.source}: {report.items:,} items; examples: {splits}.{dropped_note}")
-        for topic in ("columns", "encoding", "files passed over", "parsed on", "hint"):
+        unmatched = ("unmatched types", "unmatched weights")
+        for topic in ("columns", "encoding", "files passed over", "parsed on", *unmatched, "hint"):
             if report.notes.get(topic, "utf-8") != "utf-8":
                 self.message(f"{topic.capitalize()}: {report.notes[topic]}.")
         for rule, rows in report.cleaned.items():

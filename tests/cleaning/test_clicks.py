@@ -63,7 +63,7 @@ def test_dirt_is_dropped_counted_and_named_and_a_setting_keeps_it(kind):
 
 
 def test_a_visitor_id_that_many_share_is_dropped_though_pauses_cut_it_into_sessions():
-    guests = pd.concat([day(n, 150) for n in range(3)]).assign(session="guest", time=lambda t: t["time"] + 1)
+    guests = pd.concat([day(n, 150) for n in range(3)]).assign(session="kiosk", time=lambda t: t["time"] + 1)
     assert report(plus(guests).rename(columns={"session": "visitor"})).dropped == {"bots": len(guests)}
 
 
