@@ -241,8 +241,8 @@ def recommend(
     k: int = 20,
     *,
     exclude_seen: bool | None = None,
-    allow: Iterable[Any] | None = None,
-    exclude: Iterable[Any] | None = None,
+    allow: Iterable[Any] | Path | None = None,
+    exclude: Iterable[Any] | Path | None = None,
     where: Where | None = None,
     explain: bool = False,
     items: Data | None = None,
@@ -260,8 +260,8 @@ def similar(
     item: Any,
     k: int = 20,
     *,
-    allow: Iterable[Any] | None = None,
-    exclude: Iterable[Any] | None = None,
+    allow: Iterable[Any] | Path | None = None,
+    exclude: Iterable[Any] | Path | None = None,
     where: Where | None = None,
     items: Data | None = None,
 ) -> pd.DataFrame:
@@ -285,8 +285,8 @@ def recommend_file(
     k: int = 20,
     *,
     exclude_seen: bool | None = None,
-    allow: Iterable[Any] | None = None,
-    exclude: Iterable[Any] | None = None,
+    allow: Iterable[Any] | Path | None = None,
+    exclude: Iterable[Any] | Path | None = None,
     where: Where | None = None,
     explain: bool = False,
     items: Data | None = None,
@@ -335,9 +335,9 @@ def serve(
     `allow` and `exclude` are the stock list: ids, or a file as a Path or "@FILE", which is read again when it
     changes, as is the item table `items`. Any `host` but loopback needs a token in GPAN_SERVE_TOKEN.
     """
+    from gpan.recommender.stock import IdSource
     from gpan.serving.server.run import serve as run
     from gpan.serving.server.settings import ServerSettings
-    from gpan.serving.server.stock import IdSource
 
     if not isinstance(items, str | os.PathLike | None):
         raise InputError(

@@ -86,14 +86,6 @@ def read_bytes(location: Location) -> bytes:
         return bytes(system.cat_file(path))
 
 
-def read_lines(location: Location) -> list[str]:
-    """The lines of a file of ids."""
-    try:
-        return read_bytes(location).decode("utf-8-sig").splitlines()
-    except UnicodeError as error:
-        raise InputError(f"Cannot read {location} as UTF-8 text with one id a line: {error}") from error
-
-
 def download(system: Any, path: str, target: Path) -> None:
     if is_web(path):  # `open` would call the file missing, whatever the server's answer
         system.get_file(path, str(target))

@@ -3,6 +3,7 @@
 import os
 from contextlib import closing, contextmanager, suppress
 
+import psutil
 import pytest
 import requests
 from prometheus_client.parser import text_string_to_metric_families
@@ -48,6 +49,13 @@ def serving(log, *arguments, **variables):
         until(lambda: client.health() or client.process.poll() is not None)
         assert client.process.poll() is None, log.read_text()
         yield client
+
+
+def workers_of(server):
+    children = psutil.Process(server.process.pid).children()
+    return [
+        c for c in children if c.status() != psutil.STATUS_ZOMBIE and "spawn_main" in " ".join(c.cmdline())
+    ]
 
 
 def register(name, recommender):

@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Sequence
 
 from gpan.cli.commands import app
-from gpan.core.errors import InputError, TrainingError
+from gpan.core.errors import InputError, TrainingError, UnknownIdWarning
 from gpan.core.redaction import printable
 from gpan.distributed.local import USER_HOME
 
@@ -27,6 +27,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
+            warnings.simplefilter("ignore", UnknownIdWarning)  # the commands name those ids themselves
             app(arguments, prog_name="gpan")
     except (InputError, TrainingError, OSError) as error:
         print("Error:", "\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)

@@ -157,7 +157,7 @@ def study(
     json: o.Json = False,
 ) -> None:
     """Run one of the papers' experiments on your data, and write a report."""
-    result = _with_progress(gpan.study, **o.keywords(locals(), only=o.item_list(only), models=models or ()))
+    result = _with_progress(gpan.study, **o.keywords(locals(), only=o.listed(only), models=models or ()))
     if json:
         output.print_json({k: v for k, v in vars(result).items() if k != "design"})
     else:
@@ -261,7 +261,11 @@ def export(
 
 
 def _print_rows(rows: "pd.DataFrame", json: bool) -> None:
-    output.print_json({"rows": rows.to_dict("records")}) if json else output.print_recommendations(rows)
+    if json:
+        unknown = {"unknown": rows.attrs["unknown"]} if rows.attrs else {}
+        output.print_json({"rows": rows.to_dict("records"), **unknown})
+    else:
+        output.print_recommendations(rows)
 
 
 def _print_written(rows: int, target: str, json: bool) -> None:
@@ -284,7 +288,7 @@ def serve(
 ) -> None:
     """Answer over HTTP. With models:/NAME@champion, follow every promotion and rollback."""
     with suppress(KeyboardInterrupt):  # a server's normal end
-        gpan.serve(**o.keywords(locals(), allow=o.ids_and_files(allow), exclude=o.ids_and_files(exclude)))
+        gpan.serve(**o.keywords(locals(), allow=o.listed(allow), exclude=o.listed(exclude)))
 
 
 @app.command()

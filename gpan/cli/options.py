@@ -173,19 +173,15 @@ def overrides(settings: list[str] | None) -> dict[str, str]:
     return parsed
 
 
-def item_list(given: list[str] | None) -> list[str] | None:
-    """Parse the ids of a repeatable flag. Each value is comma-separated ids, or @FILE with one id a line."""
-    if given is None:
-        return None
-    from gpan.locations import read_lines
-
-    return [
-        item for value in given for item in (read_lines(value[1:]) if value[:1] == "@" else value.split(","))
-    ]
+def listed(given: list[str] | None) -> list[str] | None:
+    """The entries of a repeatable flag. Each value is separated by commas, or is one @FILE."""
+    return given and [item for value in given for item in ([value] if value[:1] == "@" else value.split(","))]
 
 
 def filters(allow: list[str] | None, exclude: list[str] | None, where: list[str] | None) -> dict[str, Any]:
     """The keywords for --allow, --exclude and --where."""
+    from gpan.recommender.stock import IdSource
+
     conditions: dict[str, Any] = {}
     for name, condition in (pair for entry in where or () for pair in _conditions(entry).items()):
         before = conditions.setdefault(name, condition)
@@ -196,7 +192,11 @@ def filters(allow: list[str] | None, exclude: list[str] | None, where: list[str]
             ):
                 raise InputError(f"--where names {name} twice. For one of several values, give {name}=A,B.")
             before |= condition
-    return {"allow": item_list(allow), "exclude": item_list(exclude), "where": conditions}
+    return {
+        "allow": IdSource.of(listed(allow), "--allow"),
+        "exclude": IdSource.of(listed(exclude), "--exclude"),
+        "where": conditions,
+    }
 
 
 def _conditions(entry: str) -> dict[str, Any]:
@@ -212,11 +212,6 @@ def _conditions(entry: str) -> dict[str, Any]:
     # The whole text is a value too, since a category's name may hold a comma.
     values = value.split(",") + [value] * (", " in value and not re.fullmatch(r"[-\d.,\s]+", value))
     return {name: values if sign == "=" else {"max" if sign == "<=" else "min": value}}
-
-
-def ids_and_files(given: list[str] | None) -> list[str] | None:
-    """As `item_list`, but each @FILE is passed on unread, for a server to follow."""
-    return given and [item for value in given for item in ([value] if value[:1] == "@" else value.split(","))]
 
 
 def keywords(arguments: dict[str, Any], **changed: Any) -> dict[str, Any]:

@@ -119,6 +119,11 @@ def print_decision(name: str, decision: "Decision") -> None:
 
 
 def print_recommendations(recommendations: "pd.DataFrame") -> None:
+    for argument, ids in recommendations.attrs.get("unknown", {}).items():
+        if argument != "where":  # its values have had a warning of their own
+            place = f" in --{argument}" if argument in ("allow", "exclude") else ""
+            names = ", ".join(repr(text[:60]) for text in ids[:5]) + " and more" * (len(ids) > 5)
+            print(f"The model does not know {names}{place}.")
     if recommendations.empty:
         print("The filters leave no item.")
         return

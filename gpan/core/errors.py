@@ -17,6 +17,10 @@ class TrainingError(RuntimeError):
     """A run with valid input could not finish."""
 
 
+class UnknownIdWarning(UserWarning):
+    """A query has an id that the model does not know."""
+
+
 def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:
     """The error for a name that is none of `known`, suggesting the nearest."""
     names = sorted(known)

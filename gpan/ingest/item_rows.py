@@ -26,7 +26,7 @@ ID_NAMES = ("id", "key", "code", "ref", "reference", "handle")
 _HEADINGS = (*ID_NAMES, "title", "name", "description", "category", "categories", "brand", "price", "tags")
 
 
-class _TableChoice(Choice):
+class TableChoice(Choice):
     """Also knows the usual headings of an item table, by which its header is told from a title above it."""
 
     def role(self, name: str) -> str | None:
@@ -67,7 +67,7 @@ def read_rows(data: Data, choice: Choice, *, is_the_log: bool) -> ItemRows:
         named = {
             role: given for role, given in choice.named.items() if role == "item" and not given.isdigit()
         }
-        choice = _TableChoice(named, encoding=choice.encoding)
+        choice = TableChoice(named, encoding=choice.encoding)
     parts: dict[str, list[Column]] = {}
     origins, sources, broken, log_item = [], [], [], None
     for table in _tables(data, choice):

@@ -1,8 +1,8 @@
 """Lists of allowed and excluded items, looked up once so that many calls can use them."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import torch
@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from gpan.core.dataset import Vocabulary
-from gpan.core.ids import as_ids
 from gpan.core.scores import Scores, Shortlist
+from gpan.recommender.answer import Unknown
 
 PREPARED_SHORTLISTS = 4
 """`recommend` and `similar` each have their own."""
@@ -20,16 +20,26 @@ PREPARED_SHORTLISTS = 4
 class ItemFilter:
     """Leaves out what `exclude` names and, if there is an `allow`, whatever that does not name."""
 
-    def __init__(self, items: Vocabulary, allow: Iterable[Any] | None, exclude: Iterable[Any] | None) -> None:
+    def __init__(self, items: Vocabulary, allow: Sequence[str] | None, exclude: Sequence[str] | None) -> None:
+        self.unknown: Unknown = {}
+        self.note = ""
+        """A warning, if a list or a value matches no item."""
         self._allows_rest = allow is None
         self._catalogue = np.full(len(items), not self._allows_rest)
         self._others: dict[str, bool] = {}
         self._prepared: dict[int, tuple[Shortlist, Shortlist, Tensor]] = {}
         for name, ids in (("allow", allow), ("exclude", exclude)):
             if ids is not None:
-                numbers, others = items.extend(as_ids(ids, name))
+                numbers, others = items.extend(ids)
                 self._catalogue[numbers[numbers < len(items)]] = name == "exclude"
                 self._others |= dict.fromkeys(others, name == "exclude")
+                if len(others):
+                    self.unknown[name] = others.tolist()
+                if len(others) and numbers.min() >= len(items):
+                    self.note = (
+                        f"{name}: none of its ids is an item of the model. It has {others[0][:60]!r}, and "
+                        f"the model has {items.ids[0][:60]!r}."
+                    )
 
     @classmethod
     def of_flags(cls, items: Vocabulary, allowed: NDArray[np.bool_]) -> Self:

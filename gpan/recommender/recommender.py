@@ -2,35 +2,35 @@
 
 import copy
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial, reduce
 from numbers import Real
 from pathlib import Path
-from typing import Any, Self, cast
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 import torch
 from numpy.typing import NDArray
-from pandas.api.internals import create_dataframe_from_blocks
 from torch import Tensor
 
 from gpan.core.dataset import UNKNOWN, Queries, Vocabulary
-from gpan.core.errors import InputError
+from gpan.core.errors import InputError, UnknownIdWarning
+from gpan.core.histories import is_list
 from gpan.core.ids import Columns, as_ids, as_list, columns_text
 from gpan.core.list_metrics import SeenItems
 from gpan.core.model import Model, Scorer
 from gpan.core.task import TableQueries
 from gpan.items.catalogue import ItemCatalogue
-from gpan.items.where import Where
+from gpan.items.where import UnmatchedValueWarning, Where
+from gpan.recommender.answer import Rows, Unknown, as_frame, rows_of
 from gpan.recommender.explanations import strongest_reasons
 from gpan.recommender.folder import read_model, write_model
 from gpan.recommender.item_filter import ItemFilter
 from gpan.recommender.prepared import Prepared
 from gpan.recommender.record import TrainingRecord
+from gpan.recommender.stock import IdList, listed_ids
 
-_ANSWER_COLUMNS = pd.Index(["query", "rank", "item", "score", "fallback"])
-_TEXT = pd.StringDtype(na_value=np.nan)
 _NO_IDS = np.zeros(0, object)
 
 
@@ -68,15 +68,14 @@ class Recommender:
         """Write the model to a folder. An earlier model there stays whole until this one is."""
         write_model(Path(path), self.model, self.vocabularies, self.trained_on, self.record, self.items)
 
-    @torch.inference_mode()
     def recommend(
         self,
         queries: Iterable[Any],
         k: int = 20,
         *,
         exclude_seen: bool | None = None,
-        allow: Iterable[Any] | None = None,
-        exclude: Iterable[Any] | None = None,
+        allow: IdList = None,
+        exclude: IdList = None,
         where: Where | None = None,
         explain: bool = False,
         columns: Columns = None,
@@ -95,42 +94,59 @@ class Recommender:
 
         `queries` may be a DataFrame of events, which is read as a log is, with `columns` where its names do
         not tell. The first column is then `session` or `user`, and holds the frame's own ids.
+
+        Ids and filters' values that the model does not know are named in the frame's `attrs["unknown"]`.
         """
+        filters = _warned(self.item_filters(allow, exclude, where))
         if isinstance(queries, pd.DataFrame):
             table = self.read_queries(queries, columns, warnings.warn)
-            filters: dict[str, Any] = {"allow": allow, "exclude": exclude, "where": where}
-            return self.recommend_for(
-                table, slice(None), k, exclude_seen=exclude_seen, explain=explain, **filters
+            frame = self.recommend_for(
+                table, slice(None), k, filters, exclude_seen=exclude_seen, explain=explain
             )
+        else:
+            frame = self._recommend_frame(queries, k, filters, exclude_seen=exclude_seen, explain=explain)
+        return _warned_of_ids(frame, "queries")
+
+    @torch.inference_mode()
+    def recommend_rows(
+        self,
+        queries: Iterable[Any],
+        k: int = 20,
+        filters: Sequence[ItemFilter] = (),
+        *,
+        exclude_seen: bool | None = None,
+        explain: bool = False,
+    ) -> Rows:
+        """`recommend` as arrays, and without warnings. The `filters` are from `item_filters`."""
         task, items = self.model.task, self.vocabularies["items"]
         exclude_seen = self.model.exclude_seen if exclude_seen is None else exclude_seen
         encoded = task.encode_queries(self.model, self.vocabularies, queries, in_full=exclude_seen)
-        unknown, seen = encoded.unknown_items, partial(task.seen_items, self.model) if exclude_seen else None
+        unknown = encoded.unknown_items
+        seen = partial(task.seen_items, self.model) if exclude_seen else None
         query, place, numbers, scores = self._best(
-            self._prepared.scorer, encoded.queries, k, self._with_filter(allow, exclude, where), seen, unknown
+            self._prepared.scorer, encoded.queries, k, filters, seen, unknown
         )
         ids = items.ids.take(numbers, mode="clip")
         if len(unknown):
             ids[numbers >= len(items)] = unknown[numbers[numbers >= len(items)] - len(items)]
-        answer = _answer_frame(query, place + 1, ids, scores, encoded.fallback[query])
+        rows = rows_of(query, place + 1, ids, scores, encoded.fallback[query])
         if encoded.raters is not None:
             ratings = self._rating_predictor()(encoded.raters[query], torch.from_numpy(numbers))
-            answer["rating"] = ratings.numpy().astype(float)
+            rows["rating"] = ratings.numpy().astype(float)
         if explain:
             catalogue = self.model.catalogue_size
             reasons, sources = strongest_reasons(self._prepared.explainer, encoded, query, numbers, catalogue)
-            answer["reason"] = pd.array(reasons, dtype="str")
-            answer["because"] = pd.array(np.where(sources == UNKNOWN, "", items.ids[sources]), dtype="str")
-        return answer
+            rows["reason"] = reasons
+            rows["because"] = np.where(sources == UNKNOWN, "", items.ids[sources])
+        return rows
 
-    @torch.inference_mode()
     def similar(
         self,
         items: Iterable[Any],
         k: int = 20,
         *,
-        allow: Iterable[Any] | None = None,
-        exclude: Iterable[Any] | None = None,
+        allow: IdList = None,
+        exclude: IdList = None,
         where: Where | None = None,
     ) -> pd.DataFrame:
         """The `k` items most like each of `items`, never itself, with `recommend`'s columns and filters.
@@ -139,28 +155,55 @@ class Recommender:
         a model without any gives its recommendations for that item alone.
         """
         ids = as_ids([items] if isinstance(items, str | Real) else items, "items")
+        filters = _warned(self.item_filters(allow, exclude, where))
+        unknown = {"items": self.unknown_items(ids), **unknown_in(filters)}
+        return _warned_of_ids(as_frame(self.similar_rows(ids, k, filters), unknown), "items")
+
+    @torch.inference_mode()
+    def similar_rows(self, items: Iterable[Any], k: int = 20, filters: Sequence[ItemFilter] = ()) -> Rows:
+        """`similar` as arrays, and without warnings."""
+        ids = np.array(as_ids(items, "items"), object)
         known, similarity = self.vocabularies["items"], self._prepared.similarity
         numbers = known.encode(ids)
         has_vector = (numbers != UNKNOWN) & (numbers < (len(similarity.vectors) if similarity else 0))
-        asked, others, parts = np.flatnonzero(has_vector), np.flatnonzero(~has_vector), []
+        parts = []
         if similarity:
-            queries, filters = (
-                Queries.of(numbers[asked], [1] * len(asked)),
-                self._with_filter(allow, exclude, where),
-            )
+            asked = np.flatnonzero(has_vector)
+            queries = Queries.of(numbers[asked], [1] * len(asked))
             row, place, found, scores = self._best(similarity, queries, k, filters, lambda q: q.entries()[:2])
-            parts.append(_answer_frame(asked[row], place + 1, known.ids[found], scores, row < 0))
-        if len(others) or not parts:
-            lists = self.model.task.item_queries(self.model, [ids[at] for at in others])
-            rows = self.recommend(lists, k, exclude_seen=True, allow=allow, exclude=exclude, where=where)
-            rows = rows[_ANSWER_COLUMNS].assign(query=others[rows["query"]])
-            rows = rows[rows["item"] != np.array(ids, object)[rows["query"]]]  # if no query can be an item
-            parts.append(rows.assign(rank=rows.groupby("query").cumcount() + 1).reset_index(drop=True))
-        return (
-            parts[0]
-            if len(parts) == 1
-            else pd.concat(parts).sort_values(["query", "rank"], ignore_index=True)
+            parts.append(rows_of(asked[row], place + 1, known.ids[found], scores, row < 0))
+            if has_vector.all():
+                return parts[0]
+        others = np.flatnonzero(~has_vector)
+        lists = self.model.task.item_queries(self.model, ids[others].tolist())
+        rows = self.recommend_rows(lists, k, filters, exclude_seen=True)
+        kept = rows["item"] != ids[others[rows["query"]]]  # a model that takes only users cannot leave it out
+        query = others[rows["query"][kept]]
+        rank = 1 + np.arange(len(query)) - query.searchsorted(query)
+        parts.append(rows_of(query, rank, *(rows[name][kept] for name in ("item", "score", "fallback"))))
+        order = np.concatenate([part["query"] for part in parts]).argsort(kind="stable")
+        return {name: np.concatenate([part[name] for part in parts])[order] for name in parts[0]}
+
+    def item_filters(self, allow: IdList, exclude: IdList, where: Where | None) -> tuple[ItemFilter, ...]:
+        """A call's own filters, looked up. Each knows what in it matched no item."""
+        filters = () if where is None else self._prepared.where(where)
+        if allow is None and exclude is None:
+            return filters
+        items = self.vocabularies["items"]
+        return *filters, ItemFilter(
+            items, listed_ids(allow, "allow", items), listed_ids(exclude, "exclude", items)
         )
+
+    def unknown_items(self, items: Iterable[Any]) -> list[str]:
+        """Those that neither training nor the item table had, each once."""
+        return _unknown(self.vocabularies["items"], items)
+
+    def unknown_ids(self, queries: Sequence[Any]) -> list[str]:
+        """The unknown users in valid `queries`, and the unknown items in the part that the model reads."""
+        start = -(self.model.window or 0)
+        items = [item for query in queries if is_list(query) for item in as_list(query, "A query")[start:]]
+        users = [query for query in queries if not is_list(query)]
+        return (_unknown(self.vocabularies["users"], users) if users else []) + self.unknown_items(items)
 
     def vectors(self) -> pd.DataFrame:
         """The columns item and vector, a float32 array of unit length. `similar` ranks by their products."""
@@ -186,18 +229,20 @@ class Recommender:
         items, dropped = with_table(self._prepared.table("take new items"), table)
         if dropped:
             warnings.warn(f"Rows of the item table were dropped: {dropped}.", stacklevel=2)
-        model, vocabularies = (
-            self.model.with_features(items.features),
-            {**self.vocabularies, "items": items.items},
-        )
+        return self.with_catalogue(items)
+
+    def with_catalogue(self, items: ItemCatalogue) -> Self:
+        """This model with the `items` of one that `with_items` made of it."""
+        model = self.model.with_features(items.features)
+        vocabularies = {**self.vocabularies, "items": items.items}
         grown = type(self)(model, vocabularies, self.trained_on, self.record, items)
         return reduce(lambda view, keywords: view.filtered(**keywords), self._filter_keywords, grown)
 
     def filtered(
         self,
         *,
-        allow: Iterable[Any] | None = None,
-        exclude: Iterable[Any] | None = None,
+        allow: IdList = None,
+        exclude: IdList = None,
         where: Where | None = None,
     ) -> Self:
         """This model with filters that apply to every `recommend` and `similar`, as well as a call's own.
@@ -206,15 +251,11 @@ class Recommender:
         weights and buffers, and `save` stores no filter.
         """
         view = copy.copy(self)
-        lists = {"allow": allow, "exclude": exclude}
-        allow, exclude = (ids if ids is None else as_list(ids, name) for name, ids in lists.items())
-        view._filters = self._with_filter(allow, exclude, where)
+        allow = listed_ids(allow, "allow", self.vocabularies["items"])
+        exclude = listed_ids(exclude, "exclude", self.vocabularies["items"])
+        view._filters += _warned(self.item_filters(allow, exclude, where))
         view._filter_keywords += ({"allow": allow, "exclude": exclude, "where": where},)
         return view
-
-    def unmatched(self, where: Where) -> dict[str, list[str]]:
-        """By column, the values in `where` that no item has. A call with such a filter warns of them."""
-        return self._prepared.unmatched(where)
 
     def read_queries(
         self, events: str | Path | pd.DataFrame, columns: Columns, on_note: Callable[[str], None]
@@ -228,9 +269,11 @@ class Recommender:
             return with_new_users(queries, events, model, self.vocabularies["users"], columns)
         return queries
 
-    def recommend_for(self, queries: TableQueries, rows: slice, k: int, **filters: Any) -> pd.DataFrame:
+    def recommend_for(
+        self, queries: TableQueries, rows: slice, k: int, filters: Sequence[ItemFilter] = (), **options: Any
+    ) -> pd.DataFrame:
         """`recommend` for some `rows` of `queries`, with their sessions or users in place of `query`."""
-        result = self.recommend(queries.lookup(rows), k, **filters)
+        result = self._recommend_frame(queries.lookup(rows), k, filters, **options)
         result.insert(0, str(queries.owners.name), queries.owners[rows][result.pop("query").to_numpy()])
         return result
 
@@ -246,12 +289,22 @@ class Recommender:
         user, item = self._pairs(users, items)
         return np.asarray((user != UNKNOWN) & (item != UNKNOWN) & (item < self.model.sizes["items"]))
 
+    def _recommend_frame(
+        self, queries: Iterable[Any], k: int, filters: Sequence[ItemFilter], **options: Any
+    ) -> pd.DataFrame:
+        # Queries are read twice, and an iterator could be read only once.
+        queries = [
+            list(query) if isinstance(query, Iterator) else query for query in as_list(queries, "queries")
+        ]
+        rows = self.recommend_rows(queries, k, filters, **options)
+        return as_frame(rows, {"queries": self.unknown_ids(queries), **unknown_in(filters)})
+
     def _best(
         self,
         scorer: Scorer,
         queries: Queries,
         k: int,
-        filters: Iterable[ItemFilter],
+        filters: Sequence[ItemFilter],
         seen: SeenItems | None,
         unknown: NDArray[np.object_] = _NO_IDS,
     ) -> tuple[NDArray[Any], ...]:
@@ -261,7 +314,7 @@ class Recommender:
         k, done = min(int(k), len(self.vocabularies["items"]) + min(len(unknown), self.model.window or 0)), 0
         scores, best = np.full((len(queries), k), -np.inf), np.empty((len(queries), k), np.int64)
         for chunk in scorer(queries) if len(queries) else ():
-            for prepared in filters:
+            for prepared in (*self._filters, *filters):
                 chunk = prepared.apply(chunk, unknown)
             rows = slice(done, done := done + len(chunk))
             values, numbers = (
@@ -285,21 +338,25 @@ class Recommender:
     def _numbers(self, vocabulary: str, ids: Iterable[Any], what: str) -> Tensor:
         return torch.from_numpy(self.vocabularies[vocabulary].encode(as_ids(ids, what)))
 
-    def _with_filter(
-        self, allow: Iterable[Any] | None, exclude: Iterable[Any] | None, where: Where | None
-    ) -> tuple[ItemFilter, ...]:
-        filters = self._filters if where is None else self._filters + self._prepared.where(where)
-        if allow is None and exclude is None:
-            return filters
-        return *filters, ItemFilter(self.vocabularies["items"], allow, exclude)
+
+def unknown_in(filters: Iterable[ItemFilter]) -> Unknown:
+    return {name: ids for own in filters for name, ids in own.unknown.items()}
 
 
-def _answer_frame(
-    query: NDArray[Any], rank: NDArray[Any], items: NDArray[np.object_], *rest: NDArray[Any]
-) -> pd.DataFrame:
-    """Built from blocks, since the DataFrame constructor takes longer than scoring one session does."""
-    columns = query[None], rank[None], pd.array(items, _TEXT, copy=False), *(column[None] for column in rest)
-    blocks = [(column, np.array([place])) for place, column in enumerate(columns)]
-    return cast(
-        pd.DataFrame, create_dataframe_from_blocks(blocks, pd.RangeIndex(len(query)), _ANSWER_COLUMNS.view())
-    )
+def _unknown(known: Vocabulary, given: Iterable[Any]) -> list[str]:
+    return [text for text in known.extend(as_ids(given, "ids"))[1] if text]
+
+
+def _warned(filters: tuple[ItemFilter, ...]) -> tuple[ItemFilter, ...]:
+    for own in filters:
+        if own.note:
+            warnings.warn(own.note, UnmatchedValueWarning, stacklevel=3)
+    return filters
+
+
+def _warned_of_ids(frame: pd.DataFrame, argument: str) -> pd.DataFrame:
+    """The message names no id, so that Python shows it once, and not for every new item of a shop."""
+    if argument in frame.attrs.get("unknown", ()):
+        message = f"The model does not know some ids in {argument}. The answer's attrs['unknown'] names them."
+        warnings.warn(message, UnknownIdWarning, stacklevel=3)
+    return frame

@@ -2,10 +2,10 @@
 
 import math
 import re
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator
 from contextlib import closing
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import pyarrow as pa
 from fsspec.utils import glob_translate
@@ -16,6 +16,7 @@ from gpan.core.redaction import redact_url
 from gpan.items.where import Where
 from gpan.locations import Location, is_url, reporting_io_errors
 from gpan.recommender.recommender import Recommender
+from gpan.recommender.stock import IdList
 from gpan.serving.output_formats import FORMATS, appending, encode, writing
 
 T = TypeVar("T")
@@ -30,8 +31,8 @@ def recommend_file(
     *,
     k: int = 20,
     exclude_seen: bool | None = None,
-    allow: Iterable[Any] | None = None,
-    exclude: Iterable[Any] | None = None,
+    allow: IdList = None,
+    exclude: IdList = None,
     where: Where | None = None,
     explain: bool = False,
     columns: Columns = None,
@@ -60,19 +61,24 @@ def recommend_file(
         queries = recommender.read_queries(input, columns, on_note)
         size = max(1, min(BATCH_QUERIES, BATCH_ROWS // min(k, len(recommender.vocabularies["items"]))))
         total, rows = len(queries.owners), 0
+        examples: list[str] = []
 
-        def score(number: int) -> tuple[int, bytes | pa.Table]:
+        def score(number: int) -> tuple[int, list[str], bytes | pa.Table]:
             batch = slice(number * size, (number + 1) * size)
             frame = scorer.recommend_for(queries, batch, k, exclude_seen=exclude_seen, explain=explain)
-            return len(frame), encode(frame, suffix, is_first=not number)
+            unknown = frame.attrs.pop("unknown", {}).get("queries", [])
+            return len(frame), unknown, encode(frame, suffix, is_first=not number)
 
         batches = _map(score, math.ceil(total / size), workers, type(recommender.model), on_note)
         with closing(batches), appending(scratch) as append:
-            for number, (count, encoded) in enumerate(batches, 1):
+            for number, (count, unknown, encoded) in enumerate(batches, 1):
                 append(encoded)
                 rows += count
+                examples = examples or unknown
                 if on_progress:
                     on_progress(min(number * size, total), total)
+    if examples:
+        on_note(f"The model does not know some ids in {redact_url(input)}, such as {examples[0][:60]!r}.")
     return rows
 
 

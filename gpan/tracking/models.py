@@ -59,9 +59,10 @@ def save_mlflow_model(recommender: Recommender, folder: Path) -> None:
     ]
     params += [ParamSpec("where", "string", "{}")] if recommender.items else []
     needed = REQUIREMENTS + READER_REQUIREMENTS * bool(recommender.items)
+    # MLflow reads a CSV's `00041` as a number unless the column is of strings. JSON may still have any value.
+    query_type = "string" if "users" in recommender.vocabularies else AnyType()
     signature = ModelSignature(
-        # AnyType, since MLflow would refuse a numeric id in a string column.
-        Schema([ColSpec(AnyType(), "query")]),
+        Schema([ColSpec(query_type, "query")]),
         Schema([ColSpec(dtype, name) for name, dtype in outputs.items()]),
         ParamSchema(params),
     )

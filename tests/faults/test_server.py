@@ -15,7 +15,7 @@ import requests
 import gpan
 from gpan.recommender import Recommender
 from tests.commands import BIN, background, free_port, listens, until
-from tests.servers import register, rows_of, serving, set_champion
+from tests.servers import register, rows_of, serving, set_champion, workers_of
 from tests.toys import new_model, small, toy_log, walks
 
 pytestmark = pytest.mark.faults
@@ -89,13 +89,6 @@ class Load:
         """Wait until each client has had a few answers, all of this version."""
         since, enough = len(self.versions), 3 * CLIENTS
         until(lambda: self.versions[since:][-enough:] == [version] * enough)
-
-
-def workers_of(server):
-    children = psutil.Process(server.process.pid).children()
-    return [
-        c for c in children if c.status() != psutil.STATUS_ZOMBIE and "spawn_main" in " ".join(c.cmdline())
-    ]
 
 
 def client_ports(worker, port):

@@ -59,7 +59,8 @@ def test_a_value_that_no_item_has_is_named_with_the_nearest(cli, tmp_path):
     ],
 )
 def test_unmatched_values(where, unmatched):
-    assert with_table("gpan")[0].unmatched(where) == unmatched
+    answer = with_table("gpan")[0].recommend([], where=where)
+    assert answer.attrs == ({"unknown": {"where": unmatched}} if unmatched else {})
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,8 @@ import pytest
 
 import gpan
 from gpan.serving.server.served_model import ServedModel
+from gpan.serving.server.settings import ServerSettings
 from gpan.serving.server.state import ServerState
-from gpan.serving.server.stock import StockList
 from tests.commands import QUICK, until
 from tests.items.shop import ITEMS, SETTINGS, log, log_for, table, topic, with_table
 from tests.servers import rows_of, serving
@@ -102,9 +102,12 @@ def test_a_server_keeps_its_table_through_a_bad_file_and_a_change_of_model(tmp_p
         return state.current.recommender.recommend([["i4"]], allow=["i260", "x"])["item"].tolist()
 
     NEW.to_csv(file := tmp_path / "items.csv", index=False)
-    state = ServerState(ServedModel(with_table("gpan")[0], 1, None), StockList(None, None), str(file))
+    settings = ServerSettings("toy", items=str(file), shared=tmp_path)
+    state = ServerState(ServedModel(with_table("gpan")[0], 1, None), settings)
     assert offered() == ["i260"]
     pd.concat([NEW, NEW.assign(price=0)]).to_csv(file, index=False)
+    assert (offered(), "listed twice" in state.problems["items"]) == (["i260"], True)
+    state = ServerState(ServedModel(with_table("gpan")[0], 1, None), settings)  # a worker that replaces it
     assert (offered(), "listed twice" in state.problems["items"]) == (["i260"], True)
     NEW.assign(item="x").to_csv(file, index=False)
     assert (offered(), state.problems) == (["x"], {})

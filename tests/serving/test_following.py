@@ -35,7 +35,8 @@ def test_a_server_follows_promotions_rollbacks_and_its_stock_file(models, tmp_pa
     (stock := tmp_path / "sold-out").write_text("5\n")
 
     def answer(version, exclude):
-        return {"version": version, "rows": rows_of(models[version - 1], QUERIES, exclude=exclude)}
+        rows = rows_of(models[version - 1], QUERIES, exclude=exclude)
+        return {"version": version, "rows": rows, "unknown": {"queries": ["nope"]}}
 
     with serving(tmp_path / "log", "models:/shop@champion", f"--exclude=@{stock}") as server:
         assert server.recommend(QUERIES) == answer(1, ["5"])

@@ -1,5 +1,6 @@
 """`mlflow models serve` on a champion, where neither Ray nor the installed gpan can be imported."""
 
+import json
 import os
 import shutil
 
@@ -8,8 +9,12 @@ import pytest
 import requests
 
 import gpan
+from gpan.core.dataset import Vocabulary
+from gpan.recommender import Recommender
+from gpan.tracking.models import save_mlflow_model
 from gpan.tracking.settings import tracking_uri
 from tests.commands import BIN, QUICK, background, free_port, listens, until
+from tests.items.shop import with_table
 from tests.stored import FORMAT_2
 
 ABSENT = "import sys\nsys.modules.update(ray=None, optuna=None, typer=None, python_calamine=None)\n"
@@ -74,3 +79,24 @@ def test_an_mlflow_model_of_format_2_loads_where_this_gpan_is_imported(tmp_path)
     (shutil.copytree(stored, tmp_path / "model") / "code").mkdir()
     answer = mlflow.pyfunc.load_model(str(tmp_path / "model")).predict(pd.DataFrame({"query": [["3", "4"]]}))
     assert answer.equals(gpan.load(stored).recommend([["3", "4"]]))
+
+
+def test_a_user_is_text_in_csv_and_json_may_still_have_numbers_and_lists(tmp_path):
+    import mlflow.pyfunc
+    from mlflow.pyfunc.scoring_server import invocations
+
+    trained = with_table("topn/gat")[0]
+    users = Vocabulary(["00041", "41", *trained.vocabularies["users"].ids[2:]])
+    model = Recommender(trained.model, {**trained.vocabularies, "users": users}, {}, items=trained.items)
+    save_mlflow_model(model, tmp_path / "model")
+    loaded = mlflow.pyfunc.load_model(str(tmp_path / "model"))
+
+    def items(body, kind):
+        reply = invocations(body, kind, loaded, loaded.metadata.get_input_schema())
+        return [row["item"] for row in json.loads(reply.response)["predictions"]]
+
+    expected = model.recommend(["00041"])["item"].tolist()
+    assert items("query\n00041\n", "text/csv") == expected != model.recommend([41])["item"].tolist()
+    for queries in ([41], [["i4", "i5"]], ["00041", ["i4"]]):
+        body = json.dumps({"dataframe_records": [{"query": query} for query in queries]})
+        assert items(body, "application/json") == model.recommend(queries)["item"].tolist()

@@ -1,11 +1,14 @@
 """The HTTP server's routes, limits and guards, on a real uvicorn."""
 
 import json
+import resource
+import shutil
 import socket
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from http.client import HTTPResponse
 
 import pytest
 import uvicorn
@@ -13,25 +16,29 @@ import uvicorn
 import gpan
 from gpan.catalog import names
 from gpan.catalog.models import configure, model_class
-from gpan.serving.server import batcher, scoring
+from gpan.recommender.stock import IdSource
+from gpan.serving.server import batcher, connections, scoring
 from gpan.serving.server.app import create_app
 from gpan.serving.server.served_model import ServedModel, warmed
-from gpan.serving.server.settings import MAX_BODY_BYTES, TOKEN_VARIABLE
+from gpan.serving.server.settings import MAX_BODY_BYTES, TOKEN_VARIABLE, ServerSettings
 from gpan.serving.server.state import ServerState
-from gpan.serving.server.stock import IdSource, StockList
 from tests.commands import background, free_port, listens, until
-from tests.servers import Client, rows_of
+from tests.items.shop import with_table
+from tests.servers import Client, rows_of, serving, workers_of
 from tests.stored import FORMAT_2
 from tests.toys import recommender, small, walks
+
+CONNECTIONS = 100
 
 
 @contextmanager
 def application(model, **stock):
     """The application on a thread of this process, so that a test can hold up its model."""
-    lists = StockList(*(IdSource.of(stock.get(name), name) for name in ("allow", "exclude")))
+    settings = ServerSettings("toy", *(IdSource.of(stock.get(name), name) for name in ("allow", "exclude")))
     client = Client(free_port())
-    client.state = ServerState(ServedModel(warmed(model), 7, None), lists)
-    server = uvicorn.Server(uvicorn.Config(create_app(client.state), port=client.port, log_config=None))
+    client.state = ServerState(ServedModel(warmed(model), 7, None), settings)
+    options = {"http": connections.TimedProtocol, "limit_concurrency": CONNECTIONS, "log_config": None}
+    server = uvicorn.Server(uvicorn.Config(create_app(client.state), port=client.port, **options))
     (thread := threading.Thread(target=server.run)).start()
     try:
         until(lambda: server.started)
@@ -45,18 +52,33 @@ def application(model, **stock):
 def held(client):
     """Holds up every call of the model during the block. Yields the queries of each call so far."""
     model, calls, go_on = client.state.current.recommender, [], threading.Event()
-    recommend = model.recommend
+    recommend = model.recommend_rows
 
     def waiting(queries, **keywords):
         calls.append(queries)
         go_on.wait()
         return recommend(queries, **keywords)
 
-    model.recommend = waiting
+    model.recommend_rows = waiting
     try:
         yield calls
     finally:
         go_on.set()
+
+
+@contextmanager
+def request_in_flight(port):
+    """A request whose body the server is waiting for. Yields a function from its queries to the answer."""
+    with socket.create_connection(("127.0.0.1", port), timeout=60) as connection:
+        head = "POST /recommend HTTP/1.1\r\nHost: localhost\r\nContent-Length: 100\r\n"
+        connection.sendall(f"{head}Expect: 100-continue\r\n\r\n".encode())
+        assert b"100 Continue" in connection.recv(100)
+
+        def finish(queries):
+            connection.sendall(json.dumps({"queries": queries}).ljust(100).encode())
+            return json.loads(connection.makefile("rb").read().partition(b"\r\n\r\n")[2])
+
+        yield finish
 
 
 @pytest.fixture(scope="module")
@@ -240,22 +262,6 @@ def test_the_stock_list_applies_as_well_as_a_requests_own_filters(model):
         assert client.health()["stock"] == {"allow": 151, "exclude": 1}
 
 
-def test_a_stock_file_is_read_once_it_has_settled_and_kept_while_it_is_unreadable(tmp_path):
-    (file := tmp_path / "ids").write_text("a\n\nb\n")
-    stock = StockList(None, IdSource.of([7, f"@{file}"], "exclude"))
-    assert (stock.refresh(), stock.content) == (False, {"exclude": ["7", "a", "b"]})
-    file.write_text("c")
-    assert not stock.refresh()
-    file.write_text("c\nd")
-    assert [stock.refresh() for _ in range(3)] == [False, True, False]
-    for damage, cause in ((file.unlink, "No such file"), (lambda: file.write_bytes(b"\xff"), "UTF-8")):
-        damage()
-        assert [stock.refresh() for _ in range(3)] == [False] * 3
-        assert (cause in stock.error, stock.content) == (True, {"exclude": ["7", "c", "d"]})
-    file.write_text("e")
-    assert ([stock.refresh() for _ in range(2)], stock.error) == ([False, True], None)
-
-
 def test_a_server_that_cannot_start_says_why(cli, tmp_path, monkeypatch):
     monkeypatch.delenv(TOKEN_VARIABLE, raising=False)
     folder, port = FORMAT_2 / "pop", f"--port={free_port()}"
@@ -263,6 +269,7 @@ def test_a_server_that_cannot_start_says_why(cli, tmp_path, monkeypatch):
     assert "not a saved model" in cli.refusal("serve", tmp_path, port)
     assert "Cannot look up models:/nothing@champion" in cli.refusal("serve", "models:/nothing@champion", port)
     assert "No such file" in cli.refusal("serve", folder, f"--exclude=@{tmp_path}/none", port)
+    assert "write @sold-out.txt" in cli.refusal("serve", folder, "--exclude=sold-out.txt", port)
     assert "--workers must be" in cli.refusal("serve", folder, "--workers=0", port)
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "in use" in cli.refusal("serve", folder, f"--port={taken.getsockname()[1]}")
@@ -271,19 +278,105 @@ def test_a_server_that_cannot_start_says_why(cli, tmp_path, monkeypatch):
 
 
 def test_python_serves_a_folder_without_ray_or_mlflow_and_sigterm_finishes_a_request(tmp_path):
-    client, folder, body = Client(free_port()), FORMAT_2 / "gpan", b'{"queries": [["3", "4"]]}'
+    client, folder = Client(free_port()), FORMAT_2 / "gpan"
     script = "import sys; sys.modules.update(ray=None, mlflow=None); import gpan; "
     script += f"gpan.serve(sys.argv[1], port={client.port})"
     with background([sys.executable, "-c", script, folder], tmp_path / "log") as server:
         until(lambda: client.health() or server.poll() is not None)
-        with socket.create_connection(("127.0.0.1", client.port)) as connection:
-            head = f"POST /recommend HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n"
-            connection.sendall(f"{head}Expect: 100-continue\r\n\r\n".encode())
-            assert b"100 Continue" in connection.recv(100)
+        with request_in_flight(client.port) as finish:
             server.terminate()
             until(lambda: not listens(client.port))
-            connection.sendall(body)
-            answer = json.loads(connection.makefile("rb").read().partition(b"\r\n\r\n")[2])
+            answer = finish([["3", "4"]])
         server.wait(30)
     assert answer["rows"] == rows_of(gpan.load(folder), [["3", "4"]])
     assert "Traceback" not in (tmp_path / "log").read_text()
+
+
+def test_an_answer_names_what_the_model_does_not_know(client):
+    answer = client.recommend([["3", "x"], ["x", 9999], ["4"]], allow=["5", "y"], exclude=["z"])
+    assert answer["unknown"] == {"queries": ["x", "9999"], "allow": ["y"], "exclude": ["z"]}
+    assert client.post("/similar", json={"items": ["3", "x"]}).json()["unknown"] == {"items": ["x"]}
+    assert "unknown" not in client.recommend([["3"]], exclude=["4"])
+
+
+def test_a_user_among_items_and_a_value_that_no_item_has_are_named():
+    model = with_table("topn/gat")[0]
+    user = model.vocabularies["users"].ids[0]
+    queries = [[user, "i4"], user, "nobody"]
+    with application(model) as client:
+        answer = client.recommend(queries, where={"category": "nothing"})
+    assert answer["rows"] == []
+    assert answer["unknown"] == {"queries": ["nobody", user], "where": {"category": ["nothing"]}}
+    with pytest.warns(UserWarning, match="does not know some ids in queries"):
+        assert model.recommend(queries).attrs == {"unknown": {"queries": ["nobody", user]}}
+
+
+def is_closed(connection):
+    with suppress(ConnectionResetError):
+        return connection.recv(1) == b""
+    return True
+
+
+@pytest.mark.parametrize(
+    "sent", [b"", b"POST /recommend HT", b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n"]
+)
+def test_a_connection_that_keeps_the_server_waiting_is_closed(client, monkeypatch, sent):
+    monkeypatch.setattr(connections, "HEADER_SECONDS", 0.3)
+    with socket.create_connection(("127.0.0.1", client.port), timeout=10) as connection:
+        connection.sendall(sent)
+        if sent.startswith(b"GET"):  # uvicorn's own timer ends with the next byte after an answer
+            reply = HTTPResponse(connection)
+            reply.begin()
+            reply.read()
+            connection.sendall(b"\r\n")
+        assert is_closed(connection)
+
+
+def test_a_slow_answer_is_not_taken_for_a_silent_client(model, monkeypatch):
+    monkeypatch.setattr(connections, "HEADER_SECONDS", 0.5)
+    with application(model) as client, ThreadPoolExecutor(1) as pool:
+        with held(client) as calls:
+            reply = pool.submit(client.recommend, [["3"]])
+            until(lambda: calls)
+            with socket.create_connection(("127.0.0.1", client.port), timeout=10) as silent:
+                assert is_closed(silent)
+        assert reply.result()["rows"]
+
+
+def test_silent_connections_make_way_for_a_request(model, monkeypatch):
+    monkeypatch.setattr(connections, "HEADER_SECONDS", 600)
+    with application(model) as client, ExitStack() as stack:
+        address = "127.0.0.1", client.port
+        silent = [stack.enter_context(socket.create_connection(address, 10)) for _ in range(CONNECTIONS + 20)]
+        assert is_closed(silent[20])
+        assert client.health()["status"] == "ok"
+
+
+def test_the_limit_on_open_files_is_raised():
+    before = resource.getrlimit(resource.RLIMIT_NOFILE)
+    try:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (1024, before[1]))
+        fitting = connections.raise_file_limit()
+        files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, before)
+    assert files == min(8192, before[1])
+    assert fitting == min(4096, files - 256)
+
+
+def test_workers_are_replaced_without_their_files_and_sigterm_closes_the_port(tmp_path):
+    folder = shutil.copytree(FORMAT_2 / "pop", tmp_path / "model")
+    expected = rows_of(gpan.load(folder), [["3"]], allow=["4", "5"])
+    (stock := tmp_path / "stock").write_text("4\n5\n")
+    with serving(tmp_path / "log", folder, "--workers=2", f"--allow=@{stock}") as server:
+        stock.unlink()
+        shutil.rmtree(folder)
+        for worker in workers_of(server):
+            worker.kill()
+        assert "No such file" in until(server.health)["problems"]["stock"]
+        assert server.recommend([["3"]])["rows"] == expected
+        with request_in_flight(server.port) as finish:
+            server.process.terminate()
+            until(lambda: not listens(server.port))
+            assert finish([["3"]])["rows"] == expected
+        assert server.process.wait(30) == 0

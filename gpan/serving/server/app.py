@@ -107,7 +107,7 @@ def create_app(state: ServerState, *, shared_metrics: bool = False) -> FastAPI:
         problems = state.problems
         report = schemas.Health(status="degraded" if problems else "ok")
         if not refusal_for(request, secret):
-            report.version, report.stock, report.problems = state.current.version, state.stock.sizes, problems
+            report.version, report.stock, report.problems = state.current.version, state.stock_sizes, problems
         return report
 
     @app.get("/metrics", summary="Prometheus metrics", response_class=Response, openapi_extra=security)

@@ -51,12 +51,12 @@ class ServerMetrics(Collector):
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
-        model, stock, problems = self._state.current, self._state.stock, self._state.problems
+        model, stock, problems = self._state.current, self._state.stock_sizes, self._state.problems
         yield _gauge("gpan_model_info", "The version in service.", "version", {str(model.version): 1})
         if model.created_at is not None:
             age = time.time() - model.created_at
             yield GaugeMetricFamily("gpan_model_age_seconds", "Since it was registered or saved.", age)
-        yield _gauge("gpan_stock_ids", "Ids in the stock list.", "list", stock.sizes)
+        yield _gauge("gpan_stock_ids", "Ids in the stock list.", "list", stock)
         flags = {kind: int(kind in problems) for kind in PROBLEMS}
         yield _gauge("gpan_problem", "1 while /health reports this problem.", "kind", flags)
 

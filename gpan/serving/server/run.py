@@ -1,5 +1,6 @@
 """Runs the application on uvicorn, in this process or in several workers."""
 
+import gc
 import ipaddress
 import multiprocessing
 import os
@@ -9,7 +10,9 @@ import sys
 import tempfile
 import threading
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -21,6 +24,7 @@ from gpan.catalog.plugins import TRUSTED
 from gpan.core.environment import environment
 from gpan.core.errors import InputError
 from gpan.serving.server.app import create_app
+from gpan.serving.server.connections import TimedProtocol, raise_file_limit
 from gpan.serving.server.metrics import SHARED_FOLDER_VARIABLE
 from gpan.serving.server.settings import TOKEN_VARIABLE, ServerSettings, token
 from gpan.serving.server.state import log, repeating, running_state
@@ -35,7 +39,7 @@ _UVICORN: dict[str, Any] = {
     "proxy_headers": False,
     "ws": "none",
     "lifespan": "on",
-    "limit_concurrency": 4096,
+    "http": TimedProtocol,
     "timeout_keep_alive": 75,  # longer than a load balancer's usual 60, so that it closes first
     "timeout_graceful_shutdown": GRACEFUL_SECONDS,
     "timeout_worker_healthcheck": 60,  # a new worker answers only once it has imported torch
@@ -51,6 +55,10 @@ def serve(settings: ServerSettings, host: str, port: int, workers: int) -> None:
     with _bind(host, port) as listener, ExitStack() as stack:
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(1)  # a batch is too small to share: more cores are used by more workers
+        options: dict[str, Any] = _UVICORN | {"limit_concurrency": raise_file_limit()}
+        if workers > 1:
+            shared = stack.enter_context(tempfile.TemporaryDirectory(prefix="gpan-server-"))
+            settings = replace(settings, shared=Path(shared))
         with running_state(settings) as state:
             address = f"[{host}]" if ":" in host else host
             log(
@@ -58,11 +66,13 @@ def serve(settings: ServerSettings, host: str, port: int, workers: int) -> None:
                 f"http://{address}:{listener.getsockname()[1]}, described at /docs."
             )
             if workers == 1:
-                uvicorn.Server(uvicorn.Config(create_app(state), **_UVICORN)).run([listener])
+                uvicorn.Server(uvicorn.Config(create_app(state), **options)).run([listener])
                 return
             model_name = state.current.recommender.model.config.name
         del state  # it has shown that the workers can start, and they load their own
-        _supervise(settings, listener, workers, model_name)
+        gc.collect()
+        config = uvicorn.Config(partial(_worker_app, settings), factory=True, workers=workers, **options)
+        _supervise(config, listener, shared, model_name)
 
 
 def _bind(host: str, port: int) -> socket.socket:
@@ -91,15 +101,22 @@ def _bind(host: str, port: int) -> socket.socket:
     return listener
 
 
-def _supervise(settings: ServerSettings, listener: socket.socket, workers: int, model_name: str) -> None:
+class _Supervisor(Multiprocess):
+    def terminate_all(self) -> None:
+        """While this process holds the socket, the port takes connections that no worker would answer."""
+        for listener in self.sockets:
+            listener.close()
+        super().terminate_all()
+
+
+def _supervise(config: uvicorn.Config, listener: socket.socket, counts: str, model_name: str) -> None:
     """Run worker processes on one socket. uvicorn replaces any that dies."""
-    config = uvicorn.Config(partial(_worker_app, settings), factory=True, workers=workers, **_UVICORN)
-    with tempfile.TemporaryDirectory(prefix="gpan-metrics-") as counts, ExitStack() as stack:
+    with ExitStack() as stack:
         trusted = f"{os.environ.get(TRUSTED, '')},{model_name}"  # this process has run its class already
         stack.enter_context(environment({SHARED_FOLDER_VARIABLE: counts, TRUSTED: trusted}))
         for number in SIGNALS:
             stack.callback(signal.signal, number, signal.getsignal(number))
-        Multiprocess(config, [listener]).run()
+        _Supervisor(config, [listener]).run()
 
 
 def _worker_app(settings: ServerSettings) -> FastAPI:

@@ -158,6 +158,11 @@ Version = Annotated[
 class Recommendations(BaseModel):
     version: Version
     rows: list[Recommendation]
+    unknown: dict[str, list[str] | dict[str, list[str]]] | None = Field(
+        None,
+        description="Only if there are any: by the request's field, the ids that the model does not know, "
+        "and under `where`, by column, the values that no item has.",
+    )
 
 
 class Predictions(BaseModel):

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import Any
 
-import pandas as pd
 from pydantic_core import to_json
 
 from gpan.core.ids import as_ids
+from gpan.recommender.answer import Rows, Unknown
+from gpan.recommender.recommender import unknown_in
 from gpan.serving.server.schemas import ListRequest, PredictRequest, RecommendRequest, SimilarRequest
 from gpan.serving.server.served_model import ServedModel
 
@@ -28,28 +29,37 @@ ScoreBatch = Callable[[ServedModel, Sequence[Any]], list[Answer]]
 
 
 def recommend(model: ServedModel, requests: Sequence[RecommendRequest]) -> list[Answer]:
-    return _lists(model, model.recommender.recommend, requests)
+    return _lists(model, model.recommender.recommend_rows, model.recommender.unknown_ids, requests)
 
 
 def similar(model: ServedModel, requests: Sequence[SimilarRequest]) -> list[Answer]:
-    return _lists(model, model.recommender.similar, requests)
+    return _lists(model, model.recommender.similar_rows, model.recommender.unknown_items, requests)
 
 
 def _lists(
-    model: ServedModel, method: Callable[..., pd.DataFrame], requests: Sequence[ListRequest]
+    model: ServedModel,
+    score: Callable[..., Rows],
+    find_unknown: Callable[[list[Any]], list[str]],
+    requests: Sequence[ListRequest],
 ) -> list[Answer]:
-    frame = method([query for request in requests for query in request.asked], **requests[0].keywords())
-    names = frame.columns.tolist()
-    # One array of objects, since pandas takes longer to hand out five columns than to convert them all.
-    rows = [dict(zip(names, values, strict=True)) for values in frame.to_numpy(object).tolist()]
-    origins = [(number, place) for number, each in enumerate(requests) for place in range(len(each.asked))]
-    own_rows: list[list[Row]] = [[] for _ in requests]
-    fallbacks = [0] * len(requests)
-    for row in rows:
-        number, row["query"] = origins[row["query"]]
-        own_rows[number].append(row)
-        fallbacks[number] += row["fallback"] and row["rank"] == 1
-    return [_answer(model, own_rows[n], len(each.asked), fallbacks[n]) for n, each in enumerate(requests)]
+    options = requests[0].keywords()
+    filters = model.recommender.item_filters(
+        options.pop("allow"), options.pop("exclude"), options.pop("where")
+    )
+    batch = score([query for request in requests for query in request.asked], filters=filters, **options)
+    answers = []
+    first = 0
+    for request in requests:
+        start, end = batch["query"].searchsorted([first, first + len(request.asked)])
+        columns = {name: column[start:end].tolist() for name, column in batch.items()}
+        columns["query"] = (batch["query"][start:end] - first).tolist()
+        rows = [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
+        fallbacks = sum(row["fallback"] for row in rows if row["rank"] == 1)
+        ids = find_unknown(request.asked)
+        unknown = ({request.subject: ids} if ids else {}) | unknown_in(filters)
+        answers.append(_answer(model, rows, len(request.asked), fallbacks, unknown))
+        first += len(request.asked)
+    return answers
 
 
 def predict(model: ServedModel, requests: Sequence[PredictRequest]) -> list[Answer]:
@@ -64,10 +74,11 @@ def predict(model: ServedModel, requests: Sequence[PredictRequest]) -> list[Answ
     ]
     edges = accumulate((len(request.users) for request in requests), initial=0)
     return [
-        _answer(model, rows[start:end], end - start, int(is_fallback[start:end].sum()))
+        _answer(model, rows[start:end], end - start, int(is_fallback[start:end].sum()), {})
         for start, end in pairwise(edges)
     ]
 
 
-def _answer(model: ServedModel, rows: list[Row], queries: int, fallbacks: int) -> Answer:
-    return Answer(to_json({"version": model.version, "rows": rows}, inf_nan_mode="null"), queries, fallbacks)
+def _answer(model: ServedModel, rows: list[Row], queries: int, fallbacks: int, unknown: Unknown) -> Answer:
+    body = {"version": model.version, "rows": rows} | ({"unknown": unknown} if unknown else {})
+    return Answer(to_json(body, inf_nan_mode="null"), queries, fallbacks)

@@ -1,7 +1,10 @@
 """A model that is loaded and warmed for serving."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
+
+import numpy as np
 
 from gpan.core.errors import InputError
 from gpan.core.model import RatingPredictor
@@ -23,11 +26,20 @@ class ServedModel:
     """When it was registered, or saved to its folder, in Unix seconds."""
 
 
-def load_fixed(ref: str) -> ServedModel:
-    """The model of a folder, a URL or a run. Its version is the id of the run that trained it."""
-    recommender, manifest = warmed(load_recommender(ref)), Path(ref, MANIFEST).expanduser()
+def load_fixed(ref: str, shared: Path | None = None) -> ServedModel:
+    """The model of a folder, a URL or a run. Its version is the id of the run that trained it.
+
+    The first process leaves it in `shared`, so that all workers have one model whatever becomes of `ref`.
+    """
+    is_first = not (shared and (shared / MANIFEST).is_file())
+    source = ref if is_first else str(shared)
+    recommender = warmed(load_recommender(source))
+    manifest = Path(source, MANIFEST).expanduser()
     saved_at = manifest.stat().st_mtime if manifest.is_file() else None
-    return ServedModel(recommender, recommender.trained_on.get("run_id") or redact_url(ref), saved_at)
+    if shared and is_first:
+        recommender.save(shared)
+        os.utime(shared / MANIFEST, (0, saved_at or 0))
+    return ServedModel(recommender, recommender.trained_on.get("run_id") or redact_url(ref), saved_at or None)
 
 
 def warmed(recommender: Recommender) -> Recommender:
@@ -35,8 +47,8 @@ def warmed(recommender: Recommender) -> Recommender:
     recommender.record = None
     for count in WARM_UP_QUERIES:
         queries = recommender.model.task.example_queries(recommender.vocabularies, count)
-        rows = recommender.recommend(queries, exclude_seen=False)
-        if rows["query"].nunique() < len(queries) or rows["score"].abs().max() == float("inf"):
+        rows = recommender.recommend_rows(queries, exclude_seen=False)
+        if len(np.unique(rows["query"])) < len(queries) or np.isinf(rows["score"]).any():
             raise InputError("It gives no finite scores. Train it again.")
     if isinstance(recommender.model, RatingPredictor):
         recommender.predict([], [])

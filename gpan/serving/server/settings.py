@@ -2,8 +2,9 @@
 
 import os
 from dataclasses import dataclass
+from pathlib import Path
 
-from gpan.serving.server.stock import IdSource
+from gpan.recommender.stock import IdSource
 
 TOKEN_VARIABLE = "GPAN_SERVE_TOKEN"
 
@@ -24,6 +25,8 @@ class ServerSettings:
     allow: IdSource | None = None
     exclude: IdSource | None = None
     items: str | None = None
+    shared: Path | None = None
+    """With several workers: a private folder for what they last read, in case a new worker cannot read it."""
 
 
 def token() -> str:

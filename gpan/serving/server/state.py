@@ -4,16 +4,18 @@ import gc
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 
-from gpan.core.errors import describe_error
+from gpan.core.errors import InputError, describe_error
 from gpan.core.redaction import printable, redacted
+from gpan.ingest.stock import check_some_known
+from gpan.items.catalogue import ItemCatalogue
 from gpan.serving.loading import is_registered
-from gpan.serving.server.item_file import ItemFile
-from gpan.serving.server.served_model import ServedModel, load_fixed
+from gpan.serving.server.served_model import ServedModel, load_fixed, warmed
 from gpan.serving.server.settings import ServerSettings
-from gpan.serving.server.stock import StockList
+from gpan.serving.server.watched import WatchedFiles
 
 REGISTRY_POLL_SECONDS, STOCK_POLL_SECONDS = 2, 0.5
 STOP_SECONDS = 10
@@ -24,41 +26,64 @@ def log(text: str) -> None:
     print(printable(redacted(text)), file=sys.stderr, flush=True)
 
 
+@dataclass(frozen=True)
+class _Table:
+    """A version's item table with the rows of `--items` added."""
+
+    version: int | str
+    digest: str | None
+    items: ItemCatalogue | None = field(compare=False)
+
+
 class ServerState:
     """The model with its lists and table, and what is wrong. `current` is replaced whole, never changed."""
 
-    def __init__(self, model: ServedModel, stock: StockList, items: str | None = None) -> None:
-        self._items, self._items_lock = ItemFile(items, model) if items else None, threading.Lock()
-        model = self._items.content if self._items else model
-        self._lock, self._model, self.stock = threading.Lock(), model, stock
+    def __init__(self, model: ServedModel, settings: ServerSettings) -> None:
+        self._settings = settings
+        self._lock = threading.Lock()
+        self._items_lock = threading.Lock()
         self.problems: dict[str, str] = {}
-        self.current = model
-        self.swap()
+        self._trained = self._extended = self.current = model
+        self._items: WatchedFiles[_Table] | None = None
+        if settings.items:
+            self._items = WatchedFiles([settings.items], self._read_items, _shared_path(settings, "items"))
+            self._extend(self._items.content)
+        files = [file for source in (settings.allow, settings.exclude) if source for file in source.files]
+        self._stock = WatchedFiles(files, self._read_stock, _shared_path(settings, "stock"))
+        self._swap()
+        self.report(stock=self._stock.error, items=self._items.error if self._items else None)
 
-    def swap(self, model: ServedModel | None = None) -> None:
-        """Answer from now on with `model` (by default the same one) and the stock list as it is."""
-        with self._lock:
-            self._model = model or self._model
-            lists = self.stock.content
-            filtered = self._model.recommender.filtered(
-                allow=lists.get("allow"), exclude=lists.get("exclude")
-            )
-            self.current = replace(self._model, recommender=filtered)
+    @property
+    def stock_sizes(self) -> dict[str, int]:
+        return {name: len(ids) for name, ids in self._stock.content.items()}
 
     def change_model(self, model: ServedModel) -> None:
-        """Answer from now on with a newly loaded `model`, and the item table as it is."""
+        """Answer from now on with a newly loaded `model`. If it cannot take the item file, it has its own."""
         with self._items_lock:
+            self._trained = model
+            table = _Table(model.version, None, None)
             if self._items:
-                self._items.use(model)
-            self.swap(self._items.content if self._items else model)
+                with suppress(InputError):  # the next refresh reports it
+                    table = self._read_items()
+                self._items.replace(table)
+            self._extend(table)
+            self._stock.expire()  # the new model may know other ids
+            self._swap()
 
     def refresh_items(self) -> None:
         """Take in the item table if its file has changed. Answers go on meanwhile."""
         with self._items_lock:
             if self._items and self._items.refresh():
-                self.swap(self._items.content)
+                self._extend(self._items.content)
+                self._stock.expire()
+                self._swap()
                 gc.collect()  # as after a change of model
             self.report(items=self._items.error if self._items else None)
+
+    def refresh_stock(self) -> None:
+        if self._stock.refresh():
+            self._swap()
+        self.report(stock=self._stock.error)
 
     def report(self, **errors: str | None) -> None:
         """Record each kind of problem or, given None, its end. Only a start and an end are logged."""
@@ -73,31 +98,56 @@ class ServerState:
                     log(f"The {kind} problem is over.")
             self.problems = problems
 
+    def _read_items(self) -> _Table:
+        extended = self._trained.recommender.with_items(str(self._settings.items))
+        digest = extended.items.digest if extended.items else None
+        if not self._items or digest != self._items.content.digest:
+            warmed(extended)  # refuses a table that spoils the scores
+        return _Table(self._trained.version, digest, extended.items)
+
+    def _read_stock(self) -> dict[str, list[str]]:
+        known = self._extended.recommender.vocabularies["items"]
+        sources = {"allow": self._settings.allow, "exclude": self._settings.exclude}
+        lists = {name: source.read(known) for name, source in sources.items() if source}
+        for name, ids in lists.items():
+            check_some_known(f"--{name}", ids, known)
+        return lists
+
+    def _extend(self, table: _Table) -> None:
+        model = self._trained
+        if table.items and table.version == model.version:
+            model = replace(model, recommender=warmed(model.recommender.with_catalogue(table.items)))
+        self._extended = model
+
+    def _swap(self) -> None:
+        with self._lock:
+            model = self._extended
+            lists = self._stock.content
+            filtered = model.recommender.filtered(allow=lists.get("allow"), exclude=lists.get("exclude"))
+            self.current = replace(model, recommender=filtered)
+
+
+def _shared_path(settings: ServerSettings, name: str) -> Path | None:
+    return settings.shared / name if settings.shared else None
+
 
 @contextmanager
 def running_state(settings: ServerSettings) -> Iterator[ServerState]:
     """Load the stock list, the model and the item table, and keep them current during the block."""
-    stock = StockList(settings.allow, settings.exclude)
     with ExitStack() as stack:
         if is_registered(settings.ref):
-            state = stack.enter_context(_following(settings, stock))
+            state = stack.enter_context(_following(settings))
         else:
             stack.enter_context(_frozen_heap())
-            state = ServerState(load_fixed(settings.ref), stock, settings.items)
-
-        def refresh_stock() -> None:
-            if stock.refresh():
-                state.swap()
-            state.report(stock=stock.error)
-
-        stack.enter_context(repeating(refresh_stock, STOCK_POLL_SECONDS))
+            state = ServerState(load_fixed(settings.ref, _shared_path(settings, "model")), settings)
+        stack.enter_context(repeating(state.refresh_stock, STOCK_POLL_SECONDS))
         if settings.items:
             stack.enter_context(repeating(state.refresh_items, STOCK_POLL_SECONDS))
         yield state
 
 
 @contextmanager
-def _following(settings: ServerSettings, stock: StockList) -> Iterator[ServerState]:
+def _following(settings: ServerSettings) -> Iterator[ServerState]:
     from gpan.serving.server.follower import RegistryFollower  # a folder is served without importing MLflow
     from gpan.tracking.settings import mlflow_settings
 
@@ -110,7 +160,7 @@ def _following(settings: ServerSettings, stock: StockList) -> Iterator[ServerSta
 
     with mlflow_settings(), _frozen_heap(), ExitStack() as stack:
         follower = RegistryFollower(settings.ref)
-        state = ServerState(follower.model, stock, settings.items)
+        state = ServerState(follower.model, settings)
         state.report(**follower.errors)
         stack.enter_context(repeating(refresh, REGISTRY_POLL_SECONDS))
         yield state

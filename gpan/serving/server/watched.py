@@ -1,11 +1,14 @@
 """Files that a server reads again when they change."""
 
+import pickle
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Generic, TypeVar
 
 from gpan.core.errors import InputError
+from gpan.core.files import atomic_write
 from gpan.locations import is_url, reporting_io_errors
 
 T = TypeVar("T")
@@ -14,14 +17,37 @@ URL_SECONDS = 10
 
 
 class WatchedFiles(Generic[T]):
-    """The `content` of some files, as they last could be read."""
+    """The `content` of some files, as they last could be read.
 
-    def __init__(self, files: Sequence[str], read: Callable[[], T]) -> None:
-        self._files, self._read = files, read
-        self._seen = self._stamps()
-        self._read_at: list[object] | None = self._seen
-        self.content = read()
+    Workers keep it in one `copy`, from which a new worker starts if it cannot read the files itself.
+    """
+
+    def __init__(self, files: Sequence[str], read: Callable[[], T], copy: Path | None = None) -> None:
+        self._files = files
+        self._read = read
+        self._copy = copy
+        self._seen: list[object] | None = None
         self.error: str | None = None
+        try:
+            self._seen = self._stamps()
+            self.content = read()
+            self._keep()
+        except InputError as error:
+            if not (copy and copy.exists()):
+                raise
+            self.content = pickle.loads(copy.read_bytes())  # only this server can write to its folder
+            self.error = str(error)
+        self._read_at = self._seen
+
+    def expire(self) -> None:
+        """Have `refresh` read the files again, even if they have not changed."""
+        self._read_at = None
+
+    def replace(self, content: T) -> None:
+        """Take `content` for what the files hold, until they have been read again."""
+        self.content = content
+        self._keep()
+        self.expire()
 
     def refresh(self) -> bool:
         """Read the files again if they have changed, and say whether the content has.
@@ -42,8 +68,18 @@ class WatchedFiles(Generic[T]):
         except InputError as error:
             self._read_at, self.error = stamps, str(error)
             return False
-        changed, self.content, self._read_at, self.error = content != self.content, content, stamps, None
-        return changed
+        self._read_at = stamps
+        self.error = None
+        if content == self.content:
+            return False
+        self.content = content
+        self._keep()
+        return True
+
+    def _keep(self) -> None:
+        if self._copy:
+            with suppress(OSError), atomic_write(self._copy) as scratch:  # a full disk must not stop a change
+                scratch.write_bytes(pickle.dumps(self.content))
 
     def _stamps(self) -> list[object]:
         return [_stamp(file) for file in self._files]

@@ -1,0 +1,135 @@
+"""A file of items to allow or exclude -> their ids. The model's own ids tell which column holds them."""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from io import BufferedReader, BytesIO
+
+from gpan.core.dataset import UNKNOWN, Vocabulary
+from gpan.core.errors import InputError
+from gpan.core.ids import as_ids
+from gpan.core.redaction import redact_url
+from gpan.ingest.files import members
+from gpan.ingest.formats import HEAD_BYTES, read_table
+from gpan.ingest.ids import Ids
+from gpan.ingest.item_rows import ID_NAMES, TableChoice
+from gpan.ingest.names import plain, usual
+from gpan.ingest.parse import reporting_damage
+from gpan.ingest.table import BadCell, Table, as_text, is_list
+from gpan.locations import read_bytes
+
+_STOCK_COLUMN = re.compile(r"qty|quantity|stock|availab|inventory|onhand|soldout")
+_NONE_LEFT = re.compile(r"-.*|0+([.,]0+)?|false|f|no|n|out.?of.?stock|sold.?out|unavailable")
+_REMEDY = "Write one id a line, or a table whose ids are in a column named sku."
+
+
+class _StockChoice(TableChoice):
+    """Also knows the headings of stock levels, and the empty one of a frame's index."""
+
+    def role(self, name: str) -> str | None:
+        return super().role(name) or ("other" if not name or _STOCK_COLUMN.search(plain(name)) else None)
+
+
+def read_stock(file: str, known: Vocabulary) -> list[str]:
+    """The ids in a list or a table. Unless it has none at all, some must be `known`."""
+    name = redact_url(file)
+    with reporting_damage(name):
+        found = members(name, BufferedReader(BytesIO(read_bytes(file))), None)
+        parts = [(member, stream.read()) for member, stream in found if stream]
+    ids = [item for member, content in parts for item in _ids_in(member, content, known)]
+    unknown = {item for item, number in zip(ids, known.encode(ids), strict=True) if number == UNKNOWN}
+    for item in known.ids if unknown else ():
+        if item.startswith("0") and item.lstrip("0") in unknown:
+            raise InputError(
+                f"{name} has the id {item.lstrip('0')!r}, and the model has {item!r}: the list seems to have "
+                "lost its leading zeros. Export its ids as text."
+            )
+    check_some_known(name, ids, known)
+    return ids
+
+
+def check_some_known(name: str, ids: list[str], known: Vocabulary) -> None:
+    if ids and not _count_known(ids, known):
+        raise InputError(
+            f"No id in {name} is an item of the model: the list has {ids[0][:60]!r}, and the model has "
+            f"{known.ids[0][:60]!r}. Spell them alike."
+        )
+
+
+def _ids_in(name: str, content: bytes, known: Vocabulary) -> list[str]:
+    """Its table's ids, or its whole lines if more of those are items: an id may hold a comma or a space."""
+    text = content.decode("utf-8-sig", errors="replace")
+    with suppress(ValueError, RecursionError):
+        if isinstance(array := json.loads(text), list):
+            return as_ids(array, name)
+    lines = [line.strip() for line in text.splitlines() if line.strip()]
+    if lines and _names_ids(lines[0]) and not _count_known(lines[:1], known):
+        del lines[0]
+    listed = _count_known(lines, known)
+    if listed == len(set(lines)):
+        return lines
+    if not listed and lines[0].startswith("<"):
+        raise InputError(f"{name} is a web page or XML, and no list of items. {_REMEDY}")
+    try:
+        with reporting_damage(name):
+            table = read_table(name, BufferedReader(BytesIO(content), HEAD_BYTES), _StockChoice())
+            ids = _id_column(table, known)
+    except InputError:
+        if 2 * listed < len(set(lines)):
+            raise
+        return lines
+    return lines if listed > _count_known(ids, known) else ids
+
+
+def _id_column(table: Table, known: Vocabulary) -> list[str]:
+    """The column with the most items. One that is not named like an id must be plainly the only one."""
+    columns = _columns(table)
+    labels = [table.label(n) for n in columns]
+    named = [n for n, label in enumerate(labels) if _names_ids(label)]
+    if table.header and not named:  # then the first row may be no header
+        columns = {n: [labels[n]] * _count_known([labels[n]], known) + own for n, own in columns.items()}
+    named.sort(key=lambda n: (usual(labels[n])[0] != "item", usual(labels[n])[1]))
+    counts = {n: _count_known(columns[n], known) for n in named or columns}
+    best = max(counts, key=counts.__getitem__, default=0)
+    if not (named or (len(columns) == 1 and not table.header)):
+        rival = max((count for n, count in counts.items() if n != best), default=0)
+        if counts.get(best, 0) < max(2, 2 * rival):
+            raise InputError(f"No one column of {table.name} is plainly the model's items. {_REMEDY}")
+    for n, cells in columns.items():
+        is_none_left = {bool(_NONE_LEFT.fullmatch(cell.lower())) for cell in set(cells)}
+        if n not in (best, *named) and _STOCK_COLUMN.search(plain(labels[n])) and len(is_none_left) > 1:
+            raise InputError(
+                f"By its column {labels[n][:60]!r}, {table.name} has items that are in stock and items that "
+                "are not, and a list applies to all of its rows. Keep only the rows that you mean."
+            )
+    if not columns[best] and any(columns.values()):
+        raise InputError(f"{table.name} has no id in its column {labels[best][:60]!r}. {_REMEDY}")
+    return columns[best]
+
+
+def _columns(table: Table) -> dict[int, list[str]]:
+    """Each column's filled cells."""
+    columns: dict[int, list[str]] = {n: [] for n in range(len(table.first_rows))}
+    for batch in table.read(list(columns)):
+        if batch.broken:
+            raise InputError(f"{table.name}, {table.unit} {batch.broken[0]} has too few or too many cells.")
+        for n, cells in enumerate(batch.columns):
+            columns[n] += filter(None, _as_ids(cells.flatten() if is_list(cells) else cells))
+    return columns
+
+
+def _as_ids(cells: object) -> Iterator[str]:
+    """As the log's are read. A column of titles or prices need not pass for ids, and stays as it is."""
+    with suppress(BadCell):
+        ids = Ids.parse(cells, marks_are_ids=True)[0].without_points()
+        cells = ids.values.take(ids.codes)
+    return map(str.strip, as_text(cells).to_pylist())
+
+
+def _names_ids(label: str) -> bool:
+    return usual(label)[0] == "item" or plain(label) in ID_NAMES
+
+
+def _count_known(ids: list[str], known: Vocabulary) -> int:
+    return int((known.encode(list(set(ids))) != UNKNOWN).sum())

@@ -1,0 +1,38 @@
+"""The rows that a recommender answers with: arrays for the server, and a DataFrame for Python."""
+
+from collections.abc import Mapping
+from typing import Any, cast
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+from pandas.api.internals import create_dataframe_from_blocks
+
+Rows = dict[str, NDArray[Any]]
+"""By column: query, rank, item, score and fallback, and then any others. In order of query and rank."""
+Unknown = dict[str, Any]
+"""By argument, the ids that the model does not know. `where` has the values that no item has, by column."""
+KEPT_UNKNOWN = 100
+"""A frame keeps this many ids of each argument, since pandas copies `attrs` in every operation."""
+
+_COLUMNS = pd.Index(["query", "rank", "item", "score", "fallback"])
+_TEXT = pd.StringDtype(na_value=np.nan)
+
+
+def rows_of(*columns: NDArray[Any]) -> Rows:
+    """From the five columns that every answer has."""
+    return dict(zip(("query", "rank", "item", "score", "fallback"), columns, strict=True))
+
+
+def as_frame(rows: Rows, unknown: Mapping[str, Any]) -> pd.DataFrame:
+    """Built from blocks, since the DataFrame constructor takes longer than scoring one session does."""
+    blocks = [
+        (pd.array(column, _TEXT, copy=False) if column.dtype == object else column[None], np.array([place]))
+        for place, column in enumerate(rows.values())
+    ]
+    names = _COLUMNS.view() if len(rows) == len(_COLUMNS) else pd.Index(list(rows))
+    frame = cast(pd.DataFrame, create_dataframe_from_blocks(blocks, pd.RangeIndex(len(rows["query"])), names))
+    found = {name: ids if name == "where" else ids[:KEPT_UNKNOWN] for name, ids in unknown.items() if ids}
+    if found:
+        frame.attrs["unknown"] = found
+    return frame
