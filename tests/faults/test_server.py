@@ -8,7 +8,6 @@ import threading
 import time
 from contextlib import ExitStack, contextmanager
 
-import psutil
 import pytest
 import requests
 

@@ -102,6 +102,12 @@ def _bind(host: str, port: int) -> socket.socket:
 
 
 class _Supervisor(Multiprocess):
+    def keep_subprocess_alive(self) -> None:
+        """While this process holds a worker's end of the pipe, a ping does not notice that worker's death."""
+        for process in self.processes:
+            process.child_conn.close()
+        super().keep_subprocess_alive()
+
     def terminate_all(self) -> None:
         """While this process holds the socket, the port takes connections that no worker would answer."""
         for listener in self.sockets:
