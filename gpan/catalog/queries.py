@@ -9,25 +9,29 @@ import pandas as pd
 
 from gpan.catalog.tables import event_table, strictness
 from gpan.cleaning.config import CleaningConfig
-from gpan.core.config import RunConfig
 from gpan.core.dataset import UNKNOWN, Vocabulary
 from gpan.core.errors import InputError
+from gpan.core.event_table import EventTable
 from gpan.core.model import Model
 from gpan.core.sorting import grouped_order
-from gpan.core.task import TableQueries, Task
+from gpan.core.task import TableQueries
+from gpan.events.moments import SETS, has_moments, sort_moments
 from gpan.ingest.events import Data, read_events, source_name
 
 
 def read_queries(
-    data: Data, task: Task[Any, Any], config: RunConfig, columns: str | None, on_note: Callable[[str], None]
+    data: Data, model: Model[Any], columns: str | None, on_note: Callable[[str], None]
 ) -> TableQueries:
     """One query for each session or user in `data`. `on_note` gets a message about dropped rows."""
-    settings = cast(CleaningConfig, config.data)
+    task = model.task
+    settings = cast(CleaningConfig, model.config.data)
     types = task.event_types(settings)
     events = read_events(data, task.query_columns, columns, types=types, cached=False, **strictness(settings))
     for reason, rows in events.dropped.items():
         on_note(f"Dropped as {reason}, {rows:,} rows: {events.notes[reason]}.")
-    queries = task.queries_in(event_table(source_name(data), events), settings)
+    table = event_table(source_name(data), events)
+    named = pd.unique(table.owners)
+    queries = task.queries_in(_oldest_first(table, model), named, settings)
     label = events.labels.get(str(queries.owners.name))
     if isinstance(data, pd.DataFrame) and label in data.columns:
         return replace(queries, owners=_as_in_frame(queries.owners, data[label]))
@@ -47,13 +51,22 @@ def with_new_users(
         events = read_events(data, "histories", columns, types=types, cached=False, **lenient)
     except InputError:  # it names users, and no items of theirs
         return queries
-    (table := event_table(source_name(data), events)).sort_by_time()
+    table = _oldest_first(event_table(source_name(data), events), model)
     order, counts = grouped_order(table.owners, len(table.owner_ids))
     items, ends = table.item_ids[table.items[order]], counts.cumsum()
     owners = Vocabulary(table.owner_texts(slice(None))).encode([asked[place] for place in new])
     for place, owner in zip(new[owners != UNKNOWN], owners[owners != UNKNOWN], strict=True):
         asked[place] = items[ends[owner] - counts[owner] : ends[owner]]
     return replace(queries, lookup=asked.__getitem__)
+
+
+def _oldest_first(table: EventTable, model: Model[Any]) -> EventTable:
+    """The rows in the order that the model's training data would have them in."""
+    table.sort_by_time()
+    has_sets = model.sizes.get(SETS) or has_moments(table)
+    if has_sets and "item" in table.columns and cast(CleaningConfig, model.config.data).rules > 3:
+        sort_moments(table)
+    return table
 
 
 def _as_in_frame(ids: "pd.Index[Any]", column: "pd.Series[Any]") -> "pd.Index[Any]":

@@ -15,6 +15,7 @@ from gpan.cleaning.rules import clean
 from gpan.core.errors import InputError
 from gpan.core.event_table import CleaningSummary, EventTable, Rule
 from gpan.core.event_weights import parse_event_weights
+from gpan.events.moments import sort_moments, ties_are_sets
 from gpan.ingest.events import Data, Events, RemoteMap, check_types, read_events, source_name
 from gpan.ingest.ids import Ids
 from gpan.ingest.names import is_basket
@@ -58,6 +59,11 @@ def read_tables(
         notes |= {
             prefix + key: note for key, note in {**events.notes, **found}.items() if note != notes.get(key)
         }
+    if config.rules > 3 and ties_are_sets(tables[0]):
+        for table in tables:
+            sort_moments(table)
+        if tables[0].mostly_sets:
+            notes["sets"] = "most events are lines of one order or moment, so their rows' order is ignored"
     return tables, CleaningSummary(dropped, notes, (*BAD, *rules))
 
 

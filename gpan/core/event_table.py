@@ -34,6 +34,8 @@ class EventTable:
     """Whether `session` is an order or a basket, whose lines are a set, and not a visit."""
     extra_roles: tuple[str, ...] = ()
     """The columns that the task could do without. They do not tell a row from its duplicate."""
+    mostly_sets: bool = False
+    """Whether most events share their `moment` with the one before, as the lines of orders do."""
 
     def __len__(self) -> int:
         return len(self.items)

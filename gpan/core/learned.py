@@ -47,6 +47,8 @@ class LearnedEvents:
     """Those of the learned events that are later than `horizon`."""
     horizon: int = NEVER
     """Every event up to this timestamp counts as learned."""
+    older_rules: bool = False
+    """Whether the events were cleaned and ordered by other rules than today's, which may change some keys."""
 
     @classmethod
     def of(cls, events: EventKeys, *, with_test: bool, and_all_earlier: bool = False) -> Self:
@@ -74,14 +76,15 @@ class LearnedEvents:
                 neighbours_match if 4 * (found & neighbours_match).sum() < neighbours_match.sum() else found
             )
         overlap = (events.timestamps > self.horizon) & (events.timestamps < self.until)
+        known = found | (self.older_rules & (events.timestamps <= self.until))
         if (
             not events.keys_hold_times
             or assume_same_keys
             or overlap.sum() < min(MIN_OVERLAP_EVENTS, len(overlap) / 2)
         ):
-            return found
+            return known if events.keys_hold_times else found
         share = found[overlap].mean()  # rounding loses most keys, and another zone loses all
-        return found if share > 0.6 else events.timestamps <= self.until + MAX_UTC_OFFSET * (share < 0.05)
+        return known if share > 0.6 else events.timestamps <= self.until + MAX_UTC_OFFSET * (share < 0.05)
 
     def _contains(self, keys: NDArray[np.uint64]) -> NDArray[np.bool_]:
         return pd.Series(keys, copy=False).isin(self.keys).to_numpy()

@@ -198,8 +198,8 @@ class Task(ABC, Generic[S, M]):
         """The one query that the ids on a command line stand for."""
 
     @abstractmethod
-    def queries_in(self, table: EventTable, config: Any) -> TableQueries:
-        """One query for each session or user in `table`, in order of first appearance."""
+    def queries_in(self, table: EventTable, named: NDArray[Any], config: Any) -> TableQueries:
+        """One query for each of the `named` sessions or users of `table`, whose rows are oldest first."""
 
     @abstractmethod
     def example_queries(self, vocabularies: Vocabularies, count: int) -> list[Any]:

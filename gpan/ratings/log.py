@@ -131,7 +131,7 @@ def _ordered(rows: Rows, order: str) -> tuple[Rows, str]:
     rows, why = rows[np.argsort(rows.time, kind="stable")], ""
     if order == "auto":
         order = "user" if (why := why_not_by_time(rows)) else "time"
-    return rows.by_position_in_history() if order == "user" else rows, _ORDERS[order] + why
+    return rows[rows.by_position_in_history()] if order == "user" else rows, _ORDERS[order] + why
 
 
 def _sizes(known: Mapping[str, Vocabulary], ratings: int, graded: Rows) -> dict[str, int]:

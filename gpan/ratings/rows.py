@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from gpan.core.dataset import UNKNOWN, Ids, Split, Vocabulary, hash_ids, splitmix64
+from gpan.events.moments import run_starts
 
 DAY = 86_400 * 10**9
 
@@ -57,6 +58,8 @@ class Rows:
     """In the file: what stands in for a missing time when retraining."""
     weight: NDArray[np.float32] | None = None
     """How much each event counts, if not all the same."""
+    moment: NDArray[np.int32] | None = None
+    """The same for the events that are a set, which stand together."""
 
     @classmethod
     def of(cls, table: pd.DataFrame) -> Self:
@@ -106,15 +109,26 @@ class Rows:
             return self.time
         return np.arange(len(self)) if self.row is None else self.row
 
-    def by_position_in_history(self) -> Self:
-        """From rows in order of time: every user's first rating first, and each user's latest last.
+    def moment_starts(self) -> NDArray[np.int64]:
+        """The first row of each moment. Without moments, that is every row."""
+        return np.arange(len(self)) if self.moment is None else np.flatnonzero(run_starts(self.moment))
+
+    def whole_moments(self, count: int) -> int:
+        """The most rows, up to `count`, that can be taken from the start without cutting a moment."""
+        if self.moment is None:
+            return count
+        starts = np.append(self.moment_starts(), len(self))
+        return int(starts[np.searchsorted(starts, count, side="right") - 1])
+
+    def by_position_in_history(self) -> NDArray[np.int64]:
+        """For rows in order of time, the order with every user's first rating first and their latest last.
 
         A user's n ratings stand at even steps of 1 / n from a random start, so any share taken from the end
         is about that share of every user's ratings.
         """
         place, count = pd.Series(self.user).groupby(self.user).cumcount().to_numpy(), np.bincount(self.user)
         start = splitmix64(hash_ids(self.user_ids)) / 2.0**64
-        return self[np.argsort((place + start[self.user]) / count[self.user] * (place > 0), kind="stable")]
+        return np.argsort((place + start[self.user]) / count[self.user] * (place > 0), kind="stable")
 
     def thinned(self, share: float) -> Self:
         """Without `share` of the ratings. What a smaller share removes, a larger one removes too."""

@@ -16,6 +16,7 @@ from gpan.core.errors import InputError
 from gpan.core.event_table import CleaningSummary
 from gpan.core.learned import EventKeys, LearnedEvents
 from gpan.core.log import EventGroups
+from gpan.events.moments import run_starts
 from gpan.ratings.config import UserDataConfig
 from gpan.ratings.rows import Rows
 
@@ -65,7 +66,9 @@ class UserLog(ABC):
     def _timeline(self) -> tuple[Rows, NDArray[np.bool_]]:
         """All but a ready-made test split, oldest first; and which of those events are in the test split."""
         rows = self.past if self.test_is_given else self.past.joined(self.test)
-        order = np.lexsort((rows.pairs(), rows.timestamps))
+        order = np.lexsort(
+            (rows.pairs() if rows.moment is None or rows.row is None else rows.row, rows.timestamps)
+        )
         return rows[order], order >= len(self.past)
 
     @cached_property
@@ -75,7 +78,8 @@ class UserLog(ABC):
     @cached_property
     def groups(self) -> EventGroups:
         rows = self._timeline[0]
-        return EventGroups(np.arange(len(rows)), rows.user, np.ones(len(rows), bool))
+        group = np.arange(len(rows)) if rows.moment is None else run_starts(rows.moment).cumsum() - 1
+        return EventGroups(group, rows.user, np.ones(len(rows), bool))
 
     def with_test(
         self, train: NDArray[np.bool_], test: NDArray[np.bool_], positions: NDArray[np.int64]
@@ -108,7 +112,7 @@ class UserLog(ABC):
         return round(share * self.total)
 
     def _train_and_validation(self, config: RunConfig) -> tuple[Rows, Rows]:
-        edge = max(0, len(self.past) - self._validation_size(config.data.validation))
+        edge = self.past.whole_moments(max(0, len(self.past) - self._validation_size(config.data.validation)))
         return self.past[:edge].thinned(data_config(config).sparsity), self.past[edge:]
 
     def _liked(self, config: RunConfig) -> float:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import pandas as pd
+from numpy.typing import NDArray
 
 from gpan.core.dataset import UNKNOWN, S
 from gpan.core.errors import InputError
@@ -26,8 +27,8 @@ class UserTask(Task[S, M]):
             raise InputError("Give one user. For several, give --input and --output.")
         return list(words) if len(words) > 1 else words[0]
 
-    def queries_in(self, table: EventTable, config: Any) -> TableQueries:
-        users = pd.Index(table.owner_texts(pd.unique(table.owners)), dtype="str", name="user")
+    def queries_in(self, table: EventTable, named: NDArray[Any], config: Any) -> TableQueries:
+        users = pd.Index(table.owner_texts(named), dtype="str", name="user")
         return TableQueries(users, lambda rows: users[rows].tolist())
 
     def example_queries(self, vocabularies: Vocabularies, count: int) -> list[Any]:

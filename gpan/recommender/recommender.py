@@ -264,7 +264,7 @@ class Recommender:
         from gpan.catalog.queries import read_queries, with_new_users  # lists of ids need no reader
 
         model, columns = self.model, columns_text(columns)
-        queries = read_queries(events, model.task, model.config, columns, on_note)
+        queries = read_queries(events, model, columns, on_note)
         if "users" in self.vocabularies and model.task.ranks(model):
             return with_new_users(queries, events, model, self.vocabularies["users"], columns)
         return queries

@@ -16,6 +16,7 @@ from gpan.core.dataset import DataReport, Dataset, Ids, Vocabulary, fingerprint,
 from gpan.core.errors import InputError
 from gpan.core.learned import EventKeys, LearnedEvents
 from gpan.core.log import CHECK_EXAMPLES, EventGroups, UpdateData
+from gpan.events.moments import SETS
 from gpan.sessions.config import SessionDataConfig
 from gpan.sessions.data import Examples, Sessions
 
@@ -40,6 +41,8 @@ class SessionLog:
     max_share: float = 1.0
     cleaned: tuple[str, ...] = ()
     """The reasons in `dropped` that are cleaning rules."""
+    sets: bool = False
+    """Whether most sessions are sets, such as baskets."""
 
     @property
     def item_ids(self) -> NDArray[np.object_]:
@@ -135,7 +138,7 @@ class SessionLog:
             splits["val"] or None,
             splits["test"] or None,
             {"items": items},
-            _sizes(train, seen),
+            self._sizes(train, seen),
             self._report(splits, (held_out, len(scored)), dropped, (len(seen), len(items)), unscored),
         )
 
@@ -155,10 +158,14 @@ class SessionLog:
         return UpdateData(
             examples,
             {"items": items},
-            _sizes(train, seen),
+            self._sizes(train, seen),
             torch.arange(first_new, len(examples)),
             lambda known: latest.capped(self.max_share).examples(known["items"]),
         )
+
+    def _sizes(self, train: Sessions, items: Vocabulary) -> dict[str, int]:
+        flags = {"weighted": train.weights is not None, SETS: self.sets}
+        return {"items": len(items), "clicks": len(train.clicks)} | {key: 1 for key in flags if flags[key]}
 
     def _validation_sessions(self, config: RunConfig) -> int:
         share = config.data.validation
@@ -230,12 +237,6 @@ def digest_of(*splits: Sessions) -> str:
     """The fingerprint of some splits' sessions."""
     weights = (s.weights for s in splits if s.weights is not None)
     return fingerprint(*((hash_ids(s.ids), s.clicks) for s in splits), *(s.lengths for s in splits), *weights)
-
-
-def _sizes(train: Sessions, items: Vocabulary) -> dict[str, int]:
-    return {"items": len(items), "clicks": len(train.clicks)} | (
-        {} if train.weights is None else {"weighted": 1}
-    )
 
 
 def _data(config: RunConfig) -> SessionDataConfig:

@@ -116,6 +116,7 @@ def prepare(tables: Sequence[EventTable], config: SessionDataConfig, summary: Cl
         raw=True,
         max_share=config.max_share,
         cleaned=summary.cleaning_reasons,
+        sets=tables[0].mostly_sets,
     )
 
 

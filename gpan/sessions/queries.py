@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from gpan.core.dataset import UNKNOWN, Queries, Vocabulary
 from gpan.core.event_table import EventTable
@@ -15,7 +16,7 @@ from gpan.sessions.prepare import sessionize
 
 LONG_SESSION = 2
 """In windows. A longer session is cut short before its ids are looked up."""
-_EACH_QUERY = "Each query, as in [['a', 'b'], ['c']],"
+EACH_QUERY = "Each query, as in [['a', 'b'], ['c']],"
 
 
 def encode_sessions(
@@ -25,12 +26,12 @@ def encode_sessions(
 
     The model knows the first `catalogue` of the `items`.
     """
-    lists = [as_list(session, _EACH_QUERY) for session in as_list(sessions, "queries")]
+    lists = [as_list(session, EACH_QUERY) for session in as_list(sessions, "queries")]
     for at, ids in enumerate(lists):
         if window and len(ids) > LONG_SESSION * window:
-            numbers = items.encode(end := as_ids(ids[-LONG_SESSION * window :], _EACH_QUERY))
+            numbers = items.encode(end := as_ids(ids[-LONG_SESSION * window :], EACH_QUERY))
             ids = end if np.count_nonzero((numbers != UNKNOWN) & (numbers < catalogue)) >= window else ids
-        lists[at] = [text for text in as_ids(ids, _EACH_QUERY) if text]
+        lists[at] = [text for text in as_ids(ids, EACH_QUERY) if text]
     numbers, unknown = items.extend(list(chain.from_iterable(lists)))
     queries = Queries.of(numbers, map(len, lists))
     known = queries.known(catalogue)
@@ -42,10 +43,9 @@ def encode_sessions(
     )
 
 
-def sessions_in(table: EventTable, idle_minutes: float) -> TableQueries:
-    """Each session, or each visitor's latest, in the order in which the table first names them."""
-    role, named = table.owner_role, pd.unique(table.owners)
-    table.sort_by_time()
+def sessions_in(table: EventTable, named: NDArray[Any], idle_minutes: float) -> TableQueries:
+    """Each session, or each visitor's latest, for the `named` ones."""
+    role = table.owner_role
     found, latest = sessionize(table, idle_minutes), np.zeros(len(table.owner_ids), np.int64)
     sessions = found.sessions
     latest[found.owners] = np.arange(len(sessions))

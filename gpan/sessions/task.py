@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from numpy.typing import NDArray
 from torch import Tensor
 
 from gpan.cleaning.rules import RULES
@@ -10,10 +11,12 @@ from gpan.core.dataset import Queries
 from gpan.core.distributed_context import DistributedContext
 from gpan.core.event_table import CleaningSummary, EventTable
 from gpan.core.event_weights import parse_event_weights
+from gpan.core.ids import as_ids, as_list
 from gpan.core.log import Log
 from gpan.core.metrics import RANK_METRICS
 from gpan.core.model import Model
 from gpan.core.task import EncodedQueries, Evaluation, TableQueries, Task, Vocabularies
+from gpan.events.moments import SETS, as_set
 from gpan.sessions.calibration import gets_gradient
 from gpan.sessions.collate import SessionCollator
 from gpan.sessions.config import SessionDataConfig
@@ -21,7 +24,7 @@ from gpan.sessions.data import Examples
 from gpan.sessions.demo import demo_log
 from gpan.sessions.evaluation import evaluate_next_item
 from gpan.sessions.prepare import prepare
-from gpan.sessions.queries import encode_sessions, sessions_in
+from gpan.sessions.queries import EACH_QUERY, encode_sessions, sessions_in
 
 
 class SessionTask(Task[Examples, Model[Examples]]):
@@ -65,6 +68,8 @@ class SessionTask(Task[Examples, Model[Examples]]):
         self, model: Model[Examples], vocabularies: Vocabularies, queries: Iterable[Any], *, in_full: bool
     ) -> EncodedQueries:
         window, items = None if in_full else model.window, vocabularies["items"]
+        if model.sizes.get(SETS):
+            queries = [as_set(as_ids(query, EACH_QUERY)) for query in as_list(queries, "queries")]
         return encode_sessions(queries, items, model.catalogue_size, window, model.repeats_unknown)
 
     def seen_items(self, model: Model[Examples], queries: Queries) -> tuple[Tensor, Tensor]:
@@ -73,8 +78,8 @@ class SessionTask(Task[Examples, Model[Examples]]):
     def parse_query(self, vocabularies: Vocabularies, words: Sequence[str]) -> list[str]:
         return list(words)
 
-    def queries_in(self, table: EventTable, config: SessionDataConfig) -> TableQueries:
-        return sessions_in(table, config.idle_minutes)
+    def queries_in(self, table: EventTable, named: NDArray[Any], config: SessionDataConfig) -> TableQueries:
+        return sessions_in(table, named, config.idle_minutes)
 
     def example_queries(self, vocabularies: Vocabularies, count: int) -> list[Any]:
         ids = vocabularies["items"].ids

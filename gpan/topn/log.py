@@ -18,11 +18,12 @@ from gpan.core.histories import Histories
 from gpan.core.learned import EventKeys
 from gpan.core.log import CHECK_EXAMPLES, UpdateData
 from gpan.core.sorting import stable_order
+from gpan.events.moments import SETS
 from gpan.ratings.rows import Rows, with_listed
 from gpan.ratings.user_log import TEST_SHARE, UserLog, digest_of, under_user_cap
 from gpan.topn.config import ListDataConfig
 from gpan.topn.data import Interactions
-from gpan.topn.order import LAST, RANDOM, TIME, choose_order, in_order
+from gpan.topn.order import LAST, RANDOM, TIME, choose_order, in_order, last_moments
 
 MIN_REPEAT_SHARE = 0.05
 """Where fewer events return to an item of the same user, recommending such items wastes places."""
@@ -40,16 +41,29 @@ class InteractionLog(UserLog):
     repeats: bool = False
     """Whether a user's return to an item is kept as an event, to be learned and recommended."""
     rated: bool = False
+    sets: bool = False
+    """Whether most events are lines of an order, or otherwise part of a set."""
     tests_after_validation: bool = True
     """Whether the validation events are part of a user's history in the test."""
 
     @classmethod
-    def of(cls, name: str, rows: Rows, test: Rows | None, config: ListDataConfig, *, rated: bool) -> Self:
+    def of(
+        cls,
+        name: str,
+        rows: Rows,
+        test: Rows | None,
+        config: ListDataConfig,
+        *,
+        rated: bool,
+        sets: bool = False,
+    ) -> Self:
         """From rows that are oldest first. The test split is set aside unless it is given."""
         read = len(rows) + len(test or ())
         rows = replace(rows, row=np.arange(len(rows)))
         if rows.time is not None and not rated:
             rows = _one_of_each(rows, rows.pairs() + rows.time.view(np.uint64))
+        elif rows.moment is not None and not rated:
+            rows = _one_of_each(rows, rows.pairs() + rows.moment.astype(np.uint64))
         dropped = {SAME_MOMENT: read - len(rows) - len(test or ())}
         # Only the earliest events decide, since the later ones will be held out.
         share = _duplicated(rows.pairs()[: max(1, round((1 - 2 * TEST_SHARE) * len(rows)))]).mean()
@@ -67,10 +81,11 @@ class InteractionLog(UserLog):
                     )
             dropped[REPEATED] = read - dropped[SAME_MOMENT] - len(rows) - len(test or ())
         digest = digest_of(rows, *([] if test is None else [test]))
-        order, how = choose_order(name, rows, config.split)
+        order, how = choose_order(name, rows, config.split, sets=sets)
         rows = in_order(rows, order)
         if test is None:
-            edge = len(rows) - (_returning_users(rows) if order == LAST else round(TEST_SHARE * len(rows)))
+            size = last_moments(rows) if order == LAST else round(TEST_SHARE * len(rows))
+            edge = rows.whole_moments(len(rows) - size)
             past, test, split = (
                 rows[:edge],
                 rows[edge:],
@@ -82,7 +97,7 @@ class InteractionLog(UserLog):
         notes = {"split": split, "repeats": f"{share:.1%} of the events; {verdict} (data.repeats)"}
         log = cls(name, past, test, len(rows), digest, dropped, notes, max_share=config.max_share)
         is_example = under_user_cap(test, config.max_share)
-        return replace(log, is_example=is_example, order=order, repeats=bool(repeats), rated=rated)
+        return replace(log, is_example=is_example, order=order, repeats=bool(repeats), rated=rated, sets=sets)
 
     def with_test(
         self, train: NDArray[np.bool_], test: NDArray[np.bool_], positions: NDArray[np.int64]
@@ -121,7 +136,8 @@ class InteractionLog(UserLog):
         train, val = self._train_and_validation(config)
         if not (new := val if self.test_is_given else val.joined(self.test)):
             return None
-        rows, edge = train.joined(new), len(train) + max(0, len(new) - CHECK_EXAMPLES)
+        rows = train.joined(new)
+        edge = len(train) + new.whole_moments(max(0, len(new) - CHECK_EXAMPLES))
         known = with_listed(seen := rows.vocabularies(), listed)
         examples = self._training(rows, known, config)
         return UpdateData(
@@ -144,9 +160,7 @@ class InteractionLog(UserLog):
         return EventKeys(keys, rows.timestamps, timed, held_out, fingerprint(keys, rows.rating + 0.0), timed)
 
     def _validation_size(self, share: float) -> int:
-        return (
-            _returning_users(self.past) if self.order == LAST and share else super()._validation_size(share)
-        )
+        return last_moments(self.past) if self.order == LAST and share else super()._validation_size(share)
 
     def _liked(self, config: RunConfig) -> float:
         return super()._liked(config) if self.rated else 1.0
@@ -159,10 +173,9 @@ class InteractionLog(UserLog):
             )
 
     def _sizes(self, train: Rows, known: Known) -> dict[str, int]:
-        return {name: len(ids) for name, ids in known.items()} | {
-            "events": len(train),
-            "repeats": int(self.repeats),
-        }
+        sizes = {name: len(ids) for name, ids in known.items()}
+        sizes |= {"events": len(train), "repeats": int(self.repeats)}
+        return sizes | ({SETS: 1} if self.sets else {})
 
     def _by_user(self, rows: Rows, user: NDArray[np.integer]) -> NDArray[np.int64]:
         """The order that sorts `rows` by `user`, each one's oldest first."""
@@ -228,8 +241,3 @@ def _one_of_each(rows: Rows, keys: NDArray[np.uint64], *, keep_last: bool = Fals
 
 def _duplicated(keys: NDArray[np.uint64], *, keep_last: bool = False) -> NDArray[np.bool_]:
     return np.asarray(pd.Index(keys).duplicated("last" if keep_last else "first"))
-
-
-def _returning_users(rows: Rows) -> int:
-    """How many users have more than one event."""
-    return int((np.bincount(rows.user) > 1).sum())

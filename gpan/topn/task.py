@@ -15,14 +15,17 @@ from gpan.core.distributed_context import DistributedContext
 from gpan.core.errors import InputError
 from gpan.core.event_table import CleaningSummary, EventTable
 from gpan.core.event_weights import parse_event_weights
-from gpan.core.histories import Histories, encode_histories
+from gpan.core.histories import Histories, encode_histories, is_list
+from gpan.core.ids import as_ids, as_list
 from gpan.core.list_metrics import MAX_USERS, Catalogue, HeldOutEvents, best_items, evaluate_lists
 from gpan.core.log import Log
 from gpan.core.metrics import LIST_METRICS
 from gpan.core.model import Scorer
 from gpan.core.task import BatchIndices, EncodedQueries, Evaluation, Vocabularies
+from gpan.events.moments import SETS, as_set
 from gpan.ratings.log import RatingLog
 from gpan.ratings.prepare import rows_of
+from gpan.ratings.rows import Rows
 from gpan.ratings.users import UserTask
 from gpan.sessions.config import SessionDataConfig
 from gpan.topn.config import ListDataConfig
@@ -67,14 +70,15 @@ class TopNTask(UserTask[Interactions, FittedLists]):
 
     def prepare(self, tables: Sequence[EventTable], config: ListDataConfig, summary: CleaningSummary) -> Log:
         rated = "rating" in tables[0].columns
-        rows, *test = map(rows_of, tables)
+        rows, *test = map(_with_moments, tables)
         if rated and test and "rating" not in tables[1].columns:  # a test part of plain events lists likes
             test = [replace(test[0], rating=np.full(len(test[0]), rows.rating.max()))]
         elif test and not rated:
             test = [replace(test[0], rating=np.ones(len(test[0])))]
-        return InteractionLog.of(tables[0].name, rows, (*test, None)[0], config, rated=rated).cleaned_as(
-            summary
+        log = InteractionLog.of(
+            tables[0].name, rows, (*test, None)[0], config, rated=rated, sets=tables[0].mostly_sets
         )
+        return log.cleaned_as(summary)
 
     def convert(self, log: Log, config: ListDataConfig) -> Log:
         """A rating benchmark. Unless `data.split` is set, its parts are those of the task `ratings`."""
@@ -116,6 +120,8 @@ class TopNTask(UserTask[Interactions, FittedLists]):
     def encode_queries(
         self, model: FittedLists, vocabularies: Vocabularies, queries: Iterable[Any], *, in_full: bool
     ) -> EncodedQueries:
+        if model.sizes.get(SETS):
+            queries = [as_set(as_ids(q, "queries")) if is_list(q) else q for q in as_list(queries, "queries")]
         histories = encode_histories(
             queries, vocabularies, model.histories, model.catalogue_size, repeats=not model.exclude_seen
         )
@@ -148,3 +154,9 @@ class TopNTask(UserTask[Interactions, FittedLists]):
 
 
 TOPN = TopNTask()
+
+
+def _with_moments(table: EventTable) -> Rows:
+    """With neither times nor orders, a user's whole history is one set, which a split has to cut."""
+    has_several = "time" in table.columns or "session" in table.columns
+    return replace(rows_of(table), moment=table.columns.get("moment") if has_several else None)

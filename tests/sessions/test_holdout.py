@@ -62,10 +62,10 @@ def test_without_times_a_session_that_grows_is_asked_only_its_new_clicks():
 
 
 def test_without_times_new_rows_are_found_wherever_the_file_has_them():
-    table = pd.DataFrame({"session": np.arange(90) // 3, "item": np.arange(90)})
+    table = pd.DataFrame({"session": np.arange(90) // 3, "item": np.arange(90) ^ 1})  # not in the ids' order
     newest_first = table[::-1]
     held = hold_out(*unlearned(newest_first[9:], newest_first), 20, None)
-    assert asked(held) == [88, 87, 85, 84, 82, 81]
+    assert asked(held) == [89, 86, 84, 85, 83, 80]
     assert len(held.log.past) == 27
 
 
@@ -95,7 +95,7 @@ def test_without_times_sessions_stay_learned_when_each_export_numbers_them_anew(
 
 
 def test_with_days_for_times_the_rest_of_a_day_is_unlearned():
-    table = day(0).assign(time=START // 86_400 * 86_400)
+    table = day(0).assign(time=START // 86_400 * 86_400, item=lambda rows: rows["item"] * 37 % 61)
     old = (table["session"].str[2:].astype(int) < 200).sum()
     assert unlearned(table[:old], table)[1].tolist() == [False] * old + [True] * (len(table) - old)
 

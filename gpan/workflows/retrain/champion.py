@@ -1,6 +1,6 @@
 """The registered version that has the `champion` alias."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from gpan.core.errors import InputError
@@ -47,5 +47,7 @@ class Champion:
 
     def learned(self, events: EventKeys) -> LearnedEvents | None:
         """The events it was trained on; None if unrecorded, or if only they or only `events` have times."""
-        record = self.recommender and self.recommender.record
-        return record.learned if record and record.learned.timed == events.timed else None
+        saved = self.recommender
+        if not (saved and saved.record and saved.record.learned.timed == events.timed):
+            return None
+        return replace(saved.record.learned, older_rules=saved.model.config.flat().get("data.rules") == 3)
