@@ -28,6 +28,8 @@ if TYPE_CHECKING:
     from gpan.items.where import Where
     from gpan.locations import Location
     from gpan.recommender import Recommender
+    from gpan.workflows.forget import Erasure
+    from gpan.workflows.prune import Pruning
     from gpan.workflows.request import Request
     from gpan.workflows.result import Result
     from gpan.workflows.retrain.manual import ChampionChange
@@ -408,6 +410,32 @@ def promote(name: str, version: int | None = None) -> ChampionChange:
     from gpan.workflows.retrain import manual
 
     return manual.promote(name, version)
+
+
+@_command
+def forget(name: str, user: Any) -> Erasure:
+    """Erase a user, or each of a list, from what is stored for `name`, and keep them out of its retrainings.
+
+    The result's `not_reached` says where they may still be.
+    """
+    from gpan.core.histories import is_list
+    from gpan.core.ids import as_ids
+    from gpan.workflows.forget import forget as run
+
+    return run(name, as_ids(user if is_list(user) else [user], "user"))
+
+
+@_command
+def prune(name: str, keep: int, *, dry_run: bool = False, progress: bool | None = None) -> Pruning:
+    """Delete the versions of `name` and their files, but for the champion and the `keep` before it.
+
+    What an alias or a rollback needs always stays.
+    """
+    from gpan.workflows.console import progress_display
+    from gpan.workflows.prune import prune as run
+
+    with progress_display(progress) as display:
+        return run(name, keep, display, dry_run=dry_run)
 
 
 def _request(arguments: Mapping[str, Any], model: ModelSpec) -> Request:

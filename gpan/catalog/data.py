@@ -21,6 +21,7 @@ from gpan.core.config import RunConfig
 from gpan.core.errors import InputError, unknown
 from gpan.core.log import Log
 from gpan.ingest.events import RemoteMap, guess_task, source_name
+from gpan.ingest.forgotten import Forgotten
 from gpan.locations import is_url
 
 Data = str | Path | pd.DataFrame
@@ -57,6 +58,7 @@ def load(
     test: Data | None = None,
     columns: str | None = None,
     remote_map: RemoteMap | None = None,
+    forgotten: Forgotten | None = None,
 ) -> Log:
     """Read `data` as `config`'s model needs it. `test` is a ready-made test split.
 
@@ -74,7 +76,7 @@ def load(
             raise InputError(f"{data} comes prepared and split, so it takes neither --test nor --columns.")
         return prepared.load() if prepared.task == task.name else task.convert(prepared.load(), config.data)
     settings = cast(CleaningConfig, config.data)
-    given, types = Input(data, test, columns, remote_map), task.event_types(settings)
+    given, types = Input(data, test, columns, remote_map, forgotten), task.event_types(settings)
     tables, summary = read_tables(
         given, task.name, settings, task.cleaning_rules, types, task.event_weights(settings)
     )

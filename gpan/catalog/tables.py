@@ -17,6 +17,7 @@ from gpan.core.event_table import CleaningSummary, EventTable, Rule
 from gpan.core.event_weights import parse_event_weights
 from gpan.events.moments import sort_moments, ties_are_sets
 from gpan.ingest.events import Data, Events, RemoteMap, check_types, read_events, source_name
+from gpan.ingest.forgotten import Forgotten
 from gpan.ingest.ids import Ids
 from gpan.ingest.names import is_basket
 from gpan.ingest.parse import BAD
@@ -31,6 +32,7 @@ class Input:
     test: Data | None = None
     columns: str | None = None
     remote_map: RemoteMap | None = None
+    forgotten: Forgotten | None = None
 
 
 def read_tables(
@@ -46,7 +48,13 @@ def read_tables(
     for prefix, data in (("", given.data), ("test ", given.test))[: 1 + (given.test is not None)]:
         assert data is not None
         events = read_events(
-            data, task, given.columns, types=types, remote_map=given.remote_map, **strictness(config)
+            data,
+            task,
+            given.columns,
+            types=types,
+            remote_map=given.remote_map,
+            forgotten=given.forgotten,
+            **strictness(config),
         )
         name = "the test data" if prefix else source_name(data)
         tables.append(event_table(name, events))

@@ -13,7 +13,7 @@ import gpan.cli.options as o
 import gpan.cli.output as output
 from gpan.core.environment import LOOPBACK
 from gpan.core.errors import InputError, TrainingError
-from gpan.core.redaction import redact_url, redacted
+from gpan.core.redaction import printable, redact_url, redacted
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -354,6 +354,42 @@ def promote(
     else:
         replaced = f", in place of version {change.was}" * (change.was not in (None, change.version))
         print(f"Version {change.version} of {name} is the champion{replaced}. Retrainings may replace it.")
+
+
+@app.command()
+def forget(
+    name: o.Registered,
+    user: Annotated[list[str], Option(help="The user's id. Repeat the flag for several.", metavar="ID")],
+    json: o.Json = False,
+) -> None:
+    """Erase a user from the stored models, checkpoints and cache, and keep them out of later retrainings."""
+    erasure = gpan.forget(name, user)
+    if json:
+        output.print_json(asdict(erasure))
+    else:
+        print(f"Stored models rewritten: {erasure.models}, with {len(erasure.versions)} versions of {name}.")
+        print(f"Runs whose checkpoints were deleted: {erasure.checkpoints}. The data cache was emptied.")
+        print(f"Retrainings of {name} skip these rows from now on. Not reached:")
+        for place in erasure.not_reached:
+            print(f"- {printable(place)}")
+
+
+@app.command()
+def prune(
+    name: o.Registered,
+    keep: Annotated[int, Option(help="How many versions before the champion to keep.", metavar="N")],
+    dry_run: Annotated[bool, Option("--dry-run", help="Only say what would be deleted.")] = False,
+    json: o.Json = False,
+) -> None:
+    """Delete old versions and their files. What an alias or a rollback needs always stays."""
+    pruning = _with_progress(gpan.prune, name=name, keep=keep, dry_run=dry_run)
+    if json:
+        output.print_json(asdict(pruning))
+    else:
+        verb = "Would delete" if dry_run else "Deleted"
+        total = len(pruning.deleted) + len(pruning.kept)
+        megabytes = pruning.freed_bytes / 1e6
+        print(f"{verb} {len(pruning.deleted)} of {total} versions of {name}: {megabytes:,.1f} MB.")
 
 
 @app.command()

@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from gpan.core.errors import InputError
-from gpan.core.files import atomic_write
+from gpan.core.files import atomic_write, make_private
 
 FORMAT = 1
 GROUPS = ("weights", "optimizer", "earlier_best")
@@ -79,6 +79,7 @@ class Checkpoint:
     def save(self, path: Path) -> None:
         header = {"format": str(FORMAT), "history": json.dumps(asdict(self.history))}
         save_tensors(self.tensors(), path, header)
+        make_private(path)
 
     @classmethod
     def load(cls, path: Path) -> Self:

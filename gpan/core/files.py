@@ -30,6 +30,12 @@ def make_writable(folder: Path, what: str) -> None:
         raise InputError(f"Cannot save {what} in {folder}: {error.strerror}.") from error
 
 
+def make_private(*paths: Path) -> None:
+    """For files with users' histories: leave them to their owner and, as far as the umask does, the group."""
+    for path in paths:
+        path.chmod(path.stat().st_mode & 0o770)
+
+
 @contextmanager
 def atomic_write(path: Path) -> Iterator[Path]:
     """Write atomically: yields a temporary file that replaces `path` only if the block succeeds."""

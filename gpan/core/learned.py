@@ -1,11 +1,13 @@
 """Which events a model has learned, so that it is never measured on them."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
+
+from gpan.core.dataset import hash_ids, splitmix64
 
 MAX_KEYS = 1 << 18
 NEVER = int(np.iinfo(np.int64).min)
@@ -86,5 +88,22 @@ class LearnedEvents:
         share = found[overlap].mean()  # rounding loses most keys, and another zone loses all
         return known if share > 0.6 else events.timestamps <= self.until + MAX_UTC_OFFSET * (share < 0.05)
 
+    def without_user(self, user: str, items: NDArray[np.object_]) -> Self:
+        """Without the keys of that user's events on these items, from which their id would tell the history.
+
+        Such a key is the pair's hash XOR the `splitmix64` of a second or a count, or else that hash alone.
+        """
+        keep = np.ones(len(self.keys), bool)
+        for pair in splitmix64(splitmix64(hash_ids(np.array([user], object))) ^ hash_ids(items)):
+            keep &= np.abs(_invert_splitmix64(self.keys ^ pair).view(np.int64)) >= 2**32
+        return replace(self, keys=self.keys[keep])
+
     def _contains(self, keys: NDArray[np.uint64]) -> NDArray[np.bool_]:
         return pd.Series(keys, copy=False).isin(self.keys).to_numpy()
+
+
+def _invert_splitmix64(numbers: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """Its three shifts and two multiplications undone, last first."""
+    numbers = (numbers ^ (numbers >> 31) ^ (numbers >> 62)) * np.uint64(pow(0x94D049BB133111EB, -1, 2**64))
+    numbers = (numbers ^ (numbers >> 27) ^ (numbers >> 54)) * np.uint64(pow(0xBF58476D1CE4E5B9, -1, 2**64))
+    return numbers ^ (numbers >> np.uint64(30)) ^ (numbers >> np.uint64(60))

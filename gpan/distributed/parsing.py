@@ -12,6 +12,7 @@ from gpan.core.config import RunConfig
 from gpan.core.errors import InputError, TrainingError
 from gpan.core.log import Log
 from gpan.ingest.files import File
+from gpan.ingest.forgotten import Forgotten
 from gpan.ingest.parsed import Parsed
 
 FILES_AHEAD = 32
@@ -24,8 +25,16 @@ def in_cluster() -> bool:
     )
 
 
-def load_log(data: Data, config: RunConfig, *, test: Data | None = None, columns: str | None = None) -> Log:
-    return load(data, config, test=test, columns=columns, remote_map=_on_ray if in_cluster() else None)
+def load_log(
+    data: Data,
+    config: RunConfig,
+    *,
+    test: Data | None = None,
+    columns: str | None = None,
+    forgotten: Forgotten | None = None,
+) -> Log:
+    remote_map = _on_ray if in_cluster() else None
+    return load(data, config, test=test, columns=columns, remote_map=remote_map, forgotten=forgotten)
 
 
 def _on_ray(parse: Callable[[File], Parsed], files: Sequence[File]) -> Iterator[Parsed]:

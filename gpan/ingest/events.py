@@ -24,6 +24,7 @@ from gpan.ingest import cache
 from gpan.ingest.columns import QUERY_KINDS, has_ratings
 from gpan.ingest.dates import settled_order
 from gpan.ingest.files import File, holds_no_data, list_files
+from gpan.ingest.forgotten import FORGOTTEN, Forgotten
 from gpan.ingest.formats import read_frame
 from gpan.ingest.ids import Ids, guest_ids, sessions_of_users
 from gpan.ingest.names import VISITOR, Choice, is_interest, usual
@@ -116,6 +117,7 @@ def read_events(
     most_bad: float = MOST_BAD,
     cached: bool = True,
     remote_map: RemoteMap | None = None,
+    forgotten: Forgotten | None = None,
 ) -> Events:
     """The events in `data`, as `task` needs them.
 
@@ -123,7 +125,7 @@ def read_events(
     """
     name, choice = source_name(data), Choice.parse(columns)
     reading = Reading(
-        task, choice, tuple(kind.lower() for kind in types), marks_are_ids, rules, tuple(weighted)
+        task, choice, tuple(kind.lower() for kind in types), marks_are_ids, rules, tuple(weighted), forgotten
     )
 
     def parse(reading: Reading) -> Parsed:
@@ -149,7 +151,7 @@ def read_events(
                 "of sales positive, or keep every row with --columns quantity=none."
             )
     notes |= _bad_rows(name, facts, most_bad)
-    reasons = (OTHER_TYPES, NO_ITEM_TYPES, NO_INTEREST, RETURNS, *BAD)
+    reasons = (OTHER_TYPES, NO_ITEM_TYPES, NO_INTEREST, RETURNS, FORGOTTEN, *BAD)
     dropped = {reason: facts.counts[reason] for reason in reasons if facts.counts.get(reason)}
     if rows == sum(dropped.values()):
         why = [f"{count:,} {reason}: {notes[reason]}" for reason, count in dropped.items() if reason in notes]

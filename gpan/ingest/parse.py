@@ -21,6 +21,7 @@ from python_calamine import CalamineError
 from gpan.core.errors import InputError
 from gpan.ingest.columns import QUERY_KINDS, MissingColumn, Roles, extra_roles, find_roles, other_owners
 from gpan.ingest.files import File, members, natural
+from gpan.ingest.forgotten import Forgotten
 from gpan.ingest.formats import HEAD_BYTES, read_table
 from gpan.ingest.ids import Ids
 from gpan.ingest.lists import Prefixes, exploded, or_single, split_cells
@@ -53,6 +54,7 @@ class Reading:
     rules: int = 4
     weighted: tuple[str, ...] = ()
     """The types that have a weight, and so count whatever their names."""
+    forgotten: Forgotten | None = None
 
 
 def tables_of(file: File, choice: Choice) -> Iterator[Table | str]:
@@ -119,7 +121,8 @@ def parse_table(table: Table, reading: Reading, charge: Charge) -> Parsed:
     if len(times) > 2 and times[0] > times[-1] and (times[:-1] >= times[1:]).all():
         columns = {role: column[::-1] for role, column in columns.items()}
         whole.facts.notes.append(["order", "the newest row is first, so rows of equal time are read upwards"])
-    return Parsed(columns, whole.facts)
+    parsed = Parsed(columns, whole.facts)
+    return reading.forgotten.removed_from(parsed) if reading.forgotten else parsed
 
 
 class _BatchParser:

@@ -114,7 +114,8 @@ class GraphModel(RatingModel):
         """A regression on the item table's features. A mean of few ratings counts less, and is unshrunk."""
         if not self.item_features or len(self.item_features) == len(seen_means):
             return seen_means[:0]
-        values, counts = self.item_features.values, self.item_counts()
+        values = self.item_features.values
+        counts = self.item_counts().clamp(min=1)  # all of an item's raters may have been forgotten
         confidence = counts / (counts + SHRINK)
         predict = fit_ridge(values, (seen_means / confidence)[:, None], confidence)
         unseen = values[len(seen_means) :].split(CHUNK_ROWS)

@@ -17,7 +17,7 @@ from gpan.catalog.models import configure, model_class
 from gpan.core.checkpoint import save_tensors
 from gpan.core.dataset import Vocabulary
 from gpan.core.errors import InputError
-from gpan.core.files import atomic_write, make_writable, sha256
+from gpan.core.files import atomic_write, make_private, make_writable, sha256
 from gpan.core.learned import LearnedEvents
 from gpan.core.migrations import FORMAT
 from gpan.core.model import Model
@@ -66,6 +66,9 @@ def write_model(
                 "items": _name_by_content(hidden),
                 "columns": _write_json(columns, folder / ".columns.json"),
             }
+        in_use = {entry["name"] for entry in files.values()}
+        if "users" in vocabularies:
+            make_private(*(folder / name for name in in_use))
         manifest = {
             "gpan_format": FORMAT,
             "config": model.config.flat(),
@@ -75,7 +78,6 @@ def write_model(
         }
         with atomic_write(folder / MANIFEST) as scratch:
             scratch.write_text(json.dumps(manifest, indent=2) + "\n")
-        in_use = {entry["name"] for entry in files.values()}
         for path in folder.iterdir():
             if _OWN_FILE.fullmatch(path.name) and path.name not in in_use:
                 path.unlink()

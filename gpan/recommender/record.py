@@ -9,9 +9,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from gpan.catalog.models import in_task, model_class
 from gpan.core.intervals import PerExampleMetric
 from gpan.core.learned import LearnedEvents
+from gpan.core.model import Model
 from gpan.core.task import GateScores
+from gpan.core.trainer import build_model
 
 LISTS = "lists."
 
@@ -25,6 +28,16 @@ class TrainingRecord:
     """By name, the weights of baselines that know what the model knows; less those that it has itself."""
     holdout: tuple[NDArray[np.int64], GateScores] | None = None
     """For a retrained model: its holdout's events, and how it did on them before it learned them."""
+
+    def baseline(self, name: str, model: Model[Any]) -> Model[Any] | None:
+        """Rebuild one from its own weights and those that it shares with `model`; None if any is missing."""
+        baseline_class = model_class(in_task(name, model.task.name))
+        baseline = build_model(baseline_class, baseline_class.defaults, model.sizes)
+        weights = model.state_dict() | dict(self.baselines.get(name, {}))
+        if not baseline.state_dict().keys() <= weights.keys():
+            return None
+        baseline.load_state_dict({key: weights[key] for key in baseline.state_dict()})
+        return baseline.eval()
 
     def tensors(self) -> dict[str, Tensor]:
         own = self.learned

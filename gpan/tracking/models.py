@@ -21,6 +21,7 @@ from mlflow.types.schema import AnyType
 
 from gpan.catalog.own_code import needed_files
 from gpan.core.errors import InputError, TrainingError
+from gpan.core.files import make_private
 from gpan.core.redaction import redacted
 from gpan.core.version import PACKAGE
 from gpan.recommender import Recommender
@@ -38,6 +39,8 @@ MODEL = "gpan.model"
 """The tag of a run or a registered version that holds its model's `runs:/` address."""
 OWN_CODE = "gpan.own_code"
 """The tag of a run that lists the user's files which its MLflow model carries."""
+REVISION = "gpan.revision"
+"""The tag of a registered version that changes when its files are rewritten."""
 
 REQUIREMENTS = ("filelock", "mlflow", "numpy", "pandas", "safetensors", "scipy", "torch")
 READER_REQUIREMENTS = ("beautifulsoup4", "fsspec", "pyarrow", "python-calamine", "xxhash")
@@ -97,6 +100,8 @@ def log_model(run: Run, recommender: Recommender) -> tuple[str, str]:
     with tempfile.TemporaryDirectory() as scratch:
         save_mlflow_model(recommender, saved := Path(scratch, ARTIFACT))
         run.log_folder(saved, name)
+    if "users" in recommender.vocabularies and (local := local_artifact(run, name)):
+        make_private(*local.glob("*_example.json"), *local.glob(f"{SAVED}/*"))  # MLflow's copy drops modes
     address = f"runs:/{run.id}/{name}"
     run.log(tags={MODEL: address})
     if own_code := needed_files(type(recommender.model)):

@@ -1,6 +1,7 @@
 """One name in MLflow's model registry: its versions, and the `champion` alias."""
 
-from collections.abc import Callable, Mapping
+import secrets
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import TypeVar
 
@@ -9,7 +10,8 @@ from mlflow.entities.model_registry import ModelVersion
 from mlflow.exceptions import MlflowException
 
 from gpan.core.errors import InputError
-from gpan.tracking.models import MODEL
+from gpan.ingest.forgotten import Forgotten, salted_hash
+from gpan.tracking.models import MODEL, REVISION
 from gpan.tracking.store import TrackingStore
 
 T = TypeVar("T")
@@ -18,6 +20,8 @@ Version = ModelVersion
 CHAMPION = "champion"
 HOLD = "gpan.hold"
 """The registered model's tag that blocks automatic promotion after a rollback."""
+FORGOTTEN = "gpan.forgotten."
+"""With a user's salted hash after it, a tag of the registered model. Its value is the salt."""
 PASSED, REASON, DECIDED_BY = "gpan.passed", "gpan.reason", "gpan.decision_run"
 INPUT, CHOICES = "gpan.input", "gpan.choices"
 REPLACES = "gpan.replaces"
@@ -35,9 +39,18 @@ class Registry:
         search = partial(self._client.search_model_versions, f"name = '{self.name}'")
         return sorted(self._request(search) or (), key=lambda version: int(version.version))
 
-    def champion(self) -> ModelVersion | None:
+    def require_versions(self) -> list[ModelVersion]:
+        """`versions`, for a name that must have some."""
+        if not (versions := self.versions()):
+            raise InputError(f"No model named {self.name!r} is registered. Check the name and the store.")
+        return versions
+
+    def aliases(self) -> dict[str, int]:
         model = self._request(partial(self._client.get_registered_model, self.name))
-        number = model.aliases.get(CHAMPION) if model else None
+        return {alias: int(number) for alias, number in model.aliases.items()} if model else {}
+
+    def champion(self) -> ModelVersion | None:
+        number = self.aliases().get(CHAMPION)
         return (
             self._request(partial(self._client.get_model_version, self.name, str(number))) if number else None
         )
@@ -109,6 +122,52 @@ class Registry:
         self._set_alias(str(earlier))
         if older := _predecessors(champion)[1:]:
             self._set_predecessors(champion, older)
+
+    def rollback_order(self, count: int) -> list[int]:
+        """The versions that `count` rollbacks in a row would restore."""
+        remaining = {int(version.version): _predecessors(version) for version in self.versions()}
+        order = [self.aliases().get(CHAMPION, 0)]
+        while len(order) <= min(count, len(remaining)):
+            earlier = remaining.get(order[-1])
+            if not earlier or int(earlier[0]) not in remaining:
+                break
+            remaining[order[-1]] = earlier[1:] or earlier
+            order.append(int(earlier[0]))
+        return order[1:]
+
+    def delete(self, version: ModelVersion) -> None:
+        self._request(partial(self._client.delete_model_version, self.name, str(version.version)))
+
+    def forgotten(self) -> Forgotten:
+        """The users whom retrainings skip. The registry keeps them, since GPAN_HOME may go with a pod."""
+        model = self._request(partial(self._client.get_registered_model, self.name))
+        tags = {key: salt for key, salt in model.tags.items() if key.startswith(FORGOTTEN)} if model else {}
+        hashes = sorted(key.removeprefix(FORGOTTEN) for key in tags)
+        return Forgotten(tuple(hashes), tuple(sorted(set(tags.values()))))
+
+    def forget(self, users: Iterable[str]) -> None:
+        salt = next(iter(self.forgotten().salts), secrets.token_hex(16))
+        for user in users:
+            key = FORGOTTEN + salted_hash(salt, user)
+            self._request(partial(self._client.set_registered_model_tag, self.name, key, salt))
+
+    def mark_rewritten(self, versions: Iterable[ModelVersion]) -> None:
+        """Make the servers of these versions load them again."""
+        for version in versions:
+            tag = REVISION, secrets.token_hex(4)
+            self._request(partial(self._client.set_model_version_tag, self.name, str(version.version), *tag))
+
+    def names_by_run(self) -> dict[str, set[str]]:
+        """For each run, all the names in the registry that have a version from it."""
+        names: dict[str, set[str]] = {}
+        token = None
+        while True:
+            page = self.store.submit(partial(self._client.search_model_versions, page_token=token)).result()
+            for version in page:
+                names.setdefault(str(version.run_id), set()).add(version.name)
+            token = page.token
+            if not token:
+                return names
 
     def run_of(self, version: ModelVersion) -> Run | None:
         """The run that trained `version`, or None if it has been purged."""

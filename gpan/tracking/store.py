@@ -213,7 +213,7 @@ class Run:
 
     def describe(self, text: str, links: Mapping[str, str] | None = None) -> None:
         """Set the description that MLflow shows on the run's page. It is Markdown, so `text` is escaped."""
-        plain = re.sub(r"[\\\[\]*]", r"\\\g<0>", html.escape(redacted(text), quote=False))
+        plain = as_markdown(redacted(text))
         paragraphs = [plain, *(f"[{label}]({address})" for label, address in (links or {}).items())]
         self.log(tags={DESCRIPTION: "\n\n".join(paragraphs)})
 
@@ -281,6 +281,11 @@ class Run:
             raise
         self.end("finished")
         self.store.flush()
+
+
+def as_markdown(text: str) -> str:
+    """Escape what Markdown would take for a link, emphasis or HTML."""
+    return re.sub(r"[\\\[\]*]", r"\\\g<0>", html.escape(text, quote=False))
 
 
 def _completed_future(value: T) -> Future[T]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from mlflow import MlflowClient
 
 from gpan.core.errors import InputError
-from gpan.tracking.models import find_version
+from gpan.tracking.models import REVISION, find_version
 from gpan.tracking.settings import tracking_uri
 from gpan.tracking.store import open_client
 
@@ -20,6 +20,8 @@ class RegisteredVersion:
     number: int
     registered_at: float
     """In Unix seconds."""
+    revision: str = ""
+    """It changes when the version's files do, as after `gpan forget`."""
 
     @property
     def ref(self) -> str:
@@ -53,7 +55,12 @@ class VersionLookup:
             self._client = self._client or open_client()
             found = find_version(self._client, self.ref)
             answer.set_result(
-                RegisteredVersion(found.name, int(found.version), found.creation_timestamp / 1000)
+                RegisteredVersion(
+                    found.name,
+                    int(found.version),
+                    found.creation_timestamp / 1000,
+                    found.tags.get(REVISION, ""),
+                )
             )
         except Exception as error:
             answer.set_exception(error)

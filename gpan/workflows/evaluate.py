@@ -1,16 +1,13 @@
 """`gpan evaluate`: test a saved model on the events that it has not learned."""
 
 import time
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from gpan.catalog.data import Data
-from gpan.catalog.models import in_task, model_class
 from gpan.core.config import RunConfig
 from gpan.core.dataset import Split
 from gpan.core.errors import InputError
@@ -20,7 +17,6 @@ from gpan.core.metrics import Metrics
 from gpan.core.model import Model
 from gpan.core.progress import Progress
 from gpan.core.redaction import redact_url
-from gpan.core.trainer import build_model
 from gpan.distributed.parsing import load_log
 from gpan.distributed.resources import free_cores
 from gpan.recommender import Recommender
@@ -95,9 +91,7 @@ def _evaluate_on_unseen(
     if not (examples := log.test_examples(config, saved.vocabularies)):
         hint = "" if log.test_is_given else ", or other visitors' events of the same period with --test"
         raise InputError(f"The model has learned every event of {log.name}. Give newer data{hint}.")
-    stored = {
-        name: _stored_baseline(name, model, record.baselines.get(name, {})) for name in model.task.baselines
-    }
+    stored = {name: record.baseline(name, model) for name in model.task.baselines}
     if "figures" not in saved.trained_on and has_history:  # format 2 stored no baselines
         baseline_metrics = evaluate_baselines(model.task, log.split(config))
     else:
@@ -134,17 +128,6 @@ def _evaluate_on_default_split(
         evaluate_baselines(model.task, data),
         note,
     )
-
-
-def _stored_baseline(name: str, model: Model[Any], stored_weights: Mapping[str, Tensor]) -> Model[Any] | None:
-    """Rebuild a baseline from its stored weights and those it shares with `model`; None if any is missing."""
-    baseline_class = model_class(in_task(name, model.task.name))
-    baseline = build_model(baseline_class, baseline_class.defaults, model.sizes)
-    weights = model.state_dict() | dict(stored_weights)
-    if not baseline.state_dict().keys() <= weights.keys():
-        return None
-    baseline.load_state_dict({key: weights[key] for key in baseline.state_dict()})
-    return baseline.eval()
 
 
 def _test_metrics(model: Model[Any], examples: Split) -> Metrics:

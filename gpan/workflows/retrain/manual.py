@@ -34,9 +34,7 @@ def promote(name: str, number: int | None) -> ChampionChange:
     """Make a version the champion, by default the newest that passed the gate."""
     with closing(TrackingStore()) as store:
         registry = Registry(store, validate_name(name))
-        versions = {int(version.version): version for version in registry.versions()}
-        if not versions:
-            raise InputError(f"No model named {name!r} is registered. Check the name and the store.")
+        versions = {int(version.version): version for version in registry.require_versions()}
         passed = [n for n, version in versions.items() if version.tags.get(PASSED) == "True"]
         if (chosen := max(passed, default=0) if number is None else number) not in versions:
             missing = "no version that passed the gate" if number is None else f"no version {number}"

@@ -37,7 +37,9 @@ def retrain(
         registry = Registry(store, name)
         versions, champion = registry.versions(), Champion.of(registry)
         settings, config = _resolve_settings(request, champion, search)
-        log = load_log(request.data, without_test_part(config), columns=request.columns)
+        log = load_log(
+            request.data, without_test_part(config), columns=request.columns, forgotten=registry.forgotten()
+        )
         age, max_age = data_age(log.events), policy.max_age_seconds()
         if max_age and age is None:
             raise InputError(f"--max-age needs dates, and {log.name} has none.")
