@@ -2,6 +2,7 @@ import json
 import re
 import shlex
 import subprocess
+import tomllib
 from pathlib import Path
 
 import jsonschema
@@ -42,6 +43,67 @@ def test_kubernetes_objects_and_ray_pods_match_their_schemas():
     pods[0]["spec"] = {**pods[0]["spec"], "misspelt": 1}
     with pytest.raises(kubernetes_validate.ValidationError):
         kubernetes_validate.validate(pods[0], KUBERNETES, strict=True)
+
+
+def fields(required=(), **properties):
+    return {
+        "type": "object",
+        "properties": properties,
+        "required": [*required],
+        "additionalProperties": False,
+    }
+
+
+def test_the_ray_job_has_only_fields_of_kuberays_resource():
+    """The part of ray.io/v1 that the file uses, written from KubeRay's API types and its checks."""
+    text = {"type": "string"}
+    flag = {"type": "boolean"}
+    count = {"type": "integer", "minimum": 0}
+    pod = {"properties": {"spec": {"properties": {"restartPolicy": {"const": "Never"}}}}}  # for autoscaler v2
+    group = {"template": pod, "rayStartParams": {"type": "object", "additionalProperties": text}}
+    worker = fields(
+        ["groupName", "template", "minReplicas", "maxReplicas"],
+        groupName=text,
+        replicas=count,
+        minReplicas=count,
+        maxReplicas=count,
+        **group,
+    )
+    cluster = fields(
+        ["headGroupSpec", "rayVersion"],
+        rayVersion=text,
+        authOptions=fields(mode={"enum": ["disabled", "token"]}),
+        enableInTreeAutoscaling=flag,
+        autoscalerOptions=fields(version={"enum": ["v1", "v2"]}, idleTimeoutSeconds=count),
+        headGroupSpec=fields(["template"], serviceType=text, **group),
+        workerGroupSpecs={"type": "array", "items": worker},
+    )
+    job = fields(
+        ["entrypoint", "rayClusterSpec"],
+        entrypoint=text,
+        shutdownAfterJobFinishes=flag,
+        activeDeadlineSeconds=count | {"minimum": 1},
+        backoffLimit=count,
+        rayClusterSpec=cluster,
+    )
+    jsonschema.validate(RAY_JOB, job)
+    with pytest.raises(jsonschema.ValidationError):
+        jsonschema.validate(RAY_JOB | {"backofLimit": 1}, job)
+
+
+def test_gpu_workers_look_for_the_driver_where_gke_mounts_it():
+    for group in RAY_CLUSTER["workerGroupSpecs"]:
+        (container,) = group["template"]["spec"]["containers"]
+        assert {"name": "LD_LIBRARY_PATH", "value": "/usr/local/nvidia/lib64"} in container["env"]
+
+
+def test_the_servers_image_has_every_dependency_but_those_of_training():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    needed = {re.match(r"[\w-]+", entry)[0] for entry in project["dependencies"]}
+    installed = set(re.findall(r"(?m)^[\w-]+", (FOLDER / "server-requirements.txt").read_text()))
+    brought_by_others = {"python-dateutil", "pyyaml"}
+    assert "aiohttp" in installed
+    assert needed - installed <= {"joblib", "matplotlib", "mlflow", "optuna", "ray"} | brought_by_others
 
 
 def test_the_launcher_file_matches_rays_schema_and_its_commands_parse():

@@ -59,6 +59,8 @@ spec:
             containers:
               - name: ray-worker
                 image: registry.example.com/gpan:0.4.0
+                env: # where GKE mounts the GPU's driver
+                  - {name: LD_LIBRARY_PATH, value: /usr/local/nvidia/lib64}
                 envFrom: # for checkpoints; workers never talk to MLflow
                   - secretRef:
                       name: object-store
