@@ -8,6 +8,7 @@ from typing import Any, cast
 
 import gpan.catalog.plugins as plugins
 from gpan.catalog.names import CLASSES, TASKS, qualified, tasks_of
+from gpan.catalog.own_code import running_digest
 from gpan.core.config import RunConfig
 from gpan.core.errors import InputError, unknown
 from gpan.core.migrations import FORMAT, defaults_of_format
@@ -36,7 +37,9 @@ def model_name(model: str | type[Model[Any]]) -> str:
 def model_class(name: str) -> type[Model[Any]]:
     """The class behind a name. The name may come from a stored file, so it imports only trusted code."""
     if plugins.is_import_path(name):
-        return plugins.trusted_class(name)
+        own = plugins.trusted_class(name)
+        running_digest(own)  # before its files can change
+        return own
     if name.lower() not in CLASSES:
         known = dict.fromkeys(map(short_name, CLASSES))
         raise InputError(f"{unknown('model', name, known)} A class of your own is package.module:Class.")

@@ -1,9 +1,11 @@
 """The files of a user's package that their model class needs. The others may hold secrets."""
 
 import ast
+import hashlib
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cache
 from importlib.util import resolve_name
 from itertools import accumulate
 from pathlib import Path
@@ -34,6 +36,18 @@ def needed_files(model: type) -> dict[str, Path]:
             package = module if file.name == "__init__.py" else module.rpartition(".")[0]
             waiting += _imports(ast.parse(file.read_bytes()), package, source)
     return dict(sorted(found.items()))
+
+
+def digest_on_disk(model: type) -> str | None:
+    """A fingerprint of the `needed_files`, without their comments and layout. None if there are none."""
+    code = [ast.unparse(ast.parse(file.read_bytes())) for file in needed_files(model).values()]
+    return hashlib.sha256("\0".join(code).encode()).hexdigest()[:16] if code else None
+
+
+@cache
+def running_digest(model: type) -> str | None:
+    """That of the code which this process runs, provided that it is first asked for just after the import."""
+    return digest_on_disk(model)
 
 
 def _file_of(module: str, source: Path) -> Path | None:

@@ -14,6 +14,7 @@ from filelock import FileLock
 from safetensors.torch import load_file
 
 from gpan.catalog.models import configure, model_class
+from gpan.catalog.own_code import running_digest
 from gpan.core.checkpoint import save_tensors
 from gpan.core.dataset import Vocabulary
 from gpan.core.errors import InputError
@@ -49,6 +50,8 @@ def write_model(
 ) -> None:
     """Save a model to `folder`, replacing any earlier one atomically."""
     check_writable(folder)
+    if code := running_digest(type(model)):
+        trained_on = {"code": code, **trained_on}
     with FileLock(folder / ".lock"):
         save_tensors(model.state_dict(), weights := folder / ".weights.safetensors")
         ids = {name: known.ids.tolist() for name, known in vocabularies.items()}

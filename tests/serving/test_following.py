@@ -1,19 +1,23 @@
 """A server follows its alias in a real MLflow store."""
 
 import shutil
+import sys
+from importlib import import_module, invalidate_caches
 from pathlib import Path
 
 import pytest
 import torch
 
 import gpan
+from gpan.catalog import plugins
+from gpan.catalog.models import configure, model_name
 from gpan.recommender.mlflow_layout import SAVED
 from gpan.serving.server import follower as following
 from gpan.serving.server.follower import RegistryFollower
 from gpan.tracking.store import open_client
-from tests.commands import until
+from tests.commands import ROOT, until
 from tests.servers import register, rows_of, serving, set_champion
-from tests.toys import recommender, small
+from tests.toys import SMALL, recommender, small
 
 QUERIES = [["3", "4"], ["nope"]]
 
@@ -98,3 +102,52 @@ def test_a_version_that_was_mended_is_tried_again(models, monkeypatch):
     assert (follower.refresh(), follower.model.version) == (False, 1)
     hidden.rename(weights)
     assert (follower.refresh(), follower.model.version, follower.errors["model"]) == (True, 2, None)
+
+
+@pytest.fixture
+def deploy(tmp_path, monkeypatch):
+    """A function that gives a user's class this code, and imports it anew as another process would."""
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    monkeypatch.setattr(plugins, "_registered", {})
+    example = (ROOT / "examples/own_model.py").read_text()
+
+    def deployed(last_line):
+        (tmp_path / "changing.py").write_text(example.replace("return pooled + ", last_line))
+        sys.modules.pop("changing", None)
+        invalidate_caches()
+        return import_module("changing").MeanPool
+
+    yield deployed
+    sys.modules.pop("changing", None)
+
+
+def test_a_version_whose_class_has_new_code_waits_for_a_restart(deploy):
+    def promoted(own):
+        model = recommender(configure(model_name(own), SMALL | {"model.blend": False}))
+        set_champion("coded", register("coded", model).version)
+        return model
+
+    ref = "models:/coded@champion"
+    old = deploy("return pooled + ")
+    promoted(old)
+    follower = RegistryFollower(ref)
+    promoted(deploy("# A remark is no new code.\n        return pooled + "))
+    plugins.register(old)  # the server has imported the old class
+    assert (follower.refresh(), follower.model.version, follower.errors["model"]) == (True, 2, None)
+
+    new = deploy("return -pooled + ")
+    latest = promoted(new)
+    plugins.register(old)
+    assert not follower.refresh()
+    for server in (follower, RegistryFollower(ref)):
+        assert server.model.version == 2
+        assert "Version 3 does not load: It was trained with other code" in server.errors["model"]
+
+    plugins.register(new)
+    restarted = RegistryFollower(ref)
+    assert (restarted.model.version, restarted.errors["model"]) == (3, None)
+    assert restarted.model.recommender.recommend(QUERIES).equals(latest.recommend(QUERIES))
+    set_champion("coded", 2)
+    assert restarted.refresh()
+    assert "Version 2 was trained with other code" in restarted.errors["model"]

@@ -5,6 +5,7 @@ import time
 from contextlib import suppress
 from dataclasses import asdict
 
+from gpan.catalog.own_code import digest_on_disk, running_digest
 from gpan.core.errors import InputError, describe_error
 from gpan.core.files import home
 from gpan.core.redaction import redact_url
@@ -17,6 +18,7 @@ from gpan.tracking.version_lookup import RegisteredVersion, VersionLookup
 
 LOOKUP_SECONDS = 10
 LONGEST_RETRY_SECONDS = 60
+_OTHER_CODE = "was trained with other code of its class than this server runs"
 
 
 class RegistryFollower:
@@ -28,12 +30,21 @@ class RegistryFollower:
         self._loaded: RegisteredVersion | None = None
         self._failed: RegisteredVersion | None = None
         self._failures, self._retry_at = 0, 0.0
-        self.errors: dict[str, str | None] = {"registry": None, "model": None, "copy": None}
-        has_copy = (self._copy / MANIFEST).is_file()
-        model = self._changed_model(LOOKUP_SECONDS if has_copy else None)
-        if not (model or has_copy):
-            raise InputError(self.errors["registry"] or self.errors["model"] or "")
+        self._errors: dict[str, str | None] = {"registry": None, "model": None, "copy": None}
+        self._has_model = (self._copy / MANIFEST).is_file()
+        model = self._changed_model(LOOKUP_SECONDS if self._has_model else None)
+        if not (model or self._has_model):
+            raise InputError(self._errors["registry"] or self._errors["model"] or "")
         self.model = model or self._load_copy()
+        self._has_model = True
+
+    @property
+    def errors(self) -> dict[str, str | None]:
+        """By kind, what is wrong now."""
+        recommender = self.model.recommender
+        is_other = recommender.trained_on.get("code") not in (None, running_digest(type(recommender.model)))
+        other_code = f"Version {self.model.version} {_OTHER_CODE}. Retrain it, or restart with that code."
+        return self._errors | {"model": self._errors["model"] or (other_code if is_other else None)}
 
     def refresh(self) -> bool:
         """Load the version that the address names now, and say whether `model` has changed.
@@ -46,24 +57,41 @@ class RegistryFollower:
 
     def _changed_model(self, seconds: float | None) -> ServedModel | None:
         try:
-            wanted, self.errors["registry"] = self._lookup.resolve(seconds), None
+            wanted, self._errors["registry"] = self._lookup.resolve(seconds), None
         except InputError as error:
-            self.errors["registry"] = str(error)
+            self._errors["registry"] = str(error)
             return None
         if wanted != self._failed:
-            self._failed, self._failures, self._retry_at, self.errors["model"] = None, 0, 0.0, None
+            self._failed, self._failures, self._retry_at, self._errors["model"] = None, 0, 0.0, None
         if wanted == self._loaded or time.monotonic() < self._retry_at:
             return None
         try:
-            recommender = warmed(load_recommender(wanted.ref))
+            recommender = load_recommender(wanted.ref)
+            self._check_code(recommender, wanted)
+            warmed(recommender)
         except Exception as error:  # a model may be damaged in any way, and may run a user's code
-            self.errors["model"] = f"Version {wanted.number} does not load: {describe_error(error)}"
+            self._errors["model"] = f"Version {wanted.number} does not load: {describe_error(error)}"
             self._failed, self._failures = wanted, self._failures + 1
             self._retry_at = time.monotonic() + min(2**self._failures, LONGEST_RETRY_SECONDS)
             return None
-        self._loaded, self._failed, self.errors["model"] = wanted, None, None
+        self._loaded, self._failed, self._errors["model"] = wanted, None, None
         self._save_copy(recommender, wanted)
         return ServedModel(recommender, wanted.number, wanted.registered_at)
+
+    def _check_code(self, recommender: Recommender, version: RegisteredVersion) -> None:
+        """Refuse new weights for a user's class whose code has changed: a process imports it only once.
+
+        A rollback goes ahead, as does a start with nothing else to serve. `errors` then says what is wrong.
+        """
+        own = type(recommender.model)
+        accepted = [running_digest(own)]
+        if self._loaded:
+            if version.registered_at < self._loaded.registered_at:
+                return
+            accepted.append(self.model.recommender.trained_on.get("code", accepted[0]))
+        code = recommender.trained_on.get("code") or digest_on_disk(own)  # up to format 3, none was recorded
+        if self._has_model and code not in accepted:
+            raise InputError(f"It {_OTHER_CODE}. Install that code, and restart the server.")
 
     def _save_copy(self, recommender: Recommender, version: RegisteredVersion) -> None:
         """Save the model with its version in one manifest, so that a crash cannot part the two."""
@@ -74,9 +102,9 @@ class RegistryFollower:
                 recommender.model, recommender.vocabularies, trained_on, items=recommender.items
             )
             copy.save(self._copy)
-            self.errors["copy"] = None
+            self._errors["copy"] = None
         except Exception as error:  # safetensors has an error of its own for a full disk
-            self.errors["copy"] = f"Cannot keep a copy of the model for a restart: {describe_error(error)}"
+            self._errors["copy"] = f"Cannot keep a copy of the model for a restart: {describe_error(error)}"
             with suppress(OSError):  # an older copy may be a version that was rolled back
                 (self._copy / MANIFEST).unlink()
 
@@ -84,9 +112,9 @@ class RegistryFollower:
         try:
             recommender = warmed(Recommender.load(self._copy))
         except InputError as error:
-            cause = self.errors["registry"] or self.errors["model"]
+            cause = self._errors["registry"] or self._errors["model"]
             raise InputError(f"{cause}\nThe copy of the last model does not load either: {error}") from None
         self._loaded = RegisteredVersion(**recommender.trained_on["registered"])
         if self._loaded == self._failed:
-            self._failed, self.errors["model"] = None, None
+            self._failed, self._errors["model"] = None, None
         return ServedModel(recommender, self._loaded.number, self._loaded.registered_at)
