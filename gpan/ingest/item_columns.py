@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,21 +12,23 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from gpan.ingest.item_rows import is_filled
 from gpan.ingest.names import plain
-from gpan.ingest.numbers import parse_numbers
+from gpan.ingest.numbers import parse_numbers, without_thousands_points
 from gpan.ingest.table import BadCell, Column, as_text, encode, is_list, is_missing, matches, tidy
 from gpan.ingest.times import time_kind
-from gpan.items.labels import labels
+from gpan.items.labels import TRUTHS, folded, labels
 from gpan.items.table import CATEGORY, NUMBER, TEXT, VECTOR, ColumnSpec
 
 SAMPLE_CELLS, MAX_CHARACTERS, MAX_VECTOR = 2000, 2000, 8192
 MIN_VECTOR = 8
 """Fewer whole numbers in a cell are a list of categories, and fewer numbered columns are each their own."""
+_PRICE = r"price|preis|prix|precio|cost"
 _NAMES = {
     VECTOR: r"^(emb|vec)|(embeddings?|vectors?|emb|vec)$",
     CATEGORY: r"[ck]ategor|genre|brand|tags?$|colou?r|depart|label|class|group|taxonom|type$|(id|code)s?$",
     TEXT: r"title|titel|name$|descri|summary|text$|body|caption|abstract|overview|headline",
-    NUMBER: r"price|preis|prix|precio|cost|[wh]eight|width|length|year|^age|rating|count$|stock$|quantity",
+    NUMBER: rf"{_PRICE}|[wh]eight|width|length|year|^age|rating|count$|stock$|quantity",
 }
 """Patterns of plain names. The first kind that matches is a column's usual one."""
 _LISTS = r"[ck]ategor|genre|tags?$|labels|taxonom|path"
@@ -94,6 +97,30 @@ def infer(name: str, cells: Column) -> ColumnSpec | str:
     return spec if usual == CATEGORY else ColumnSpec(name, TEXT)
 
 
+def refined(spec: ColumnSpec, cells: Column) -> ColumnSpec:
+    """An inferred column without RecBole's suffix in its name, and with commas between its paths."""
+    spec = replace(spec, name=re.sub(r":(token|float)(_seq)?$", "", spec.name))
+    if spec.kind == CATEGORY and "," not in spec.separators and _commas_part_paths(_sample(cells)):
+        return replace(spec, separators=spec.separators + ",")
+    return spec
+
+
+def respelt(label: str, spec: ColumnSpec, cells: Column) -> Column:
+    """The cells of the column `label`, without the spellings that `converted` would misread."""
+    if spec.kind == CATEGORY and label.endswith(":token_seq") and label != spec.name:
+        text = _text(cells)
+        return text if matches(text, "[,|>]").any() else pc.replace_substring_regex(text, r"\s+", "|")
+    if spec.kind != NUMBER or _is_numeric(cells):
+        return cells
+    text = _text(cells)
+    is_price = bool(re.search(_PRICE, plain(label)) or matches(text, r"\p{Sc}").any())
+    text = without_thousands_points(_without_units(text), is_price)
+    word = pc.index_in(pc.utf8_lower(text), pa.array(list(TRUTHS)))
+    if word.null_count == (~is_filled(text)).sum():
+        return pa.array([str(int(meaning)) for meaning in TRUTHS.values()]).take(word)
+    return text
+
+
 def converted(spec: ColumnSpec, cells: Column) -> tuple[Any, str]:
     """The cells as an `ItemTable` holds them, and what they are in words."""
     if spec.kind == VECTOR:
@@ -104,6 +131,8 @@ def converted(spec: ColumnSpec, cells: Column) -> tuple[Any, str]:
     if spec.kind == NUMBER:
         numbers = _numbers(cells)
         filled = numbers[~np.isnan(numbers)]
+        if not len(filled) and (~empty).sum() > 2:  # one or two may be "on request"
+            raise BadCell(~empty, "is no number, and nor is any other cell there. The model has numbers.")
         what = f"numbers from {filled.min():g} to {filled.max():g}" if len(filled) else "numbers"
         return numbers, _described(what, empty=empty, not_a_number=np.isnan(numbers) & ~empty)
     cut = {f"cut to {MAX_CHARACTERS:,} characters": np.asarray(pc.utf8_length(text)) > MAX_CHARACTERS}
@@ -115,7 +144,8 @@ def converted(spec: ColumnSpec, cells: Column) -> tuple[Any, str]:
     )  # as pandas writes gaps
     cleaned = pd.array([_without_brackets(cell) or None for cell in distinct.to_pylist()], dtype="str")
     categories = pd.Categorical(cleaned)[codes]
-    return categories, _described(f"categories, {len(categories.categories):,} distinct", empty=empty, **cut)
+    what = "the product of each variant" if spec.is_parent else "categories"
+    return categories, _described(f"{what}, {len(categories.categories):,} distinct", empty=empty, **cut)
 
 
 def _described(what: str, **counted: NDArray[np.bool_]) -> str:
@@ -149,6 +179,21 @@ def _separators(name: str, cells: Sequence[str]) -> str:
     marks += ";" * (share(";") > least and not share(r"&#?\w+;"))
     is_plain = share(f"[{marks}]") < 0.1
     return marks + "".join(mark for mark in ",/" if is_plain and share(mark) > least)
+
+
+def _commas_part_paths(sample: Column) -> bool:
+    """Tells `Shop > Hats, Offers > Sale` from `Shop > Hats, Caps > Wool`.
+
+    A list's entry also comes alone or beside other entries. Half of a name always has the same other half.
+    """
+    cells = [re.split(r"(?<!\\),", folded(cell)) for cell in set(sample.to_pylist()) if "|" not in cell]
+    neighbours: dict[str, set[tuple[str, str]]] = {}
+    for pieces in cells:
+        for before, piece, after in zip(["", *pieces], pieces, [*pieces[1:], ""], strict=False):
+            levels = re.split("[>»]", before)[-1].strip(), re.split("[>»]", after)[0].strip()
+            neighbours.setdefault(piece.strip(), set()).add(levels)
+    moves = [any(len(neighbours[piece.strip()]) > 1 for piece in own) for own in cells if len(own) > 1]
+    return 2 * sum(moves) > len(moves)
 
 
 def _without_brackets(cell: str) -> str:
@@ -194,12 +239,20 @@ def _share_of_numbers(sample: Column) -> float:
 
 def _numbers(cells: Column) -> NDArray[np.float64]:
     """NaN where a cell is no finite number. A currency or a percent sign goes."""
-    if not (pa.types.is_floating(cells.type) or pa.types.is_integer(cells.type)):
-        text = pc.utf8_slice_codeunits(_text(cells), 0, 100)
-        text = pc.replace_substring_regex(text, _THOUSANDS, r"\1\2\3\4")
-        cells = pc.if_else(pc.equal(text, ""), "nan", pc.replace_substring_regex(text, _UNITS, ""))
+    if not _is_numeric(cells):
+        text = _without_units(_text(cells))
+        cells = pc.if_else(pc.equal(text, ""), "nan", text)
     numbers = parse_numbers(cells)
     return np.where(np.isfinite(numbers), numbers, np.nan)
+
+
+def _is_numeric(cells: Column) -> bool:
+    return bool(pa.types.is_floating(cells.type) or pa.types.is_integer(cells.type))
+
+
+def _without_units(text: Column) -> Column:
+    text = pc.replace_substring_regex(pc.utf8_slice_codeunits(text, 0, 100), _THOUSANDS, r"\1\2\3\4")
+    return pc.replace_substring_regex(text, _UNITS, "")
 
 
 def _floats(cells: Column) -> NDArray[np.float32]:

@@ -1,13 +1,14 @@
 """The rows of an item table's files, or of a log that describes its own items."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -17,9 +18,10 @@ from gpan.ingest.columns import Roles, find_roles
 from gpan.ingest.events import Data, source_name
 from gpan.ingest.files import holds_no_data, list_files
 from gpan.ingest.formats import read_frame
-from gpan.ingest.names import Choice, plain
+from gpan.ingest.ids import Ids
+from gpan.ingest.names import Choice, plain, usual
 from gpan.ingest.parse import reporting_damage, tables_of
-from gpan.ingest.table import Column, Table, as_text, is_list
+from gpan.ingest.table import BadCell, Column, Flags, Table, as_text, is_list, is_missing, tidy
 
 MEMORY_SHARE = 0.2
 ID_NAMES = ("id", "key", "code", "ref", "reference", "handle")
@@ -46,6 +48,12 @@ class ItemRows:
     """The places of the rows that were left out for their number of cells."""
     log_item: str | None = None
     """If the rows are events: the item's column. The other columns that have a role are left out."""
+    parent: str | None = None
+    """The column that a product's variants share."""
+    level: str = ""
+    products: frozenset[str] = frozenset()
+    """These two are an `ItemTable`'s."""
+    notes: Mapping[str, str] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.origin)
@@ -55,9 +63,34 @@ class ItemRows:
             self, columns={n: c.take(rows) for n, c in self.columns.items()}, origin=self.origin[rows]
         )
 
+    def with_columns(self, columns: Mapping[str, Column]) -> Self:
+        return replace(self, columns={**self.columns, **columns})
+
+    def named(self, names: Iterable[str]) -> list[str]:
+        """The columns that have these plain names, in the names' order."""
+        return [label for name in names for label in self.columns if plain(label) == name]
+
+    def ids(self, label: str) -> NDArray[np.object_]:
+        """A column, read as the log's ids are, with "" for a missing one."""
+        try:
+            ids = Ids.parse(self.columns[label], marks_are_ids=False)[0].without_points()
+        except BadCell as bad:
+            raise InputError(f"{self.place(bad.row)}: the cell in {label} {bad}") from None
+        return np.asarray(as_text(ids.values).to_numpy(zero_copy_only=False)[ids.codes])
+
     def place(self, row: int) -> str:
         """A row's file and line, for a message."""
         return f"{self.sources[self.origin[row, 0]]} {self.origin[row, 1]}"
+
+
+def is_id_name(label: str) -> bool:
+    return usual(label)[0] == "item" or plain(label) in (*ID_NAMES, "variantsid")
+
+
+def is_filled(cells: Column) -> Flags:
+    if is_list(cells):
+        return np.asarray(pc.list_value_length(cells).fill_null(0)) > 0
+    return ~is_missing(tidy(cells))
 
 
 def read_rows(data: Data, choice: Choice, *, is_the_log: bool) -> ItemRows:
@@ -77,8 +110,6 @@ def read_rows(data: Data, choice: Choice, *, is_the_log: bool) -> ItemRows:
         log_item = table.label(roles.pop("item")) if roles else None
         used = [n for n in range(len(table.first_rows)) if n not in roles.values()]
         labels = [table.label(n) for n in used]
-        if repeated := [label for label in labels if labels.count(label) > 1]:
-            raise InputError(f"{table.name} has two columns named {repeated[0][:60]!r}. Rename one.")
         if parts and set(labels) != parts.keys():
             odd = min(parts.keys() ^ set(labels))[:60]
             raise InputError(f"Not all the files of {name} have the column {odd!r}. Make them alike.")
@@ -89,7 +120,8 @@ def read_rows(data: Data, choice: Choice, *, is_the_log: bool) -> ItemRows:
                 origins.append(
                     np.stack(np.broadcast_arrays(len(sources) - 1, np.asarray(batch.lines, int)), 1)
                 )
-                for label, cells in zip(labels, batch.columns, strict=bool(batch.lines)):
+                named_cells = zip(labels, batch.columns, strict=bool(batch.lines))
+                for label, cells in _by_name(table.name, named_cells).items():
                     parts.setdefault(label, []).append(cells)
                 if (budget := budget - sum(cells.nbytes for cells in batch.columns)) < 0:
                     raise InputError(
@@ -101,6 +133,19 @@ def read_rows(data: Data, choice: Choice, *, is_the_log: bool) -> ItemRows:
         raise InputError(f"{name} has no rows of items{cause}. Export it again.")
     columns = {label: _joined(parts.pop(label)) for label in list(parts)}
     return ItemRows(columns, np.concatenate(origins), sources, broken, log_item)
+
+
+def _by_name(file: str, columns: Iterable[tuple[str, Column]]) -> dict[str, Column]:
+    """Two columns of one name are one if no row fills both, as with JSON keys that differ by a space."""
+    found: dict[str, Column] = {}
+    for label, cells in columns:
+        if label in found:
+            filled = is_filled(cells)
+            if (filled & is_filled(found[label])).any():
+                raise InputError(f"{file} has two columns named {label[:60]!r}. Rename one.")
+            cells = _joined([found[label], cells]).take(np.arange(len(cells)) + len(cells) * filled)
+        found[label] = cells
+    return found
 
 
 def _tables(data: Data, choice: Choice) -> Iterator[Table]:

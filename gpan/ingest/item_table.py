@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -11,16 +12,27 @@ from numpy.typing import NDArray
 
 from gpan.core.dataset import UNKNOWN, Vocabulary
 from gpan.core.errors import InputError
+from gpan.core.migrations import FORMAT
 from gpan.ingest.events import MOST_BAD, Data, source_name
-from gpan.ingest.ids import Ids
-from gpan.ingest.item_columns import converted, infer, with_joined_vectors
-from gpan.ingest.item_rows import ID_NAMES, ItemRows, read_rows
+from gpan.ingest.item_columns import (
+    SAMPLE_CELLS,
+    UNIQUE,
+    converted,
+    infer,
+    refined,
+    respelt,
+    with_joined_vectors,
+)
+from gpan.ingest.item_rows import ItemRows, is_filled, is_id_name, read_rows
+from gpan.ingest.item_variants import PRODUCT_KEYS, unnested, with_variants
 from gpan.ingest.names import Choice, plain, usual
-from gpan.ingest.table import BadCell, Column, as_text, encode, is_list, is_missing, tidy
-from gpan.items.featurizer import Featurizer
-from gpan.items.table import ColumnSpec, ItemTable
+from gpan.ingest.table import BadCell, encode, is_list, is_missing, tidy
+from gpan.items.catalogue import ItemCatalogue
+from gpan.items.table import CATEGORY, ColumnSpec, ItemTable
 
 MAX_COLUMNS = 64
+MIN_FILLED = 0.25
+"""Of too many columns, those go that fewer of the items fill."""
 DROPPED = "item rows dropped"
 TOTALS = ("total", "totals", "grand total", "sum")
 MIN_AGREEMENT = 0.5
@@ -33,17 +45,25 @@ def read_item_table(
     columns: str | None = None,
     *,
     is_the_log: bool = False,
-    like: Featurizer | None = None,
+    like: ItemCatalogue | None = None,
+    rules: int = FORMAT,
 ) -> ItemTable:
-    """Read the table for a log that has the `known` items, or with the columns of the table `like`'s."""
+    """Read the table for a log that has the `known` items, or with the columns of the table `like`."""
     name, choice = source_name(data), Choice.parse(columns)
     rows = read_rows(data, choice, is_the_log=is_the_log)
-    id_column = rows.log_item or _id_column(rows, known, like.id_column if like else choice.named.get("item"))
-    try:
-        ids = _ids(rows.columns.pop(id_column))
-    except BadCell as bad:
-        raise InputError(f"{rows.place(bad.row)}: the cell in {id_column} {bad}") from None
-    has_id, notes = (ids != "") & (ids != id_column), _dropped_rows(name, rows, ids)
+    rows = unnested(rows) if rules > 3 and not rows.log_item else rows
+    given = like.featurizer.id_column if like else choice.named.get("item")
+    id_column = rows.log_item or _id_column(rows, known, given)
+    if like and like.parent and plain(id_column) == plain(like.parent.name):
+        raise InputError(f"{name} lists products, and the model their variants. Add the column {given}.")
+    if rules > 3 and rows.log_item:
+        keys = [label for label in rows.named(PRODUCT_KEYS) if label != id_column]
+        rows = replace(rows, parent=next(iter(keys), None))
+    elif rules > 3:
+        rows = with_variants(rows, id_column, known, like)
+    ids = rows.ids(id_column)
+    del rows.columns[id_column]
+    has_id, notes = (ids != "") & (ids != id_column), {**rows.notes, **_dropped_rows(name, rows, ids)}
     if ids[-1].lower() in TOTALS and known.encode(ids[-1:])[0] == UNKNOWN:
         has_id[-1], notes["last item row"] = False, f"passed over as a sum: its id is {ids[-1]!r}"
     if not has_id.any():
@@ -63,33 +83,50 @@ def read_item_table(
         )
     rows, number = rows[np.flatnonzero(has_id)] if not has_id.all() else rows, items.encode(ids[has_id])
     rows, left_out = (_of_events if rows.log_item else _of_listing)(rows, number, items)
-    cells, taken = with_joined_vectors(rows.columns), {}
-    specs = _as_before(name, cells, like) if like else {}
+    cells = with_joined_vectors(rows.columns)
+    specs = _as_before(name, cells, rows.parent, like) if like else _product_keys(rows)
+    taken: dict[ColumnSpec, Any] = {}
+    sparse = []
     for label in list(cells):
+        own = cells.pop(label)
         try:
-            if isinstance(spec := specs.get(label) or infer(label, cells[label]), str):
+            spec = specs.get(label) or infer(label, own)
+            if isinstance(spec, str):
                 left_out[label] = spec
-            else:
-                taken[spec], notes[f"column {label}"] = converted(spec, cells.pop(label))
+                continue
+            if rules > 3:
+                spec = spec if label in specs else refined(spec, own)
+                own = respelt(label, spec, own)
+            taken[spec], notes[f"column {spec.name}"] = converted(spec, own)
         except BadCell as bad:
             cell = f"{label} of item {items.ids[bad.row][:60]!r}"
             raise InputError(f"{rows.place(bad.row)}: {cell} {bad}") from None
+        if label not in specs and is_filled(own[:SAMPLE_CELLS]).mean() < MIN_FILLED:
+            sparse.append(spec)
+    if sum(not spec.is_parent for spec in taken) > MAX_COLUMNS:
+        taken = {spec: own for spec, own in taken.items() if spec not in sparse}
+        left_out |= {spec.name: "few items have it, and there are too many columns" for spec in sparse}
     notes |= {f"column {label}": f"not used: {why}" for label, why in left_out.items()}
-    if not 1 <= len(taken) <= MAX_COLUMNS:
-        unused = "".join(f" {key}: {note}." for key, note in list(notes.items())[:9] if not taken)
+    count = sum(bool(like) or not spec.is_parent for spec in taken)
+    if not count or (count > MAX_COLUMNS and not like):
+        unused = "".join(f" {key}: {note}." for key, note in list(notes.items())[:9])
         raise InputError(
-            f"{name} has {len(taken)} columns of text, categories, numbers or vectors beside its ids in "
-            f"{id_column}, and may have from 1 to {MAX_COLUMNS}.{unused}"
+            f"{name} has {count} columns of text, categories, numbers or vectors beside its ids in "
+            f"{id_column}, and may have from 1 to {MAX_COLUMNS}.{' Leave some out.' if count else unused}"
         )
-    return ItemTable(
-        name, id_column, items.ids, dict(sorted(taken.items(), key=lambda c: plain(c[0].name))), notes
-    )
+    taken = dict(sorted(taken.items(), key=lambda column: plain(column[0].name)))
+    return ItemTable(name, id_column, items.ids, taken, notes, rows.level, rows.products)
 
 
-def _ids(cells: Column) -> NDArray[np.object_]:
-    """As the log's are read, with "" for a missing one."""
-    ids = Ids.parse(cells, marks_are_ids=False)[0].without_points()
-    return np.asarray(as_text(ids.values).to_numpy(zero_copy_only=False)[ids.codes])
+def _product_keys(rows: ItemRows) -> dict[str, ColumnSpec | str]:
+    """The parent's column, if some items share a product. No key of a product gives features."""
+    if not rows.parent or rows.parent not in rows.columns:
+        return {}
+    keys = pd.Series(rows.ids(rows.parent))
+    if not keys[keys != ""].duplicated().any():
+        return {rows.parent: UNIQUE}
+    others: dict[str, ColumnSpec | str] = dict.fromkeys(rows.named([*PRODUCT_KEYS, "id"]), "it is a key")
+    return others | {rows.parent: ColumnSpec(rows.parent, CATEGORY, is_parent=True)}
 
 
 def _with_zeros(items: Vocabulary, known: Vocabulary) -> str | None:
@@ -105,12 +142,13 @@ def _id_column(rows: ItemRows, known: Vocabulary, given: str | None) -> str:
         return exact[0]
 
     def shared(label: str) -> int:
-        with suppress(BadCell):
-            return int((known.encode(pd.unique(_ids(rows.columns[label]))) != UNKNOWN).sum())
+        with suppress(InputError):
+            return int((known.encode(pd.unique(rows.ids(label))) != UNKNOWN).sum())
         return 0
 
-    named = [label for label in labels if usual(label)[0] == "item" or plain(label) in ID_NAMES]
+    named = [label for label in labels if is_id_name(label)]
     named.sort(key=lambda label: usual(label)[1])
+    named += rows.named(PRODUCT_KEYS) if named else []
     counts = {label: shared(label) for label in named or labels}
     if not any(counts.values()):  # a column of any name will do, if it is plainly the ids
         enough = min(len(known), len(rows)) / 2
@@ -123,7 +161,7 @@ def _id_column(rows: ItemRows, known: Vocabulary, given: str | None) -> str:
 def _dropped_rows(name: str, rows: ItemRows, ids: NDArray[np.object_]) -> dict[str, str]:
     """A note on the rows that are broken or have no id; an error if they are more than a few."""
     without = np.flatnonzero(ids == "") if not rows.log_item else np.zeros(0, int)
-    filled = [~is_missing(tidy(cells.take(without))) for cells in rows.columns.values()]
+    filled = [is_filled(cells.take(without)) for cells in rows.columns.values()]
     without = without[np.any(filled, 0)] if filled else without[:0]
     if not (count := len(rows.broken) + len(without)):
         return {}
@@ -147,6 +185,11 @@ def _of_listing(
         later, earlier = (tidy(cells.take(own)) for own in (again, first[number[again]]))
         if len(differing := again[np.asarray(pc.not_equal(later, earlier), bool)]):
             row = differing[0]
+            if len(rows.columns) == 2 and rows.named(["value"]):
+                raise InputError(
+                    f"{rows.place(row)}: the table has a row for each feature of an item. Pivot it, so "
+                    "that each item has one row and each feature a column, as pandas.pivot does."
+                )
             raise InputError(
                 f"The item {items.ids[number[row]][:60]!r} is listed twice, with another {label}: "
                 f"{rows.place(first[number[row]])} and {rows.place(row)}. Keep one row for it; a cell may "
@@ -179,16 +222,21 @@ def _of_events(
     return replace(rows, columns=columns, origin=rows.origin[last]), left_out
 
 
-def _as_before(name: str, labels: Collection[str], like: Featurizer) -> dict[str, ColumnSpec | str]:
+def _as_before(
+    name: str, labels: Collection[str], parent: str | None, like: ItemCatalogue
+) -> dict[str, ColumnSpec | str]:
     """The columns of the table that a model was trained with. Some may be missing, but not all."""
-    before, specs = {spec.name: spec for spec in like.arrays}, dict[str, ColumnSpec | str]()
-    respelt = {plain(own): spec for own, spec in before.items() if own not in labels}
+    before = {spec.name: spec for spec in like.specs}
+    if parent in labels and like.parent and like.parent.name not in labels:
+        before.setdefault(str(parent), before.pop(like.parent.name))
+    others = {plain(own): spec for own, spec in before.items() if own not in labels}
+    specs: dict[str, ColumnSpec | str] = {}
     for label in labels:
-        specs[label] = before.get(label) or respelt.pop(plain(label), "the model was trained without it")
+        specs[label] = before.get(label) or others.pop(plain(label), "the model was trained without it")
     if all(isinstance(spec, str) for spec in specs.values()):
         raise InputError(
             f"{name} has none of the columns that the model was trained with: "
-            f"{', '.join(spec.name for spec in like.arrays)}. Beside its ids it has: "
+            f"{', '.join(spec.name for spec in like.specs)}. Beside its ids it has: "
             f"{', '.join(label[:40] for label in list(specs)[:20]) or 'none'}."
         )
     return specs

@@ -29,6 +29,27 @@ def respell(column: Column) -> Column:
     return pc.if_else(comma, pc.replace_substring(text, ",", "."), text)
 
 
+def without_thousands_points(text: Column, is_price: bool) -> Column:
+    """`1.600` as `1600` where the other cells show that the point marks thousands.
+
+    If they show neither that nor decimals, a price is refused, since few have three decimals.
+    """
+    doubtful = matches(text, r"^-?[1-9]\d{0,2}\.\d{3}$")
+    if not doubtful.any():
+        return text
+    grouped = matches(text, _GROUPED["."])
+    if (matches(text, r"^-?[\d,]*\.\d+$") & ~doubtful).any():
+        return text
+    has_comma = matches(text, r"^-?\d+,\d\d?$").any()
+    # Whoever writes 1.600 for 1.6 also writes 900.000.
+    has_padding = matches(text, r"^[1-9]\d*$").any() and matches(text, "0$")[doubtful].any()
+    if grouped.any() or has_comma or has_padding or (is_price and matches(text, r"^\d{3}$").any()):
+        return pc.if_else(doubtful, pc.replace_substring(text, ".", ""), text)
+    if is_price:
+        raise BadCell(doubtful, "has a point that may mark thousands or decimals. Write 1600 or 1.6000.")
+    return text
+
+
 def parse_numbers(column: Column) -> NDArray[np.float64]:
     """NaN where a cell is no number."""
     try:

@@ -1,6 +1,6 @@
 """An item table as a model keeps it: features to score by, values to filter by, and their featurizer."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
@@ -15,7 +15,11 @@ from torch import Tensor
 from gpan.core.dataset import UNKNOWN, ItemFeatures, Vocabulary, digest_of_texts
 from gpan.items.clusters import MAX_EXACT, centres_of, cluster, nearest
 from gpan.items.featurizer import Featurizer
+from gpan.items.labels import TRUTHS, folded, truths
 from gpan.items.table import CATEGORY, NUMBER, ColumnSpec, ItemTable
+
+SAMPLE_VARIANTS, MIN_SHARED = 2000, 0.9
+"""A column describes products if, of that many variants, this share have their first sibling's cell."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,10 @@ class ItemCatalogue:
     notes: Mapping[str, str] = field(default_factory=dict)
     encoding: str | None = None
     """The one that the user named, in which later tables are read too."""
+    level: str = ""
+    """As `ItemTable.level`. Later tables are read at the same one."""
+    last_merged: str = ""
+    """The digest of the table that was merged last."""
 
     @classmethod
     def of(cls, table: ItemTable) -> Self:
@@ -44,7 +52,18 @@ class ItemCatalogue:
         features = ItemFeatures(values, featurizer.widths, cluster(values))
         attributes = {spec: cells for spec, cells in table.columns.items() if spec.kind in (CATEGORY, NUMBER)}
         has_row = np.ones(len(items), bool)
-        return cls(table.name, table.digest(), items, featurizer, features, attributes, has_row, table.notes)
+        own = cls(table.name, table.digest(), items, featurizer, features, attributes, has_row, table.notes)
+        return replace(own, level=table.level)
+
+    @property
+    def parent(self) -> ColumnSpec | None:
+        """The column of `attributes` that a product's variants share. An empty cell is a product alone."""
+        return next((spec for spec in self.attributes if spec.is_parent), None)
+
+    @property
+    def specs(self) -> list[ColumnSpec]:
+        """All columns: those with features, and then the parent."""
+        return [*self.featurizer.arrays, *filter(None, [self.parent])]
 
     @cached_property
     def listed(self) -> NDArray[np.object_]:
@@ -68,6 +87,14 @@ class ItemCatalogue:
 
     def merged(self, table: ItemTable) -> Self:
         """With the cells of `table` in place of its own, and that table's new items at the end."""
+        digest = table.digest()
+        if digest == self.last_merged:
+            return self
+        columns = {
+            spec: _respelt(cells, self.attributes[spec]) if spec.kind == CATEGORY else cells
+            for spec, cells in table.columns.items()
+        }
+        table = replace(table, columns=columns)
         items, before = self.items.followed_by(table.ids), self.features
         kept = np.append(np.arange(len(self.items)), np.full(len(items) - len(self.items), UNKNOWN))
         grown, rows = self._taken(items, kept), items.encode(table.ids)
@@ -81,19 +108,27 @@ class ItemCatalogue:
             if spec in table.columns:
                 changed |= (values[at, place] != new[:, place]).any(1)
                 values[at, place] = new[:, place]
-        if len(items) > max(MAX_EXACT, 4 * (int(before.cluster.max()) + 1) ** 2):
-            clusters = cluster(values)
-        elif len(items) > MAX_EXACT and changed.any():
-            clusters[at[changed]] = nearest(values[at[changed]], centres_of(before.values, before.cluster))
         attributes = {
             spec: _overwritten(cells, rows, table.columns[spec]) if spec in table.columns else cells
             for spec, cells in grown.attributes.items()
         }
+        for spec, place, takers, siblings in self._inheritance(table, rows, values):
+            values[rows[takers], place] = before.values[siblings, place]
+            changed[takers] = True
+            if spec in attributes:
+                attributes[spec] = _overwritten(
+                    attributes[spec], rows[takers], self.attributes[spec][siblings]
+                )
+        if len(items) > max(MAX_EXACT, 4 * (int(before.cluster.max()) + 1) ** 2):
+            clusters = cluster(values)
+        elif len(items) > MAX_EXACT and changed.any():
+            clusters[at[changed]] = nearest(values[at[changed]], centres_of(before.values, before.cluster))
         grown.has_row[rows] = True
         added = before.added + len(items) - len(self.items)
         return replace(
             grown,
-            digest=digest_of_texts(self.digest, table.digest()),
+            digest=digest_of_texts(self.digest, digest),
+            last_merged=digest,
             features=ItemFeatures(values, before.widths, clusters, added),
             attributes=attributes,
         )
@@ -102,17 +137,18 @@ class ItemCatalogue:
         """As JSON and tensors. The ids are left out, since they are the model's."""
         arrays: dict[str, NDArray[Any]] = {"has_row": self.has_row}
         columns = []
-        for number, (spec, own) in enumerate(self.featurizer.arrays.items()):
+        for number, spec in enumerate(self.specs):
+            own = self.featurizer.arrays.get(spec, {})
             arrays |= {f"{number}.{name}": array for name, array in own.items()}
             columns.append(asdict(spec))
             if (cells := self.attributes.get(spec)) is not None:
                 arrays[f"{number}:cells"] = cells.codes if spec.kind == CATEGORY else cells
                 columns[-1] |= {"categories": cells.categories.tolist()} if spec.kind == CATEGORY else {}
         about = {"name": self.name, "digest": self.digest, "id_column": self.featurizer.id_column}
-        named = {"encoding": self.encoding} if self.encoding else {}
+        reading = {"encoding": self.encoding, "level": self.level}
         tensors = {name: torch.tensor(array) for name, array in arrays.items()}
         tensors |= {"values": self.features.values, "cluster": self.features.cluster}
-        return about | named | {"added": self.features.added, "columns": columns}, tensors
+        return about | reading | {"added": self.features.added, "columns": columns}, tensors
 
     @classmethod
     def from_stored(cls, about: Mapping[str, Any], tensors: Mapping[str, Tensor], items: Vocabulary) -> Self:
@@ -120,9 +156,10 @@ class ItemCatalogue:
         arrays, attributes = {}, {}
         for number, column in enumerate(about["columns"]):
             spec, prefix = ColumnSpec(**{k: v for k, v in column.items() if k != "categories"}), f"{number}."
-            arrays[spec] = {
-                k.removeprefix(prefix): t.numpy() for k, t in tensors.items() if k.startswith(prefix)
-            }
+            if not spec.is_parent:
+                arrays[spec] = {
+                    k.removeprefix(prefix): t.numpy() for k, t in tensors.items() if k.startswith(prefix)
+                }
             if spec.kind in (CATEGORY, NUMBER):
                 cells: Any = tensors[f"{number}:cells"].numpy()
                 names = pd.Index(column.get("categories", []), dtype="str")
@@ -138,7 +175,29 @@ class ItemCatalogue:
             attributes,
             has_row,
             encoding=about.get("encoding"),
+            level=about.get("level", ""),
         )
+
+    def _inheritance(
+        self, table: ItemTable, rows: NDArray[np.int64], values: Tensor
+    ) -> Iterator[tuple[ColumnSpec, slice, NDArray[np.int64], NDArray[np.int64]]]:
+        """A variant that comes without its product's row takes the cells that listed variants share.
+
+        Yields each such column, the rows of `table` whose `values` are empty there, and a sibling of each.
+        """
+        if not self.parent or self.parent not in table.columns:
+            return
+        parents = pd.Series(self.attributes[self.parent]).dropna().astype(object)
+        first = pd.Series(parents.index, parents.to_numpy()).groupby(level=0).first()
+        orphans = pd.Series(table.columns[self.parent]).astype(object)
+        siblings = orphans[~orphans.isin(table.products)].map(first).dropna().astype(int)
+        later = parents[parents.duplicated()].iloc[:SAMPLE_VARIANTS].map(first)
+        stored = self.features.values
+        same = stored[later.index.tolist()] == stored[later.tolist()]
+        for spec, place in self.featurizer.places():
+            if spec.kind != NUMBER and same[:, place].all(1).float().mean() > MIN_SHARED:
+                own = siblings[~values[rows[siblings.index], place].any(1).numpy()]
+                yield spec, place, np.array(own.index), np.array(own)
 
     def _taken(self, items: Vocabulary, rows: NDArray[np.int64]) -> Self:
         """A copy of these rows, where UNKNOWN stands for an empty one."""
@@ -153,7 +212,24 @@ class ItemCatalogue:
                 s: pd.api.extensions.take(c, rows, allow_fill=True) for s, c in self.attributes.items()
             },
             has_row=self.has_row[rows] & (rows != UNKNOWN),
+            last_merged="",
         )
+
+
+def _respelt(new: Any, before: Any) -> Any:
+    """Where the categories `before` are yes and no, the `new` ones in their spelling."""
+    spellings = {meaning: category for category, meaning in truths(before.categories).items()}
+    if not spellings:
+        return new
+    is_in_words = all(len(spelling) > 1 for spelling in spellings.values())
+
+    def respelt(cell: str) -> str:
+        if is_in_words and cell.removeprefix("-").isdecimal():  # a stock level for `true`
+            cell = "1" if float(cell) > 0 else "0"
+        return spellings.get(TRUTHS[folded(cell)], cell) if folded(cell) in TRUTHS else cell
+
+    cells = pd.Categorical(pd.array([respelt(cell) for cell in new.categories], dtype="str"))
+    return cells.take(new.codes, allow_fill=True)
 
 
 def _overwritten(cells: Any, rows: NDArray[np.int64], new: Any) -> Any:

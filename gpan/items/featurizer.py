@@ -35,10 +35,11 @@ class Featurizer:
     @classmethod
     def fit(cls, table: ItemTable) -> Self:
         """On the table's first rows, which are a random sample."""
-        wanted = {spec: _wanted_width(spec, cells) for spec, cells in table.columns.items()}
+        columns = {spec: cells for spec, cells in table.columns.items() if not spec.is_parent}
+        wanted = {spec: _wanted_width(spec, cells) for spec, cells in columns.items()}
         scale = min(1, (WIDE if len(table.ids) <= MAX_WIDE_ITEMS else NARROW) / sum(wanted.values()))
         arrays = {}
-        for spec, cells in table.columns.items():
+        for spec, cells in columns.items():
             width = max(MIN_WIDTH, int(scale * wanted[spec]))
             arrays[spec] = _FITS[spec.kind](spec, cells[:SAMPLE_ROWS], width)
         return cls(table.id_column, arrays)

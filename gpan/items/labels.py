@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +10,10 @@ from numpy.typing import NDArray
 from gpan.core.dataset import hash_ids
 
 LIST_MARKS, PATH_MARKS = "|;,", ">»/"
+_YES = "1,true,t,yes,y,wahr,ja,vrai,oui,verdadero,sí,sim,in stock,instock,in_stock"
+_NO = "0,false,f,no,n,falsch,nein,faux,non,falso,não,out of stock,outofstock,out_of_stock"
+TRUTHS = dict.fromkeys(_YES.split(","), True) | dict.fromkeys(_NO.split(","), False)
+"""Yes and no, as shops, databases and spreadsheets write them, in lower case."""
 
 
 def label_keys(cells: Sequence[str], separators: str) -> tuple[NDArray[np.int64], NDArray[np.uint64]]:
@@ -33,6 +37,16 @@ def as_label(value: str, separators: str) -> str:
     return ">".join(_split(folded(value), separators, PATH_MARKS))
 
 
+def truths(categories: Iterable[str]) -> dict[str, bool]:
+    """What each category means, if all of them say yes or no. Otherwise it is empty."""
+    found = {}
+    for category in categories:
+        if folded(category) not in TRUTHS:
+            return {}
+        found[category] = TRUTHS[folded(category)]
+    return found
+
+
 def folded(text: str) -> str:
     """Without differences of letter case, spacing or Unicode form."""
     return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
@@ -40,4 +54,5 @@ def folded(text: str) -> str:
 
 def _split(text: str, separators: str, marks: str) -> list[str]:
     used = "".join(mark for mark in marks if mark in separators)
-    return [part for piece in (re.split(f"[{used}]", text) if used else [text]) if (part := piece.strip())]
+    pieces = re.split(rf"(?<!\\)[{used}]", text) if used else [text]  # WooCommerce escapes a name's comma
+    return [part for piece in pieces if (part := piece.strip().replace("\\,", ","))]

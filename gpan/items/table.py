@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from gpan.core.dataset import fingerprint, hash_ids
 
 TEXT, CATEGORY, NUMBER, VECTOR = "text", "category", "number", "vector"
+PRODUCTS, VARIANTS = "products", "variants"
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,8 @@ class ColumnSpec:
     """Of a category: the marks that part a list's entries, or a path's levels."""
     length: int = 0
     """Of a vector."""
+    is_parent: bool = False
+    """Whether it is the category that a product's variants share. It filters, and gives no features."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,10 @@ class ItemTable:
     """Text as an Arrow array, categories as a pandas Categorical, numbers as float64 [items], and vectors as
     float32 [items, length]. An empty cell is "", missing, NaN or a row of zeros."""
     notes: Mapping[str, str] = field(default_factory=dict)
+    level: str = ""
+    """Where the file has both: whether its items are the PRODUCTS or their VARIANTS."""
+    products: frozenset[str] = frozenset()
+    """The parents whose own cells the file has. A variant of any other lacks them."""
 
     def digest(self) -> str:
         """A fingerprint of the ids, the columns' names and the cells."""

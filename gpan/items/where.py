@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from gpan.core.errors import InputError, unknown
 from gpan.items.catalogue import ItemCatalogue
-from gpan.items.labels import as_label, folded, labels
+from gpan.items.labels import TRUTHS, as_label, folded, labels, truths
 from gpan.items.table import CATEGORY, ColumnSpec
 
 Where = Mapping[str, Any]
@@ -136,6 +136,9 @@ class _Column:
         for number, cell in enumerate(self._cells.categories.tolist()):
             for label in (folded(cell), *labels(cell, self.spec.separators)):
                 found.setdefault(label, []).append(number)
+        if meanings := list(truths(self._cells.categories).values()):
+            for word, meaning in TRUTHS.items():
+                found[word] = [number for number, own in enumerate(meanings) if own == meaning]
         return found
 
     @cached_property
@@ -153,8 +156,9 @@ class _Column:
         return value if isinstance(value, str) else str(value).removesuffix(".0")
 
     def _number(self, value: object) -> float:
+        text = self._text(value)
         try:
-            number = float(self._text(value))
+            number = float(TRUTHS.get(folded(text), text))
         except ValueError:
             number = math.nan
         if math.isnan(number):

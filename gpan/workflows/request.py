@@ -109,11 +109,12 @@ class Request:
         if self.prepared:
             return self.prepared
         log = load_log(self.data, config, test=self.test, columns=self.columns)
-        return DataSource(log, items=self.item_table(log))
+        return DataSource(log, items=self.item_table(log, config))
 
-    def item_table(self, log: Log) -> ItemCatalogue | None:
+    def item_table(self, log: Log, config: RunConfig) -> ItemCatalogue | None:
         """The table that --items names, read for the items of `log`."""
-        return load_items(self.items, log, self.data, self.columns)
+        rules = int(config.flat().get("data.rules", FORMAT))
+        return load_items(self.items, log, self.data, self.columns, rules)
 
     def run_name(self, prefix: str | None = None) -> str:
         """The name given with --name, or else a new unique one."""

@@ -99,7 +99,7 @@ def test_a_server_keeps_its_table_through_a_bad_file_and_a_change_of_model(tmp_p
     def offered():
         for _ in range(2):
             state.refresh_items()
-        return state.current.recommender.recommend([["i4"]], allow=["i260", "x"])["item"].tolist()
+        return sorted(state.current.recommender.recommend([["i4"]], allow=["i260", "x"])["item"])
 
     NEW.to_csv(file := tmp_path / "items.csv", index=False)
     settings = ServerSettings("toy", items=str(file), shared=tmp_path)
@@ -110,7 +110,11 @@ def test_a_server_keeps_its_table_through_a_bad_file_and_a_change_of_model(tmp_p
     state = ServerState(ServedModel(with_table("gpan")[0], 1, None), settings)  # a worker that replaces it
     assert (offered(), "listed twice" in state.problems["items"]) == (["i260"], True)
     NEW.assign(item="x").to_csv(file, index=False)
-    assert (offered(), state.problems) == (["x"], {})
+    assert (offered(), state.problems) == (["i260", "x"], {})
+    state = ServerState(ServedModel(with_table("gpan")[0], 1, None), settings)
+    served = state.current
+    file.write_text(file.read_text() + "\n")
+    assert (offered(), state.current is served) == (["i260", "x"], True)
     state.change_model(ServedModel(with_table("topn/gat")[0], 2, None))
     assert (offered(), state.current.version) == (["x"], 2)
 

@@ -15,7 +15,7 @@ from gpan.items.catalogue import ItemCatalogue
 from gpan.serving.loading import is_registered
 from gpan.serving.server.served_model import ServedModel, load_fixed, warmed
 from gpan.serving.server.settings import ServerSettings
-from gpan.serving.server.watched import WatchedFiles
+from gpan.serving.server.watched import WatchedFiles, kept
 
 REGISTRY_POLL_SECONDS, STOCK_POLL_SECONDS = 2, 0.5
 STOP_SECONDS = 10
@@ -28,7 +28,7 @@ def log(text: str) -> None:
 
 @dataclass(frozen=True)
 class _Table:
-    """A version's item table with the rows of `--items` added."""
+    """A version's item table with the rows that `--items` has had since that version was loaded."""
 
     version: int | str
     digest: str | None
@@ -46,7 +46,10 @@ class ServerState:
         self._trained = self._extended = self.current = model
         self._items: WatchedFiles[_Table] | None = None
         if settings.items:
-            self._items = WatchedFiles([settings.items], self._read_items, _shared_path(settings, "items"))
+            copy = _shared_path(settings, "items")
+            if earlier := kept(copy):  # a new worker has the rows of the file's earlier versions too
+                self._extend(earlier)
+            self._items = WatchedFiles([settings.items], lambda: self._read_items(self._extended), copy)
             self._extend(self._items.content)
         files = [file for source in (settings.allow, settings.exclude) if source for file in source.files]
         self._stock = WatchedFiles(files, self._read_stock, _shared_path(settings, "stock"))
@@ -64,7 +67,7 @@ class ServerState:
             table = _Table(model.version, None, None)
             if self._items:
                 with suppress(InputError):  # the next refresh reports it
-                    table = self._read_items()
+                    table = self._read_items(model)
                 self._items.replace(table)
             self._extend(table)
             self._stock.expire()  # the new model may know other ids
@@ -98,12 +101,12 @@ class ServerState:
                     log(f"The {kind} problem is over.")
             self.problems = problems
 
-    def _read_items(self) -> _Table:
-        extended = self._trained.recommender.with_items(str(self._settings.items))
+    def _read_items(self, model: ServedModel) -> _Table:
+        extended = model.recommender.with_items(str(self._settings.items))
         digest = extended.items.digest if extended.items else None
         if not self._items or digest != self._items.content.digest:
             warmed(extended)  # refuses a table that spoils the scores
-        return _Table(self._trained.version, digest, extended.items)
+        return _Table(model.version, digest, extended.items)
 
     def _read_stock(self) -> dict[str, list[str]]:
         known = self._extended.recommender.vocabularies["items"]

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from gpan.core.errors import InputError
 from gpan.core.files import atomic_write
@@ -33,9 +33,9 @@ class WatchedFiles(Generic[T]):
             self.content = read()
             self._keep()
         except InputError as error:
-            if not (copy and copy.exists()):
+            if (content := kept(copy)) is None:
                 raise
-            self.content = pickle.loads(copy.read_bytes())  # only this server can write to its folder
+            self.content = content
             self.error = str(error)
         self._read_at = self._seen
 
@@ -83,6 +83,11 @@ class WatchedFiles(Generic[T]):
 
     def _stamps(self) -> list[object]:
         return [_stamp(file) for file in self._files]
+
+
+def kept(copy: Path | None) -> Any:
+    """The content that a worker left in `copy`, if any. Only this server can write to its folder."""
+    return pickle.loads(copy.read_bytes()) if copy and copy.exists() else None
 
 
 def _stamp(file: str) -> object:

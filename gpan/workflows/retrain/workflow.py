@@ -46,7 +46,7 @@ def retrain(
         comparison = compare(log, champion, policy)
         holdout = comparison.holdout
         inherited = champion.recommender.items if champion and champion.recommender else None
-        items = request.item_table(log) or inherited
+        items = request.item_table(log, config) or inherited
         source = DataSource(holdout.log, holdout, items) if holdout.units else DataSource(log, items=items)
         data = source.split(config.override({VALIDATION: 0}))
 
