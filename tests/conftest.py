@@ -20,6 +20,7 @@ def own_environment(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         for name in ("GPAN_DATA_DIR", "MLFLOW_TRACKING_URI", "MLFLOW_EXPERIMENT_NAME", "RAY_ADDRESS"):
             patch.delenv(name, raising=False)
+        patch.delenv("MLFLOW_REGISTRY_URI", raising=False)
         patch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
         patch.setenv("GPAN_HOME", str(tmp_path_factory.mktemp("gpan-home")))
         patch.setenv("HOME", str(tmp_path_factory.mktemp("user")))

@@ -326,7 +326,7 @@ def retrain(
     """Train on the latest data, and promote the result if it passes. Keeping the champion also exits 0."""
     decision = _with_progress(gpan.retrain, **o.keywords(locals()))
     output.print_json(asdict(decision)) if json else output.print_decision(name, decision)
-    if decision.decision == "stale_data":
+    if decision.failed:
         raise TrainingError(decision.reason)
 
 

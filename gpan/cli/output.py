@@ -77,6 +77,8 @@ def print_scores(result: "Result") -> None:
     _print_item_groups(result.metrics)
     if share := result.metrics.get("test/unknown_targets"):
         print(f"{share:.1%} of the test targets are unknown to the model, and count as misses.")
+    if result.versus_baseline:
+        print(result.versus_baseline["text"])
     if result.figures:
         print(result.figures)
 

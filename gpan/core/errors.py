@@ -13,6 +13,10 @@ class InputError(ValueError):
         super().__init__(redacted(message))
 
 
+class NothingLikedError(InputError):
+    """A part of a log has no liked event, so lists can neither learn from it nor be measured on it."""
+
+
 class TrainingError(RuntimeError):
     """A run with valid input could not finish."""
 

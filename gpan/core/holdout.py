@@ -34,7 +34,10 @@ class Holdout:
 
 
 def hold_out(log: Log, unlearned: NDArray[np.bool_] | None, count: int | None, window: int | None) -> Holdout:
-    """The latest `count` examples among the `unlearned` events of the last `window` nanoseconds."""
+    """The last `count` examples among the `unlearned` events of the last `window` nanoseconds.
+
+    They are last in the order that the log is split in: by time, unless `gpan train` splits it otherwise.
+    """
     events, groups = log.events, log.groups
     if window and not events.timed:
         raise InputError(f"--window needs times, and {log.name} has none.")
@@ -45,6 +48,7 @@ def hold_out(log: Log, unlearned: NDArray[np.bool_] | None, count: int | None, w
         raise _too_little_data(log.name, window, events.latest)
     in_window = recent[groups.group]
     selected = np.flatnonzero(groups.is_example & in_window & (True if unlearned is None else unlearned))
+    selected = selected[np.argsort(groups.group[selected], kind="stable")]
     examples = int((groups.is_example & in_window).sum())
     if count and count > examples / 2:
         raise InputError(f"--holdout {count} is over half of the {examples:,} examples. Lower it.")
@@ -60,7 +64,7 @@ def hold_out(log: Log, unlearned: NDArray[np.bool_] | None, count: int | None, w
         selected = selected[groups.group[selected] >= groups.group[selected[-size:][0]]]
     if len(np.unique(groups.group[selected])) == recent.sum():
         raise _too_little_data(log.name, window, events.latest)
-    return _make_holdout(log, selected, in_window, window)
+    return _make_holdout(log, np.sort(selected), in_window, window)
 
 
 def hold_out_exactly(log: Log, positions: NDArray[np.int64]) -> Holdout:

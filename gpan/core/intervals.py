@@ -28,7 +28,8 @@ class PerExampleMetric:
 
     @property
     def unit_count(self) -> int:
-        return len(np.unique(self.units))
+        """The sessions or users that count in the metric."""
+        return len(np.unique(self.units if self.counts is None else self.units[self.counts > 0]))
 
     @property
     def metric(self) -> float:

@@ -98,6 +98,17 @@ class LearnedEvents:
             keep &= np.abs(_invert_splitmix64(self.keys ^ pair).view(np.int64)) >= 2**32
         return replace(self, keys=self.keys[keep])
 
+    def new_among(self, events: EventKeys) -> NDArray[np.bool_]:
+        """The unlearned events from the end of the learned ones on, or if there are none, all unlearned ones.
+
+        An earlier one has come late, or was dropped when the model read its log, as repeats may be.
+        Without times, a row's place tells that only in a file that has grown at its end.
+        """
+        unlearned = ~self.contains(events)
+        later = unlearned & (events.timestamps >= self.until)
+        in_order = events.timed or events.timestamps[~unlearned].max(initial=NEVER) == self.until
+        return later if in_order and later.any() else unlearned
+
     def _contains(self, keys: NDArray[np.uint64]) -> NDArray[np.bool_]:
         return pd.Series(keys, copy=False).isin(self.keys).to_numpy()
 

@@ -35,10 +35,12 @@ class EventGroups:
     """How a log's events belong together. Each has an entry for every event."""
 
     group: NDArray[np.int64]
-    """What is held out whole, such as a session; ascending, and the latest last."""
+    """What is held out whole, such as a session; numbered in the order that the log is split in."""
     unit: NDArray[np.integer]
     """The session or user."""
     is_example: NDArray[np.bool_]
+    user_ids: NDArray[np.object_] | None = None
+    """Where the units are users: the id that each number in `unit` stands for."""
 
 
 class Log(Protocol):

@@ -89,7 +89,7 @@ class Task(ABC, Generic[S, M]):
     baselines: tuple[str, ...]
     """The no-training models that stand beside every result, the most trivial first."""
     must_beat: tuple[str, ...]
-    """The baselines that a retrained model must clearly beat."""
+    """The baselines that hold a retrained model back if they are clearly better."""
     list_check: tuple[str, str] | None = None
     """Where the objective is not about lists: the metric by which the gate checks them, and its baseline."""
     margin: float

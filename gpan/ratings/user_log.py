@@ -63,36 +63,39 @@ class UserLog(ABC):
         return self.test.user_ids is not self.past.user_ids
 
     @cached_property
-    def _timeline(self) -> tuple[Rows, NDArray[np.bool_]]:
-        """All but a ready-made test split, oldest first; and which of those events are in the test split."""
+    def _timeline(self) -> tuple[Rows, NDArray[np.int64]]:
+        """All but a ready-made test split, oldest first; and each one's place in the order of the split."""
         rows = self.past if self.test_is_given else self.past.joined(self.test)
         order = np.lexsort(
             (rows.pairs() if rows.moment is None or rows.row is None else rows.row, rows.timestamps)
         )
-        return rows[order], order >= len(self.past)
+        return rows[order], order
 
     @cached_property
     def events(self) -> EventKeys:
-        return self._keys(*self._timeline)
+        rows, place = self._timeline
+        return self._keys(rows, place >= len(self.past))
 
     @cached_property
     def groups(self) -> EventGroups:
-        rows = self._timeline[0]
-        group = np.arange(len(rows)) if rows.moment is None else run_starts(rows.moment).cumsum() - 1
-        return EventGroups(group, rows.user, np.ones(len(rows), bool))
+        rows, place = self._timeline
+        group = place
+        if rows.moment is not None:
+            group = (run_starts(rows.moment[np.argsort(place)]).cumsum() - 1)[place]
+        return EventGroups(group, rows.user, np.ones(len(rows), bool), rows.user_ids)
 
     def with_test(
         self, train: NDArray[np.bool_], test: NDArray[np.bool_], positions: NDArray[np.int64]
     ) -> Self:
-        rows = self._timeline[0]
+        rows, place = self._timeline
         return replace(
             self,
-            past=rows[train],
+            past=rows[train][np.argsort(place[train])],
             test=rows[positions],
             is_example=None,
             total=int((train | test).sum()),
             dropped={**self.dropped, "before the window": int((~train & ~test).sum())},
-            notes={**self.notes, "split": f"by time; {len(positions):,} {self.noun} are held out"},
+            notes={**self.notes, "split": f"{len(positions):,} {self.noun} are held out"},
         )
 
     def without_learned_test(self, learned: LearnedEvents) -> Self:

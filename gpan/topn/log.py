@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from gpan.cleaning.config import AUTO, KEEP
 from gpan.core.config import RunConfig
 from gpan.core.dataset import UNKNOWN, Dataset, Ids, Vocabulary, fingerprint, hash_ids, splitmix64
-from gpan.core.errors import InputError
+from gpan.core.errors import InputError, NothingLikedError
 from gpan.core.event_table import SECOND
 from gpan.core.histories import Histories
 from gpan.core.learned import EventKeys
@@ -168,7 +168,7 @@ class InteractionLog(UserLog):
     def _require_a_like(self, part: str, examples: Interactions, config: RunConfig) -> None:
         """Lists learn from likes and are measured against them."""
         if examples and not examples.liked.any():
-            raise InputError(
+            raise NothingLikedError(
                 f"{self.name}: no {part} rating is {self._liked(config):g} or more. Lower data.liked."
             )
 

@@ -8,11 +8,13 @@ from typing import TypeVar
 from mlflow.entities import Run
 from mlflow.entities.model_registry import ModelVersion
 from mlflow.exceptions import MlflowException
+from mlflow.utils.uri import is_local_uri
 
 from gpan.core.errors import InputError
 from gpan.ingest.forgotten import Forgotten, salted_hash
 from gpan.tracking.models import MODEL, REVISION
-from gpan.tracking.store import TrackingStore
+from gpan.tracking.settings import registry_uri, tracking_uri
+from gpan.tracking.store import TrackingStore, reaching
 
 T = TypeVar("T")
 Version = ModelVersion
@@ -24,6 +26,7 @@ FORGOTTEN = "gpan.forgotten."
 """With a user's salted hash after it, a tag of the registered model. Its value is the salt."""
 PASSED, REASON, DECIDED_BY = "gpan.passed", "gpan.reason", "gpan.decision_run"
 INPUT, CHOICES = "gpan.input", "gpan.choices"
+ROLLED_BACK = "gpan.rolled_back"
 REPLACES = "gpan.replaces"
 """The champion that a version replaced; with commas, one for each time that it was promoted, latest first."""
 
@@ -33,6 +36,14 @@ class Registry:
 
     def __init__(self, store: TrackingStore, name: str) -> None:
         self.store, self.name, self._client = store, name, store.client
+        if registry_uri().startswith("databricks"):
+            raise InputError(
+                "gpan cannot keep a champion in Databricks' model registry. Set MLFLOW_REGISTRY_URI to a "
+                "database or an MLflow server; the runs can stay where they are."
+            )
+        if registry_uri() != tracking_uri():
+            with reaching(registry_uri(), "MLFLOW_REGISTRY_URI"):
+                self._client.search_registered_models(max_results=1)
 
     def versions(self) -> list[ModelVersion]:
         """All versions, oldest first."""
@@ -54,6 +65,20 @@ class Registry:
         return (
             self._request(partial(self._client.get_model_version, self.name, str(number))) if number else None
         )
+
+    def check_source(self) -> None:
+        """Refuse a registry on another server for files on this disk: MLflow would, but after training."""
+        experiment = self.store.submit(partial(self._client.get_experiment, self.store.experiment_id))
+        artifact_uri = experiment.result().artifact_location
+        if (
+            registry_uri().startswith("http")
+            and registry_uri() != tracking_uri()
+            and is_local_uri(artifact_uri)
+        ):
+            raise InputError(
+                f"The registry at {registry_uri()} (MLFLOW_REGISTRY_URI) takes no model from {artifact_uri}, "
+                "a folder on this machine. Set MLFLOW_TRACKING_URI to that server too."
+            )
 
     def register(self, address: str, tags: Mapping[str, object]) -> ModelVersion:
         """Register the model at a `runs:/` address. Idempotent, since a resumed run calls it again."""
@@ -91,7 +116,7 @@ class Registry:
         """Move the alias and lift any hold. Returns the number of the champion before."""
         champion = self.champion()
         if champion and champion.version != version.version:
-            self._set_predecessors(version, [str(champion.version), *_predecessors(version)])
+            self._tag(version, REPLACES, ",".join([str(champion.version), *_predecessors(version)][:100]))
         self._set_alias(str(version.version))
         if self.hold():
             self._request(partial(self._client.delete_registered_model_tag, self.name, HOLD))
@@ -120,8 +145,13 @@ class Registry:
         reason = f"version {champion.version} was rolled back, and promotions are on hold"
         self._request(partial(self._client.set_registered_model_tag, self.name, HOLD, reason))
         self._set_alias(str(earlier))
+        self._tag(champion, ROLLED_BACK, "True")
         if older := _predecessors(champion)[1:]:
-            self._set_predecessors(champion, older)
+            self._tag(champion, REPLACES, ",".join(older))
+
+    def was_rolled_back(self, version: ModelVersion) -> bool:
+        """Before format 4, only the hold recorded that."""
+        return ROLLED_BACK in version.tags or (self.hold() or "").startswith(f"version {version.version} ")
 
     def rollback_order(self, count: int) -> list[int]:
         """The versions that `count` rollbacks in a row would restore."""
@@ -154,8 +184,7 @@ class Registry:
     def mark_rewritten(self, versions: Iterable[ModelVersion]) -> None:
         """Make the servers of these versions load them again."""
         for version in versions:
-            tag = REVISION, secrets.token_hex(4)
-            self._request(partial(self._client.set_model_version_tag, self.name, str(version.version), *tag))
+            self._tag(version, REVISION, secrets.token_hex(4))
 
     def names_by_run(self) -> dict[str, set[str]]:
         """For each run, all the names in the registry that have a version from it."""
@@ -173,9 +202,10 @@ class Registry:
         """The run that trained `version`, or None if it has been purged."""
         return self._request(partial(self._client.get_run, str(version.run_id)))
 
-    def _set_predecessors(self, version: ModelVersion, numbers: list[str]) -> None:
-        tag = REPLACES, ",".join(numbers[:100])
-        self._request(partial(self._client.set_model_version_tag, self.name, str(version.version), *tag))
+    def _tag(self, version: ModelVersion, key: str, value: str) -> None:
+        self._request(
+            partial(self._client.set_model_version_tag, self.name, str(version.version), key, value)
+        )
 
     def _set_alias(self, number: str) -> None:
         self.store.submit(

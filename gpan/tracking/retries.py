@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from mlflow.exceptions import MlflowException
 
-from gpan.tracking.settings import tracking_uri
+from gpan.tracking.settings import registry_uri, tracking_uri
 
 T = TypeVar("T")
 
@@ -42,7 +42,8 @@ def http_status(error: Exception) -> int | None:
 
 def is_transient(error: Exception) -> bool:
     """Whether an error is worth retrying, because the store may be only temporarily down."""
-    if tracking_uri().startswith("sqlite"):  # a file is never down, and a full disk is not worth waiting for
+    if tracking_uri().startswith("sqlite") and registry_uri().startswith("sqlite"):
+        # A file is never down, and a full disk is not worth waiting for.
         return "database is locked" in str(error)
     if status := http_status(error):
         return status in TRANSIENT_STATUS

@@ -23,7 +23,15 @@ _lock, _restore, _active_blocks = threading.Lock(), ExitStack(), 0
 
 def tracking_uri() -> str:
     """MLFLOW_TRACKING_URI, else the store embedded in GPAN_HOME."""
-    uri = os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{home() / 'mlflow.db'}"
+    return _resolved(os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{home() / 'mlflow.db'}")
+
+
+def registry_uri() -> str:
+    """MLFLOW_REGISTRY_URI, else the store of the runs."""
+    return _resolved(os.environ.get("MLFLOW_REGISTRY_URI") or tracking_uri())
+
+
+def _resolved(uri: str) -> str:
     if uri.startswith("sqlite:///"):
         return f"sqlite:///{require_persistent(Path(uri.removeprefix('sqlite:///')), 'The MLflow store')}"
     return uri

@@ -34,7 +34,7 @@ from gpan.tracking.retries import (
     http_status,
     retrying,
 )
-from gpan.tracking.settings import mlflow_settings, tracking_uri
+from gpan.tracking.settings import mlflow_settings, registry_uri, tracking_uri
 
 T = TypeVar("T")
 
@@ -50,27 +50,29 @@ CLOSE_SECONDS = 20
 
 def new_client() -> MlflowClient:
     """A client of a store that is known to exist."""
-    return MlflowClient(tracking_uri(), tracking_uri())
+    return MlflowClient(tracking_uri(), registry_uri())
 
 
 def open_client() -> MlflowClient:
     """A client of the store, which is created if it is new and refused at once if it does not answer."""
-    uri = tracking_uri()
+    with reaching(tracking_uri(), "MLFLOW_TRACKING_URI and GPAN_HOME"):
+        client = new_client()
+        probe = partial(client.search_experiments, max_results=1)
+        retrying(probe, INTERACTIVE_RETRY_SECONDS, lambda error: http_status(error) in TRANSIENT_STATUS)
+    return client
+
+
+@contextmanager
+def reaching(uri: str, variables: str) -> Iterator[None]:
+    """For the first call to a store. Any failure becomes an InputError that names the `variables`."""
     try:
         home().mkdir(parents=True, exist_ok=True)
         if uri.startswith(("postgresql", "mysql", "mssql")):  # MLflow itself would keep trying for minutes
             sqlalchemy.create_engine(uri, poolclass=sqlalchemy.NullPool).connect().close()
         with FileLock(home() / "mlflow.lock"):  # two processes that create a SQLite store both fail
-            client = new_client()
-            probe = partial(client.search_experiments, max_results=1)
-            retrying(probe, INTERACTIVE_RETRY_SECONDS, lambda error: http_status(error) in TRANSIENT_STATUS)
+            yield
     except Exception as error:  # MLflow passes on the errors of whichever driver it uses
-        raise InputError(
-            redacted(
-                f"Cannot use the MLflow store at {uri} (check MLFLOW_TRACKING_URI and GPAN_HOME): {error}"
-            )
-        ) from None
-    return client
+        raise InputError(f"Cannot use the MLflow store at {uri} (check {variables}): {error}") from None
 
 
 class TrackingStore:

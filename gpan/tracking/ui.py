@@ -9,7 +9,7 @@ from urllib.parse import urlencode, urlsplit
 
 from gpan.core.environment import LOOPBACK
 from gpan.core.files import home
-from gpan.tracking.settings import MLFLOW_VARIABLES, tracking_uri
+from gpan.tracking.settings import MLFLOW_VARIABLES, registry_uri, tracking_uri
 
 LOCAL_UI = f"http://{LOOPBACK}:5000/"
 """Where `gpan ui` listens by default."""
@@ -35,6 +35,8 @@ def exec_mlflow_ui(store: str, port: int) -> NoReturn:
     """Replace this process with MLflow's UI, without the job runners that make it slow to start."""
     variables = {"MLFLOW_BACKEND_STORE_URI": store, "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
     variables["MLFLOW_LOGGING_LEVEL"] = "WARNING"
+    if not registry_uri().startswith("http"):  # a server has its own UI
+        variables["MLFLOW_REGISTRY_STORE_URI"] = registry_uri()
     flags = ["--host", LOOPBACK, "--port", str(port), "--workers", "1"]
     flags += ["--artifacts-destination", str(home() / "artifacts")]
     os.execve(

@@ -8,7 +8,7 @@ from mlflow import MlflowClient
 
 from gpan.core.errors import InputError
 from gpan.tracking.models import REVISION, find_version
-from gpan.tracking.settings import tracking_uri
+from gpan.tracking.settings import registry_uri
 from gpan.tracking.store import open_client
 
 
@@ -48,7 +48,7 @@ class VersionLookup:
             raise
         except Exception as error:  # MLflow passes on the errors of whichever driver it uses
             cause = str(error).partition("\n[SQL")[0] if answer.done() else f"no answer in {seconds} seconds"
-            raise InputError(f"Cannot look up {self.ref} in {tracking_uri()} ({cause})") from None
+            raise InputError(f"Cannot look up {self.ref} in {registry_uri()} ({cause})") from None
 
     def _ask(self, answer: Future[RegisteredVersion]) -> None:
         try:

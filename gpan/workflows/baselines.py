@@ -5,7 +5,8 @@ from typing import Any
 
 from gpan.catalog.models import configure, in_task, model_class
 from gpan.core.dataset import Dataset
-from gpan.core.metrics import Metrics
+from gpan.core.intervals import MIN_UNITS, Gain, PerExampleMetric, paired_gain
+from gpan.core.metrics import Metrics, metric_label
 from gpan.core.model import Model
 from gpan.core.task import Task
 from gpan.core.trainer import build_model, fit
@@ -37,6 +38,43 @@ def evaluate_baseline(name: str, data: Dataset[Any]) -> Metrics:
 
 def evaluate_baselines(task: Task[Any, Any], data: Dataset[Any]) -> dict[str, Metrics]:
     return {name: evaluate_baseline(name, data) for name in task.baselines}
+
+
+def versus_best_baseline(
+    metric: str, sign: int, model: PerExampleMetric, baselines: Mapping[str, PerExampleMetric]
+) -> dict[str, Any]:
+    """Whether a model beat the baseline with the best test figure, as `Result.versus_baseline` has it."""
+    name = max(baselines, key=lambda name: sign * baselines[name].metric)
+    gain = paired_gain(model, baselines[name], sign)
+    scores = format_gain(metric, model, baselines[name], gain)
+    enough = model.unit_count >= MIN_UNITS
+    if not enough:
+        text = (
+            f"The test part has {model.unit_count} sessions or users, too few to tell whether the model "
+            f"beats its best baseline, {name}."
+        )
+    elif gain.low > 0:
+        text = f"The model beats its best baseline, {name}: test {scores}."
+    elif gain.high < 0:
+        text = f"The model is worse than its best baseline, {name}: test {scores}."
+    else:
+        text = f"The model does not clearly beat its best baseline, {name}: test {scores}."
+    return {
+        "baseline": name,
+        "metric": metric,
+        "beats": enough and gain.low > 0,
+        "gain": gain.value,
+        "low": gain.low if enough else None,
+        "high": gain.high if enough else None,
+        "text": text,
+    }
+
+
+def format_gain(metric: str, model: PerExampleMetric, reference: PerExampleMetric, gain: Gain) -> str:
+    return (
+        f"{metric_label(metric)} {model.metric:.4f} against {reference.metric:.4f}, "
+        f"a gain of {gain.value:+.4f} (95% interval {gain.low:+.4f} to {gain.high:+.4f})"
+    )
 
 
 def flatten_baseline_metrics(baseline_metrics: Mapping[str, Metrics]) -> Metrics:

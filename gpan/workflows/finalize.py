@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 import torch
 
-from gpan.core.dataset import Dataset
+from gpan.core.dataset import Dataset, Split
 from gpan.core.learned import LearnedEvents
 from gpan.core.metrics import Metrics
 from gpan.core.migrations import FORMAT
@@ -18,7 +18,7 @@ from gpan.core.trainer import build_model
 from gpan.distributed.plan import TrainingPlan
 from gpan.recommender import Recommender
 from gpan.recommender.record import TrainingRecord
-from gpan.workflows.baselines import evaluate_splits, fit_baseline
+from gpan.workflows.baselines import fit_baseline, versus_best_baseline
 from gpan.workflows.data_source import DataSource
 from gpan.workflows.evaluate import SAVED_MODEL_NOTE
 from gpan.workflows.update import NOTHING, update_model
@@ -34,6 +34,7 @@ class FinalModel:
     note: str
     """Says which model the metrics belong to: the saved one, or the one before the update."""
     update: dict[str, Any] | None
+    versus_baseline: dict[str, Any] | None
 
 
 def finalize(
@@ -57,9 +58,7 @@ def finalize(
     evaluated, vocabularies, train, summary = trained, data.vocabularies, data.train, None
     saved, test = trained, data.test
     fitted = {name: fit_baseline(name, data) for name in trained.task.baselines}
-    baseline_metrics = {
-        name: metrics | evaluate_splits(baseline, data) for name, (baseline, metrics) in fitted.items()
-    }
+    rivals = {name: baseline for name, (baseline, _) in fitted.items()}
     if update:
         progress.message(f"Bringing the model up to the end of the log: {len(update.new):,} more examples.")
         updated = update_model(trained, plan, update, progress)
@@ -68,21 +67,31 @@ def finalize(
         train = update.train
     with torch.no_grad():
         refitted = (
-            {name: _refit_baseline(baseline, saved.sizes, train) for name, (baseline, _) in fitted.items()}
+            {name: _refit_baseline(baseline, saved.sizes, train) for name, baseline in rivals.items()}
             if is_user_data
             else {}
         )
         if changed and log.test_is_given:
             evaluated, test = saved, log.test_examples(plan.config, vocabularies)
-            for name, baseline in refitted.items():
-                baseline_metrics[name] |= _with_test_prefix(baseline.evaluate(test).metrics)
-        evaluation = evaluated.evaluate(test) if test else Evaluation({}, {})
+            rivals = refitted
+        evaluation = _evaluate(evaluated, test)
+        rival_evaluations = {name: _evaluate(rival, test) for name, rival in rivals.items()}
+    baseline_metrics = {
+        name: metrics | _with_test_prefix(rival_evaluations[name].metrics)
+        for name, (_, metrics) in fitted.items()
+    }
+    rival_evaluations.pop(plan.config.name, None)
+    versus, metric = None, trained.task.metric.removeprefix("val/")
+    if metric in evaluation.metrics:
+        scores = {name: rival.per_example[metric] for name, rival in rival_evaluations.items()}
+        sign = trained.task.objectives[trained.task.metric]
+        versus = versus_best_baseline(metric, sign, evaluation.per_example[metric], scores)
     test_metrics, note = _with_test_prefix(evaluation.metrics), _metrics_note(summary, log.test_is_given)
     trained_on = {"run_id": run_id, "source": log.name, "fingerprint": log.fingerprint, "format": FORMAT}
     items = source.items and source.items.for_items(vocabularies["items"])
     if not is_user_data:
         recommender = Recommender(saved, vocabularies, trained_on, items=items)
-        return FinalModel(recommender, test_metrics, baseline_metrics, note, summary)
+        return FinalModel(recommender, test_metrics, baseline_metrics, note, summary, versus)
 
     events = holdout.events if holdout else log.events
     learned = LearnedEvents.of(events, with_test=changed, and_all_earlier=bool(plan.initial))
@@ -90,6 +99,7 @@ def finalize(
         "events": events.digest,
         "until": pd.Timestamp(learned.until, tz="UTC").isoformat() if events.timed else None,
         "rows": holdout.rows if holdout else len(events.keys),
+        "read": {"rows": data.report.rows, "events": len(events.keys), "dropped": dict(log.dropped)},
         "window": holdout and holdout.window,
         "update": summary,
         "figures": note,
@@ -107,7 +117,11 @@ def finalize(
         (holdout.positions, trained.task.gate_scores(evaluation)) if holdout else None,
     )
     recommender = Recommender(saved, vocabularies, trained_on, record, items)
-    return FinalModel(recommender, test_metrics, baseline_metrics, note, summary)
+    return FinalModel(recommender, test_metrics, baseline_metrics, note, summary, versus)
+
+
+def _evaluate(model: Model[Any], test: Split | None) -> Evaluation:
+    return model.evaluate(test) if test else Evaluation({}, {})
 
 
 def _refit_baseline(fitted: Model[Any], sizes: Mapping[str, int], train: Any) -> Model[Any]:

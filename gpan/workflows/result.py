@@ -31,6 +31,9 @@ class Result:
     """A sentence on which model the metrics belong to: the saved one, or the one before the update."""
     update: dict[str, Any] | None = None
     """How the saved model was brought up to the end of the log, if it was."""
+    versus_baseline: dict[str, Any] | None = None
+    """Whether the model `beats` its best `baseline` on the test part's `metric`: the `gain`, its interval
+    from `low` to `high`, and a `text`."""
     verdict: dict[str, Any] | None = None
     """What a search found: `improved`, the `gain` from `low` to `high`, the winning `trial`, and a `text`."""
     report: str | None = None

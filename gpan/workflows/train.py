@@ -151,7 +151,10 @@ def run_training(
             history.examples_per_second,
             figures=final.note,
             update=final.update,
+            versus_baseline=final.versus_baseline,
         )
+        if final.versus_baseline:
+            run.describe(final.versus_baseline["text"])
         run.log(
             final.test_metrics
             | {"best_epoch": history.best.number}

@@ -13,7 +13,7 @@ from gpan.catalog.models import configure
 from gpan.core.intervals import PerExampleMetric
 from gpan.sessions.task import SESSIONS
 from gpan.tracking.models import log_model
-from gpan.tracking.registry import PASSED, Registry
+from gpan.tracking.registry import PASSED, ROLLED_BACK, Registry
 from gpan.tracking.settings import tracking_uri
 from gpan.tracking.store import PARENT, TrackingStore, open_client
 from gpan.workflows.request import Request
@@ -83,22 +83,30 @@ def test_a_good_model_is_promoted_with_its_evidence_and_can_be_rolled_back(shop,
 def test_a_rollback_holds_until_a_version_is_promoted_by_hand(shop, cli):
     shop.retrain([day(0), day(1)])
     cli.text("rollback", shop.name)
+    assert "Give the number" in cli.refusal("promote", shop.name)
+    open_client().delete_model_version_tag(shop.name, "2", ROLLED_BACK)  # as format 3 left a rollback
+    assert "Give the number" in cli.refusal("promote", shop.name)
     held = shop.retrain([day(0), day(1), day(2, 1)])
     assert (outcome(held), held["lag_seconds"] > DAY) == (("held", 3, 1), True)
     assert (
         gpan.load(f"models:/{shop.name}/latest").trained_on == gpan.load(f"models:/{shop.name}/3").trained_on
     )
+    assert f"gpan promote {shop.name} 3" in held["reason"]
     assert "no version 9" in cli.refusal("promote", shop.name, 9)
     assert "is registered" in cli.refusal("promote", "nobody")
     assert cli.json("promote", shop.name) == {"version": 3, "was": 1}
     assert outcome(shop.retrain([day(0), day(1), day(2)])) == ("promoted", 4, 4)
     assert cli.json("promote", shop.name, 3) == {"version": 3, "was": 4}
     assert [cli.json("rollback", shop.name)["version"] for _ in range(3)] == [4, 3, 1]
+    assert cli.json("promote", shop.name, 1) == {"version": 1, "was": 1}
+    assert "Version 4" in cli.refusal("promote", shop.name)
 
 
-def test_a_model_that_is_no_better_than_the_baselines_or_worse_than_the_champion_is_kept_out(shop):
-    noise = day(1).assign(item=np.random.default_rng(0).permutation(day(1)["item"]))
-    assert outcome(shop.retrain([day(0), noise])) == ("below_baseline", 2, 1)
+def test_a_model_that_is_worse_than_a_baseline_or_the_champion_is_kept_out(shop):
+    poor = shop.retrain([day(0), day(1)], "--model=pop")
+    assert outcome(poor) == ("below_baseline", 2, 1)
+    assert "--model recent" in poor["reason"]
+    assert f"gpan promote {shop.name} 2" in poor["reason"]
     weaker = shop.retrain([day(0)], "--set=train.lr=0.004", ALONE, "--margin=0.9")
     assert outcome(weaker) == ("worse_than_champion", 3, 1)
     assert weaker["metrics"]["holdout/champion/mrr_at_20"] == shop.first["metrics"]["holdout/mrr_at_20"]
@@ -114,6 +122,21 @@ def test_a_challenger_may_trail_neither_clearly_nor_by_over_the_margin(loss, noi
 
     challenger = outcomes([0.8 - loss - noise, 0.8 - loss + noise])
     assert gate.judge(SESSIONS, challenger, {"pop": outcomes(0.0)}, outcomes(0.8), 0.02).code == code
+
+
+@pytest.mark.parametrize(
+    ("gain", "noise", "code"),
+    [(0, 0, "promoted"), (-0.005, 0.2, "promoted"), (0.1, 0.2, "promoted"), (-0.05, 0.2, "below_baseline")],
+)
+@pytest.mark.parametrize("has_champion", [False, True])
+def test_only_a_baseline_that_is_clearly_better_holds_a_model_back(gain, noise, code, has_champion):
+    def outcomes(values):
+        return PerExampleMetric(np.resize(values, 400), np.arange(400), 0.0)
+
+    challenger = outcomes([0.5 + gain - noise, 0.5 + gain + noise])
+    baselines = {"pop": outcomes(0.1), "recent": outcomes(0.5)}
+    verdict = gate.judge(SESSIONS, challenger, baselines, challenger if has_champion else None, 0.02)
+    assert (verdict.code, "clearly beats recent" in verdict.reason) == (code, gain > 0)
 
 
 def test_dirt_changes_neither_the_evidence_nor_the_decision(shop):

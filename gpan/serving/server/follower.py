@@ -13,7 +13,7 @@ from gpan.recommender import Recommender
 from gpan.recommender.folder import MANIFEST
 from gpan.serving.loading import load_recommender
 from gpan.serving.server.served_model import ServedModel, warmed
-from gpan.tracking.settings import tracking_uri
+from gpan.tracking.settings import registry_uri
 from gpan.tracking.version_lookup import RegisteredVersion, VersionLookup
 
 LOOKUP_SECONDS = 10
@@ -25,7 +25,7 @@ class RegistryFollower:
     """Keeps `model` at the version that a `models:/` address names, and a copy of it on this machine."""
 
     def __init__(self, ref: str) -> None:
-        digest = hashlib.sha256(f"{redact_url(tracking_uri())} {ref}".encode()).hexdigest()[:16]
+        digest = hashlib.sha256(f"{redact_url(registry_uri())} {ref}".encode()).hexdigest()[:16]
         self._lookup, self._copy = VersionLookup(ref), home() / "serving" / digest
         self._loaded: RegisteredVersion | None = None
         self._failed: RegisteredVersion | None = None

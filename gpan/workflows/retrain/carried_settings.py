@@ -29,6 +29,8 @@ class CarriedSettings:
     """For this model and preset alone: found by a search, or read from a config file that names the model."""
     refit_epochs: int | None = None
     """Where the last search's winner was best cut short. A new search begins at full length again."""
+    columns: str | None = None
+    """The flag --columns."""
 
     @classmethod
     def parse(cls, text: str) -> Self:
@@ -75,7 +77,8 @@ class CarriedSettings:
             elif value != start.flat()[key]:  # a file that names its model lists the defaults too
                 (tuned if _is_hyperparameter(key) else chosen)[key] = value
         keeps_length = keeps_tuned and not search and EPOCHS not in replaced
-        return type(self)(name, preset, chosen, tuned, self.refit_epochs if keeps_length else None)
+        epochs = self.refit_epochs if keeps_length else None
+        return type(self)(name, preset, chosen, tuned, epochs, request.columns)
 
     def with_search_results(self, start: RunConfig, winner: RunConfig, refit: RunConfig) -> Self:
         searched = {key: value for key, value in _changes(start, winner).items() if _is_hyperparameter(key)}

@@ -74,10 +74,11 @@ class ChallengerEvaluation:
         }
         version = self.registry.register(address, tags | ({REPLACES: champion.number} if champion else {}))
         number = int(version.version)
+        command = f"gpan promote {self.registry.name} {number}"
         if not passed:
-            return verdict, number, champion
+            reason = f"{verdict.reason} `{command}` promotes it all the same."
+            return replace(verdict, reason=reason), number, champion
         if hold := self.registry.hold():
-            command = f"gpan promote {self.registry.name} {number}"
             reason = f"The challenger passed, but {hold}. `{command}` promotes it and lifts the hold."
             return replace(verdict, code=DecisionCode.HELD, reason=reason), number, Champion.of(self.registry)
         if self.registry.promote(version, champion.version if champion else None, self.newest_at_start):

@@ -4,14 +4,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-import gpan.workflows.retrain.gate as gate
-from gpan.core.errors import InputError
+import gpan.workflows.retrain.data_checks as checks
+from gpan.core.errors import InputError, NothingLikedError
 from gpan.core.holdout import Holdout, hold_out
 from gpan.core.log import Log
 from gpan.core.task import GateScores
 from gpan.recommender import Recommender
 from gpan.workflows.retrain.champion import Champion
-from gpan.workflows.retrain.policy import RetrainPolicy, Verdict
+from gpan.workflows.retrain.gate import check_holdout_size
+from gpan.workflows.retrain.policy import DecisionCode, RetrainPolicy, Verdict
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class Comparison:
 
 
 def compare(log: Log, champion: Champion | None, policy: RetrainPolicy) -> Comparison:
-    """Hold out the latest events that the champion has not seen, score it on them, and check the data."""
+    """Hold out the events that are new to the champion, score it on them, and check the data."""
     events, count, window = log.events, policy.holdout, policy.window_ns()
     saved, learned = champion and champion.recommender, champion and champion.learned(events)
     if not (saved and saved.record and learned):
@@ -39,26 +40,31 @@ def compare(log: Log, champion: Champion | None, policy: RetrainPolicy) -> Compa
                 "against the baselines alone, run once with --accept-change."
             )
         return Comparison(hold_out(log, None, count, window))
-    range_refusal = gate.check_time_range(events, learned)
-    if (range_refusal and not policy.accept_change) or gate.ends_early(events, learned):
-        return Comparison(
-            hold_out(log, None, count, window), refusal=None if policy.accept_change else range_refusal
-        )
+    refusal = None
+    if not policy.accept_change:
+        refusal = checks.check_time_range(events, learned) or checks.check_users(log, saved, learned)
+    if refusal or checks.ends_early(events, learned):
+        return Comparison(hold_out(log, None, count, window), refusal=refusal)
 
-    unseen = ~learned.contains(events)
-    if saved.record.holdout and saved.trained_on["events"] == events.digest and not unseen.any():
+    new = learned.new_among(events)
+    if saved.record.holdout and saved.trained_on["events"] == events.digest and not new.any():
         # Other settings on the same data: the champion's own holdout, with its scores from before its update.
         positions, stored_scores = saved.record.holdout
-        unseen[positions] = True
-        holdout = hold_out(log, unseen, count, window)
+        new[positions] = True
+        holdout = hold_out(log, new, count, window)
         scores = stored_scores.select(np.isin(positions, holdout.positions))
-        return Comparison(holdout, scores, refusal=gate.check_holdout_size(holdout.units))
-    holdout = hold_out(log, unseen, count, window)
+        return Comparison(holdout, scores, refusal=check_holdout_size(scores.objective.unit_count))
+    holdout = hold_out(log, new, count, window)
     if not holdout.units:
-        return Comparison(holdout, refusal=gate.check_holdout_size(0))
-    examples = holdout.log.test_examples(saved.model.config, saved.vocabularies)
+        reason = (
+            "The data has no event later than those the champion has learned, so nothing can be compared."
+        )
+        return Comparison(holdout, refusal=Verdict(DecisionCode.NO_NEW_EVENTS, reason))
+    try:
+        examples = holdout.log.test_examples(saved.model.config, saved.vocabularies)
+    except NothingLikedError:
+        return Comparison(hold_out(log, np.zeros_like(new), count, window), refusal=check_holdout_size(0))
     scores = saved.model.task.gate_scores(saved.model.evaluate(examples))
-    shift_refusal = (
-        None if policy.accept_change else gate.check_data_shift(holdout, saved.trained_on, scores.objective)
-    )
-    return Comparison(holdout, scores, saved, shift_refusal or gate.check_holdout_size(holdout.units))
+    if not policy.accept_change:
+        refusal = checks.check_data_shift(holdout, saved.trained_on, scores.objective)
+    return Comparison(holdout, scores, saved, refusal or check_holdout_size(scores.objective.unit_count))

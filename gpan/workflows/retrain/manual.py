@@ -31,7 +31,7 @@ def rollback(name: str) -> ChampionChange:
 
 
 def promote(name: str, number: int | None) -> ChampionChange:
-    """Make a version the champion, by default the newest that passed the gate."""
+    """Make a version the champion, by default the newest that passed the gate, unless it was rolled back."""
     with closing(TrackingStore()) as store:
         registry = Registry(store, validate_name(name))
         versions = {int(version.version): version for version in registry.require_versions()}
@@ -39,5 +39,11 @@ def promote(name: str, number: int | None) -> ChampionChange:
         if (chosen := max(passed, default=0) if number is None else number) not in versions:
             missing = "no version that passed the gate" if number is None else f"no version {number}"
             raise InputError(f"{name} has {missing}. Give one of: {', '.join(map(str, versions))}.")
+        if number is None and registry.was_rolled_back(versions[chosen]):
+            raise InputError(
+                f"Version {chosen} of {name}, the newest that passed the gate, was rolled back. Give the "
+                f"number to promote, as in `gpan promote {name} N`: the champion's own keeps it and lifts "
+                f"the hold. The versions are {', '.join(map(str, versions))}."
+            )
         load_recommender(f"models:/{name}/{chosen}")
         return ChampionChange(chosen, registry.promote_by_hand(versions[chosen]))

@@ -44,10 +44,12 @@ class DecisionCode(StrEnum):
     """How a retraining ended. docs/operations.md explains each."""
 
     PROMOTED = auto()
+    ROWS_DROPPED = auto()
     STALE_DATA = auto()
     UNCHANGED = auto()
     DATA_ENDS_EARLY = auto()
     DATA_IN_FUTURE = auto()
+    USERS_CHANGED = auto()
     NO_NEW_EVENTS = auto()
     DATA_SHRANK = auto()
     ITEMS_CHANGED = auto()
@@ -86,6 +88,11 @@ class Decision:
     data_age_seconds: float | None
     """How long ago the log's last event was."""
     metrics: Metrics
+
+    @property
+    def failed(self) -> bool:
+        """Whether the data has stopped arriving in a usable form, for which the command exits with 1."""
+        return self.decision in (DecisionCode.ROWS_DROPPED, DecisionCode.STALE_DATA)
 
     def __repr__(self) -> str:
         return f"<Decision {self.decision}, champion {self.champion}: {self.reason}>"

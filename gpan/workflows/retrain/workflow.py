@@ -21,6 +21,7 @@ from gpan.workflows.retrain.carried_settings import VALIDATION, CarriedSettings
 from gpan.workflows.retrain.challenger import ChallengerEvaluation
 from gpan.workflows.retrain.champion import Champion
 from gpan.workflows.retrain.comparison import compare
+from gpan.workflows.retrain.data_checks import check_dropped_rows, check_item_table
 from gpan.workflows.retrain.health import data_age, data_health, format_hours, lag
 from gpan.workflows.retrain.policy import Decision, DecisionCode, RetrainPolicy, Verdict
 from gpan.workflows.runs import active_run, identity, new_run, run_lock
@@ -35,7 +36,11 @@ def retrain(
     with run_lock(f"retrain-{validate_name(name)}", None) as store:
         _close_abandoned(store, name)
         registry = Registry(store, name)
+        registry.check_source()
         versions, champion = registry.versions(), Champion.of(registry)
+        if request.columns is None and champion and champion.settings and champion.settings.columns:
+            request = replace(request, columns=champion.settings.columns)
+            progress.message(f"Kept from version {champion.number}: --columns {request.columns}")
         settings, config = _resolve_settings(request, champion, search)
         log = load_log(
             request.data, without_test_part(config), columns=request.columns, forgotten=registry.forgotten()
@@ -48,7 +53,20 @@ def retrain(
         inherited = champion.recommender.items if champion and champion.recommender else None
         items = request.item_table(log, config) or inherited
         source = DataSource(holdout.log, holdout, items) if holdout.units else DataSource(log, items=items)
-        data = source.split(config.override({VALIDATION: 0}))
+        without_validation = config.override({VALIDATION: 0})
+        data = source.split(without_validation)
+        failure = damage = None
+        if champion and champion.recommender and not policy.accept_change:
+            if learned := champion.learned(log.events):
+                new = int(learned.new_among(log.events).sum())
+                failure = check_dropped_rows(data.report, without_validation, champion.recommender, new)
+            if items and inherited and items is not inherited:
+                damage = check_item_table(items, inherited, log.item_ids)
+        if max_age and age and age > max_age:
+            reason = (
+                f"The data's last event is {format_hours(age)} old, and --max-age allows {policy.max_age}."
+            )
+            failure = failure or Verdict(DecisionCode.STALE_DATA, reason)
 
         flags = {key: value for key, value in asdict(policy).items() if key != "max_age"}
         inputs = log.fingerprint, log.events.digest, config.flat(), _search_identity(search), flags
@@ -58,16 +76,13 @@ def retrain(
             run, config.flat(), data.report, {"model": config.name, "registered_name": name, **flags}
         ):
             monitoring = data_health(data.report, comparison)
-            number, verdict = None, _check_unchanged(versions, champion, digest, run) or comparison.refusal
+            number = None
+            verdict = (
+                failure or _check_unchanged(versions, champion, digest, run) or damage or comparison.refusal
+            )
             if champion and champion.version.tags.get(DECIDED_BY) == run.id:  # it died just after promoting
-                number, verdict = (
-                    champion.number,
-                    Verdict(DecisionCode.PROMOTED, champion.version.tags[REASON]),
-                )
-            elif max_age and age and age > max_age:
-                hours = format_hours(age)
-                reason = f"The data's last event is {hours} old, and --max-age allows {policy.max_age}."
-                verdict = Verdict(DecisionCode.STALE_DATA, reason)
+                number = champion.number
+                verdict = Verdict(DecisionCode.PROMOTED, champion.version.tags[REASON])
             elif not verdict:
                 newest = max((int(version.version) for version in versions), default=0)
                 evaluation = ChallengerEvaluation(

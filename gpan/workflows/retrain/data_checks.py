@@ -1,0 +1,180 @@
+"""Whether tonight's data is fit to train on, by comparison with the champion's. None means that it passes."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from gpan.cleaning.times import latest_possible
+from gpan.core.config import RunConfig
+from gpan.core.dataset import UNKNOWN, DataReport, Ids
+from gpan.core.event_table import format_time
+from gpan.core.holdout import Holdout
+from gpan.core.intervals import MIN_UNITS, PerExampleMetric
+from gpan.core.learned import EventKeys, LearnedEvents
+from gpan.core.log import Log
+from gpan.ingest.parse import BAD, NO_ITEM_TYPES, OTHER_TYPES
+from gpan.items.catalogue import ItemCatalogue
+from gpan.items.labels import folded
+from gpan.recommender import Recommender
+from gpan.workflows.retrain.policy import DecisionCode, Verdict
+
+MIN_SHARE = 0.5
+"""Tonight's data must keep this share of whatever is counted: rows, known items, filled cells."""
+MIN_RETURNING = 0.25
+"""Of the log's usual share of returning users, the least that the latest events may have."""
+UNUSABLE = (*BAD, "stray times", "stray ratings")
+"""The reasons for dropping a row that may have been a customer's."""
+UNWANTED = ("bots", "one-click sessions", OTHER_TYPES, NO_ITEM_TYPES)
+"""Those that a crawler brings in bulk on a sound night, and that count only if they leave next to nothing."""
+MAX_UNWANTED_SHARE = 0.9
+
+
+def check_dropped_rows(
+    report: DataReport, config: RunConfig, champion: Recommender, new_events: int
+) -> Verdict | None:
+    """Refuse a night on which most new rows were dropped, beyond what the champion's data led one to expect.
+
+    The new rows are found by subtracting the champion's counts, since a dropped row may have no valid time.
+    """
+    if not (before := champion.trained_on.get("read")):  # stored before format 4
+        return None
+    growth = 1 + new_events / before["events"]
+    lost = {
+        reason: max(0, round(report.dropped.get(reason, 0) - growth * before["dropped"].get(reason, 0)))
+        for reason in (*UNUSABLE, *UNWANTED)
+    }
+    total = sum(lost.values())
+    if config.data != champion.model.config.data:  # other settings may drop old rows too
+        total = min(total, report.rows - before["rows"] - new_events)
+    unusable = min(total, sum(lost[reason] for reason in UNUSABLE))
+    if total < MIN_UNITS or (unusable <= new_events and total <= MAX_UNWANTED_SHARE * (total + new_events)):
+        return None
+    worst = max(UNUSABLE if unusable > new_events else lost, key=lost.__getitem__)
+    note = f": {report.notes[worst]}" if worst in report.notes else ""
+    return _refusal(
+        DecisionCode.ROWS_DROPPED,
+        f"Since the champion's data, {total:,} more rows were dropped and only {new_events:,} kept. "
+        f"The main cause is {worst}{note}.",
+    )
+
+
+def ends_early(events: EventKeys, learned: LearnedEvents) -> bool:
+    """Whether the data ends before the champion's did.
+
+    Without times, event keys tell what is new, so only format 2, which stored none, goes by the row count.
+    """
+    return events.latest < learned.until and (events.timed or not len(learned.keys))
+
+
+def check_time_range(events: EventKeys, learned: LearnedEvents) -> Verdict | None:
+    """Refuse data that ends before the champion's, or in the future."""
+
+    def format_position(position: int) -> str:
+        return format_time(position) if events.timed else f"row {position + 1:,}"
+
+    ends = f"The data ends at {format_position(events.latest)}"
+    if ends_early(events, learned):
+        return _refusal(
+            DecisionCode.DATA_ENDS_EARLY,
+            f"{ends}, before the champion's, at {format_position(learned.until)}. "
+            "This export is an old one, or the champion's had wrong times.",
+        )
+    if events.timed and learned.until <= latest_possible() < events.latest:
+        return _refusal(DecisionCode.DATA_IN_FUTURE, f"{ends}, in the future.")
+    return None
+
+
+def check_users(log: Log, champion: Recommender, learned: LearnedEvents) -> Verdict | None:
+    """Refuse data in which users have other ids, in the champion's own period or only since.
+
+    Most of a night's users may well be new, so the latest are compared with what is usual in this log.
+    """
+    user, ids, known = log.groups.unit, log.groups.user_ids, champion.vocabularies.get("users")
+    if ids is None or known is None:
+        return None
+
+    def unknown(users: NDArray[np.integer]) -> NDArray[np.object_]:
+        distinct = ids[pd.unique(users)]
+        return np.asarray(distinct[known.encode(distinct) == UNKNOWN])
+
+    def refusal(users: NDArray[np.integer], which: str) -> Verdict:
+        missing = unknown(users)
+        return _refusal(
+            DecisionCode.USERS_CHANGED,
+            f"The champion knows only {len(pd.unique(users)) - len(missing):,} of {which}. Their ids seem to "
+            f"have changed: the data has {missing[0][:60]!r}, and the champion {known.ids[0][:60]!r}.",
+        )
+
+    is_old = log.events.timestamps <= learned.until
+    old, new = user[is_old], user[~is_old]
+    # Only its last events, since a champion with a window does not know the users before it.
+    last = old[-champion.trained_on["rows"] :]
+    count = len(pd.unique(last))
+    if count >= MIN_UNITS and len(unknown(last)) > MIN_SHARE * count:
+        return refusal(last, f"the {count:,} users of the period that it has learned")
+    past = old if len(old) > len(new) else user
+    edge = len(past) - max(len(past) // 10, min(len(new), len(past) // 2))
+    usual = np.isin(pd.unique(past[edge:]), past[:edge]).sum() / max(1, len(pd.unique(past[edge:])))
+    latest = pd.unique(new[::-1])[: 5 * MIN_UNITS]
+    expected = usual * len(latest)
+    if expected >= MIN_UNITS / 2 and len(latest) - len(unknown(latest)) < MIN_RETURNING * expected:
+        return refusal(latest, f"the latest {len(latest):,} users, where {usual:.0%} usually return")
+    return None
+
+
+def check_data_shift(
+    holdout: Holdout, trained_on: Mapping[str, Any], champion: PerExampleMetric
+) -> Verdict | None:
+    """Refuse data that has shrunk, or whose items are mostly new to the champion."""
+    if holdout.window == trained_on["window"] and holdout.rows < MIN_SHARE * trained_on["rows"]:
+        reason = f"The data has {holdout.rows:,} rows, where the champion's had {trained_on['rows']:,}."
+        return _refusal(DecisionCode.DATA_SHRANK, reason)
+    if champion.unknown_items > MIN_SHARE and holdout.units >= MIN_UNITS:
+        reason = (
+            f"{champion.unknown_items:.0%} of the latest events are on items that the champion never saw."
+        )
+        return _refusal(DecisionCode.ITEMS_CHANGED, reason)
+    return None
+
+
+def check_item_table(table: ItemCatalogue, before: ItemCatalogue, log_items: Ids) -> Verdict | None:
+    """Refuse a table that has lost most of its rows, a column or most of one: filters would find nothing."""
+    for what, now, then in _table_counts(table, before, log_items):
+        if now < MIN_SHARE * then:
+            reason = f"The item table has {now:,} {what}, where the champion's had {then:,}."
+            return _refusal(DecisionCode.DATA_SHRANK, reason)
+    return None
+
+
+def _table_counts(
+    table: ItemCatalogue, before: ItemCatalogue, log_items: Ids
+) -> Iterator[tuple[str, int, int]]:
+    """What is counted, and how many `table` and the one `before` have."""
+
+    def matched(own: ItemCatalogue) -> int:
+        return int(pd.Index(own.listed).isin(log_items).sum())
+
+    def filled(own: ItemCatalogue, place: slice) -> int:
+        return int(own.features.values[:, place].any(1).sum())
+
+    yield "rows", len(table.listed), len(before.listed)
+    yield "rows for items of the log", matched(table), matched(before)
+    columns = {folded(spec.name): (spec, place) for spec, place in table.featurizer.places()}
+    for old, old_place in before.featurizer.places():
+        spec, place = columns.get(folded(old.name), (None, slice(0)))
+        cells = filled(before, old_place)
+        if not spec or (old in before.attributes and spec.kind != old.kind):
+            yield f"cells of {old.kind} in the column {old.name}", 0, cells
+        elif cells >= MIN_SHARE * len(before.listed):  # a sparse column, such as a sale price, comes and goes
+            yield f"filled cells in the column {old.name}", filled(table, place), cells
+            if old in before.attributes:
+                now = pd.Series(table.attributes[spec]).nunique()
+                then = pd.Series(before.attributes[old]).nunique()
+                yield f"different values in the column {old.name}", now, then
+
+
+def _refusal(code: DecisionCode, reason: str) -> Verdict:
+    return Verdict(code, f"{reason} If that is intended, run once with --accept-change.")
