@@ -1,12 +1,12 @@
 """Which column plays which role: by the user's word, by its name, or by a layout that is known."""
 
 import re
-from collections import Counter
 from collections.abc import Sequence
-from itertools import pairwise
+
+import numpy as np
 
 from gpan.core.errors import InputError
-from gpan.ingest.names import INNER, VISITOR, Choice, is_basket, plain, usual
+from gpan.ingest.names import INNER, ORDER, VISITOR, Choice, is_basket, plain, usual
 from gpan.ingest.table import Table
 from gpan.ingest.times import same_days, time_kind
 
@@ -70,8 +70,9 @@ def find_roles(table: Table, task: str, choice: Choice, rules: int = 4) -> Roles
         for role in sorted(free, key=lambda role: role not in _ITEM):  # other roles look at the item's column
             roles |= _by_name(table, role, roles, task, rules)
         roles = _refined(table, roles, free)
-        if rules > 3 and "item" in roles and "items" not in choice.named:
-            roles |= dict(zip(["items"], _lists_beside(table, roles["item"]), strict=False))
+        beside = _lists_beside(table, roles["item"]) if "item" in roles and rules > 3 else []
+        if beside and "items" not in choice.named:
+            roles["items"] = beside[0]
     elif not choice.places():
         layout = {"user": 0} if task == "users" and len(table.first_rows) == 1 else _known_layout(table)
         if layout.get("items") and "session" not in _USED[task]:  # an id and its items are then a user's
@@ -118,22 +119,22 @@ def other_owners(table: Table, roles: Roles, task: str, choice: Choice) -> list[
 
 
 def _usual(table: Table, rules: int) -> list[tuple[str, int]]:
-    """The usual role and rank of each column. In a table of orders, a device is the till and no user."""
-    header = table.header or ()
-    orders = _is_shopify(table) or any(
-        is_basket(name) for name in header if plain(name) != "name" and "." not in name
+    """The usual role and rank of each column, given what kind of table it is."""
+    names = list(map(plain, table.header or ()))
+    found = [usual(name, rules) for name in table.header or ()]
+    if "name" in names and "lineitemsku" in names:  # Shopify's number of an order
+        found[names.index("name")] = usual("session")
+    has_orders = any(
+        role == "session" and is_basket(name) for (role, _), name in zip(found, names, strict=True)
     )
-    return [
-        ("", 0) if rules > 3 and orders and plain(name) == "deviceid" else usual(name, rules)
-        for name in header
-    ]
+    if rules > 3 and has_orders and "deviceid" in names:  # the till
+        found[names.index("deviceid")] = "", 0
+    return found
 
 
 def _named(table: Table, role: str) -> list[int]:
     """The filled columns with a name for `role`, the best first."""
     ranked = sorted((rank, n) for n, (own, rank) in enumerate(_usual(table, 4)) if own == role)
-    if role == "session" and _is_shopify(table):
-        ranked.append((0, [plain(name) for name in table.header or ()].index("name")))
     return [n for _, n in ranked if table.sample(n)]
 
 
@@ -144,8 +145,6 @@ def _refined(table: Table, roles: Roles, free: Sequence[str]) -> Roles:
     def is_free(role: str) -> bool:
         return role in roles and role in free
 
-    if "session" in free and "session" not in roles and _is_shopify(table):
-        roles["session"] = names.index("name")
     if is_free("items") and "item" in roles:  # RecBole's item_id_list is what came before the item
         listed = roles.pop("items")
         roles |= {"prefix": listed} if names[listed] == "itemidlist" and "prefix" in free else {}
@@ -166,11 +165,6 @@ def _refined(table: Table, roles: Roles, free: Sequence[str]) -> Roles:
     if is_free("order") and (timed or not _mostly(r"[\d.,\s]+", table.sample(roles["order"]))):
         del roles["order"]
     return roles
-
-
-def _is_shopify(table: Table) -> bool:
-    """Its export of orders, whose number is called `Name`."""
-    return {"name", "lineitemsku"} <= set(map(plain, table.header or ()))
 
 
 def _lists_beside(table: Table, item: int) -> list[int]:
@@ -210,6 +204,7 @@ def _by_name(table: Table, role: str, taken: Roles, task: str, rules: int) -> Ro
         best = [n for n in filled if not _days_only(table.sample(n))][:1] or best
     if role == "item" and rules > 3:
         best = [n for n in best if not any(n in _lists_beside(table, other) for other in best)]
+        best.sort(key=lambda n: len(set(table.sample(n))))  # a row's own key is the last to suggest
     if role == "type" and rules > 3:  # the finer of `event_type` and `event_name`
         best = sorted(best, key=lambda n: -len(set(table.sample(n))))[:1]
     if len(best) > 1 and not all(table.first_rows[n].equals(table.first_rows[best[0]]) for n in best):
@@ -232,7 +227,9 @@ def _ranks(table: Table, role: str, taken: Roles, task: str, rules: int) -> dict
             continue
         if column in table.lists and not item_list and role not in _ITEM:
             continue
-        if is_basket(name) and has_user:  # an order is a session only as a last resort
+        if (
+            role == "session" and rank % INNER >= ORDER and has_user
+        ):  # an order is a session only as a last resort
             continue
         if (role, rank) == VISITOR and "session" in _USED[task]:  # only some visitors sign in as users
             rank = -1
@@ -245,17 +242,18 @@ def _ranks(table: Table, role: str, taken: Roles, task: str, rules: int) -> dict
 def _check_item(table: Table, item: int) -> None:
     """Ask where the best name for the item is on a row's own key, or on a line's number in its order."""
     own = table.sample(item)
-    if len(own) < 20 or not all(cell.isdecimal() and len(cell) < 20 for cell in own):
+    if len(own) < 20:
         return
-    numbers = list(map(int, own))
-    counts, values = Counter(numbers), sorted(set(numbers))
-    is_counted = len({b - a for a, b in pairwise(values)}) < 2 and counts[values[0]] == max(counts.values())
+    numbers = np.array([int(cell) for cell in own if re.fullmatch(r"\d{1,18}", cell)], np.int64)
+    steps, is_unique = np.diff(numbers), len(set(own)) == len(own)
+    are_numbers = len(numbers) == len(own)
+    counts_rows = are_numbers and is_unique and ((steps > 0).all() or (steps < 0).all())
+    values, counts = np.unique(numbers, return_counts=True)
+    counts_lines = are_numbers and values[0] <= 10 and counts.argmax() == 0 and len(set(np.diff(values))) < 2
     for rival in _named(table, "item"):
         cells = table.sample(rival)
-        is_key = len(values) == len(own) and (
-            len(set(cells)) < len(cells) or values in (numbers, numbers[::-1])
-        )
-        if cells != own and (is_key or (is_counted and len(set(cells)) > len(values))):
+        is_key = counts_rows or (is_unique and len(set(cells)) < 0.9 * len(cells))
+        if cells != own and (is_key or (counts_lines and len(set(cells)) > len(set(own)))):
             raise _question(table, [rival, item], "item", f", if {table.label(item)} only numbers the rows")
 
 

@@ -30,7 +30,6 @@ from gpan.ingest.ids import Ids, guest_ids, sessions_of_users
 from gpan.ingest.names import VISITOR, Choice, is_interest, usual
 from gpan.ingest.parse import (
     BAD,
-    NO_ID,
     NO_INTEREST,
     NO_ITEM_TYPES,
     NO_OWNER,
@@ -48,7 +47,8 @@ Data = str | Path | pd.DataFrame
 RemoteMap = Callable[[Callable[[File], Parsed], Sequence[File]], Iterable[Parsed]]
 """As `map`, on other machines."""
 MOST_BAD, MEMORY_SHARE, DOWNLOADS = 0.05, 0.5, 4
-_FILE_TOPICS = ("encoding", "order", "other sheets", "parsed on")
+GUESTS = "guests"
+_TOPICS = ("encoding", "order", "other sheets", "parsed on", GUESTS, NO_ITEM_TYPES)
 _NUMBERING = re.compile(r"[\d_-]|\b[0-9a-f-]{8,}\b|\..*")
 """What differs between the names of one table's parts: numbers, UUIDs and extensions."""
 
@@ -151,7 +151,7 @@ def read_events(
                 "of sales positive, or keep every row with --columns quantity=none."
             )
     notes |= _bad_rows(name, facts, most_bad)
-    reasons = (OTHER_TYPES, NO_ITEM_TYPES, NO_INTEREST, RETURNS, FORGOTTEN, *BAD)
+    reasons = (OTHER_TYPES, NO_ITEM_TYPES, NO_INTEREST, RETURNS, GUESTS, FORGOTTEN, *BAD)
     dropped = {reason: facts.counts[reason] for reason in reasons if facts.counts.get(reason)}
     if rows == sum(dropped.values()):
         why = [f"{count:,} {reason}: {notes[reason]}" for reason, count in dropped.items() if reason in notes]
@@ -174,9 +174,8 @@ def read_events(
 
 
 def _wanted_rows(facts: Facts) -> int:
-    return facts.counts.get("rows", 0) - sum(
-        facts.counts.get(reason, 0) for reason in (OTHER_TYPES, NO_INTEREST)
-    )
+    unwanted = facts.counts.get(OTHER_TYPES, 0) + facts.counts.get(NO_INTEREST, 0)
+    return facts.counts.get("rows", 0) - unwanted
 
 
 def _with_other_owner(parsed: Parsed, reading: Reading, parse: Callable[[Reading], Parsed]) -> Parsed:
@@ -194,7 +193,7 @@ def _with_other_owner(parsed: Parsed, reading: Reading, parse: Callable[[Reading
 
 
 def _without_guests(parsed: Parsed) -> Parsed:
-    """An id that all guests share is a missing one."""
+    """An id that all guests share is no user. Their rows stay only where they belong to sessions."""
     users = parsed.columns.get("user")
     if not users or not (guests := guest_ids(users)).any():
         return parsed
@@ -202,12 +201,11 @@ def _without_guests(parsed: Parsed) -> Parsed:
     if next(iter(parsed.columns)) == "user":
         rows = guests[users.codes]
         parsed.columns = {role: column[~rows] for role, column in parsed.columns.items()}
-        for reason in (NO_ID, NO_OWNER):
+        for reason in (GUESTS, NO_OWNER):
             parsed.facts.counts[reason] = parsed.facts.counts.get(reason, 0) + int(rows.sum())
-        parsed.facts.first[NO_ID] = (
-            f"of user {str(users.values[int(guests.argmax())])!r}, whose {rows.sum():,} rows are taken for "
-            "those of guests (data.missing_ids=keep makes them one person's)"
-        )
+        name = str(users.values[int(guests.argmax())])
+        note = f"user {name!r} stands for all who have no account (data.missing_ids=keep makes it one person)"
+        parsed.facts.notes.append([GUESTS, note])
     return parsed
 
 
@@ -262,7 +260,7 @@ def _describe_files(name: str, facts: Facts, choice: Choice) -> dict[str, str]:
     first, last = read[0]["name"], read[-1]["name"]
     passed = [*facts.noted("passed over"), *facts.noted("empty"), *(table["name"] for table in others)]
     root = commonprefix([first, last, *passed]).rfind("/") + 1  # noqa: RUF071 (a URL is no path)
-    notes = {topic: ", ".join(facts.noted(topic)) for topic in _FILE_TOPICS}
+    notes = {topic: ", ".join(facts.noted(topic)) for topic in _TOPICS}
     if len(read) > 1:
         notes["files"] = f"{len(read):,}, from {first[root:]} to {last[root:]}"
     elif passed:

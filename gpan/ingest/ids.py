@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from gpan.core.sorting import last_indices
-from gpan.ingest.names import GUESTS
+from gpan.ingest.names import GUEST_IDS
 from gpan.ingest.table import BadCell, Column, Flags, as_text, encode, flags, is_missing, matches, tidy
 
 _LOST_DIGITS = "is an id that was stored as a decimal number and lost digits. Export the column as text."
@@ -76,7 +76,7 @@ class Ids:
 def guest_ids(users: Ids) -> Flags:
     """Which of the values stand for all guests: such as `0`, where it has far more rows than a person."""
     names = pc.ascii_lower(as_text(users.values))
-    marked = flags(pc.is_in(names, pa.array(GUESTS)))
+    marked = flags(pc.is_in(names, pa.array(GUEST_IDS)))
     if not marked.any():
         return marked
     rows = np.bincount(users.codes, minlength=len(names))

@@ -77,7 +77,9 @@ _RANKS = {
 _RANKS_3 = {name: found for name, found in _RANKS.items() if name in _USUAL[found[0]][found[1]].split()}
 VISITOR = _RANKS["visitorid"]
 """The role and rank of ids that stand for a browser, signed in or not."""
-GUESTS = ("0", "-1", "na", "guest", "anonymous", "anon", "unknown")
+ORDER = _RANKS["orderid"][1]
+"""From this rank on, a session is an order or a basket."""
+GUEST_IDS = ("0", "-1", "na", "guest", "anonymous", "anon", "unknown")
 """What shops write, in lower case, for a customer without an account."""
 _NOUNS = "(product|item|order|purchase|checkout|cart|basket|bag|wishlist|list|recommendation|partially|wc|s)*"
 _NO_INTEREST = re.compile(
@@ -123,7 +125,7 @@ def usual(name: str, rules: int = 4) -> tuple[str, int]:
 def is_basket(name: str) -> bool:
     """Whether a session column of this name holds orders or baskets. Shopify calls its order `Name`."""
     role, rank = usual(name)
-    return (role == "session" and rank % INNER >= _RANKS["orderid"][1]) or plain(name) == "name"
+    return (role == "session" and rank % INNER >= ORDER) or plain(name) == "name"
 
 
 def is_interest(event_type: str) -> bool:

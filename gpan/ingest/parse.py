@@ -248,7 +248,9 @@ class _BatchParser:
         if self.reading.types:
             return {OTHER_TYPES: ~np.isin(kinds, self.reading.types)[types.codes]}
         has_items = np.bincount(types.codes[~unusable["item"] & real], minlength=len(kinds)) > 0
-        reasons = {NO_ITEM_TYPES: ~has_items[types.codes] & has_items.any()}
+        itemless = ~has_items & has_items.any() & (counts > 0)
+        facts.notes += [[NO_ITEM_TYPES, kinds[n] or "(none)"] for n in np.flatnonzero(itemless)]
+        reasons = {NO_ITEM_TYPES: itemless[types.codes]}
         if self.reading.rules > 3 and "rating" not in columns:  # a rating says for itself what was meant
             counted = np.array([is_interest(kind) or kind in self.reading.weighted for kind in kinds])
             reasons[NO_INTEREST] = ~counted[types.codes]

@@ -62,7 +62,13 @@ def test_a_device_is_the_user_of_a_tracker():
 
 @pytest.mark.parametrize("rows", [LINES.index, LINES.index[::-1], LINES.sample(frac=1, random_state=0).index])
 @pytest.mark.parametrize(
-    ("name", "cells"), [("Item #", LINE), ("item_id", LINES.index + 700), ("Item", LINE + "0")]
+    ("name", "cells"),
+    [
+        ("Item #", LINE),
+        ("Item", LINE + "0"),
+        ("item_id", LINES.index + 700),
+        ("item_id", LINES["order_id"] + "-" + LINE),
+    ],
 )
 def test_a_lines_number_or_a_rows_key_is_not_taken_for_the_item(name, cells, rows):
     export = LINES.assign(**{name: cells}).loc[rows]
@@ -72,8 +78,15 @@ def test_a_lines_number_or_a_rows_key_is_not_taken_for_the_item(name, cells, row
     assert f"item = {name}" in read_events(export, "topn", rules=3).notes["columns"]
 
 
-def test_a_products_number_beside_its_variants_is_the_item():
-    export = LINES.assign(product_id=9000 + LINES["sku"].str[1:].astype(int) // 3)
+def test_of_two_equally_good_names_the_rows_key_is_not_suggested():
+    export = LINES.assign(item_id=LINES.index, product_id=LINES["sku"])
+    with pytest.raises(InputError, match="--columns item=product_id"):
+        read_events(export, "topn")
+
+
+@pytest.mark.parametrize("first", [1, 9000])
+def test_a_products_number_beside_its_variants_is_the_item(first):
+    export = LINES.assign(product_id=first + LINES["sku"].str[1:].astype(int) // 3)
     assert read_events(export, "topn").table["item"].nunique() == 12
 
 
@@ -102,9 +115,9 @@ def test_an_apis_orders_have_a_row_for_each_line(tmp_path, form):
 def test_the_id_of_all_guests_is_no_person(guest):
     is_guest = LINES["order_id"].astype(int) % 4 == 0
     export = LINES.assign(customer_id=LINES["customer_id"].mask(is_guest, guest))
-    with pytest.raises(InputError, match=f"user '{guest}', whose {is_guest.sum()} rows are taken for"):
-        read_events(export, "topn")
-    assert pairs(read_events(export, "topn", most_bad=0.4)) == expected(rows=~is_guest)
+    events = read_events(export, "topn")
+    assert (pairs(events), events.dropped) == (expected(rows=~is_guest), {"guests": is_guest.sum()})
+    assert f"user '{guest}' stands for all" in events.notes["guests"]
     assert pairs(read_events(export.assign(email=EMAILS), "topn")) == expected(EMAILS)
     assert read_events(export, "sessions").table["session"].tolist() == LINES["order_id"].tolist()
     for options in ({"marks_are_ids": True}, {"rules": 3}):
@@ -159,6 +172,7 @@ def test_segments_views_and_orders_are_both_read(segment, columns):
     }
     assert [pair for pair in pairs(events) if pair[1] != "viewed"] == expected()
     assert events.dropped == {"event types without items": 70, NO_INTEREST: 140}
+    assert events.notes["event types without items"] == "signed up"
     assert events.notes[NO_INTEREST].startswith("product list viewed, product removed (")
 
 
