@@ -1,7 +1,7 @@
 """Reads the sessions or users to recommend for, from a file or a DataFrame of events."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from contextlib import suppress
 from typing import Any, cast
 
 import numpy as np
@@ -9,64 +9,42 @@ import pandas as pd
 
 from gpan.catalog.tables import event_table, strictness
 from gpan.cleaning.config import CleaningConfig
-from gpan.core.dataset import UNKNOWN, Vocabulary
+from gpan.core.dataset import UNKNOWN
 from gpan.core.errors import InputError
-from gpan.core.event_table import EventTable
 from gpan.core.model import Model
-from gpan.core.sorting import grouped_order
-from gpan.core.task import TableQueries
+from gpan.core.task import TableQueries, Vocabularies
 from gpan.events.moments import SETS, has_moments, sort_moments
 from gpan.ingest.events import Data, read_events, source_name
+from gpan.ingest.parse import NO_NUMBER
 
 
 def read_queries(
-    data: Data, model: Model[Any], columns: str | None, on_note: Callable[[str], None]
+    data: Data, model: Model[Any], known: Vocabularies, columns: str | None, on_note: Callable[[str], None]
 ) -> TableQueries:
     """One query for each session or user in `data`. `on_note` gets a message about dropped rows."""
     task = model.task
     settings = cast(CleaningConfig, model.config.data)
-    types = task.event_types(settings)
-    events = read_events(data, task.query_columns, columns, types=types, cached=False, **strictness(settings))
-    for reason, rows in events.dropped.items():
-        on_note(f"Dropped as {reason}, {rows:,} rows: {events.notes[reason]}.")
+    options: dict[str, Any] = {"types": task.event_types(settings), "cached": False, **strictness(settings)}
+    events = read_events(data, task.query_columns, columns, **options)
+    dropped = {reason: (rows, events.notes[reason]) for reason, rows in events.dropped.items()}
     table = event_table(source_name(data), events)
-    named = pd.unique(table.owners)
-    queries = task.queries_in(_oldest_first(table, model), named, settings)
-    label = events.labels.get(str(queries.owners.name))
-    if isinstance(data, pd.DataFrame) and label in data.columns:
-        return replace(queries, owners=_as_in_frame(queries.owners, data[label]))
-    return queries
-
-
-def with_new_users(
-    queries: TableQueries, data: Data, model: Model[Any], users: Vocabulary, columns: str | None
-) -> TableQueries:
-    """`queries` of users, where one who is not among `users` is asked for by their items in `data`."""
-    asked, settings = queries.lookup(slice(None)), cast(CleaningConfig, model.config.data)
-    if not len(new := np.flatnonzero(users.encode(asked) == UNKNOWN)):
-        return queries
-    lenient: dict[str, Any] = strictness(settings) | {"most_bad": 1.0}  # a row may only name its user
-    try:
-        types = model.task.event_types(settings)
-        events = read_events(data, "histories", columns, types=types, cached=False, **lenient)
-    except InputError:  # it names users, and no items of theirs
-        return queries
-    table = _oldest_first(event_table(source_name(data), events), model)
-    order, counts = grouped_order(table.owners, len(table.owner_ids))
-    items, ends = table.item_ids[table.items[order]], counts.cumsum()
-    owners = Vocabulary(table.owner_texts(slice(None))).encode([asked[place] for place in new])
-    for place, owner in zip(new[owners != UNKNOWN], owners[owners != UNKNOWN], strict=True):
-        asked[place] = items[ends[owner] - counts[owner] : ends[owner]]
-    return replace(queries, lookup=asked.__getitem__)
-
-
-def _oldest_first(table: EventTable, model: Model[Any]) -> EventTable:
-    """The rows in the order that the model's training data would have them in."""
+    owners = table.owner_texts(pd.unique(table.owners))
+    names: pd.Index[Any] = pd.Index(owners, dtype="str", name=table.owner_role)
+    if isinstance(data, pd.DataFrame) and (label := events.labels.get(table.owner_role)) in data.columns:
+        names = _as_in_frame(names, data[label])
+    if (kind := task.history_columns(model)) and (known["users"].encode(owners) == UNKNOWN).any():
+        with suppress(InputError):  # it names users, and no items of theirs
+            options["most_bad"] = 1.0  # a row may only name its user
+            events = read_events(data, kind, columns, **options)
+            table = event_table(table.name, events)
+            if NO_NUMBER in events.dropped:
+                dropped[NO_NUMBER] = events.dropped[NO_NUMBER], events.notes[NO_NUMBER]
+    for reason, (rows, note) in dropped.items():
+        on_note(f"Dropped as {reason}, {rows:,} rows: {note}.")
     table.sort_by_time()
-    has_sets = model.sizes.get(SETS) or has_moments(table)
-    if has_sets and "item" in table.columns and cast(CleaningConfig, model.config.data).rules > 3:
+    if settings.rules > 3 and "item" in table.columns and (model.sizes.get(SETS) or has_moments(table)):
         sort_moments(table)
-    return table
+    return TableQueries(names, task.queries_in(model, known, table, owners))
 
 
 def _as_in_frame(ids: "pd.Index[Any]", column: "pd.Series[Any]") -> "pd.Index[Any]":

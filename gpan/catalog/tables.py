@@ -63,6 +63,8 @@ def read_tables(
             tables[-1].columns["weight"] = _type_weights(tables[-1], weights)
         if weights and not prefix:
             found |= _check_weights(tables[-1], weights, config)
+        if config.rules == 3:
+            tables[-1].columns.pop("type", None)
         dropped.update({**events.dropped, **cleaned})
         notes |= {
             prefix + key: note for key, note in {**events.notes, **found}.items() if note != notes.get(key)

@@ -1,14 +1,15 @@
 """A log's rows as the cleaning rules read them, and what a rule finds."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from gpan.core.sorting import is_sorted, stable_order
+from gpan.core.dataset import hash_ids
+from gpan.core.sorting import CHUNK_SIZE, is_sorted, stable_order
 
 SECOND = 10**9
 MINUTE, DAY = 60 * SECOND, 86_400 * SECOND
@@ -38,7 +39,7 @@ class EventTable:
     """Whether most events share their `moment` with the one before, as the lines of orders do."""
 
     def __len__(self) -> int:
-        return len(self.items)
+        return len(self.owners)
 
     @property
     def owner_role(self) -> str:
@@ -55,6 +56,25 @@ class EventTable:
     @property
     def times(self) -> NDArray[np.int64] | None:
         return self.columns.get("time")
+
+    @property
+    def timestamps(self) -> NDArray[np.int64]:
+        """Each event's time, or else its `row` in the file."""
+        return self.columns["time" if "time" in self.columns else "row"]
+
+    @property
+    def user_hashes(self) -> NDArray[np.uint64]:
+        """A hash of each user's id, and then 0, which the number -1 finds."""
+        ids = self.owner_ids if self.other_ids is None or self.owner_role == "user" else self.other_ids
+        return np.append(hashes_of(ids), np.uint64(0))
+
+    def __getitem__(self, rows: slice | NDArray[Any]) -> Self:
+        return replace(self, columns={role: column[rows] for role, column in self.columns.items()})
+
+    def joined(self, later: Self) -> Self:
+        """With more events of the same file."""
+        both = {role: np.concatenate([own, later.columns[role]]) for role, own in self.columns.items()}
+        return replace(self, columns=both)
 
     @property
     def key_columns(self) -> dict[str, NDArray[Any]]:
@@ -92,6 +112,14 @@ class Finding:
     """The rows to drop."""
     note: str
     """Which they are, and the setting that keeps them."""
+
+
+def hashes_of(ids: "pd.Index[Any]") -> NDArray[np.uint64]:
+    """A hash of each id's text, which is never held for all. Unsigned ids are such hashes already."""
+    if ids.dtype == np.uint64:
+        return ids.to_numpy()
+    chunks = (ids[first : first + CHUNK_SIZE] for first in range(0, len(ids), CHUNK_SIZE))
+    return np.concatenate([hash_ids(chunk.astype("str").to_numpy(object, na_value="")) for chunk in chunks])
 
 
 def format_time(nanoseconds: int) -> str:

@@ -2,18 +2,13 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from itertools import chain
-from typing import Any, Self
+from typing import Self
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from gpan.core.dataset import NO_TIME, UNKNOWN, Queries
-from gpan.core.ids import as_ids, as_list
-from gpan.core.task import Vocabularies
 
-_EACH_QUERY = "Each query, as in ['user', ['item a', 'item b']],"
 _MISSING = {"values": UNKNOWN, "time": NO_TIME, "type": UNKNOWN, "moment": UNKNOWN, "liked": True}
 
 
@@ -61,26 +56,3 @@ class Histories(Queries):
 def is_list(query: object) -> bool:
     """Whether a query is a list of items, and not a user's id."""
     return isinstance(query, Iterable) and not isinstance(query, str | bytes)
-
-
-def encode_histories(
-    queries: Iterable[Any],
-    vocabularies: Vocabularies,
-    stored: Histories,
-    catalogue: int,
-    *,
-    repeats: bool = False,
-) -> Histories:
-    """The history of each query, a user's id or a list of items. Those past the `catalogue` are left out."""
-    given, items = as_list(queries, "queries"), vocabularies["items"]
-    listed = np.array([is_list(query) for query in given], bool)
-    users = np.full(len(given), UNKNOWN)
-    users[~listed] = vocabularies["users"].encode(as_ids((q for q in given if not is_list(q)), "queries"))
-    histories = stored.of_users(torch.from_numpy(users))
-    if not listed.any():
-        return histories
-    lists = [as_ids(query, _EACH_QUERY) if is_list(query) else [] for query in given]
-    if not repeats:
-        lists = [list(dict.fromkeys(ids)) for ids in lists]
-    numbers = items.extend(list(chain.from_iterable(lists)))[0]
-    return histories.with_lists(Queries.of(numbers, map(len, lists)).known(catalogue))

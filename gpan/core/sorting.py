@@ -75,6 +75,12 @@ def parallel_take(values: NDArray[Any], indices: NDArray[Any]) -> NDArray[Any]:
     return found
 
 
+def ranges(starts: NDArray[Any], lengths: NDArray[Any]) -> NDArray[np.int64]:
+    """The ranges that begin at `starts` and have these `lengths`, end to end."""
+    offsets = starts - (lengths.cumsum() - lengths)
+    return np.asarray(np.arange(lengths.sum()) + offsets.repeat(lengths))
+
+
 def last_indices(keys: NDArray[Any], count: int) -> NDArray[np.int32]:
     """The index of the last occurrence of each key in `range(count)`, or -1."""
     last = np.full(count, -1, np.int32)

@@ -66,6 +66,8 @@ class EncodedQueries:
     """For each query, whether the model knows none of its ids."""
     raters: Tensor | None = None
     """Each query's user or UNKNOWN, where an answer also has that user's predicted rating."""
+    unknown_ids: Sequence[str] = ()
+    """Of queries from a table: the ids in them that the model does not know."""
 
 
 @dataclass(frozen=True)
@@ -74,8 +76,8 @@ class TableQueries:
 
     owners: "pd.Index[Any]"
     """The session or user that each query belongs to. The index is named after that role."""
-    lookup: Callable[[slice], list[Any]]
-    """Some of the queries, as `Recommender.recommend` takes them."""
+    lookup: Callable[[slice], EncodedQueries]
+    """Some of the queries."""
 
 
 class Task(ABC, Generic[S, M]):
@@ -198,8 +200,14 @@ class Task(ABC, Generic[S, M]):
         """The one query that the ids on a command line stand for."""
 
     @abstractmethod
-    def queries_in(self, table: EventTable, named: NDArray[Any], config: Any) -> TableQueries:
-        """One query for each of the `named` sessions or users of `table`, whose rows are oldest first."""
+    def queries_in(
+        self, model: M, vocabularies: Vocabularies, table: EventTable, owners: NDArray[np.object_]
+    ) -> Callable[[slice], EncodedQueries]:
+        """The lookup of a query for each of the sessions or users `owners`. `table` is oldest first."""
+
+    def history_columns(self, model: M) -> str | None:
+        """As `query_columns`, for the events of users whom the model does not know, if it can use them."""
+        return None
 
     @abstractmethod
     def example_queries(self, vocabularies: Vocabularies, count: int) -> list[Any]:

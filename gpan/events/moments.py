@@ -12,7 +12,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from gpan.core.dataset import hash_ids, splitmix64
-from gpan.core.event_table import MINUTE, EventTable, is_coarse
+from gpan.core.event_table import MINUTE, EventTable, hashes_of, is_coarse
 from gpan.core.sorting import CHUNK_SIZE, last_indices, map_chunks, stable_order
 
 SETS = "sets"
@@ -108,7 +108,7 @@ def sort_moments(table: EventTable) -> None:
         _join_lines(table)
     when = [columns[role] for role in ("time", "order") if role in columns]
     items = hash_ids(table.item_ids)
-    owner_ranks = _owner_ranks(table)
+    owner_ranks = last_indices(np.argsort(hashes_of(table.owner_ids)), len(table.owner_ids))
     type_hashes = hash_ids(np.array(table.type_names, object))
     moments = np.empty(len(table), np.int32)
 
@@ -158,14 +158,6 @@ def _join_lines(table: EventTable) -> None:
     else:
         columns["time"] = np.where(times - times[first] <= ORDER_SPAN, times[first], times)
         table.sort_by_time()
-
-
-def _owner_ranks(table: EventTable) -> NDArray[np.int32]:
-    """A fixed pseudo-random order of the sessions or users."""
-    count = len(table.owner_ids)
-    chunks = (slice(first, first + CHUNK_SIZE) for first in range(0, count, CHUNK_SIZE))
-    hashes = np.concatenate([hash_ids(table.owner_texts(chunk)) for chunk in chunks])
-    return last_indices(np.argsort(hashes), count)
 
 
 def _run_heads(*columns: NDArray[Any]) -> NDArray[np.int64]:

@@ -21,15 +21,17 @@ _USED = {
     "topn": ("user", "item", "items", "rating", "time", "clock", "order", "type"),
     "users": ("user",),
     "histories": ("user", "item", "items", "time", "clock", "order", "type"),
+    "rated histories": ("user", "item", "items", "rating", "time", "clock", "order", "type"),
 }
 """By task, and for each of QUERY_KINDS."""
-QUERY_KINDS = ("queries", "users", "histories")
+QUERY_KINDS = ("queries", "users", "histories", "rated histories")
 """What is read to recommend for: sessions, people, and the events of people whom a model does not know."""
 _NEEDED = {
     "ratings": (("user",), ("item", "items"), ("rating",)),
     "topn": (("user",), ("item", "items")),
     "users": (("user",),),
     "histories": (("user",), ("item", "items")),
+    "rated histories": (("user",), ("item", "items")),
 }
 """One role from each group. Clicks need a session or a user too, unless a row lists a session's items."""
 

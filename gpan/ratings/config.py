@@ -38,6 +38,16 @@ class UserDataConfig(CleaningConfig):
             raise InputError(f"data.{key} must be a rating or {AUTO}, not {text!r}.")
         return number
 
+    def liked_from(self, low: float, high: float) -> float:
+        """The lowest liked rating, where the ratings run from `low` to `high`.
+
+        Unless it is stated, it is 4 of 5, 8 of 10, or the top quarter of a scale such as -1 to 1.
+        """
+        if (stated := self.rating("liked")) is not None:
+            return stated
+        low, high = self.stated_scale() or (low, high)
+        return high * 4 / 5 if 0 <= low < high * 4 / 5 else low + 0.75 * (high - low)
+
     def stated_scale(self) -> tuple[float, float] | None:
         """From `1..5`, `1-5`, `1,5` or a config file's list, which arrives as its text."""
         if self.scale.lower() in (AUTO, ANY):

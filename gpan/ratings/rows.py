@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from gpan.core.dataset import UNKNOWN, Ids, Split, Vocabulary, hash_ids, splitmix64
+from gpan.core.event_table import EventTable
 from gpan.events.moments import run_starts
 
 DAY = 86_400 * 10**9
@@ -30,6 +31,8 @@ class Ratings(Split):
     """[ratings, 3], outside training: each one's place, user and item as the source numbers them."""
     position: Tensor | None = None
     """In training: each one's place in the order that the log is split in."""
+    time: Tensor | None = None
+    """In training, where the data has times: nanoseconds."""
 
     numbered = ("user", "item")
 
@@ -60,6 +63,8 @@ class Rows:
     """How much each event counts, if not all the same."""
     moment: NDArray[np.int32] | None = None
     """The same for the events that are a set, which stand together."""
+    type: NDArray[np.int32] | None = None
+    type_ids: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, table: pd.DataFrame) -> Self:
@@ -84,9 +89,10 @@ class Rows:
         """With more rows of the same file."""
         assert more.user_ids is self.user_ids
         others = more._columns()
-        return replace(
-            self, **{name: np.concatenate([c, others[name]]) for name, c in self._columns().items()}
-        )
+        both: dict[str, Any] = {
+            name: np.concatenate([c, others[name]]) for name, c in self._columns().items()
+        }
+        return replace(self, **both)
 
     def _columns(self) -> dict[str, Any]:
         return {name: c for name, c in vars(self).items() if c is not None and not name.endswith("_ids")}
@@ -108,6 +114,16 @@ class Rows:
         if self.time is not None:
             return self.time
         return np.arange(len(self)) if self.row is None else self.row
+
+    def details(self) -> list[Any]:
+        """The types and moments, as a fingerprint takes them."""
+        types = None if self.type is None else (hash_ids(np.array(self.type_ids, object)), self.type)
+        return [types, None if self.moment is None else run_starts(self.moment)]
+
+    def table(self) -> EventTable:
+        columns = {"user": self.user, "time": self.time, "type": self.type, "moment": self.moment}
+        present = {role: column for role, column in columns.items() if column is not None}
+        return EventTable("", present, pd.RangeIndex(0), self.item_ids, type_names=self.type_ids)
 
     def moment_starts(self) -> NDArray[np.int64]:
         """The first row of each moment. Without moments, that is every row."""
@@ -158,9 +174,9 @@ class Rows:
             else torch.from_numpy(np.stack([order, self.user[order], self.item[order]], axis=1))
         )
         user_of, item_of, rating, likes, days = (torch.from_numpy(column[order]) for column in columns)
-        return Ratings(
-            user_of, item_of, rating, likes, days, origin, torch.from_numpy(order) if only_known else None
-        )
+        position = torch.from_numpy(order) if only_known else None
+        time = torch.from_numpy(self.time[order]) if only_known and self.time is not None else None
+        return Ratings(user_of, item_of, rating, likes, days, origin, position, time)
 
 
 def with_listed(seen: Mapping[str, Vocabulary], listed: Ids) -> dict[str, Vocabulary]:

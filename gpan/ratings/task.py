@@ -16,7 +16,7 @@ from gpan.core.dataset import UNKNOWN, Queries
 from gpan.core.distributed_context import DistributedContext
 from gpan.core.errors import InputError, TrainingError
 from gpan.core.event_table import CleaningSummary, EventTable
-from gpan.core.histories import Histories, encode_histories, is_list
+from gpan.core.histories import Histories, is_list
 from gpan.core.ids import as_ids, as_list
 from gpan.core.intervals import PerExampleMetric
 from gpan.core.list_metrics import Catalogue, HeldOutEvents, best_items, evaluate_lists
@@ -31,7 +31,7 @@ from gpan.ratings.log import RatingLog
 from gpan.ratings.metrics import Flags, Floats, best_cut, by_activity, rating_metrics
 from gpan.ratings.prepare import prepare
 from gpan.ratings.rows import Ratings
-from gpan.ratings.users import UserTask
+from gpan.ratings.users import UserTask, encode_histories
 
 LIST_USERS = 20_000
 """The most users whose lists are measured."""
@@ -143,6 +143,9 @@ class RatingTask(UserTask[Ratings, FittedRatings]):
             )
         users = vocabularies["users"].encode(as_ids(queries, "queries"))
         return EncodedQueries(_queries(model, torch.from_numpy(users)), np.zeros(0, object), users == UNKNOWN)
+
+    def liked_from(self, model: FittedRatings) -> float:
+        return cast(RatingDataConfig, model.config.data).liked_from(*model.scale.tolist())
 
     def item_queries(self, model: FittedRatings, items: Sequence[str]) -> list[Any]:
         """A model that takes only users gets one that it does not know."""

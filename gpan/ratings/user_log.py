@@ -119,9 +119,8 @@ class UserLog(ABC):
         return self.past[:edge].thinned(data_config(config).sparsity), self.past[edge:]
 
     def _liked(self, config: RunConfig) -> float:
-        stated, scale = data_config(config).rating("liked"), data_config(config).stated_scale()
         ratings = self.past.rating if self.past else self.test.rating
-        return _liked_threshold(np.array(scale) if scale else ratings) if stated is None else stated
+        return data_config(config).liked_from(float(ratings.min()), float(ratings.max()))
 
     def _check_not_empty(self, train: Rows, val: Rows, config: RunConfig) -> None:
         data = data_config(config)
@@ -164,7 +163,9 @@ class UserLog(ABC):
 
 def digest_of(*parts: Rows) -> str:
     """The fingerprint of some events."""
-    columns = (column for r in parts for column in (r.pairs(), r.rating + 0.0, r.time, r.weight))
+    columns = (
+        column for r in parts for column in (r.pairs(), r.rating + 0.0, r.time, r.weight, *r.details())
+    )
     return fingerprint(*(column for column in columns if column is not None))
 
 
@@ -188,9 +189,3 @@ def under_user_cap(rows: Rows, max_share: float) -> NDArray[np.bool_]:
 def data_config(config: RunConfig) -> UserDataConfig:
     assert isinstance(config.data, UserDataConfig)
     return config.data
-
-
-def _liked_threshold(ratings: NDArray[np.float64]) -> float:
-    """The lowest liked rating: 4 of 5, 8 of 10, or the top quarter of a scale such as -1 to 1."""
-    low, high = float(ratings.min()), float(ratings.max())
-    return high * 4 / 5 if 0 <= low < high * 4 / 5 else low + 0.75 * (high - low)

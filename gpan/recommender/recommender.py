@@ -20,7 +20,7 @@ from gpan.core.histories import is_list
 from gpan.core.ids import Columns, as_ids, as_list, columns_text
 from gpan.core.list_metrics import SeenItems
 from gpan.core.model import Model, Scorer
-from gpan.core.task import TableQueries
+from gpan.core.task import EncodedQueries, TableQueries
 from gpan.items.catalogue import ItemCatalogue
 from gpan.items.where import UnmatchedValueWarning, Where
 from gpan.recommender.answer import Rows, Unknown, as_frame, rows_of
@@ -110,7 +110,7 @@ class Recommender:
     @torch.inference_mode()
     def recommend_rows(
         self,
-        queries: Iterable[Any],
+        queries: Iterable[Any] | EncodedQueries,
         k: int = 20,
         filters: Sequence[ItemFilter] = (),
         *,
@@ -120,7 +120,9 @@ class Recommender:
         """`recommend` as arrays, and without warnings. The `filters` are from `item_filters`."""
         task, items = self.model.task, self.vocabularies["items"]
         exclude_seen = self.model.exclude_seen if exclude_seen is None else exclude_seen
-        encoded = task.encode_queries(self.model, self.vocabularies, queries, in_full=exclude_seen)
+        encoded = queries
+        if not isinstance(encoded, EncodedQueries):
+            encoded = task.encode_queries(self.model, self.vocabularies, encoded, in_full=exclude_seen)
         unknown = encoded.unknown_items
         seen = partial(task.seen_items, self.model) if exclude_seen else None
         query, place, numbers, scores = self._best(
@@ -261,19 +263,17 @@ class Recommender:
         self, events: str | Path | pd.DataFrame, columns: Columns, on_note: Callable[[str], None]
     ) -> TableQueries:
         """The sessions or users in a file or a DataFrame, for `recommend_for`."""
-        from gpan.catalog.queries import read_queries, with_new_users  # lists of ids need no reader
+        from gpan.catalog.queries import read_queries  # lists of ids need no reader
 
-        model, columns = self.model, columns_text(columns)
-        queries = read_queries(events, model, columns, on_note)
-        if "users" in self.vocabularies and model.task.ranks(model):
-            return with_new_users(queries, events, model, self.vocabularies["users"], columns)
-        return queries
+        return read_queries(events, self.model, self.vocabularies, columns_text(columns), on_note)
 
     def recommend_for(
         self, queries: TableQueries, rows: slice, k: int, filters: Sequence[ItemFilter] = (), **options: Any
     ) -> pd.DataFrame:
         """`recommend` for some `rows` of `queries`, with their sessions or users in place of `query`."""
-        result = self._recommend_frame(queries.lookup(rows), k, filters, **options)
+        encoded = queries.lookup(rows)
+        unknown = {"queries": list(encoded.unknown_ids), **unknown_in(filters)}
+        result = as_frame(self.recommend_rows(encoded, k, filters, **options), unknown)
         result.insert(0, str(queries.owners.name), queries.owners[rows][result.pop("query").to_numpy()])
         return result
 

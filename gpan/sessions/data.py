@@ -1,6 +1,6 @@
 """Click sessions, and the examples that are cut from them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, pairwise
 from typing import Any, Self
@@ -13,12 +13,17 @@ from torch import Tensor
 
 from gpan.core.caps import cap, last_of_each
 from gpan.core.dataset import Queries, Split, Vocabulary, fingerprint, hash_ids, splitmix64
+from gpan.core.event_table import EventTable
 from gpan.core.learned import EventKeys
 from gpan.core.sorting import counts_of, map_chunks, stable_order
+from gpan.events.encoding import details, earlier_events
 
 NEIGHBOUR_SESSIONS = 6
 """Consecutive sessions hashed into one key: enough that equal items imply the same sessions."""
-_PER_SESSION, _PER_CLICK = ("lengths", "origin", "owners"), ("clicks", "is_target", "timestamps", "weights")
+_PER_SESSION, _PER_CLICK = (
+    ("lengths", "origin", "owners"),
+    ("clicks", "is_target", "timestamps", "weights", "table"),
+)
 
 
 @dataclass(frozen=True)
@@ -69,6 +74,10 @@ class Sessions:
     """In a raw log without exact times, a hash of each session's id."""
     weights: NDArray[np.float32] | None = None
     """For each click, if they do not all count the same."""
+    table: EventTable | None = None
+    """In a raw log, all else that it says of each click."""
+    visits: tuple[EventTable, ...] = ()
+    """Where a visitor's earlier events are looked up."""
 
     @classmethod
     def of(cls, sessions: Sequence[Sequence[str]], *, last_only: bool = False) -> Self:
@@ -100,8 +109,10 @@ class Sessions:
         both: dict[str, Any] = {
             name: np.concatenate(pair)
             for name, pair in pairs.items()
-            if pair[0] is not None and name != "is_target"
+            if pair[0] is not None and name not in ("is_target", "table")
         }
+        if self.table is not None and later.table is not None:
+            both["table"] = self.table.joined(later.table)
         return replace(self, **both, is_target=None)
 
     def without_singles(self) -> Self:
@@ -166,7 +177,7 @@ class Sessions:
         """The ids that are clicked at least once."""
         return self.ids[counts_of(self.clicks, len(self.ids)) > 0]
 
-    def examples(self, vocabulary: Vocabulary) -> Examples:
+    def examples(self, vocabulary: Vocabulary, known: Mapping[str, Vocabulary] | None = None) -> Examples:
         """A (prefix, target) example for each target click, built in chunks straight into 32-bit tensors."""
         numbering, ends = vocabulary.extend(self.ids)[0].astype(np.int32), np.cumsum(self.lengths)
         counts = (
@@ -197,6 +208,10 @@ class Sessions:
         list(map_chunks(fill, self.lengths))
         visit = session if self.origin is None else self.origin[session]
         prefixes = Queries(*map(torch.from_numpy, (values, start, end)))
+        if self.table is not None and known:
+            earlier = earlier_events(self.visits, known, self.table)
+            earlier = None if earlier is None else earlier[torch.from_numpy(session)]
+            prefixes = replace(prefixes, **details(self.table, known), earlier=earlier)
         columns = torch.from_numpy(targets), torch.from_numpy(repeated), torch.from_numpy(visit)
         return Examples(
             prefixes, *columns, None if self.weights is None else torch.from_numpy(self.weights[end])

@@ -1,10 +1,10 @@
 """A log of sessions, and its split into training, validation and test examples."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ from gpan.core.dataset import DataReport, Dataset, Ids, Vocabulary, fingerprint,
 from gpan.core.errors import InputError
 from gpan.core.learned import EventKeys, LearnedEvents
 from gpan.core.log import CHECK_EXAMPLES, EventGroups, UpdateData
+from gpan.events.encoding import type_vocabulary
 from gpan.events.moments import SETS
 from gpan.sessions.config import SessionDataConfig
 from gpan.sessions.data import Examples, Sessions
@@ -97,7 +98,7 @@ class SessionLog:
         )
 
     def test_examples(self, config: RunConfig, vocabularies: Mapping[str, Vocabulary]) -> Examples:
-        return self.test.examples(vocabularies["items"])
+        return self.test.examples(vocabularies["items"], vocabularies)
 
     def split(self, config: RunConfig, listed: Ids = ()) -> Dataset[Examples]:
         held_out = self._validation_sessions(config)
@@ -113,6 +114,7 @@ class SessionLog:
         dropped[RARE] += len(earlier.clicks) - len(frequent.clicks)
         dropped[SINGLE] += len(frequent.clicks) - len(train.clicks)
         items = (seen := Vocabulary.shuffled(train.items())).followed_by(listed)
+        known = {"items": items, **_types(train)}
         scored = val.capped(self.max_share)
         if _data(config).sample_validation:
             budget = validation_budget(len(train.clicks) - len(train), len(seen))
@@ -123,9 +125,9 @@ class SessionLog:
             if s.is_target is not None
         )
         splits = {
-            "train": train.examples(items),
-            "val": scored.examples(items),
-            "test": self.test.examples(items),
+            "train": train.examples(items, known),
+            "val": scored.examples(items, known),
+            "test": self.test.examples(items, known),
         }
         for name in ("train", "val") if held_out else ("train",):
             if not splits[name]:
@@ -137,8 +139,8 @@ class SessionLog:
             splits["train"],
             splits["val"] or None,
             splits["test"] or None,
-            {"items": items},
-            self._sizes(train, seen),
+            known,
+            self._sizes(train, seen, known),
             self._report(splits, (held_out, len(scored)), dropped, (len(seen), len(items)), unscored),
         )
 
@@ -150,22 +152,29 @@ class SessionLog:
         frequent = self._without_rare(sessions, config)
         train, first_new = frequent.without_singles(), int((frequent.lengths[:edge] - 1).clip(min=0).sum())
         items = (seen := Vocabulary.shuffled(train.items())).followed_by(listed)
-        examples = train.examples(items)
+        trained = self._without_rare(sessions.cut(edge)[0], config).without_singles()
+        known = {"items": items, **_types(trained)}  # the types keep the numbers that the model learned
+        examples = train.examples(items, known)
         from_the_end = np.cumsum(sessions.lengths[edge:][::-1] - 1)
         latest = sessions.cut(
             max(edge, len(sessions) - 1 - int(np.searchsorted(from_the_end, CHECK_EXAMPLES)))
         )[1]
         return UpdateData(
             examples,
-            {"items": items},
-            self._sizes(train, seen),
+            known,
+            self._sizes(train, seen, known),
             torch.arange(first_new, len(examples)),
-            lambda known: latest.capped(self.max_share).examples(known["items"]),
+            lambda known: latest.capped(self.max_share).examples(known["items"], known),
         )
 
-    def _sizes(self, train: Sessions, items: Vocabulary) -> dict[str, int]:
+    def _sizes(self, train: Sessions, items: Vocabulary, known: Mapping[str, Vocabulary]) -> dict[str, int]:
         flags = {"weighted": train.weights is not None, SETS: self.sets}
-        return {"items": len(items), "clicks": len(train.clicks)} | {key: 1 for key in flags if flags[key]}
+        sizes = {name: len(ids) for name, ids in known.items()}
+        return (
+            sizes
+            | {"items": len(items), "clicks": len(train.clicks)}
+            | {key: 1 for key in flags if flags[key]}
+        )
 
     def _validation_sessions(self, config: RunConfig) -> int:
         share = config.data.validation
@@ -233,10 +242,16 @@ def _evenly_sampled(sessions: Sessions, examples: int) -> Sessions:
     )
 
 
-def digest_of(*splits: Sessions) -> str:
+def _types(train: Sessions) -> dict[str, Vocabulary]:
+    return {} if train.table is None else type_vocabulary(train.table)
+
+
+def digest_of(*splits: Sessions, more: Sequence[Any] = ()) -> str:
     """The fingerprint of some splits' sessions."""
     weights = (s.weights for s in splits if s.weights is not None)
-    return fingerprint(*((hash_ids(s.ids), s.clicks) for s in splits), *(s.lengths for s in splits), *weights)
+    return fingerprint(
+        *((hash_ids(s.ids), s.clicks) for s in splits), *(s.lengths for s in splits), *weights, *more
+    )
 
 
 def _data(config: RunConfig) -> SessionDataConfig:

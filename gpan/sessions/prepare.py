@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 
 from gpan.core.dataset import hash_ids
 from gpan.core.errors import InputError
-from gpan.core.event_table import MINUTE, CleaningSummary, EventTable, is_coarse
-from gpan.core.sorting import grouped_order, last_indices, map_chunks, parallel_take
+from gpan.core.event_table import MINUTE, CleaningSummary, EventTable, hashes_of, is_coarse
+from gpan.core.sorting import counts_of, grouped_order, last_indices, map_chunks, parallel_take
+from gpan.events.moments import run_starts
 from gpan.sessions.config import SessionDataConfig
 from gpan.sessions.data import Sessions
 from gpan.sessions.log import SINGLE, SessionLog, digest_of
@@ -21,44 +22,56 @@ Integers = NDArray[np.int64]
 HISTORIES = "To learn from each user's whole history, add --task topn"
 
 
-@dataclass(frozen=True)
-class Sessionized:
-    """Sessions in the order of their last clicks."""
+def sessionize(table: EventTable, idle_minutes: float) -> EventTable:
+    """Events by session, in the order of their last clicks. A user's are cut at every longer pause.
 
-    sessions: Sessions
-    owners: NDArray[np.int32]
-    """For each session, the number of its id or of its visitor's."""
-    note: str
-
-
-def sessionize(table: EventTable, idle_minutes: float) -> Sessionized:
-    """Group the rows by `session`, or else by `user` with a cut at every longer pause.
-
-    The rows must be in order of time. It uses the table up, so that its memory is free for the sessions.
+    The rows must be in order of time. A session that is cut from a user's events has that user's id.
+    It uses the table up, so that its memory is free for the sessions.
     """
-    columns, role, timed = table.columns, table.owner_role, "time" in table.columns
-    session = owners = columns.pop(role)
-    note = "as the data gives them" if role == "session" else "one for each visitor, as there are no times"
-    if role == "user" and timed:
-        session = _cut_at_pauses(owners, len(table.owner_ids), columns["time"], idle_minutes * MINUTE)
-        note = f"each visitor's clicks, cut at pauses of over {idle_minutes:g} minutes (data.idle_minutes)"
+    columns = table.columns
+    owners = table.owners
+    session = owners
+    user_ids = table.other_ids
+    if table.owner_role == "user" and table.times is not None:
+        session = _cut_at_pauses(owners, len(table.owner_ids), table.times, idle_minutes * MINUTE)
+        user_ids = table.owner_ids
+    elif table.owner_role == "user":
+        del columns["user"]
+    columns.pop("session", None)
     last = last_indices(session, session.max() + 1)
     last_rows = np.sort(last[last >= 0])
-    rank = last_indices(parallel_take(session, last_rows), len(last))
-    session, owners = parallel_take(rank, session), parallel_take(owners, last_rows)
-    if timed or "order" not in columns:
+    session_ids = table.owner_ids[parallel_take(owners, last_rows)]
+    session = parallel_take(last_indices(parallel_take(session, last_rows), len(last)), session)
+    steps = columns.pop("order", None)
+    if steps is None or table.times is not None:
         rows, lengths = grouped_order(session, len(last_rows))
     else:
-        steps = np.argsort(columns["order"], kind="stable")
-        rows, lengths = grouped_order(session[steps], len(last_rows))
-        rows = steps[rows].astype(np.int32)
-    del session
-    clicks = parallel_take(columns.pop("item"), rows)
-    timestamps = parallel_take(columns.pop("time"), rows) if timed else rows.astype(np.int64)
-    weights = parallel_take(columns["weight"], rows) if "weight" in columns else None
-    columns.clear()
-    sessions = Sessions(table.item_ids, clicks, lengths, timestamps=timestamps, timed=timed, weights=weights)
-    return Sessionized(sessions, owners, note)
+        by_step = np.argsort(steps, kind="stable")
+        rows, lengths = grouped_order(session[by_step], len(last_rows))
+        rows = by_step[rows].astype(np.int32)
+    del session, owners
+    grouped = {role: parallel_take(columns.pop(role), rows) for role in list(columns)}
+    if "time" not in grouped:
+        grouped["row"] = rows.astype(np.int64)
+    del rows
+    grouped = {"session": np.arange(len(lengths), dtype=np.int32).repeat(lengths), **grouped}
+    return replace(table, columns=grouped, owner_ids=session_ids, other_ids=user_ids)
+
+
+def _sessions_of(events: EventTable, rules: int) -> Sessions:
+    """Add a hash of each session's id where there are no exact times to recognise its events by."""
+    timed = events.times is not None
+    owners = None if timed and not is_coarse(events.timestamps) else hashes_of(events.owner_ids)
+    events.owner_ids = pd.RangeIndex(len(events.owner_ids))
+    if rules == 3:
+        events.columns.pop("user", None)
+    elif "user" in events.columns:
+        events.other_ids = pd.Index(events.user_hashes[:-1])
+    lengths = counts_of(events.owners, len(events.owner_ids))
+    weights = events.columns.pop("weight", None)
+    return Sessions(
+        events.item_ids, events.items, lengths, None, None, events.timestamps, timed, owners, weights, events
+    )
 
 
 def _cut_at_pauses(user: NDArray[Any], users: int, times: Integers, pause: float) -> NDArray[np.int32]:
@@ -74,12 +87,22 @@ def _cut_at_pauses(user: NDArray[Any], users: int, times: Integers, pause: float
 def prepare(tables: Sequence[EventTable], config: SessionDataConfig, summary: CleaningSummary) -> SessionLog:
     """Drop one-click sessions and set the test split aside, unless it is the second of the `tables`."""
     roles = [table.owner_role for table in tables]
-    found = [sessionize(table, config.idle_minutes) for table in tables]
+    how = "as the data gives them" if roles[0] == "session" else "one for each visitor, as there are no times"
+    if roles[0] == "user" and tables[0].times is not None:
+        pause = f"{config.idle_minutes:g} minutes"
+        how = f"each visitor's clicks, cut at pauses of over {pause} (data.idle_minutes)"
+    grouped = [sessionize(table, config.idle_minutes) for table in tables]
+    found = [_sessions_of(events, config.rules) for events in grouped]
+    visits: list[tuple[EventTable, ...]] = [
+        (events,) if "user" in events.columns else () for events in grouped
+    ]
+    if len(visits) == 2 and visits[1] and all(own.timed for own in found):
+        visits[1] = visits[0] + visits[1]
     with ThreadPoolExecutor(1) as pool:
-        digest = pool.submit(digest_of, *(own.sessions for own in found))
-        splits = [
-            _with_id_hashes(own, table).without_singles() for own, table in zip(found, tables, strict=True)
-        ]
+        digest = pool.submit(
+            digest_of, *found, more=[c for own in grouped if config.rules > 3 for c in _details(own)]
+        )
+        splits = [replace(own, visits=v).without_singles() for own, v in zip(found, visits, strict=True)]
     for split, role, table in zip(splits, roles, tables, strict=True):
         if not split:
             remedy = (
@@ -98,14 +121,14 @@ def prepare(tables: Sequence[EventTable], config: SessionDataConfig, summary: Cl
         (past, later), note = splits, f"{len(splits[1]):,} sessions, given ready-made"
         if times[0] is not None and times[1] is not None and times[1].max() <= times[0].max():
             note += "; they end no later than the training data, so the result may be too good"
-    count = sum(len(own.sessions) for own in found)
+    count = sum(len(own) for own in found)
     singles = count - len(past) - len(later)
-    mostly_singles = roles[0] == "user" and 2 * singles > sum(len(own.sessions.clicks) for own in found)
+    mostly_singles = roles[0] == "user" and 2 * singles > sum(len(own.clicks) for own in found)
     return SessionLog(
         tables[0].name,
         past,
         later.capped(config.max_share),
-        {**summary.notes, "sessions": f"{count:,}, {found[0].note}", "test": note}
+        {**summary.notes, "sessions": f"{count:,}, {how}", "test": note}
         | (
             {"hint": f"most events are one-click sessions, and are dropped. {HISTORIES}"}
             if mostly_singles
@@ -120,12 +143,17 @@ def prepare(tables: Sequence[EventTable], config: SessionDataConfig, summary: Cl
     )
 
 
-def _with_id_hashes(found: Sessionized, table: EventTable) -> Sessions:
-    """Add a hash of each session's id where there are no exact times to recognise its events by."""
-    sessions = found.sessions
-    if sessions.timed and sessions.timestamps is not None and not is_coarse(sessions.timestamps):
-        return sessions
-    return replace(sessions, owners=hash_ids(table.owner_texts(found.owners)))
+def _details(events: EventTable) -> list[Any]:
+    """What a fingerprint covers besides the items."""
+    columns = events.columns
+    found: list[Any] = [columns["time"]] if "time" in columns else []
+    if "type" in columns:
+        found.append((hash_ids(np.array(events.type_names, object)), columns["type"]))
+    if "moment" in columns:
+        found.append(run_starts(columns["moment"]))
+    if "user" in columns:
+        found.append((events.user_hashes, columns["user"]))
+    return found
 
 
 def _test_size(name: str, count: int, ends: Integers | None, config: SessionDataConfig) -> tuple[int, str]:

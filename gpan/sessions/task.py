@@ -1,8 +1,9 @@
 """The task `sessions`: predict the next click. A query is a session's items, oldest first."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, cast
 
+import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -11,12 +12,10 @@ from gpan.core.dataset import Queries
 from gpan.core.distributed_context import DistributedContext
 from gpan.core.event_table import CleaningSummary, EventTable
 from gpan.core.event_weights import parse_event_weights
-from gpan.core.ids import as_ids, as_list
 from gpan.core.log import Log
 from gpan.core.metrics import RANK_METRICS
 from gpan.core.model import Model
-from gpan.core.task import EncodedQueries, Evaluation, TableQueries, Task, Vocabularies
-from gpan.events.moments import SETS, as_set
+from gpan.core.task import EncodedQueries, Evaluation, Task, Vocabularies
 from gpan.sessions.calibration import gets_gradient
 from gpan.sessions.collate import SessionCollator
 from gpan.sessions.config import SessionDataConfig
@@ -24,7 +23,7 @@ from gpan.sessions.data import Examples
 from gpan.sessions.demo import demo_log
 from gpan.sessions.evaluation import evaluate_next_item
 from gpan.sessions.prepare import prepare
-from gpan.sessions.queries import EACH_QUERY, encode_sessions, sessions_in
+from gpan.sessions.queries import encode_lists, encode_table
 
 
 class SessionTask(Task[Examples, Model[Examples]]):
@@ -67,10 +66,7 @@ class SessionTask(Task[Examples, Model[Examples]]):
     def encode_queries(
         self, model: Model[Examples], vocabularies: Vocabularies, queries: Iterable[Any], *, in_full: bool
     ) -> EncodedQueries:
-        window, items = None if in_full else model.window, vocabularies["items"]
-        if model.sizes.get(SETS):
-            queries = [as_set(as_ids(query, EACH_QUERY)) for query in as_list(queries, "queries")]
-        return encode_sessions(queries, items, model.catalogue_size, window, model.repeats_unknown)
+        return encode_lists(model, vocabularies["items"], queries, None if in_full else model.window)
 
     def seen_items(self, model: Model[Examples], queries: Queries) -> tuple[Tensor, Tensor]:
         return queries.entries()[:2]
@@ -78,8 +74,15 @@ class SessionTask(Task[Examples, Model[Examples]]):
     def parse_query(self, vocabularies: Vocabularies, words: Sequence[str]) -> list[str]:
         return list(words)
 
-    def queries_in(self, table: EventTable, named: NDArray[Any], config: SessionDataConfig) -> TableQueries:
-        return sessions_in(table, named, config.idle_minutes)
+    def queries_in(
+        self,
+        model: Model[Examples],
+        vocabularies: Vocabularies,
+        table: EventTable,
+        owners: NDArray[np.object_],
+    ) -> Callable[[slice], EncodedQueries]:
+        idle_minutes = cast(SessionDataConfig, model.config.data).idle_minutes
+        return encode_table(model, vocabularies, table, owners, idle_minutes)
 
     def example_queries(self, vocabularies: Vocabularies, count: int) -> list[Any]:
         ids = vocabularies["items"].ids

@@ -1,5 +1,6 @@
 """A log of users' events, and its split into training, validation and test."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Self
@@ -18,6 +19,7 @@ from gpan.core.histories import Histories
 from gpan.core.learned import EventKeys
 from gpan.core.log import CHECK_EXAMPLES, UpdateData
 from gpan.core.sorting import stable_order
+from gpan.events.encoding import details, type_vocabulary
 from gpan.events.moments import SETS
 from gpan.ratings.rows import Rows, with_listed
 from gpan.ratings.user_log import TEST_SHARE, UserLog, digest_of, under_user_cap
@@ -28,6 +30,8 @@ from gpan.topn.order import LAST, RANDOM, TIME, choose_order, in_order, last_mom
 MIN_REPEAT_SHARE = 0.05
 """Where fewer events return to an item of the same user, recommending such items wastes places."""
 REPEATED, SAME_MOMENT = "the user has the item already", "the same user, item and time"
+LIKED = "liked"
+"""The key of a model's `sizes` that holds the lowest liked rating, in thousandths, if its log had ratings."""
 Known = Mapping[str, Vocabulary]
 
 
@@ -112,7 +116,7 @@ class InteractionLog(UserLog):
     def split(self, config: RunConfig, listed: Ids = ()) -> Dataset[Interactions]:
         train, val = self._train_and_validation(config)
         self._check_not_empty(train, val, config)
-        known = with_listed(seen := train.vocabularies(), listed)
+        known = with_listed(seen := train.vocabularies() | type_vocabulary(train.table()), listed)
         earlier = train.joined(val) if val and self.tests_after_validation else None
         splits = {
             "train": self._training(train, known, config),
@@ -129,7 +133,12 @@ class InteractionLog(UserLog):
         returns = _duplicated(self.past.pairs()).sum() if self.repeats else self.dropped[REPEATED]
         report = replace(report, repeats=float(returns / report.rows))
         return Dataset(
-            splits["train"], splits["val"] or None, splits["test"], known, self._sizes(train, seen), report
+            splits["train"],
+            splits["val"] or None,
+            splits["test"],
+            known,
+            self._sizes(train, seen, config),
+            report,
         )
 
     def update(self, config: RunConfig, listed: Ids = ()) -> UpdateData | None:
@@ -138,12 +147,13 @@ class InteractionLog(UserLog):
             return None
         rows = train.joined(new)
         edge = len(train) + new.whole_moments(max(0, len(new) - CHECK_EXAMPLES))
-        known = with_listed(seen := rows.vocabularies(), listed)
+        seen = rows.vocabularies() | type_vocabulary(train.table())  # as the model has learned them
+        known = with_listed(seen, listed)
         examples = self._training(rows, known, config)
         return UpdateData(
             examples,
             known,
-            self._sizes(rows, seen),
+            self._sizes(rows, seen, config),
             torch.nonzero(examples.position >= len(train))[:, 0],
             lambda vocabularies: self._held_out(self._capped(rows[edge:]), vocabularies, config, rows[:edge]),
         )
@@ -172,9 +182,11 @@ class InteractionLog(UserLog):
                 f"{self.name}: no {part} rating is {self._liked(config):g} or more. Lower data.liked."
             )
 
-    def _sizes(self, train: Rows, known: Known) -> dict[str, int]:
+    def _sizes(self, train: Rows, known: Known, config: RunConfig) -> dict[str, int]:
         sizes = {name: len(ids) for name, ids in known.items()}
         sizes |= {"events": len(train), "repeats": int(self.repeats)}
+        if self.rated:
+            sizes[LIKED] = math.floor(round(1000 * self._liked(config), 6))
         return sizes | ({SETS: 1} if self.sets else {})
 
     def _by_user(self, rows: Rows, user: NDArray[np.integer]) -> NDArray[np.int64]:
@@ -190,7 +202,13 @@ class InteractionLog(UserLog):
         columns = user[order], item[rows.item[order]], rows.rating[order] >= self._liked(config), order
         user_of, item_of, liked, position = map(torch.from_numpy, columns)
         return Interactions(
-            user_of, item_of, liked, position, self.order == TIME, weight=_weights(rows, order)
+            user_of,
+            item_of,
+            liked,
+            position,
+            self.order == TIME,
+            weight=_weights(rows, order),
+            **details(rows.table()[order], known),
         )
 
     def _held_out(
@@ -205,7 +223,7 @@ class InteractionLog(UserLog):
             owners = torch.from_numpy(
                 pd.Index(hash_ids(earlier.user_ids)).get_indexer(pd.Index(hash_ids(rows.user_ids)))
             )
-            everyone = self._histories(earlier, known["items"], self._liked(config))
+            everyone = self._histories(earlier, known, self._liked(config))
             histories = replace(everyone.of_users(owners[rows.user]), user=user)
         liked, unit = torch.from_numpy(rows.rating >= self._liked(config)), torch.from_numpy(rows.user).long()
         position = torch.arange(len(rows))
@@ -213,15 +231,17 @@ class InteractionLog(UserLog):
             user, torch.from_numpy(item), liked, position, self.order == TIME, unit, histories, _weights(rows)
         )
 
-    def _histories(self, rows: Rows, items: Vocabulary, liked: float) -> Histories:
+    def _histories(self, rows: Rows, known: Known, liked: float) -> Histories:
         """For each of the source's users, their `rows` on known items."""
-        number = items.encode(rows.item_ids)
+        number = known["items"].encode(rows.item_ids)
         rows = rows[(number != UNKNOWN)[rows.item]]
         rows = rows[self._by_user(rows, rows.user)]
         user, item, likes = map(
             torch.from_numpy, (rows.user, number[rows.item].astype(np.int32), rows.rating >= liked)
         )
-        return Interactions(user, item, likes, user, False).histories(len(rows.user_ids))
+        return Interactions(user, item, likes, user, False, **details(rows.table(), known)).histories(
+            len(rows.user_ids)
+        )
 
 
 def _weights(rows: Rows, order: NDArray[np.int64] | slice = slice(None)) -> torch.Tensor | None:

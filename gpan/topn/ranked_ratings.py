@@ -3,7 +3,9 @@
 import time
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 
+import numpy as np
 import torch
 
 from gpan.core.config import RunConfig
@@ -12,6 +14,7 @@ from gpan.core.distributed_context import DistributedContext
 from gpan.core.histories import Histories
 from gpan.core.model import Scorer
 from gpan.core.trainer import build_model, fit
+from gpan.events.moments import run_starts
 from gpan.ratings.model import RatingModel
 from gpan.ratings.rows import Ratings
 from gpan.topn.data import Interactions
@@ -88,4 +91,8 @@ def _as_interactions(train: Ratings) -> Interactions:
     for key in (train.day, train.user):
         order = order[key[order].argsort(stable=True)]
     by_time = bool((steps >= 0).all() and steps.any())
-    return Interactions(train.user, train.item, train.liked, position, by_time)[order]
+    events = Interactions(train.user, train.item, train.liked, position, by_time, time=train.time)[order]
+    if events.time is None:
+        return events
+    moments = run_starts(events.user.numpy(), events.time.numpy()).cumsum(dtype=np.int32)
+    return replace(events, moment=torch.from_numpy(moments))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,23 +15,22 @@ from gpan.core.distributed_context import DistributedContext
 from gpan.core.errors import InputError
 from gpan.core.event_table import CleaningSummary, EventTable
 from gpan.core.event_weights import parse_event_weights
-from gpan.core.histories import Histories, encode_histories, is_list
-from gpan.core.ids import as_ids, as_list
+from gpan.core.histories import Histories
 from gpan.core.list_metrics import MAX_USERS, Catalogue, HeldOutEvents, best_items, evaluate_lists
 from gpan.core.log import Log
 from gpan.core.metrics import LIST_METRICS
-from gpan.core.model import Scorer
+from gpan.core.model import Model, Scorer
 from gpan.core.task import BatchIndices, EncodedQueries, Evaluation, Vocabularies
-from gpan.events.moments import SETS, as_set
+from gpan.events.moments import SETS
 from gpan.ratings.log import RatingLog
 from gpan.ratings.prepare import rows_of
 from gpan.ratings.rows import Rows
-from gpan.ratings.users import UserTask
+from gpan.ratings.users import UserTask, encode_histories
 from gpan.sessions.config import SessionDataConfig
 from gpan.topn.config import ListDataConfig
 from gpan.topn.data import Interactions
 from gpan.topn.demo import generated
-from gpan.topn.log import InteractionLog
+from gpan.topn.log import LIKED, InteractionLog
 from gpan.topn.order import RANDOM
 
 VALIDATION_USERS = 10_000
@@ -120,12 +119,22 @@ class TopNTask(UserTask[Interactions, FittedLists]):
     def encode_queries(
         self, model: FittedLists, vocabularies: Vocabularies, queries: Iterable[Any], *, in_full: bool
     ) -> EncodedQueries:
-        if model.sizes.get(SETS):
-            queries = [as_set(as_ids(q, "queries")) if is_list(q) else q for q in as_list(queries, "queries")]
         histories = encode_histories(
-            queries, vocabularies, model.histories, model.catalogue_size, repeats=not model.exclude_seen
+            queries,
+            vocabularies,
+            model.histories,
+            model.catalogue_size,
+            repeats=not model.exclude_seen,
+            sets=SETS in model.sizes,
         )
         return EncodedQueries(histories, np.zeros(0, object), histories.is_empty)
+
+    def liked_from(self, model: FittedLists) -> float | None:
+        if LIKED in model.sizes:
+            return model.sizes[LIKED] / 1000
+        # Format 3 did not record it. Five stars are the likeliest scale.
+        config = cast(ListDataConfig, cast(Model[Any], model).config.data)
+        return None if model.histories.liked.all() else config.liked_from(1, 5)
 
     def seen_items(self, model: FittedLists, queries: Queries) -> tuple[Tensor, Tensor]:
         return queries.entries()[:2]
@@ -159,4 +168,5 @@ TOPN = TopNTask()
 def _with_moments(table: EventTable) -> Rows:
     """With neither times nor orders, a user's whole history is one set, which a split has to cut."""
     has_several = "time" in table.columns or "session" in table.columns
-    return replace(rows_of(table), moment=table.columns.get("moment") if has_several else None)
+    moment = table.columns.get("moment") if has_several else None
+    return replace(rows_of(table), moment=moment, type=table.columns.get("type"), type_ids=table.type_names)

@@ -48,6 +48,11 @@ def spelled(sessions):
     ]
 
 
+def visits(rows, idle_minutes):
+    found = sessionize(events(rows), idle_minutes)
+    return pd.Series(found.item_ids[found.items]).groupby(found.owners).agg("".join).tolist()
+
+
 def shop(sessions, days, seed=0):
     rng = np.random.default_rng(seed)
     who = rng.integers(sessions, size=3 * sessions)
@@ -79,12 +84,12 @@ def slow_visits(rows, owner):
 )
 def test_sessions_match_a_plain_loop(rows, owner, absent):
     rows = [{key: value for key, value in row.items() if key not in absent} for row in rows]
-    assert spelled(sessionize(events(table(rows, owner)), 30).sessions) == slow_visits(rows, owner)
+    assert visits(table(rows, owner), 30) == slow_visits(rows, owner)
 
 
 def test_the_pause_that_cuts_is_a_setting():
     rows = table({"who": 0, "item": list("abc"), "time": [0, 30 * MINUTE, 60 * MINUTE + 1]}, "user")
-    assert [spelled(sessionize(events(rows), idle).sessions) for idle in (29, 30, 31)] == [
+    assert [visits(rows, idle) for idle in (29, 30, 31)] == [
         list("abc"),
         ["ab", "c"],
         ["abc"],
