@@ -4,6 +4,7 @@ import copy
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial, reduce
+from itertools import compress
 from numbers import Real
 from pathlib import Path
 from typing import Any, Self
@@ -344,7 +345,8 @@ def unknown_in(filters: Iterable[ItemFilter]) -> Unknown:
 
 
 def _unknown(known: Vocabulary, given: Iterable[Any]) -> list[str]:
-    return [text for text in known.extend(as_ids(given, "ids"))[1] if text]
+    ids = list(dict.fromkeys(as_ids(given, "ids")))
+    return [text for text in compress(ids, (known.encode(ids) == UNKNOWN).tolist()) if text]
 
 
 def _warned(filters: tuple[ItemFilter, ...]) -> tuple[ItemFilter, ...]:
