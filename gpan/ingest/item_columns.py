@@ -97,10 +97,17 @@ def infer(name: str, cells: Column) -> ColumnSpec | str:
     return spec if usual == CATEGORY else ColumnSpec(name, TEXT)
 
 
-def refined(spec: ColumnSpec, cells: Column) -> ColumnSpec:
-    """An inferred column without RecBole's suffix in its name, and with commas between its paths."""
+def refined(spec: ColumnSpec, cells: Column) -> ColumnSpec | str:
+    """What `data.rules` 4 adds to `infer`, for the columns of RecBole's files and of shops' exports."""
     spec = replace(spec, name=re.sub(r":(token|float)(_seq)?$", "", spec.name))
-    if spec.kind == CATEGORY and "," not in spec.separators and _commas_part_paths(_sample(cells)):
+    if spec.kind not in (TEXT, CATEGORY):
+        return spec
+    sample = _sample(cells)
+    if matches(sample, r"^(https?://\S+\s*)+$").mean() > 0.5:
+        return "it holds web addresses"
+    if spec.kind == TEXT and plain(spec.name) in ("vendor", "manufacturer"):
+        return ColumnSpec(spec.name, CATEGORY)
+    if spec.kind == CATEGORY and "," not in spec.separators and _commas_part_paths(sample):
         return replace(spec, separators=spec.separators + ",")
     return spec
 
@@ -110,6 +117,8 @@ def respelt(label: str, spec: ColumnSpec, cells: Column) -> Column:
     if spec.kind == CATEGORY and label.endswith(":token_seq") and label != spec.name:
         text = _text(cells)
         return text if matches(text, "[,|>]").any() else pc.replace_substring_regex(text, r"\s+", "|")
+    if "|" in spec.separators and "," not in spec.separators and _commas_part_paths(_sample(cells)):
+        return pc.replace_substring_regex(_text(cells), r"([^\\]),\s*", r"\1|")  # lists new since training
     if spec.kind != NUMBER or _is_numeric(cells):
         return cells
     text = _text(cells)
@@ -186,6 +195,8 @@ def _commas_part_paths(sample: Column) -> bool:
 
     A list's entry also comes alone or beside other entries. Half of a name always has the same other half.
     """
+    if not matches(sample, "[>»]").any():
+        return False
     cells = [re.split(r"(?<!\\),", folded(cell)) for cell in set(sample.to_pylist()) if "|" not in cell]
     neighbours: dict[str, set[tuple[str, str]]] = {}
     for pieces in cells:

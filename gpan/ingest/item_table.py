@@ -63,7 +63,8 @@ def read_item_table(
         rows = with_variants(rows, id_column, known, like)
     ids = rows.ids(id_column)
     del rows.columns[id_column]
-    has_id, notes = (ids != "") & (ids != id_column), {**rows.notes, **_dropped_rows(name, rows, ids)}
+    has_id = (ids != "") & (ids != id_column)
+    notes = {**rows.notes, **_dropped_rows(name, rows, id_column, ids)}
     if ids[-1].lower() in TOTALS and known.encode(ids[-1:])[0] == UNKNOWN:
         has_id[-1], notes["last item row"] = False, f"passed over as a sum: its id is {ids[-1]!r}"
     if not has_id.any():
@@ -91,12 +92,12 @@ def read_item_table(
         own = cells.pop(label)
         try:
             spec = specs.get(label) or infer(label, own)
+            if rules > 3 and label not in specs and not isinstance(spec, str):
+                spec = refined(spec, own)
             if isinstance(spec, str):
                 left_out[label] = spec
                 continue
-            if rules > 3:
-                spec = spec if label in specs else refined(spec, own)
-                own = respelt(label, spec, own)
+            own = respelt(label, spec, own) if rules > 3 else own
             taken[spec], notes[f"column {spec.name}"] = converted(spec, own)
         except BadCell as bad:
             cell = f"{label} of item {items.ids[bad.row][:60]!r}"
@@ -158,7 +159,7 @@ def _id_column(rows: ItemRows, known: Vocabulary, given: str | None) -> str:
     return max(counts, key=counts.__getitem__)
 
 
-def _dropped_rows(name: str, rows: ItemRows, ids: NDArray[np.object_]) -> dict[str, str]:
+def _dropped_rows(name: str, rows: ItemRows, id_column: str, ids: NDArray[np.object_]) -> dict[str, str]:
     """A note on the rows that are broken or have no id; an error if they are more than a few."""
     without = np.flatnonzero(ids == "") if not rows.log_item else np.zeros(0, int)
     filled = [is_filled(cells.take(without)) for cells in rows.columns.values()]
@@ -168,7 +169,7 @@ def _dropped_rows(name: str, rows: ItemRows, ids: NDArray[np.object_]) -> dict[s
     first = (
         f"{rows.broken[0]}, which is cut off or has a separator inside a value that needs quotes"
         if rows.broken
-        else f"{rows.place(without[0])}, which has no id"
+        else f"{rows.place(without[0])}, which has no id in {id_column}"
     )
     if count > max(2, MOST_BAD * (len(rows) + len(rows.broken))):
         raise InputError(f"{name}: {count:,} rows cannot be used. The first is {first}.")

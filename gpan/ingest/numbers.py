@@ -46,7 +46,9 @@ def without_thousands_points(text: Column, is_price: bool) -> Column:
     if grouped.any() or has_comma or has_padding or (is_price and matches(text, r"^\d{3}$").any()):
         return pc.if_else(doubtful, pc.replace_substring(text, ".", ""), text)
     if is_price:
-        raise BadCell(doubtful, "has a point that may mark thousands or decimals. Write 1600 or 1.6000.")
+        raise BadCell(
+            doubtful, "has a point that may mark thousands or decimals. Leave it out, or add a decimal."
+        )
     return text
 
 

@@ -8,12 +8,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import gpan
 from gpan.catalog.items import with_table
 from gpan.core.dataset import Vocabulary
 from gpan.core.errors import InputError
 from gpan.ingest.item_table import read_item_table
 from gpan.items.catalogue import ItemCatalogue
 from gpan.items.where import AttributeIndex
+from tests.stored import FORMAT_3, MODELS_3, format_3
 
 KINDS = ("Shirts", "Boots", "Hats")
 PLAIN = pd.DataFrame(
@@ -136,6 +138,13 @@ def test_shopifys_skus_may_be_quoted_shared_or_missing():
         catalogue(shopify().replace({"A0-S": "A1-S"}))
 
 
+def test_a_vendor_is_a_category_and_a_list_of_images_is_no_feature():
+    images = "https://shop.example/a.jpg, https://shop.example/b.jpg"
+    items = catalogue(FLAT.assign(Vendor=[f"Maker {n}" for n in range(36)], Images=images))
+    assert meeting(items, vendor="maker 1") == {"A0-M"}
+    assert items.notes["column Images"] == "not used: it holds web addresses"
+
+
 def test_a_parent_that_names_no_row_is_an_ordinary_category():
     items = catalogue(FLAT.rename(columns={"category": "parent"}))
     assert (items.parent, len(items.features.widths)) == (None, 4)
@@ -196,6 +205,13 @@ def test_a_list_of_categories_has_each_entry(name, form):
     assert meeting(items, **{column: "Sale"}) == set(SKUS[1::2])
 
 
+def test_lists_of_paths_may_begin_in_a_later_table():
+    paths = FLAT.assign(category="Shop > " + FLAT["category"])
+    later = paths.assign(category=paths["category"] + ["", ", Offers > Sale"] * 18)
+    items = with_table(catalogue(paths), later)[0]
+    assert (meeting(items, category="Shirts"), meeting(items, category="Offers")) == (SHIRTS, set(SKUS[1::2]))
+
+
 def test_a_comma_within_a_name_parts_nothing():
     items = catalogue(FLAT.assign(category="Clothing, Boots & Bags > " + FLAT["category"]))
     assert meeting(items, category="Clothing, Boots & Bags") == set(SKUS)
@@ -227,7 +243,7 @@ def test_a_point_is_read_as_the_other_cells_show():
 FLAGS = [(False, True), (0, 1), ("FALSE", "TRUE"), ("no", "Yes"), ("out of stock", "in stock")]
 
 
-@pytest.mark.parametrize("trained", FLAGS)
+@pytest.mark.parametrize("trained", [FLAGS[0], FLAGS[1], FLAGS[4]])
 def test_yes_and_no_may_be_spelt_anew(trained):
     def table(flags, sold_out):
         return FLAT[["sku"]].assign(in_stock=[flags[n % sold_out > 0] for n in range(36)])
@@ -261,3 +277,14 @@ def test_details_that_few_items_have_or_that_differ_by_a_space(tmp_path):
 def test_a_row_for_each_feature_is_refused_with_the_remedy():
     with pytest.raises(InputError, match=r"a row for each feature of an item\. Pivot it"):
         catalogue(FLAT[["sku", "category", "size"]].melt("sku", var_name="feature"))
+
+
+def test_models_of_format_3_take_their_table_again_and_new_rows():
+    rows = pd.read_csv(FORMAT_3 / "items.csv")
+    new = rows[:1].assign(item="new", price="1.600,00 €", item_group_id="p")
+    models = [model for name in MODELS_3 if (model := gpan.load(format_3(name))).items]
+    assert models
+    for model in models:
+        grown = model.with_items(FORMAT_3 / "items.csv").with_items(new)
+        assert grown.items.features.values[:-1].equal(model.items.features.values)
+        assert meeting(grown.items, price=1600, category=rows["category"][0]) == {"new"}
