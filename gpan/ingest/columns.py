@@ -246,7 +246,7 @@ def _check_item(table: Table, item: int) -> None:
     own = table.sample(item)
     if len(own) < 20:
         return
-    numbers = np.array([int(cell) for cell in own if re.fullmatch(r"\d{1,18}", cell)], np.int64)
+    numbers = np.array([float(cell) for cell in own if re.fullmatch(r"\d+(\.0+)?", cell)])
     steps, is_unique = np.diff(numbers), len(set(own)) == len(own)
     are_numbers = len(numbers) == len(own)
     counts_rows = are_numbers and is_unique and ((steps > 0).all() or (steps < 0).all())

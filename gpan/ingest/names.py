@@ -79,7 +79,7 @@ VISITOR = _RANKS["visitorid"]
 """The role and rank of ids that stand for a browser, signed in or not."""
 ORDER = _RANKS["orderid"][1]
 """From this rank on, a session is an order or a basket."""
-GUEST_IDS = ("0", "-1", "na", "guest", "anonymous", "anon", "unknown")
+GUEST_IDS = ("0", "-1", "-1.0", "na", "guest", "anonymous", "anon", "unknown")
 """What shops write, in lower case, for a customer without an account."""
 _NOUNS = "(product|item|order|purchase|checkout|cart|basket|bag|wishlist|list|recommendation|partially|wc|s)*"
 _NO_INTEREST = re.compile(

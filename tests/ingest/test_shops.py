@@ -65,7 +65,7 @@ def test_a_device_is_the_user_of_a_tracker():
     ("name", "cells"),
     [
         ("Item #", LINE),
-        ("Item", LINE + "0"),
+        ("Item", LINE + "0.0"),
         ("item_id", LINES.index + 700),
         ("item_id", LINES["order_id"] + "-" + LINE),
     ],
