@@ -68,13 +68,11 @@ class Registry:
 
     def check_source(self) -> None:
         """Refuse a registry on another server for files on this disk: MLflow would, but after training."""
+        if not registry_uri().startswith("http") or registry_uri() == tracking_uri():
+            return
         experiment = self.store.submit(partial(self._client.get_experiment, self.store.experiment_id))
         artifact_uri = experiment.result().artifact_location
-        if (
-            registry_uri().startswith("http")
-            and registry_uri() != tracking_uri()
-            and is_local_uri(artifact_uri)
-        ):
+        if is_local_uri(artifact_uri):
             raise InputError(
                 f"The registry at {registry_uri()} (MLFLOW_REGISTRY_URI) takes no model from {artifact_uri}, "
                 "a folder on this machine. Set MLFLOW_TRACKING_URI to that server too."

@@ -1,6 +1,7 @@
 """What a night's data can do to a retraining. The models only count, so that each night is quick."""
 
 import json
+from contextlib import closing
 
 import numpy as np
 import pandas as pd
@@ -13,9 +14,11 @@ from gpan.catalog.models import configure
 from gpan.core.holdout import hold_out
 from gpan.core.intervals import PerExampleMetric
 from gpan.core.learned import LearnedEvents
+from gpan.tracking.registry import Registry
 from gpan.tracking.settings import tracking_uri
-from gpan.tracking.store import DESCRIPTION, open_client
+from gpan.tracking.store import DESCRIPTION, TrackingStore, open_client
 from gpan.workflows.baselines import versus_best_baseline
+from tests.commands import free_port
 from tests.items.shop import table
 from tests.logs import DAY, START, day, stars
 from tests.topn.toys import groceries
@@ -183,6 +186,15 @@ def test_the_registry_may_be_another_store(tmp_path, monkeypatch):
     assert int(MlflowClient(uri, uri).get_model_version_by_alias(name, "champion").version) == 1
     assert not MlflowClient(tracking_uri(), tracking_uri()).search_registered_models(f"name = '{name}'")
     assert gpan.recommend(f"models:/{name}@champion", [["3"]], k=1)["item"].tolist() == ["3"]
+
+
+def test_a_registry_server_is_refused_for_files_on_this_disk(monkeypatch):
+    with closing(TrackingStore()) as store:
+        registry = Registry(store, "nowhere")
+        registry.check_source()
+        monkeypatch.setenv("MLFLOW_REGISTRY_URI", f"http://127.0.0.1:{free_port()}")
+        with pytest.raises(gpan.InputError, match="a folder on this machine"):
+            registry.check_source()
 
 
 @pytest.mark.parametrize("uri", ["databricks", "databricks-uc://profile", "nosuch://registry"])

@@ -96,33 +96,33 @@ def check_users(log: Log, champion: Recommender, learned: LearnedEvents) -> Verd
     if ids is None or known is None:
         return None
 
-    def unknown(users: NDArray[np.integer]) -> NDArray[np.object_]:
-        distinct = ids[pd.unique(users)]
-        return np.asarray(distinct[known.encode(distinct) == UNKNOWN])
+    is_known = known.encode(ids) != UNKNOWN
 
     def refusal(users: NDArray[np.integer], which: str) -> Verdict:
-        missing = unknown(users)
         return _refusal(
             DecisionCode.USERS_CHANGED,
-            f"The champion knows only {len(pd.unique(users)) - len(missing):,} of {which}. Their ids seem to "
-            f"have changed: the data has {missing[0][:60]!r}, and the champion {known.ids[0][:60]!r}.",
+            f"The champion knows only {is_known[users].sum():,} of the {len(users):,} {which}. "
+            "Check whether their ids have changed, as by a prefix or capitals.",
         )
 
     is_old = log.events.timestamps <= learned.until
-    old, new = user[is_old], user[~is_old]
+    old = user[is_old]
     # Only its last events, since a champion with a window does not know the users before it.
-    last = old[-champion.trained_on["rows"] :]
-    count = len(pd.unique(last))
-    if count >= MIN_UNITS and len(unknown(last)) > MIN_SHARE * count:
-        return refusal(last, f"the {count:,} users of the period that it has learned")
-    past = old if len(old) > len(new) else user
-    edge = len(past) - max(len(past) // 10, min(len(new), len(past) // 2))
-    usual = np.isin(pd.unique(past[edge:]), past[:edge]).sum() / max(1, len(pd.unique(past[edge:])))
+    learned_users = pd.unique(old[-champion.trained_on["rows"] :])
+    if len(learned_users) >= MIN_UNITS and is_known[learned_users].mean() < MIN_SHARE:
+        return refusal(learned_users, "users of the period that it has learned")
+    new = user[~is_old]
+    usual = _returning_share(old if len(old) > len(new) else user, len(new))
     latest = pd.unique(new[::-1])[: 5 * MIN_UNITS]
-    expected = usual * len(latest)
-    if expected >= MIN_UNITS / 2 and len(latest) - len(unknown(latest)) < MIN_RETURNING * expected:
-        return refusal(latest, f"the latest {len(latest):,} users, where {usual:.0%} usually return")
+    if usual * len(latest) >= MIN_UNITS / 2 and is_known[latest].mean() < MIN_RETURNING * usual:
+        return refusal(latest, f"latest users, where {usual:.0%} usually return")
     return None
+
+
+def _returning_share(user: NDArray[np.integer], events: int) -> float:
+    """Of the users of the last `events` (from a tenth to half of all), the share that came before too."""
+    edge = len(user) - int(np.clip(events, 1 + len(user) // 10, 1 + len(user) // 2))
+    return float(np.isin(pd.unique(user[edge:]), user[:edge]).mean())
 
 
 def check_data_shift(
