@@ -175,6 +175,11 @@ def test_a_night_that_loses_its_clicks_fails(visits, damage, cause):
     assert not gpan.retrain(visits, events, accept_change=True).failed
 
 
+def test_a_night_on_which_everyone_is_a_guest_fails(grocer):
+    night = gpan.retrain(grocer, exported(BASKETS.assign(user=BASKETS["user"].mask(IS_NEW, "0"))))
+    assert (night.decision, "guests" in night.reason) == ("rows_dropped", True)
+
+
 def test_copies_and_old_rows_that_a_new_setting_drops_are_no_loss(visits, critic):
     assert not gpan.retrain(visits, pd.concat([day(0), day(0), day(1, 3)])).failed
     assert not gpan.retrain(critic, stars()[: OLD + 3], overrides={"data.scale": "3..5"}).failed

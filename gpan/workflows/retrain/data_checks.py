@@ -15,7 +15,8 @@ from gpan.core.holdout import Holdout
 from gpan.core.intervals import MIN_UNITS, PerExampleMetric
 from gpan.core.learned import EventKeys, LearnedEvents
 from gpan.core.log import Log
-from gpan.ingest.parse import BAD, NO_ITEM_TYPES, OTHER_TYPES
+from gpan.ingest.events import GUESTS
+from gpan.ingest.parse import BAD, NO_INTEREST, NO_ITEM_TYPES, OTHER_TYPES, RETURNS
 from gpan.items.catalogue import ItemCatalogue
 from gpan.items.labels import folded
 from gpan.recommender import Recommender
@@ -27,8 +28,8 @@ MIN_RETURNING = 0.25
 """Of the log's usual share of returning users, the least that the latest events may have."""
 UNUSABLE = (*BAD, "stray times", "stray ratings")
 """The reasons for dropping a row that may have been a customer's."""
-UNWANTED = ("bots", "one-click sessions", OTHER_TYPES, NO_ITEM_TYPES)
-"""Those that a crawler brings in bulk on a sound night, and that count only if they leave next to nothing."""
+UNWANTED = ("bots", "one-click sessions", GUESTS, OTHER_TYPES, NO_ITEM_TYPES, NO_INTEREST, RETURNS)
+"""Those that may come in bulk on a sound night, and that count only if they leave next to nothing."""
 MAX_UNWANTED_SHARE = 0.9
 
 
