@@ -117,4 +117,4 @@ def _invert_splitmix64(numbers: NDArray[np.uint64]) -> NDArray[np.uint64]:
     """Its three shifts and two multiplications undone, last first."""
     numbers = (numbers ^ (numbers >> 31) ^ (numbers >> 62)) * np.uint64(pow(0x94D049BB133111EB, -1, 2**64))
     numbers = (numbers ^ (numbers >> 27) ^ (numbers >> 54)) * np.uint64(pow(0xBF58476D1CE4E5B9, -1, 2**64))
-    return numbers ^ (numbers >> np.uint64(30)) ^ (numbers >> np.uint64(60))
+    return np.asarray(numbers ^ (numbers >> 30) ^ (numbers >> 60), np.uint64)
