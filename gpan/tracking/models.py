@@ -82,6 +82,7 @@ def save_mlflow_model(recommender: Recommender, folder: Path) -> None:
             input_example=pd.DataFrame({"query": task.example_queries(recommender.vocabularies, 2)}),
             pip_requirements=[f"{name}=={metadata.version(name).split('+')[0]}" for name in needed],
         )
+    _hide_users(recommender, folder)
 
 
 def local_artifact(run: Run, name: str) -> Path | None:
@@ -100,8 +101,8 @@ def log_model(run: Run, recommender: Recommender) -> tuple[str, str]:
     with tempfile.TemporaryDirectory() as scratch:
         save_mlflow_model(recommender, saved := Path(scratch, ARTIFACT))
         run.log_folder(saved, name)
-    if "users" in recommender.vocabularies and (local := local_artifact(run, name)):
-        make_private(*local.glob("*_example.json"), *local.glob(f"{SAVED}/*"))  # MLflow's copy drops modes
+    if local := local_artifact(run, name):
+        _hide_users(recommender, local)
     address = f"runs:/{run.id}/{name}"
     run.log(tags={MODEL: address})
     if own_code := needed_files(type(recommender.model)):
@@ -136,6 +137,12 @@ def find_version(client: MlflowClient, ref: str) -> ModelVersion:
         newest = client.search_model_versions(f"name = {name!r}", 1, ["version_number DESC"])
         version_or_alias = str(newest[0].version) if newest else "1"
     return client.get_model_version(name, version_or_alias)
+
+
+def _hide_users(recommender: Recommender, folder: Path) -> None:
+    """Make private the files of an MLflow model that name users. MLflow's copies of folders lose modes."""
+    if "users" in recommender.vocabularies:
+        make_private(*folder.glob("*_example.json"), *folder.glob(f"{SAVED}/*"))
 
 
 def _model_files_uri(client: MlflowClient, ref: str) -> str:

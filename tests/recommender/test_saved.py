@@ -27,6 +27,7 @@ def test_a_stored_model_gives_the_answers_that_it_gave(name):
     assert now["score"].tolist() == pytest.approx(then["scores"], abs=1e-4)
 
 
+@pytest.mark.filterwarnings("ignore:The model does not know")
 @pytest.mark.parametrize("name", MODELS_3)
 def test_a_model_of_format_3_gives_the_answers_that_it_gave_and_keeps_them_when_saved(name, tmp_path):
     model = gpan.load(format_3(name))

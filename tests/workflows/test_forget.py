@@ -71,6 +71,7 @@ def test_nothing_readable_is_left_and_later_nights_and_the_server_do_without(cli
     erasure = cli.json("forget", "shop", "--user", USER)
 
     assert not holding("neil_77")
+    assert not [path for path in holding('"u0') + holding('"u1') if path.stat().st_mode & 0o007]
     assert (erasure["versions"], erasure["models"]) == ([1, 2], 4)
     assert "views.csv" in erasure["not_reached"][0]
     assert server.refresh()

@@ -128,3 +128,7 @@ def test_a_champion_of_format_3_gives_its_answers_and_knows_the_events_that_it_l
     events = pd.read_csv(FORMAT_3 / log, dtype=str)
     events[events.iloc[:, 0] != events.iloc[0, 0]].to_csv(tmp_path / log, index=False)
     assert gpan.retrain(name, tmp_path / log, cpus=1).decision == "no_new_events"
+
+
+def test_a_champion_of_format_3_finds_nothing_new_in_its_own_log_of_ties_and_echoes():
+    assert gpan.retrain("outlet", FORMAT_3 / "clicks.csv", cpus=1).decision == "no_new_events"
