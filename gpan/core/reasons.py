@@ -13,6 +13,7 @@ from gpan.core.ranking import MIN_CHUNK_ROWS
 
 REPEAT, AFTER, WITH = "repeat", "often after", "often with"
 TRENDING, POPULAR, NEW = "in fashion", "popular", "new"
+EARLIER = "seen before"
 BEHAVIOUR, CONTENT = "alike in behaviour", "alike in content"
 EXPLAINED_QUERIES = MIN_CHUNK_ROWS
 RIVALS = 100

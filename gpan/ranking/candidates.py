@@ -1,0 +1,245 @@
+"""A chunk of queries, the items worth a closer look for each, and what signals may ask of the two."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from gpan.core.dataset import Queries
+from gpan.core.histories import Histories
+from gpan.core.ranking import top_k
+from gpan.ranking import kernels
+from gpan.ranking.content import Content
+from gpan.ranking.counts import FADING, Counts
+from gpan.ranking.events import Flags, FlatEvents, Floats, Integers
+from gpan.ranking.kernels import AFTER, AFTER_LATELY, CHANNELS, NEAR, WALK
+from gpan.ranking.network import Encoded, Network, best_columns
+
+FROM_NETWORK, FROM_PAIRS, FROM_HISTORY, FROM_CONTENT, FROM_TRENDS = 64, 48, 160, 16, 8
+"""How many candidates each source gives a query. Only FROM_HISTORY are items that it holds."""
+PAIRED = 256
+"""The latest events of a query whose partners count."""
+OWN_FADE = 300.0
+"""A decay constant, counted in the query's events."""
+ITEM_BITS = 0xFFFFFFFF
+
+
+@dataclass(frozen=True)
+class Sources:
+    """What a model knows, apart from its ranker."""
+
+    networks: Sequence[Network]
+    counts: Counts | None
+    content: Content | None
+    known: Flags
+    """[catalogue + 1]: the items that the networks know. The last entry stands for all unknown items."""
+    popularity: Floats
+    """[catalogue + 1]: each item's share of the events."""
+
+    @cached_property
+    def listed(self) -> Flags:
+        """[catalogue + 1]: the items that can be recommended to a query that does not hold them."""
+        listed = self.known.copy()
+        if self.counts:
+            listed[: len(self.counts)] |= self.counts.items[:-1, 0] > 0
+        if self.content:
+            listed[: len(self.content.features)] = True
+        return listed
+
+    @cached_property
+    def by_popularity(self) -> Integers:
+        """The `listed` items, most popular first."""
+        order = np.argsort(-self.popularity, kind="stable")
+        return order[self.listed[order]]
+
+    @cached_property
+    def trending(self) -> Integers:
+        """The most popular items over a long span and over a short one."""
+        if not self.counts:
+            return self.by_popularity[:FROM_TRENDS]
+        fading = torch.from_numpy(self.counts.items[:-1, [FADING.start + 1, FADING.stop - 1]].T.copy())
+        likes, items = top_k(fading, FROM_TRENDS)
+        return np.unique(items[likes > 0].numpy())
+
+
+class Chunk:
+    """Queries that are ranked together, and all that does not depend on the candidate."""
+
+    def __init__(self, sources: Sources, queries: Queries, encoded: Sequence[Encoded]) -> None:
+        self.sources, self.encoded = sources, encoded
+        self.of_users = isinstance(queries, Histories)
+        self.events = events = FlatEvents.of(queries)
+        self.earlier = None if queries.earlier is None else FlatEvents.of(queries.earlier.last(PAIRED))
+        self.known = sources.known.take(events.item, mode="clip")
+        """[events]: whether the networks and the pair counts know the event's item."""
+        self.is_empty = events.total(sources.listed.take(events.item, mode="clip")) == 0
+        """[queries]: those that get the fallback."""
+        self.keys = (events.row << 32) + events.item
+        self.best = [self._best_of(own) for own in encoded]
+        """For each network: the [queries, FROM_NETWORK] best logits of other items, and those items."""
+
+    def __len__(self) -> int:
+        return self.events.queries
+
+    @cached_property
+    def profiles(self) -> Floats:
+        assert self.sources.content
+        return self.sources.content.profiles(self.events)
+
+    @cached_property
+    def partners(self) -> tuple[Integers, Floats]:
+        """[queries, FROM_PAIRS]: the other items most strongly paired with each query's, and how strongly."""
+        counts, events = self.sources.counts, self.events
+        assert counts
+        item = np.minimum(events.item, len(counts))
+        recency = 1 / (1 + events.steps_back)
+        weights = np.zeros((len(item), CHANNELS), np.float32)
+        weights[:, WALK] = events.liked
+        weights[:, NEAR] = weights[:, AFTER] = weights[:, AFTER_LATELY] = events.liked * recency
+        weights *= counts.decay(item) / counts.units
+        weights *= (counts.inverse_root[item] * (events.back < PAIRED))[:, None]
+        sources = events.start, item, weights
+        return kernels.best_partners(sources, counts.table, counts.rarity, FROM_PAIRS, scratch(len(counts)))
+
+    def candidates(self, *, with_own: bool) -> "Candidates":
+        """The union of what each source proposes. It depends on no filter."""
+        sources, rows = self.sources, np.arange(len(self))[:, None] << 32
+        keys = [(rows + items)[logits > -np.inf] for logits, items in self.best]
+        keys.append((rows + sources.trending)[~self.is_empty].ravel())
+        if sources.counts:
+            partners, strengths = self.partners
+            keys.append((rows + partners)[strengths > 0])
+        if sources.content:
+            keys += [own[~self.is_empty[own >> 32]] for own in sources.content.search(self.profiles, FROM_CONTENT)]
+        if self.earlier:
+            listed = sources.listed.take(self.earlier.item, mode="clip") & ~self.is_empty[self.earlier.row]
+            keys.append(_most_used(self.earlier, listed, FROM_CONTENT))
+        if with_own:
+            keys.append(_most_used(self.events, np.ones(len(self.keys), bool), FROM_HISTORY))
+        return Candidates(self, distinct(np.concatenate(keys)))
+
+    def more_candidates(self, count: int, excluded: Flags) -> Integers:
+        """The keys of at least `count` items for each query that are not `excluded`, if there are so many."""
+        sources, rows = self.sources, np.arange(len(self))[:, None] << 32
+        popular = sources.by_popularity[~excluded[sources.by_popularity]]
+        keys = [self.keys, (rows + popular[:count]).ravel()]
+        if len(popular) > count:
+            for own in self.encoded:
+                dense, items = own.scores.dense, own.scores.shortlist.items
+                barred = torch.from_numpy(excluded).to(dense.device)[items]
+                columns = best_columns(dense.masked_fill(barred, -torch.inf), count)
+                keys.append((rows + items[columns].cpu().numpy()).ravel())
+            if sources.content:
+                keys += sources.content.search(self.profiles, count, excluded)
+        return distinct(np.concatenate(keys))
+
+    def _best_of(self, encoded: Encoded) -> tuple[Floats, Integers]:
+        dense, shortlist = encoded.scores.dense, encoded.scores.shortlist
+        if self.is_empty.any():
+            popularity = torch.from_numpy(self.sources.popularity).to(dense.device)[shortlist.items]
+            dense[torch.from_numpy(np.flatnonzero(self.is_empty)).to(dense.device)] = popularity
+        column = shortlist.column(torch.from_numpy(self.events.item).to(dense.device)).cpu().numpy()
+        own = torch.from_numpy((self.events.row * dense.shape[1] + column)[column >= 0]).to(dense.device)
+        flat = dense.view(-1)
+        kept = flat.take(own)
+        flat.index_fill_(0, own, -torch.inf)
+        columns = best_columns(dense, FROM_NETWORK)
+        logits = dense.gather(1, columns)
+        flat.put_(own, kept)
+        return logits.cpu().numpy(), shortlist.items.take(columns).cpu().numpy()
+
+
+class Candidates:
+    """Distinct (query, item) pairs of a chunk, in ascending order. Columns are [candidates]."""
+
+    def __init__(self, chunk: Chunk, keys: Integers) -> None:
+        self.chunk, self.events, self.keys = chunk, chunk.events, keys
+        self.row, self.item = keys >> 32, keys & ITEM_BITS
+        self.start = self.row.searchsorted(np.arange(len(chunk) + 1))
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    @cached_property
+    def known(self) -> Flags:
+        return self.chunk.sources.known.take(self.item, mode="clip")
+
+    @cached_property
+    def item_counts(self) -> Floats:
+        """[candidates, columns]: their rows of `Counts.items`, with each column contiguous."""
+        assert self.chunk.sources.counts
+        return self.chunk.sources.counts.items.take(self.item, axis=0, mode="clip").T.copy().T
+
+    @cached_property
+    def inverse_root(self) -> Floats:
+        assert self.chunk.sources.counts
+        return self.chunk.sources.counts.inverse_root.take(self.item, mode="clip")
+
+    @cached_property
+    def is_own(self) -> Flags:
+        return self.latest_event >= 0
+
+    @cached_property
+    def latest_event(self) -> Integers:
+        """The query's latest event on the candidate, or -1."""
+        latest = np.full(len(self) + 1, -1)
+        latest[self.event_places] = np.arange(len(self.event_places))
+        return latest[:-1]
+
+    @cached_property
+    def event_places(self) -> Integers:
+        """[events]: the `places` of the queries' own items."""
+        return self.places(self.chunk.keys)
+
+    def places(self, keys: Integers) -> Integers:
+        """The place of each of the `keys` among the candidates, or the one past the last."""
+        at = self.keys.searchsorted(keys)
+        return np.where(np.append(self.keys, -1)[at] == keys, at, len(self))
+
+    def of_query(self, values: NDArray[Any]) -> Floats:
+        """[queries] -> [candidates]"""
+        return values.astype(np.float32).repeat(self.start[1:] - self.start[:-1])
+
+    def own(self, weights: NDArray[Any], places: Integers | None = None) -> Floats:
+        """[events] -> [candidates]: the sum over the query's events on the candidate."""
+        places = self.event_places if places is None else places
+        return np.bincount(places, weights, len(self) + 1)[:-1].astype(np.float32)
+
+    def paired(self, start: Integers, item: Integers, weights: Sequence[tuple[int, NDArray[Any]]]) -> Floats:
+        """-> [n, candidates]: for n pairs of a channel and [events] weights, the sum of weighted pair counts.
+
+        `start` and `item` list each query's items.
+        """
+        counts = self.chunk.sources.counts
+        assert counts
+        item, channels = np.minimum(item, len(counts)), np.array([channel for channel, _ in weights])
+        columns = np.stack([own for _, own in weights], 1) * counts.decay(item)[:, channels]
+        sources = start, item, np.ascontiguousarray(columns, np.float32)
+        candidates = self.start, np.minimum(self.item, len(counts))
+        return kernels.pair_sums(sources, counts.table, channels, candidates, scratch(len(counts))).T.copy()
+
+
+def distinct(keys: Integers) -> Integers:
+    """`np.unique`, by a plain sort, which is several times as fast."""
+    keys = np.sort(keys)
+    return keys[np.append(True, keys[1:] != keys[:-1])[: len(keys)]]
+
+
+@lru_cache(4)
+def scratch(items: int) -> NDArray[np.int32]:
+    """Zeros for the kernels to mark items in. A new array for each call would cost a pass over the catalogue."""
+    return np.zeros(items + 1, np.int32)
+
+
+def _most_used(events: FlatEvents, used: Flags, count: int) -> Integers:
+    """The keys of each query's `count` items with the most `used` events, of which late ones weigh more."""
+    keys = ((events.row << 32) + events.item)[used]
+    if events.lengths.max(initial=0) <= count:
+        return keys
+    keys, pair = np.unique(keys, return_inverse=True)
+    order = np.lexsort((-np.bincount(pair, np.exp(events.back[used] / -OWN_FADE)), keys >> 32))
+    return keys[order[np.arange(len(keys)) - keys.searchsorted(keys & ~ITEM_BITS) < count]]

@@ -1,0 +1,89 @@
+"""An item table as a source of candidates and of signals."""
+
+from functools import cached_property
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from gpan.core.dataset import ItemFeatures
+from gpan.core.item_matrix import ItemMatrix
+from gpan.items.clusters import CHUNK_ROWS, MAX_EXACT, ClusterIndex
+from gpan.ranking import kernels
+from gpan.ranking.events import Flags, FlatEvents, Floats, Integers
+from gpan.ranking.network import best_columns
+
+WINDOW = 50
+"""The latest items of a query whose features count."""
+DISLIKED = 0.3
+"""The weight of an item that was rated low: it still says what kind of item a user picks."""
+LEVELS = 127
+"""The kernels read features as 8-bit integers."""
+
+
+class Content:
+    """Compares queries with items by their features, column by column."""
+
+    def __init__(self, features: ItemFeatures, known: Flags, trust: Floats) -> None:
+        """`known` flags the items that the networks know. `trust`, [2, columns], weighs the `profiles`."""
+        self.features, self.edges = features, np.cumsum([0, *features.widths])
+        self.trust = trust.repeat(features.widths, axis=1)
+        is_added = np.arange(len(features)) >= len(features) - features.added
+        known = known[: len(features)]
+        pools = (known, ~known & ~is_added, is_added)  # apart, so that no kind crowds another out
+        self._pools = [_Pool(features, np.flatnonzero(pool)) for pool in pools if pool.any()]
+
+    @cached_property
+    def table(self) -> NDArray[np.int8]:
+        """[items + 1, width]. The last row, of zeros, stands for all unknown items."""
+        values = self.features.values
+        table = torch.zeros(len(values) + 1, values.shape[1], dtype=torch.int8)
+        for part, rows in zip(values.split(CHUNK_ROWS), table[:-1].split(CHUNK_ROWS), strict=True):
+            rows.copy_(part.float().mul_(LEVELS).round_())
+        return table.numpy()
+
+    def profiles(self, events: FlatEvents) -> Floats:
+        """[queries, 2, width]: a mean of each query's items that favours late ones, and its last item.
+
+        Each column has unit length, so that its product with an item's is a cosine.
+        """
+        used = np.flatnonzero((events.item < len(self.features)) & (events.back < WINDOW))
+        row = events.row[used]
+        weight = (1.0 + events.steps_back[used]) ** -0.5 * np.where(events.liked[used], 1, DISLIKED)
+        values = self.table[events.item[used]].astype(np.float32)
+        vectors = np.zeros((events.queries, 2, values.shape[1]), np.float32)
+        if len(row):
+            starts = np.flatnonzero(np.diff(row, prepend=-1))
+            vectors[row[starts], 0] = np.add.reduceat(values * weight[:, None].astype(np.float32), starts)
+            vectors[row[starts], 1] = values[np.append(starts[1:], len(row)) - 1]
+        lengths = np.add.reduceat(vectors**2, self.edges[:-1], axis=2) ** 0.5
+        return np.asarray(vectors / (lengths + 1e-9).repeat(self.features.widths, axis=2))
+
+    def cosines(self, profiles: Floats, row: Integers, item: Integers) -> Floats:
+        """[2, columns, pairs]"""
+        item = np.minimum(item, len(self.features))
+        return kernels.products(self.table, self.edges, profiles, row, item) / np.float32(LEVELS)
+
+    def search(self, profiles: Floats, count: int, excluded: Flags | None = None) -> list[Integers]:
+        """As `pair_keys`: the `count` items of each pool that are most like each query."""
+        vectors = torch.from_numpy((profiles * self.trust).sum(1))
+        return [pool.search(vectors, count, excluded) for pool in self._pools]
+
+
+class _Pool:
+    def __init__(self, features: ItemFeatures, items: Integers) -> None:
+        self.items = items
+        if len(items) > MAX_EXACT:
+            self.index: ClusterIndex | ItemMatrix = ClusterIndex(features, torch.from_numpy(items))
+        else:
+            self.index = ItemMatrix(features.values[items].float())
+
+    def search(self, vectors: torch.Tensor, count: int, excluded: Flags | None) -> Integers:
+        if isinstance(self.index, ClusterIndex):
+            row, item = self.index.search(vectors, count)
+            return ((row << 32) + item).numpy()
+        scores = self.index.multiply(vectors, torch.empty(len(vectors), len(self.items)))
+        if excluded is not None:
+            scores.masked_fill_(torch.from_numpy(excluded[self.items]), -torch.inf)
+        best = self.items[best_columns(scores, count).numpy()]
+        return np.asarray((np.arange(len(best))[:, None] << 32) + best).ravel()

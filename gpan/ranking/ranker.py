@@ -1,0 +1,176 @@
+"""The ranker: a small network from a candidate's signals to its score.
+
+A network is overconfident on what it has memorised, and blurs the rare pairs and the trends that counts keep.
+How to weigh them differs from log to log, so it is fitted and not configured.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from itertools import pairwise
+from typing import Any, Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from gpan.core.config import TrainConfig
+from gpan.core.distributed_context import SINGLE_PROCESS
+from gpan.core.optimizer import Optimizer
+from gpan.core.segments import grouped_softmax
+from gpan.ranking.events import Floats
+
+HIDDEN = (64, 32)
+BATCH_ROWS, MIN_STEPS, MAX_STEPS, PASSES = 4096, 150, 2000, 8
+RATE = 0.01
+LINEAR_PENALTY, HIDDEN_PENALTY = 10.0, 3.0
+"""The weights of the prior, against the sum of all examples' losses. So it decides on a small log."""
+
+
+@dataclass(frozen=True)
+class Lists:
+    """The ranker's examples: lists of candidates, end to end. All but `names` are [candidates]."""
+
+    names: Sequence[str]
+    signals: Floats
+    """[candidates, names]"""
+    number: NDArray[np.int64]
+    """The candidate's list; ascending."""
+    target: Floats
+    """How much it counts that this one was chosen, or 0."""
+    offset: Floats
+    """Added to its score, such as the correction for sampling it."""
+
+
+@dataclass(frozen=True)
+class Ranker:
+    """A linear term plus two hidden layers, on the signals that it `names`."""
+
+    names: tuple[str, ...]
+    linear: Tensor
+    """[signals]"""
+    first: Tensor
+    """[hidden, signals + 1], with the bias last"""
+    second: Tensor
+    """[units, hidden + 1]"""
+    out: Tensor
+    """[units]"""
+    slopes: Tensor
+    """[signals]: how much a likely candidate's score rises with each, on average."""
+
+    @classmethod
+    def of_prior(cls, prior: Mapping[str, float]) -> Self:
+        """The linear ranker with these weights."""
+        linear = torch.tensor([*prior.values()], dtype=torch.float32)
+        return cls(tuple(prior), linear, torch.zeros(1, len(prior) + 1), torch.zeros(1, 2), torch.zeros(1), linear)
+
+    @cached_property
+    def groups(self) -> list[str]:
+        return list(dict.fromkeys(name.partition(".")[0] for name in self.names))
+
+    def without(self, name: str) -> Self:
+        """For a signal that will always be 0."""
+        kept = [place for place, own in enumerate(self.names) if own != name]
+        names = tuple(self.names[place] for place in kept)
+        return replace(
+            self, names=names, linear=self.linear[kept], first=self.first[:, [*kept, -1]], slopes=self.slopes[kept]
+        )
+
+    def inputs(self, signals: Mapping[str, NDArray[Any]], candidates: int) -> Floats:
+        """[signals, candidates]. A signal that is missing is 0."""
+        return stacked(signals, self.names, candidates)
+
+    def scores(self, inputs: Floats) -> Floats:
+        """[signals, candidates] -> [candidates]"""
+        return self._forward(torch.from_numpy(inputs).T).numpy()
+
+    def slope(self, name: str) -> float:
+        return float(self.slopes[self.names.index(name)]) if name in self.names else 0.0
+
+    def tensors(self) -> dict[str, Tensor]:
+        """What is stored."""
+        names = torch.tensor(list(" ".join(self.names).encode()), dtype=torch.uint8)
+        return {spec.name: getattr(self, spec.name).clone() for spec in fields(self)[1:]} | {"names": names}
+
+    @classmethod
+    def of_tensors(cls, tensors: Mapping[str, Tensor]) -> Self:
+        """The reverse of `tensors`."""
+        weights = {name: tensor.cpu() for name, tensor in tensors.items()}
+        return cls(tuple(bytes(weights.pop("names").tolist()).decode().split()), **weights)
+
+    def _forward(self, inputs: Tensor) -> Tensor:
+        """[candidates, signals] -> [candidates]"""
+        hidden = F.silu(torch.addmm(self.first[:, -1], inputs, self.first[:, :-1].T))
+        hidden = F.silu(torch.addmm(self.second[:, -1], hidden, self.second[:, :-1].T))
+        return torch.addmv(inputs @ self.linear, hidden, self.out)
+
+
+def stacked(signals: Mapping[str, NDArray[Any]], names: Sequence[str], candidates: int) -> Floats:
+    """[names, candidates]. A signal that is missing is 0."""
+    inputs = np.empty((len(names), candidates), np.float32)
+    for row, name in zip(inputs, names, strict=True):
+        row[:] = signals.get(name, 0)
+    return inputs
+
+
+def fit_ranker(lists: Lists, prior: Mapping[str, float], linear_only: Sequence[str], seed: int) -> Ranker:
+    """The ranker that best picks the targets out of their lists, by a softmax.
+
+    It starts from the `prior` weights and is pulled towards them. The hidden layers do not read the signals in
+    `linear_only`. It standardises the signals of `lists` in place.
+    """
+    rng, signals = np.random.default_rng(seed), torch.from_numpy(lists.signals)
+    start = torch.tensor([prior.get(name, 0.0) for name in lists.names])
+    offset = signals @ start + torch.from_numpy(lists.offset)
+    std, mean = torch.std_mean(signals[:: 1 + len(signals) // 100_000], 0, correction=0)
+    scale = (1 / std.clamp(min=0.25)).where(std > 1e-4, 0)  # a rare flag must not become huge
+    signals.sub_(mean).mul_(scale)
+    is_read = torch.tensor([name not in linear_only for name in lists.names] + [True])
+
+    def layer(units: int, inputs: int) -> Tensor:
+        return F.pad(torch.from_numpy(rng.normal(0, inputs**-0.5, (units, inputs))).float(), (0, 1))
+
+    first, second = layer(HIDDEN[0], len(start)), layer(HIDDEN[1], HIDDEN[0])
+    weights = nn.ParameterList([torch.zeros(len(start)), first, second, torch.zeros(HIDDEN[1])])
+
+    def correction() -> Ranker:
+        return Ranker(tuple(lists.names), weights[0], weights[1] * is_read, weights[2], weights[3], start)
+
+    number, target = torch.from_numpy(lists.number), torch.from_numpy(lists.target)
+    edges = np.unique([*lists.number.searchsorted(lists.number[::BATCH_ROWS]), len(number)])
+    batches = [slice(*pair) for pair in pairwise(edges.tolist())]
+    steps, total = min(MAX_STEPS, max(MIN_STEPS, PASSES * len(batches))), float(target.sum())
+    order = np.concatenate([rng.permutation(len(batches)) for _ in range(math.ceil(steps / len(batches)))])
+    optimizer = Optimizer(weights, TrainConfig(), 0.0)
+    with torch.enable_grad():
+        for step in range(steps):
+            rows = batches[order[step]]
+            scores = correction()._forward(signals[rows]) + offset[rows]
+            scores.backward(_softmax_gradient(scores.detach(), number[rows], target[rows]) * (len(batches) / total))
+            for weight, penalty in zip(weights, (LINEAR_PENALTY, *[HIDDEN_PENALTY] * 3), strict=True):
+                weight.grad.add_(weight.detach(), alpha=penalty / total)
+            optimizer.step(RATE * min(1, (step + 1) / 20) * (1 - step / steps), SINGLE_PROCESS)
+        weights.requires_grad_(False)
+        fitted, rows = correction(), slice(edges[min(len(batches), 8)])
+        inputs = signals[rows].clone().requires_grad_()
+        scores = fitted._forward(inputs) + offset[rows]
+        likely = _softmax_gradient(scores.detach(), number[rows], target[rows]) + target[rows]
+        slopes = torch.autograd.grad(scores, inputs, likely / likely.sum())[0].sum(0)
+    first = fitted.first[:, :-1] * scale
+    return replace(
+        fitted,
+        linear=start + fitted.linear * scale,
+        first=torch.cat([first, (fitted.first[:, -1] - first @ mean)[:, None]], 1),
+        second=fitted.second.data,
+        out=fitted.out.data,
+        slopes=start + slopes * scale,
+    )
+
+
+def _softmax_gradient(scores: Tensor, number: Tensor, target: Tensor) -> Tensor:
+    """The gradient of the cross-entropy of a softmax over each list, by the scores."""
+    own, lists = number - number[0], int(number[-1] - number[0]) + 1
+    return grouped_softmax(scores, own, lists) * target.new_zeros(lists).index_add_(0, own, target)[own] - target

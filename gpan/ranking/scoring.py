@@ -1,0 +1,133 @@
+"""From queries to ranked lists: candidates, their signals, the ranker's scores, and the best k."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpan.core.dataset import CPU, Queries
+from gpan.core.ranking import best_of
+from gpan.core.scores import Scores, pair_keys
+from gpan.ranking.candidates import FROM_NETWORK, ITEM_BITS, Candidates, Chunk, Sources
+from gpan.ranking.events import Flags, Floats, Integers
+from gpan.ranking.ranker import Ranker
+from gpan.ranking.signals import signals_of
+
+MAX_CHUNK_ROWS = 128
+"""Queries ranked at once. Their signals then stay in the cache."""
+
+
+@dataclass(frozen=True)
+class Ranking:
+    """A `Scorer` that ranks each query's candidates."""
+
+    sources: Sources
+    ranker: Ranker
+    window: int | None
+    """The latest events of a query that count, if not all."""
+    repeats: bool
+    """Whether a query's own items are usually wanted in its list."""
+    keeps_unknown: bool
+    """Whether that goes for items that only the query knows."""
+    offsets: Floats | None = None
+    """[catalogue + 1]: added to an item's score, unless the query holds it."""
+
+    def __call__(self, queries: Queries) -> Iterator["RankedScores"]:
+        return (RankedScores(self, chunk) for chunk in self.chunks(queries))
+
+    def chunks(self, queries: Queries) -> Iterator[Chunk]:
+        sources, queries = self.sources, queries.to(CPU)
+        queries = queries.last(self.window) if self.window else queries
+        if not self.keeps_unknown:
+            queries = queries.only(sources.listed.take(queries.host_entries()[1], mode="clip"))
+        known = queries.only(sources.known.take(queries.host_entries()[1], mode="clip"))
+        rows = min(MAX_CHUNK_ROWS, *(network.chunk_rows for network in sources.networks))
+        streams = (network.chunks(known, rows) for network in sources.networks)
+        for number, encoded in enumerate(zip(*streams, strict=True)):
+            yield Chunk(sources, queries[number * rows : (number + 1) * rows], encoded)
+
+    def scores(self, candidates: Candidates) -> Floats:
+        """[candidates]. A query with no known item gets what is popular, after its own items."""
+        signals = signals_of(candidates, self.ranker.groups)
+        scores = self.ranker.scores(self.ranker.inputs(signals, len(candidates)))
+        if self.offsets is not None:
+            scores += self.offsets.take(candidates.item, mode="clip") * ~candidates.is_own
+        if candidates.chunk.is_empty.any():
+            popularity = self.sources.popularity.take(candidates.item, mode="clip")
+            fallback = np.where(candidates.is_own, 2 + scores / (1 + np.abs(scores)), popularity)
+            scores = np.where(candidates.chunk.is_empty[candidates.row], fallback, scores)
+        return scores
+
+
+@dataclass(frozen=True)
+class RankedScores:
+    """A chunk of queries, whose candidates are scored when their best items are asked for."""
+
+    ranking: Ranking
+    chunk: Chunk
+    excluded: Flags | None = None
+    """For each item of the catalogue, and for any that the queries number past it."""
+
+    def __len__(self) -> int:
+        return len(self.chunk)
+
+    @property
+    def network(self) -> Scores:
+        """The first network's logits."""
+        return self.chunk.encoded[0].scores
+
+    def without(self, excluded: Flags) -> Self:
+        return replace(self, excluded=excluded if self.excluded is None else excluded | self.excluded)
+
+    def best(self, k: int, seen: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, Tensor]:
+        """As `Scores.best`. Where too few candidates are left, more are fetched, and ranked below those."""
+        chunk, barred = self.chunk, None if seen is None else pair_keys(*seen).cpu().numpy()
+        candidates = chunk.candidates(with_own=self.ranking.repeats or seen is None)
+        scores = self.ranking.scores(candidates)
+        allowed = self._allowed(candidates.keys, barred)
+        keys, values = candidates.keys[allowed], scores[allowed]
+        is_short = np.bincount(keys >> 32, minlength=len(chunk)) < k
+        if is_short.any():
+            listed = self.ranking.sources.listed
+            excluded = np.zeros_like(listed) if self.excluded is None else self.excluded
+            more = chunk.more_candidates(k + FROM_NETWORK + int(chunk.events.lengths.max()), excluded)
+            more = more[is_short[more >> 32] & (candidates.places(more) == len(candidates))]
+            more = more[self._allowed(more, barred)]
+            keys = np.concatenate([keys, more])
+            values = np.concatenate([values, self._below(Candidates(chunk, more), candidates, scores)])
+            order = keys.argsort()
+            keys, values = keys[order], values[order]
+        device = self.network.dense.device
+        best_scores, best_items = best_of(*_padded(keys, values, len(chunk)), k)
+        return best_scores.to(device), best_items.to(device)
+
+    def _allowed(self, keys: Integers, barred: Integers | None) -> Flags:
+        allowed = np.ones(len(keys), bool) if barred is None else ~np.isin(keys, barred, kind="sort")
+        return allowed if self.excluded is None else allowed & ~self.excluded[keys & ITEM_BITS]
+
+    def _below(self, more: Candidates, candidates: Candidates, scores: Floats) -> Floats:
+        """The scores of `more`, pressed in their order below each query's lowest of the `candidates`.
+
+        So a longer list starts as a shorter one does, and a filter leaves the others in their order.
+        """
+        floor = np.full(len(self), np.inf, np.float32)
+        np.minimum.at(floor, candidates.row, scores)
+        floor[self.chunk.is_empty] = np.inf
+        own, floor = self.ranking.scores(more), floor[more.row]
+        above = own > floor - 1
+        own[above] = floor[above] - 1 / (2 + own[above] - floor[above])
+        return own
+
+
+def _padded(keys: Integers, values: Floats, queries: int) -> tuple[Tensor, Tensor]:
+    """Ascending keys and their values -> [queries, width] scores, with -inf in spare places, and items."""
+    row = keys >> 32
+    place = np.arange(len(row)) - row.searchsorted(np.arange(queries))[row]
+    scores = np.full((queries, place.max(initial=0) + 1), -np.inf, np.float32)
+    items = np.zeros(scores.shape, np.int64)
+    scores[row, place] = values
+    items[row, place] = keys & ITEM_BITS
+    return torch.from_numpy(scores), torch.from_numpy(items)

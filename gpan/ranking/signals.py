@@ -1,0 +1,349 @@
+"""The signals by which the ranker orders candidates.
+
+To add some, write a function from `Candidates` to named [candidates] arrays, under `@signals(REASON)`. The next
+training weighs them, and stored models pass over them. A function leaves out what its data is missing for, and
+a query that lacks the data must get 0. A value may depend on its query and its item, and on no other candidate.
+"""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+import gpan.core.reasons as why
+from gpan.ranking import kernels
+from gpan.ranking.candidates import OWN_FADE, PAIRED, Candidates, Chunk, distinct
+from gpan.ranking.counts import BY_TYPE, EVENTS, FADING, FIRST_SEEN, HISTORIES, LIKES, TYPES
+from gpan.ranking.events import FlatEvents, Floats
+from gpan.ranking.kernels import AFTER, AFTER_LATELY, BEFORE, NEAR, NEAR_LATELY, SHARED, WALK
+
+Values = dict[str, NDArray[Any]]
+
+UNKNOWN_LOG_PROBABILITY = -8.0
+COMPARED = 32
+"""The latest events of a query that are compared with a candidate one by one."""
+SHARE_UNIT = 1 / 300
+"""A partner's share of an item's pairs at which its signal turns from linear to logarithmic."""
+NEAR_SHRINK, AFTER_SHRINK = 2.0, 5.0
+DAY = 86_400
+
+
+@dataclass(frozen=True)
+class SignalGroup:
+    """A function that gives some signals, and the reason that they stand for, if any."""
+
+    compute: Callable[[Candidates], Values]
+    reason: str | None
+
+
+GROUPS: dict[str, SignalGroup] = {}
+
+
+def signals(reason: str | None) -> Callable[[Callable[[Candidates], Values]], Callable[[Candidates], Values]]:
+    """Register a group of signals under its function's name."""
+
+    def register(compute: Callable[[Candidates], Values]) -> Callable[[Candidates], Values]:
+        GROUPS[compute.__name__] = SignalGroup(compute, reason)
+        return compute
+
+    return register
+
+
+def signals_of(candidates: Candidates, groups: Collection[str] = GROUPS) -> Values:
+    """By names such as `repeats.count`: the group's, and then the signal's own."""
+    return {
+        f"{group}.{name}": values
+        for group in groups
+        for name, values in GROUPS[group].compute(candidates).items()
+    }
+
+
+@signals(why.BEHAVIOUR)
+def network(c: Candidates) -> Values:
+    """Each network's log probability, and the candidate's cosine with the query's items."""
+    found: Values = {}
+    for number in range(len(c.chunk.encoded)):
+        own = _of_network(c, number)
+        found |= {f"{name}_{number}" if number else name: values for name, values in own.items()}
+    return found
+
+
+@signals(None)
+def query(c: Candidates) -> Values:
+    """The query as a whole, which tells the ranker how far to trust the other signals."""
+    events, counts = c.events, c.chunk.sources.counts
+    lengths = np.maximum(events.lengths, 1)
+    found = {
+        "length": np.log(lengths),
+        "steps": np.log1p(np.append(events.steps_back, 0)[events.start[:-1]] * (events.lengths > 0)),
+        "distinct": np.bincount(distinct(c.chunk.keys) >> 32, minlength=len(lengths)) / lengths,
+        "unknown": _unknown_share(c.chunk),
+    }
+    if counts:
+        items = counts.items.take(events.item, axis=0, mode="clip")
+        found["last_popularity"] = events.last(np.log1p(items[:, EVENTS]))
+        found["last_repeat_rate"] = events.last(_repeat_rate(items))
+    return {name: c.of_query(values) for name, values in found.items()}
+
+
+@signals(why.POPULAR)
+def popularity(c: Candidates) -> Values:
+    """How often the item is chosen, liked, chosen again, and in events of each type."""
+    sources = c.chunk.sources
+    share = sources.popularity.take(c.item, mode="clip")
+    found: Values = {"share": np.log(share * np.float32(len(sources.known)) + np.float32(0.1))}
+    if counts := sources.counts:
+        items, totals = c.item_counts, counts.totals
+        usual = float(totals[LIKES] / max(1, totals[EVENTS]))
+        found["likes"] = np.log1p(items[:, LIKES])
+        found["liked_share"] = np.log((items[:, LIKES] + 2 * usual) / (items[:, EVENTS] + 2) + 0.01)
+        found["repeat_rate"] = _repeat_rate(items)
+        for number, column in enumerate(range(BY_TYPE.start + 1, BY_TYPE.stop), 1):
+            if usual := float(totals[column] / max(1, totals[EVENTS])):
+                found[f"type_{number}"] = np.log((items[:, column] + 1) / (items[:, EVENTS] * usual + 1))
+    return found
+
+
+@signals(why.TRENDING)
+def trends(c: Candidates) -> Values:
+    """How much more the item is chosen lately than over the whole log, for each span; and its age."""
+    if not (counts := c.chunk.sources.counts):
+        return {}
+    items, found = c.item_counts, {}
+    for number, column in enumerate(range(FADING.start, FADING.stop)):
+        expected = items[:, LIKES] * float(counts.totals[column] / max(1, counts.totals[LIKES]))
+        found[f"span_{number}"] = np.log((items[:, column] + 0.5) / (expected + 0.5))
+    age = (float(counts.clock[0]) - items[:, FIRST_SEEN]) / float(counts.clock[1])
+    return found | {"age": np.log(np.clip(age, 0, 0.5) + 1e-4) * (items[:, EVENTS] > 0)}
+
+
+@signals(why.NEW)
+def arrival(c: Candidates) -> Values:
+    """Whether the networks do not know the item."""
+    return {"unknown": ~c.known & ~c.is_own, "unknown_own": ~c.known & c.is_own}
+
+
+@signals(why.REPEAT)
+def repeats(c: Candidates) -> Values:
+    """Whether, how often and how lately the query itself has the item."""
+    events, steps = c.events, c.events.steps_back
+    return {
+        "own": c.is_own,
+        "count": np.log(np.maximum(c.own(np.ones(len(steps))), 1)),
+        "lately": np.log1p(3 * c.own(1 / (1 + steps))),
+        "last": c.own(steps == 0),
+        "second_last": c.own(steps == 1),
+        "third_last": c.own(steps == 2),
+        "first": c.own(events.back == events.lengths[events.row] - 1),
+        "fading_by_steps": np.log1p(c.own(events.liked * np.exp(steps / -8))),
+        "fading_fast": np.log1p(c.own(events.liked * np.exp(events.back / -30))),
+        "fading_slowly": np.log1p(c.own(events.liked * np.exp(events.back / -OWN_FADE))),
+    }
+
+
+@signals(why.WITH)
+def nearby(c: Candidates) -> Values:
+    """How often the item comes near the query's items, or in one history with them."""
+    if not (counts := c.chunk.sources.counts):
+        return {}
+    events = c.events
+    recency, is_late = 1 / (1 + events.steps_back), _is_late(c)
+    shares = _shares(c, NEAR_SHRINK, {
+        "lately": (NEAR_LATELY, events.shares(recency * is_late)),
+        "lately_all": (NEAR_LATELY, events.shares(is_late)),
+        "to_last": (NEAR, events.shares(events.steps_back == 0)),
+    })  # fmt: skip
+    cosines = _cosines(c, events, {
+        "cosine": (NEAR, events.liked),
+        "recent_cosine": (NEAR, events.liked * recency),
+        "shared": (SHARED, events.liked),
+        "walk": (WALK, events.liked),
+        "recent_walk": (WALK, events.liked * recency),
+        "disliked_walk": (WALK, ~events.liked),
+    })  # fmt: skip
+    partners, strengths = c.chunk.partners
+    seeds, start = partners.ravel(), np.arange(0, partners.size + 1, partners.shape[1])
+    weights = strengths.ravel() * counts.rarity[seeds] * counts.inverse_root[seeds] / partners.shape[1]
+    second = c.paired(start, seeds, [(WALK, weights / counts.units[WALK])])[0]
+    return shares | cosines | {"two_step_walk": np.log1p(second * c.inverse_root)}
+
+
+@signals(why.AFTER)
+def sequence(c: Candidates) -> Values:
+    """How often the item follows the query's items, or comes before them."""
+    if not c.chunk.sources.counts:
+        return {}
+    events = c.events
+    recency = 1 / (1 + events.steps_back)
+    late, last = events.shares(recency * _is_late(c)), events.shares(events.steps_back == 0)
+    shares = _shares(c, AFTER_SHRINK, {
+        "after": (AFTER, late),
+        "after_last": (AFTER, last),
+        "after_lately": (AFTER_LATELY, late),
+        "before_last": (BEFORE, last),
+    })  # fmt: skip
+    return shares | _cosines(c, events, {"cosine": (AFTER, 4 * events.liked * recency**2)})
+
+
+@signals(why.REPEAT)
+def times(c: Candidates) -> Values:
+    """How long ago the query had the item, against its usual gap; and how long it stayed on it."""
+    events = c.events
+    if events.seconds is None:
+        return {}
+    age = _now(c)[events.row] - events.seconds
+    timed = np.isfinite(age)
+    age = np.where(timed, age, 0).clip(min=0)
+    since = np.append(age, 0)[c.latest_event]
+    oldest = np.zeros(len(c) + 1)
+    np.maximum.at(oldest, c.event_places, age)
+    count = c.own(timed)
+    usual_gap = (oldest[:-1] - since) / np.maximum(count - 1, 1)
+    stay = (age - np.append(age[1:], 0)).clip(0, 600) * (events.back > 0)
+    found: Values = {
+        "since": np.log1p(since),
+        "usual_gap": np.log1p(usual_gap),
+        "overdue": np.log((since + 60) / (usual_gap + 60)).clip(-3, 3) * (count > 1),
+        "stay": np.log1p(c.own(stay)),
+    }
+    return found | {f"{n}_days": np.log1p(c.own(timed * np.exp(age / (-n * DAY)))) for n in (7, 30, 90)}
+
+
+@signals(None)
+def pace(c: Candidates) -> Values:
+    """How long the query has lasted, how long its last pause was, and how long ago it ended."""
+    events = c.events
+    if events.seconds is None:
+        return {}
+    age = _now(c)[events.row] - events.seconds
+    timed = np.isfinite(age)
+    age = np.where(timed, age, 0).clip(min=0)
+    idle, before = events.last(age), events.steps_back == 1
+    found = {
+        "timed": events.last(timed),
+        "idle": np.log1p(idle),
+        "last_gap": np.log1p((events.total(age * events.shares(before)) - idle).clip(min=0)),
+        "duration": np.log1p(events.total(age * (events.back == events.lengths[events.row] - 1))),
+    }
+    return {name: c.of_query(values) for name, values in found.items()}
+
+
+@signals(why.REPEAT)
+def types(c: Candidates) -> Values:
+    """The query's events of each type: on the item, and last of all."""
+    if (kinds := c.events.type) is None:
+        return {}
+    found: Values = {}
+    for number in range(TYPES):
+        found[f"own_{number}"] = np.log1p(c.own(kinds == number))
+        found[f"last_{number}"] = c.of_query(c.events.last(kinds == number))
+    return found
+
+
+@signals(why.EARLIER)
+def earlier_sessions(c: Candidates) -> Values:
+    """Whether the visitor had the item in an earlier session, or items that go with it."""
+    if not (earlier := c.chunk.earlier):
+        return {}
+    places, recency = c.places((earlier.row << 32) + earlier.item), 1 / (1 + earlier.steps_back)
+    found: Values = {
+        "length": c.of_query(np.log1p(earlier.lengths)),
+        "count": np.log1p(c.own(np.ones(len(places)), places)),
+        "lately": np.log1p(3 * c.own(recency, places)),
+    }
+    if earlier.type is not None:
+        found |= {f"type_{n}": np.log1p(c.own(earlier.type == n, places)) for n in range(1, TYPES)}
+    return found | (_cosines(c, earlier, {"near": (NEAR, recency)}) if c.chunk.sources.counts else {})
+
+
+@signals(why.CONTENT)
+def content(c: Candidates) -> Values:
+    """Each column's cosine with the query's items and with its last.
+
+    They come again where the networks know too little of the item or the query, since they then count more.
+    """
+    if not (table := c.chunk.sources.content):
+        return {}
+    cosines = table.cosines(c.chunk.profiles, c.row, c.item) * ~c.is_own  # its likeness to itself says nothing
+    is_cold = np.maximum(~c.known, c.of_query(_unknown_share(c.chunk)))
+    found: Values = {}
+    for profile, by_column in zip(("mean", "last"), cosines, strict=True):
+        for column, values in enumerate(by_column):
+            found[f"{profile}_{column}"] = values
+            found[f"cold_{profile}_{column}"] = values * is_cold
+    return found
+
+
+def _of_network(c: Candidates, number: int) -> Values:
+    chunk, events = c.chunk, c.events
+    encoded, (units, lengths, biases) = chunk.encoded[number], chunk.sources.networks[number].on_host
+    item = np.where(c.known, c.item, -1)
+    used = chunk.known & events.liked & (events.back < COMPARED)
+    own, row = units[events.item[used]], events.row[used]
+    start = row.searchsorted(np.arange(len(chunk) + 1))
+    vectors = np.zeros((len(chunk), 3, units.shape[1]), np.float32)
+    vectors[:, 0] = encoded.vectors.float().cpu().numpy()
+    vectors[row[events.back[used] == 0], 1] = own[events.back[used] == 0]
+    if len(filled := np.flatnonzero(start[1:] > start[:-1])):
+        vectors[filled, 2] = np.add.reduceat(own, start[filled]) / np.diff(start)[filled, None]
+    product, like_last, like_mean = kernels.products(units, np.array([0, units.shape[1]]), vectors, c.row, item)[:, 0]
+    logit = product * lengths[item] + biases[item]
+    if bonus := encoded.bonus:
+        keys = ((bonus.row << 32) + bonus.item).cpu().numpy()
+        logit += c.own(bonus.value.float().cpu().numpy(), c.places(keys))
+    best = chunk.best[number][0]
+    top = np.nan_to_num(best.max(1), neginf=0)
+    spread = np.log(np.exp(best - top[:, None]).sum(1).clip(min=1))
+    total = c.of_query(top + spread)
+    return {
+        "log_probability": np.where(c.known, logit - total, ~c.is_own * np.float32(UNKNOWN_LOG_PROBABILITY)),
+        "like_last": like_last,
+        "like_mean": like_mean,
+        "like_nearest": kernels.nearest(units, start, own, c.row, item)[0],
+        "total": total,
+        "spread": c.of_query(spread),
+    }
+
+
+def _shares(c: Candidates, shrink: float, weights: dict[str, tuple[int, NDArray[Any]]]) -> Values:
+    """For each channel and [events] weights: the candidate's share of the pairs of the query's items."""
+    counts, item = c.chunk.sources.counts, c.events.item
+    assert counts
+    rows = np.minimum(item, len(counts))
+    totals = (counts.row_totals[rows] * counts.decay(rows) + shrink) * SHARE_UNIT
+    sums = c.paired(c.events.start, item, [(channel, own / totals[:, channel]) for channel, own in weights.values()])
+    return dict(zip(weights, np.log1p(sums), strict=True))
+
+
+def _cosines(c: Candidates, events: FlatEvents, weights: dict[str, tuple[int, NDArray[Any]]]) -> Values:
+    """For each channel and [events] weights: the pairs' counts over the root of both items' popularity."""
+    counts = c.chunk.sources.counts
+    assert counts
+    scale = counts.inverse_root.take(events.item, mode="clip") * (events.back < PAIRED)
+    scaled = [(channel, own * scale / counts.units[channel]) for channel, own in weights.values()]
+    sums = c.paired(events.start, events.item, scaled)
+    return dict(zip(weights, np.log1p(sums * c.inverse_root), strict=True))
+
+
+def _is_late(c: Candidates) -> NDArray[np.bool_]:
+    return (c.events.back < 30) & c.chunk.sources.listed.take(c.events.item, mode="clip")
+
+
+def _now(c: Candidates) -> NDArray[np.float64]:
+    """[queries]: a session's last event. A user's list is for the time of the latest event counted."""
+    events, counts = c.events, c.chunk.sources.counts
+    assert events.seconds is not None
+    last = np.append(events.seconds, np.nan)[events.start[1:] - 1]
+    return np.asarray(np.fmax(last, counts.latest_time) if counts and c.chunk.of_users else last)
+
+
+def _unknown_share(chunk: Chunk) -> NDArray[np.float64]:
+    """[queries]: the share of each, with late events weighing more, that the networks do not know."""
+    events = chunk.events
+    return events.total(events.shares((1.0 + events.back) ** -0.5) * ~chunk.known)
+
+
+def _repeat_rate(items: Floats) -> Floats:
+    return (items[:, EVENTS] - items[:, HISTORIES] + 0.5) / (items[:, EVENTS] + 5)
