@@ -15,7 +15,7 @@ from gpan.core.distributed_context import DistributedContext
 from gpan.core.intervals import PerExampleMetric
 from gpan.core.item_groups import item_groups
 from gpan.core.metrics import ACTIVITY
-from gpan.core.model import Scorer
+from gpan.core.model import ListScorer
 from gpan.core.task import Evaluation
 
 CUTOFF = 20
@@ -52,7 +52,7 @@ class HeldOutEvents:
 
 @torch.no_grad()
 def best_items(
-    scorer: Scorer, queries: Queries, seen: SeenItems | None, context: DistributedContext
+    scorer: ListScorer, queries: Queries, seen: SeenItems | None, context: DistributedContext
 ) -> NDArray[np.int64]:
     """[queries, CUTOFF]: each one's list as `recommend` gives it, padded with UNKNOWN."""
     own, done = queries[context.share(len(queries))], 0

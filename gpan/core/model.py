@@ -14,7 +14,7 @@ from gpan.core.distributed_context import SINGLE_PROCESS, DistributedContext
 from gpan.core.errors import InputError
 from gpan.core.intervals import PerExampleMetric
 from gpan.core.reasons import Explainer
-from gpan.core.scores import Scores
+from gpan.core.scores import Ranked, Scores
 from gpan.core.task import Evaluation, Task
 
 Scorer = Callable[[Queries], Iterator[Scores]]
@@ -23,6 +23,8 @@ Scorer = Callable[[Queries], Iterator[Scores]]
 The caller may overwrite a chunk, and the next chunk may reuse its memory. An empty query gets the
 task's fallback.
 """
+ListScorer = Callable[[Queries], Iterator[Ranked]]
+"""A `Scorer`, or a ranker that scores only what is asked of it."""
 BYTES_PER_ID = 350
 """What a training takes for each item and user besides its vectors: its name and its counts."""
 
@@ -38,7 +40,7 @@ class Model(nn.Module, ABC, Generic[S]):
     trial_overrides: ClassVar[Mapping[str, Value]] = {}
     """Settings that make a search's trials cheaper and change no validation metric. The refit has its own."""
     calibrated: ClassVar[tuple[str, ...]] = ()
-    """The buffers that are fitted on held-out examples. An update has none, and keeps these as they are."""
+    """How the names start of the state that is fitted on held-out examples. An update keeps it as it is."""
     l2_in_loss: ClassVar[bool] = False
     """Whether `forward` adds the `train.l2` penalty itself. Otherwise it is the optimiser's weight decay."""
     bytes_per_example: ClassVar[int] = 200
@@ -100,7 +102,7 @@ class Model(nn.Module, ABC, Generic[S]):
         return None
 
     def explainer(self) -> Explainer:
-        """A function that gives the parts of the scores of `scorer`."""
+        """A function that gives the reasons for the scores of `scorer`."""
         raise InputError(f"{self.config.name} gives no reasons. For explain, train gpan, gat or the like.")
 
     @abstractmethod
@@ -112,14 +114,19 @@ class Model(nn.Module, ABC, Generic[S]):
         raise NotImplementedError
 
     @abstractmethod
-    def scorer(self) -> Scorer:
+    def scorer(self) -> ListScorer:
         """A scorer for the present weights, with everything that queries share worked out once."""
 
-    def calibrate(self, train: S, *, quick: bool = False) -> None:
-        """Fit the `calibrated` buffers on the training examples that got no gradient step.
+    @property
+    def has_ranker(self) -> bool:
+        """Whether a ranker follows its network. That is fitted after the last epoch, on held-out examples."""
+        return False
 
-        Between epochs it is `quick`, and may use only some of them.
-        """
+    def fit_counts(self, train: S) -> None:
+        """Count what the ranker reads. The network's training needs none of it."""
+
+    def fit_ranker(self, train: S) -> None:
+        """Fit the ranker on the training examples that got no gradient step."""
 
     def initialize_items(self, train: S, new: Tensor) -> None:
         """In an update, give the items that `new` flags a better start than random weights."""
@@ -143,8 +150,8 @@ class Model(nn.Module, ABC, Generic[S]):
 
     @final
     def calibration(self) -> dict[str, Tensor]:
-        """The `calibrated` buffers that this model has, by name."""
-        return {name: buffer for name, buffer in self.named_buffers() if name in self.calibrated}
+        """The `calibrated` part of its state."""
+        return {name: own for name, own in self.state_dict().items() if name.startswith(self.calibrated)}
 
     @final
     def evaluate(self, split: S, context: DistributedContext = SINGLE_PROCESS) -> Evaluation:

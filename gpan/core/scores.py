@@ -5,7 +5,7 @@ items rank below those, in one order for everybody.
 """
 
 from dataclasses import dataclass
-from typing import Self
+from typing import Protocol, Self
 
 import torch
 from torch import Tensor
@@ -52,6 +52,14 @@ class Entries:
 
     def __getitem__(self, index: Tensor | slice) -> Self:
         return type(self)(self.row[index], self.item[index], self.value[index])
+
+
+class Ranked(Protocol):
+    """A chunk of queries that can name their best items. `Scores` explains the methods."""
+
+    def __len__(self) -> int: ...
+
+    def best(self, k: int, seen: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, Tensor]: ...
 
 
 @dataclass(frozen=True)

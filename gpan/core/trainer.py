@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Generator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -78,7 +79,8 @@ def fit(
 
     A checkpoint shares memory with the run: save or copy it before asking for the next.
     The best epoch is the best on validation by `metric`, or the last where there is no validation.
-    With `only`, the gradient sees just those training examples. None are held out, so nothing is calibrated.
+    Epochs are compared by the network alone, and a ranker is fitted once, after the last.
+    With `only`, the gradient sees just those training examples. None are held out, so no ranker is fitted.
     A model that `has_statistics` of this training split already does not fit them again.
     With `screen`, it sees that share of them, the latest, and only the last epoch is validated and yielded.
     """
@@ -120,9 +122,6 @@ def fit(
             epoch = Epoch(number, {"train/loss": loss}, len(train_indices), seconds)
             history = History((*past, epoch), epoch, finished=False)
             continue
-        if only is None and (val or number >= config.epochs):
-            with torch.no_grad():
-                model.eval().calibrate(train, quick=number < config.epochs)
         metrics = _validate(model, val, context, metric) | {"train/loss": loss}
         epoch = Epoch(number, metrics, len(train_indices), seconds, time.perf_counter() - started - seconds)
         best, weights = epoch, _weights(model)
@@ -132,9 +131,40 @@ def fit(
         history = History((*past, epoch), best, finished)
         if best is epoch:
             best_weights = _copy(weights) if val and not finished else weights
-        yield Checkpoint(history, weights, _on_cpu(optimizer.state()), {} if best is epoch else best_weights)
+        if finished and model.has_ranker:
+            model.load_state_dict(best_weights)
+            history = _finish(model, history, train, val, context, metric, keeps_ranker=only is not None)
+            weights = best_weights = _weights(model)
+        earlier_best = {} if best_weights is weights or best is epoch else best_weights
+        yield Checkpoint(history, weights, _on_cpu(optimizer.state()), earlier_best)
     model.load_state_dict(best_weights)
     model.eval()
+
+
+@torch.no_grad()
+def _finish(
+    model: Model[Any],
+    history: History,
+    train: Split,
+    val: Split | None,
+    context: DistributedContext,
+    metric: str,
+    *,
+    keeps_ranker: bool,
+) -> History:
+    """Put the ranker behind the best epoch's network. That epoch and the last get the metrics with it."""
+    started = time.perf_counter()
+    if not keeps_ranker:
+        model.eval().fit_ranker(train)
+    model.fit_counts(train)
+    *earlier, last = history.epochs
+    metrics = _validate(model, val, context, metric)
+    if val:
+        metrics[metric.replace("val/", "val/network_")] = history.best.metrics[metric]
+    seconds = last.validation_seconds + time.perf_counter() - started
+    last = replace(last, metrics=last.metrics | metrics, validation_seconds=seconds)
+    best = replace(history.best, metrics=history.best.metrics | metrics)
+    return History((*earlier, last), last if best.number == last.number else best, finished=True)
 
 
 def _latest(indices: Tensor, time_order: Tensor, share: float) -> Tensor:

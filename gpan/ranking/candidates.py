@@ -114,7 +114,9 @@ class Chunk:
             partners, strengths = self.partners
             keys.append((rows + partners)[strengths > 0])
         if sources.content:
-            keys += [own[~self.is_empty[own >> 32]] for own in sources.content.search(self.profiles, FROM_CONTENT)]
+            keys += [
+                own[~self.is_empty[own >> 32]] for own in sources.content.search(self.profiles, FROM_CONTENT)
+            ]
         if self.earlier:
             listed = sources.listed.take(self.earlier.item, mode="clip") & ~self.is_empty[self.earlier.row]
             keys.append(_most_used(self.earlier, listed, FROM_CONTENT))
@@ -231,7 +233,7 @@ def distinct(keys: Integers) -> Integers:
 
 @lru_cache(4)
 def scratch(items: int) -> NDArray[np.int32]:
-    """Zeros for the kernels to mark items in. A new array for each call would cost a pass over the catalogue."""
+    """Zeros for the kernels to mark items in. A new array would cost each call a pass over all items."""
     return np.zeros(items + 1, np.int32)
 
 

@@ -7,11 +7,14 @@ import torch
 from numpy.typing import NDArray
 
 from gpan.core.dataset import ItemFeatures
+from gpan.core.embedding import unit_length
 from gpan.core.item_matrix import ItemMatrix
 from gpan.items.clusters import CHUNK_ROWS, MAX_EXACT, ClusterIndex
+from gpan.items.ridge import fit_ridge
 from gpan.ranking import kernels
 from gpan.ranking.events import Flags, FlatEvents, Floats, Integers
 from gpan.ranking.network import best_columns
+from gpan.ranking.ranker import Ranker
 
 WINDOW = 50
 """The latest items of a query whose features count."""
@@ -19,6 +22,11 @@ DISLIKED = 0.3
 """The weight of an item that was rated low: it still says what kind of item a user picks."""
 LEVELS = 127
 """The kernels read features as 8-bit integers."""
+PROFILES = ("mean", "last")
+PRIOR_COSINE = 4.0
+"""The weight of the cosines, shared among the columns, where nothing else is known of an item or a query."""
+NETWORK_COSINE = 3.0
+"""In `joint_vectors`: the weight of the network's cosine, beside the fitted weights of the columns'."""
 
 
 class Content:
@@ -68,6 +76,40 @@ class Content:
         """As `pair_keys`: the `count` items of each pool that are most like each query."""
         vectors = torch.from_numpy((profiles * self.trust).sum(1))
         return [pool.search(vectors, count, excluded) for pool in self._pools]
+
+
+def content_prior(features: ItemFeatures | None) -> dict[str, float]:
+    """The weights of the content's signals before any fit."""
+    columns = range(len(features.widths) if features else 0)
+    return {f"content.cold_{own}_{n}": PRIOR_COSINE / 2 / len(columns) for own in PROFILES for n in columns}
+
+
+def column_trust(ranker: Ranker, features: ItemFeatures) -> Floats:
+    """[2, columns]: how much the ranker makes of each cosine. It is positive, to guide a search."""
+    columns = range(len(features.widths))
+    slopes = [
+        [[ranker.slope(f"content.{kind}{own}_{n}") for kind in ("", "cold_")] for n in columns]
+        for own in PROFILES
+    ]
+    return np.asarray(np.sum(slopes, 2, np.float32).clip(min=1e-3))
+
+
+def joint_vectors(learned: torch.Tensor, features: ItemFeatures, ranker: Ranker) -> torch.Tensor:
+    """[known items, dim] -> [items, dim + width], whose cosines weigh the network and the columns.
+
+    A new item's `learned` vector is a ridge regression from its features.
+    """
+    learned = unit_length(learned.cpu())
+    predicted = fit_ridge(features.values, learned)
+    trust = column_trust(ranker, features).sum(0)
+    scales = torch.from_numpy(np.sqrt(trust / NETWORK_COSINE).repeat(features.widths))
+    vectors = torch.empty(len(features), learned.shape[1] + len(scales))
+    for first in range(0, len(features), CHUNK_ROWS):
+        rows = slice(first, first + CHUNK_ROWS)
+        values, own = features.values[rows].float(), learned[rows]
+        network = torch.cat([own, unit_length(predicted(values[len(own) :]))])
+        vectors[rows] = unit_length(torch.cat([network, values * scales], 1))
+    return vectors
 
 
 class _Pool:

@@ -48,14 +48,17 @@ class Counts:
     """Counts of a log's events. Every array has a last, empty row, which stands for all unknown items.
 
     For an item and a partner in one session or history, the channels count:
-    NEAR, that they are close, by 1 / sqrt(distance); AFTER and BEFORE, the partner's side, by 1 / distance;
-    the two LATELY ones, the same with decay; SHARED, the histories with both; WALK, those by 1 / their length.
+    - NEAR: that they are close, by 1 / sqrt(distance)
+    - AFTER, BEFORE: that the partner is close on that side, by 1 / distance
+    - NEAR_LATELY, AFTER_LATELY: the same, with decay
+    - SHARED: the histories that have both
+    - WALK: those histories, each by 1 / its length
     """
 
     items: Floats
     """[items + 1, columns]: events, weighted likes, histories that hold it, the clock at its first event,
     likes under each decay, and events of each type."""
-    row_start: Integers
+    row_offset: Integers
     row_size: NDArray[np.int32]
     row_totals: Floats
     """[items + 1, channels]: over all partners, the dropped ones too."""
@@ -72,7 +75,7 @@ class Counts:
         """`log_size`, the events of the training log, sets the decay constants."""
         return cls(
             items=np.zeros((items + 1, BY_TYPE.stop), np.float32),
-            row_start=np.zeros(items + 1, np.int64),
+            row_offset=np.zeros(items + 1, np.int64),
             row_size=np.zeros(items + 1, np.int32),
             row_totals=np.zeros((items + 1, CHANNELS), np.float32),
             row_clock=np.zeros(items + 1),
@@ -91,7 +94,7 @@ class Counts:
     @property
     def table(self) -> tuple[NDArray[Any], ...]:
         """The pairs, as the kernels take them."""
-        return self.row_start, self.row_size, self.pool.partners, self.pool.values
+        return self.row_offset, self.row_size, self.pool.partners, self.pool.values
 
     @cached_property
     def totals(self) -> NDArray[np.float64]:
@@ -105,7 +108,7 @@ class Counts:
 
     @cached_property
     def rarity(self) -> Floats:
-        """[items + 1]: a milder `inverse_root`, so that best sellers are not everyone's strongest partners."""
+        """[items + 1]: a milder `inverse_root`, so that best sellers are not everyone's best partners."""
         return np.sqrt(self.inverse_root)
 
     def decay(self, rows: Integers | slice) -> Floats:
@@ -174,7 +177,7 @@ class Counts:
         counts = self
         if self.pool.used + needed > len(self.pool.partners):
             counts = self._compacted(needed + int(self.row_size.sum()))
-        table = [own.copy() for own in (counts.row_start, counts.row_size, counts.row_totals)]
+        table = [own.copy() for own in (counts.row_offset, counts.row_size, counts.row_totals)]
         spans = self.clock[1] * np.array([*PAIR_SPANS.values()])
         counts.pool.used = kernels.count_pairs(
             (events.start, events.row, events.item, events.steps_back, is_first, age >= 0),
@@ -187,7 +190,9 @@ class Counts:
             counts.pool.used,
         )
         row_clock = np.where(changed, self.clock[0], self.row_clock)
-        return replace(counts, row_start=table[0], row_size=table[1], row_totals=table[2], row_clock=row_clock)
+        return replace(
+            counts, row_offset=table[0], row_size=table[1], row_totals=table[2], row_clock=row_clock
+        )
 
     def _compacted(self, spare: int) -> Self:
         """With a pool of its own that holds just the rows in use, and `spare` free places."""
@@ -195,12 +200,12 @@ class Counts:
         if not spare and used == pool.used:
             return replace(self, pool=PairPool(pool.partners[:used], pool.values[:used], used))
         start = self.row_size.cumsum(dtype=np.int64) - self.row_size
-        places = np.arange(used) + (self.row_start - start).repeat(self.row_size)
+        places = np.arange(used) + (self.row_offset - start).repeat(self.row_size)
         partners = np.empty(used + spare, np.int32)
         values = np.empty((used + spare, CHANNELS), np.float32)
         pool.partners.take(places, out=partners[:used])
         pool.values.take(places, axis=0, out=values[:used])
-        return replace(self, row_start=start, pool=PairPool(partners, values, used))
+        return replace(self, row_offset=start, pool=PairPool(partners, values, used))
 
     def _mean_cosines(self) -> Floats:
         """After the first `add`, whose rows lie in order. The first suffice, as items are in random order."""
@@ -208,4 +213,6 @@ class Counts:
         scale = self.inverse_root[:rows].repeat(self.row_size[:rows])
         scale *= self.inverse_root[self.pool.partners[: len(scale)]]
         values = self.pool.values[: len(scale)]
-        return np.asarray((np.einsum("p,pc", scale, values) + 1e-3) / ((values > 0).sum(0) + 1e-3), np.float32)
+        return np.asarray(
+            (np.einsum("p,pc", scale, values) + 1e-3) / ((values > 0).sum(0) + 1e-3), np.float32
+        )

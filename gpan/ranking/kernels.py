@@ -1,6 +1,6 @@
 """The ranker's inner loops, compiled by Numba and cached on disk.
 
-Lists of any length lie end to end: list q is `start[q]:start[q + 1]`. Every `scratch` is zero before and after
+Lists of any length lie end to end: list q is `start[q]:start[q + 1]`. A `scratch` is zero before and after
 a call, and the kernels hold the interpreter's lock, so threads may share one.
 """
 
@@ -104,7 +104,7 @@ def count_pairs(
     events. `decay`, [items, channels], ages what a row holds. Returns the next free place.
     """
     start, history, item, step, is_first, is_new = events
-    row_start, row_size, partners, values, totals = table
+    row_offset, row_size, partners, values, totals = table
     slot = np.full(len(rarity), -1, np.int32)
     found = np.empty(len(rarity), np.int32)
     sums = np.zeros((len(rarity), CHANNELS), np.float32)
@@ -113,10 +113,10 @@ def count_pairs(
         own = item[by_item[at]]
         size = row_size[own]
         for place in range(size):
-            found[place] = partners[row_start[own] + place]
+            found[place] = partners[row_offset[own] + place]
             slot[found[place]] = place
             for channel in range(CHANNELS):
-                sums[place, channel] = values[row_start[own] + place, channel] * decay[own, channel]
+                sums[place, channel] = values[row_offset[own] + place, channel] * decay[own, channel]
         for channel in range(CHANNELS):
             totals[own, channel] *= decay[own, channel]
             for place in range(size):
@@ -157,7 +157,7 @@ def count_pairs(
             for channel in (NEAR_LATELY, AFTER, AFTER_LATELY, WALK, SHARED):
                 strength[place] += sums[place, channel] / (totals[own, channel] + 1)
             strength[place] *= rarity[found[place]]
-        row_start[own] = free
+        row_offset[own] = free
         row_size[own] = min(size, kept)
         for place in _largest(strength, kept):
             partners[free] = found[place]
@@ -181,7 +181,7 @@ def best_partners(
     [queries, count], and a spare place has the strength 0.
     """
     start, item, weights = sources
-    row_start, row_size, partners, values = table
+    row_offset, row_size, partners, values = table
     best = np.zeros((len(start) - 1, count), np.int64)
     strengths = np.zeros((len(start) - 1, count), np.float32)
     for query in range(len(start) - 1):
@@ -195,7 +195,7 @@ def best_partners(
         for event in range(start[query], start[query + 1]):
             if weights[event, WALK] == 0:
                 continue
-            for pair in range(row_start[item[event]], row_start[item[event]] + row_size[item[event]]):
+            for pair in range(row_offset[item[event]], row_offset[item[event]] + row_size[item[event]]):
                 if scratch[partners[pair]] == 0:
                     found[size] = partners[pair]
                     size += 1
@@ -229,14 +229,14 @@ def pair_sums(
     `sources` are the queries' starts, their items, and each item's [n] weights.
     """
     start, item, weights = sources
-    row_start, row_size, partners, values = table
+    row_offset, row_size, partners, values = table
     candidate_start, candidate = candidates
     sums = np.zeros((len(candidate), len(channels)), np.float32)
     for query in range(len(start) - 1):
         for place in range(candidate_start[query], candidate_start[query + 1]):
             scratch[candidate[place]] = place + 1
         for event in range(start[query], start[query + 1]):
-            for pair in range(row_start[item[event]], row_start[item[event]] + row_size[item[event]]):
+            for pair in range(row_offset[item[event]], row_offset[item[event]] + row_size[item[event]]):
                 place = scratch[partners[pair]] - 1
                 if place >= 0:
                     for n in range(len(channels)):

@@ -23,7 +23,7 @@ from gpan.core.optimizer import Optimizer
 from gpan.core.segments import grouped_softmax
 from gpan.ranking.events import Floats
 
-HIDDEN = (64, 32)
+HIDDEN = (48, 16)
 BATCH_ROWS, MIN_STEPS, MAX_STEPS, PASSES = 4096, 150, 2000, 8
 RATE = 0.01
 LINEAR_PENALTY, HIDDEN_PENALTY = 10.0, 3.0
@@ -65,7 +65,9 @@ class Ranker:
     def of_prior(cls, prior: Mapping[str, float]) -> Self:
         """The linear ranker with these weights."""
         linear = torch.tensor([*prior.values()], dtype=torch.float32)
-        return cls(tuple(prior), linear, torch.zeros(1, len(prior) + 1), torch.zeros(1, 2), torch.zeros(1), linear)
+        return cls(
+            tuple(prior), linear, torch.zeros(1, len(prior) + 1), torch.zeros(1, 2), torch.zeros(1), linear
+        )
 
     @cached_property
     def groups(self) -> list[str]:
@@ -76,7 +78,11 @@ class Ranker:
         kept = [place for place, own in enumerate(self.names) if own != name]
         names = tuple(self.names[place] for place in kept)
         return replace(
-            self, names=names, linear=self.linear[kept], first=self.first[:, [*kept, -1]], slopes=self.slopes[kept]
+            self,
+            names=names,
+            linear=self.linear[kept],
+            first=self.first[:, [*kept, -1]],
+            slopes=self.slopes[kept],
         )
 
     def inputs(self, signals: Mapping[str, NDArray[Any]], candidates: int) -> Floats:
@@ -119,8 +125,8 @@ def stacked(signals: Mapping[str, NDArray[Any]], names: Sequence[str], candidate
 def fit_ranker(lists: Lists, prior: Mapping[str, float], linear_only: Sequence[str], seed: int) -> Ranker:
     """The ranker that best picks the targets out of their lists, by a softmax.
 
-    It starts from the `prior` weights and is pulled towards them. The hidden layers do not read the signals in
-    `linear_only`. It standardises the signals of `lists` in place.
+    It starts from the `prior` weights and is pulled towards them. The hidden layers do not read the
+    signals in `linear_only`. It standardises the signals of `lists` in place.
     """
     rng, signals = np.random.default_rng(seed), torch.from_numpy(lists.signals)
     start = torch.tensor([prior.get(name, 0.0) for name in lists.names])
@@ -149,7 +155,9 @@ def fit_ranker(lists: Lists, prior: Mapping[str, float], linear_only: Sequence[s
         for step in range(steps):
             rows = batches[order[step]]
             scores = correction()._forward(signals[rows]) + offset[rows]
-            scores.backward(_softmax_gradient(scores.detach(), number[rows], target[rows]) * (len(batches) / total))
+            scores.backward(
+                _softmax_gradient(scores.detach(), number[rows], target[rows]) * (len(batches) / total)
+            )
             for weight, penalty in zip(weights, (LINEAR_PENALTY, *[HIDDEN_PENALTY] * 3), strict=True):
                 weight.grad.add_(weight.detach(), alpha=penalty / total)
             optimizer.step(RATE * min(1, (step + 1) / 20) * (1 - step / steps), SINGLE_PROCESS)
@@ -173,4 +181,6 @@ def fit_ranker(lists: Lists, prior: Mapping[str, float], linear_only: Sequence[s
 def _softmax_gradient(scores: Tensor, number: Tensor, target: Tensor) -> Tensor:
     """The gradient of the cross-entropy of a softmax over each list, by the scores."""
     own, lists = number - number[0], int(number[-1] - number[0]) + 1
-    return grouped_softmax(scores, own, lists) * target.new_zeros(lists).index_add_(0, own, target)[own] - target
+    return (
+        grouped_softmax(scores, own, lists) * target.new_zeros(lists).index_add_(0, own, target)[own] - target
+    )

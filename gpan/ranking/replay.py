@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from gpan.core.dataset import NO_TIME, UNKNOWN, Queries
+from gpan.core.dataset import Queries
 from gpan.core.scores import Entries, pair_keys
 from gpan.core.segments import grouped_softmax
 from gpan.ranking.candidates import Candidates
@@ -32,7 +32,7 @@ class Questions:
     """Distinct and ascending: each event's query, its item, and how much it counts."""
 
 
-def partly_bare(questions: Questions, rng: np.random.Generator) -> Iterator[Questions]:
+def varied(questions: Questions, rng: np.random.Generator) -> Iterator[Questions]:
     """The `questions` in a random order; some without their times, types and earlier sessions."""
     queries, order = questions.queries, torch.from_numpy(rng.permutation(len(questions.queries)))
     has_more = queries.time is not None or queries.type is not None or queries.earlier is not None
@@ -55,7 +55,10 @@ def examples(
     """
     parts = []
     for ranking, questions in asked:
-        wanted, values = pair_keys(questions.targets.row, questions.targets.item).numpy(), questions.targets.value
+        wanted, values = (
+            pair_keys(questions.targets.row, questions.targets.item).numpy(),
+            questions.targets.value,
+        )
         done = 0
         for chunk in ranking.chunks(questions.queries):
             candidates = chunk.candidates(with_own=ranking.repeats)
@@ -85,7 +88,9 @@ def examples(
 
 def _shuffled(parts: list[dict[str, np.ndarray]]) -> Lists:
     """The parts as one, sorted by their lists' random numbers. It empties them as it goes."""
-    columns = {name: np.concatenate([part.pop(name) for part in parts]) for name in ("number", "target", "offset")}
+    columns = {
+        name: np.concatenate([part.pop(name) for part in parts]) for name in ("number", "target", "offset")
+    }
     order = columns["number"].argsort(kind="stable")
     names = list(dict.fromkeys(name for part in parts for name in part))
     signals, place, done = np.empty((len(order), len(names)), np.float32), order.argsort(), 0

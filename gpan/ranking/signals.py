@@ -1,8 +1,9 @@
 """The signals by which the ranker orders candidates.
 
-To add some, write a function from `Candidates` to named [candidates] arrays, under `@signals(REASON)`. The next
-training weighs them, and stored models pass over them. A function leaves out what its data is missing for, and
-a query that lacks the data must get 0. A value may depend on its query and its item, and on no other candidate.
+To add some, write a function from `Candidates` to named [candidates] arrays, under `@signals(REASON)`. The
+next training weighs them, and stored models pass over them. A function leaves out the signals whose data is
+missing, and a query that lacks the data gets 0. A value may depend on its query and its item, and on no other
+candidate.
 """
 
 from collections.abc import Callable, Collection
@@ -15,6 +16,7 @@ from numpy.typing import NDArray
 import gpan.core.reasons as why
 from gpan.ranking import kernels
 from gpan.ranking.candidates import OWN_FADE, PAIRED, Candidates, Chunk, distinct
+from gpan.ranking.content import PROFILES
 from gpan.ranking.counts import BY_TYPE, EVENTS, FADING, FIRST_SEEN, HISTORIES, LIKES, TYPES
 from gpan.ranking.events import FlatEvents, Floats
 from gpan.ranking.kernels import AFTER, AFTER_LATELY, BEFORE, NEAR, NEAR_LATELY, SHARED, WALK
@@ -266,10 +268,12 @@ def content(c: Candidates) -> Values:
     """
     if not (table := c.chunk.sources.content):
         return {}
-    cosines = table.cosines(c.chunk.profiles, c.row, c.item) * ~c.is_own  # its likeness to itself says nothing
+    cosines = (
+        table.cosines(c.chunk.profiles, c.row, c.item) * ~c.is_own
+    )  # its likeness to itself says nothing
     is_cold = np.maximum(~c.known, c.of_query(_unknown_share(c.chunk)))
     found: Values = {}
-    for profile, by_column in zip(("mean", "last"), cosines, strict=True):
+    for profile, by_column in zip(PROFILES, cosines, strict=True):
         for column, values in enumerate(by_column):
             found[f"{profile}_{column}"] = values
             found[f"cold_{profile}_{column}"] = values * is_cold
@@ -288,7 +292,9 @@ def _of_network(c: Candidates, number: int) -> Values:
     vectors[row[events.back[used] == 0], 1] = own[events.back[used] == 0]
     if len(filled := np.flatnonzero(start[1:] > start[:-1])):
         vectors[filled, 2] = np.add.reduceat(own, start[filled]) / np.diff(start)[filled, None]
-    product, like_last, like_mean = kernels.products(units, np.array([0, units.shape[1]]), vectors, c.row, item)[:, 0]
+    product, like_last, like_mean = kernels.products(
+        units, np.array([0, units.shape[1]]), vectors, c.row, item
+    )[:, 0]
     logit = product * lengths[item] + biases[item]
     if bonus := encoded.bonus:
         keys = ((bonus.row << 32) + bonus.item).cpu().numpy()
@@ -313,7 +319,9 @@ def _shares(c: Candidates, shrink: float, weights: dict[str, tuple[int, NDArray[
     assert counts
     rows = np.minimum(item, len(counts))
     totals = (counts.row_totals[rows] * counts.decay(rows) + shrink) * SHARE_UNIT
-    sums = c.paired(c.events.start, item, [(channel, own / totals[:, channel]) for channel, own in weights.values()])
+    sums = c.paired(
+        c.events.start, item, [(channel, own / totals[:, channel]) for channel, own in weights.values()]
+    )
     return dict(zip(weights, np.log1p(sums), strict=True))
 
 

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from gpan.core.config import RunConfig
 from gpan.core.dataset import UNKNOWN, Queries
 from gpan.core.histories import Histories
-from gpan.core.model import Model, Scorer
+from gpan.core.model import ListScorer, Model
 from gpan.core.ranking import chunk_rows
 from gpan.core.scores import Scores, Shortlist
 from gpan.ratings.config import RatingDataConfig
@@ -133,7 +133,7 @@ class RatingModel(Model[Ratings]):
         return predict
 
     @torch.no_grad()
-    def scorer(self) -> Scorer:
+    def scorer(self) -> ListScorer:
         """Predicted ratings before they are clipped to the scale, which would tie the best items."""
         factors = self.factors()
         fallback, rows = factors.cold_start[self.users :], chunk_rows(self.sizes["items"])

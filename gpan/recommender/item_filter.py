@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Self
+from typing import TYPE_CHECKING, Self, cast
 
 import numpy as np
 import torch
@@ -10,8 +10,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from gpan.core.dataset import Vocabulary
-from gpan.core.scores import Scores, Shortlist
+from gpan.core.scores import Ranked, Scores, Shortlist
 from gpan.recommender.answer import Unknown
+
+if TYPE_CHECKING:
+    from gpan.ranking.scoring import RankedScores
 
 PREPARED_SHORTLISTS = 4
 """`recommend` and `similar` each have their own."""
@@ -53,11 +56,13 @@ class ItemFilter:
         flags = [self._others.get(item, not self._allows_rest) for item in unknown]
         return torch.from_numpy(np.append(self._catalogue, flags) if flags else self._catalogue)
 
-    def apply(self, scores: Scores, unknown: NDArray[np.object_]) -> Scores:
+    def apply(self, scores: Ranked, unknown: NDArray[np.object_]) -> Ranked:
         """`scores` without the excluded items, which are overwritten.
 
         A clamp to a prepared row of ceilings is vectorised, and many times as fast as filling by a mask.
         """
+        if not isinstance(scores, Scores):
+            return cast("RankedScores", scores).without(self.excluded(unknown).numpy())
         shortlist, ceilings = self._prepare(scores.shortlist)
         extra = scores.extra and scores.extra[~self.excluded(unknown)[scores.extra.item]]
         return Scores(scores.dense.clamp_(max=ceilings), shortlist, extra)

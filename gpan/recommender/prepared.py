@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gpan.core.embedding import unit_length
 from gpan.core.errors import InputError
-from gpan.core.model import Model, RatingPredictor, Scorer
+from gpan.core.model import ListScorer, Model, RatingPredictor
 from gpan.core.reasons import Explainer
 from gpan.items.catalogue import ItemCatalogue
 from gpan.items.where import EXAMPLE, AttributeIndex, Where
@@ -29,7 +29,7 @@ class Prepared:
         self._filters: dict[str, ItemFilter] = {}
 
     @cached_property
-    def scorer(self) -> Scorer:
+    def scorer(self) -> ListScorer:
         return self._model.scorer()
 
     @cached_property

@@ -20,12 +20,11 @@ from gpan.core.errors import InputError, UnknownIdWarning
 from gpan.core.histories import is_list
 from gpan.core.ids import Columns, as_ids, as_list, columns_text
 from gpan.core.list_metrics import SeenItems
-from gpan.core.model import Model, Scorer
+from gpan.core.model import ListScorer, Model
 from gpan.core.task import EncodedQueries, TableQueries
 from gpan.items.catalogue import ItemCatalogue
 from gpan.items.where import UnmatchedValueWarning, Where
 from gpan.recommender.answer import Rows, Unknown, as_frame, rows_of
-from gpan.recommender.explanations import strongest_reasons
 from gpan.recommender.folder import read_model, write_model
 from gpan.recommender.item_filter import ItemFilter
 from gpan.recommender.prepared import Prepared
@@ -137,8 +136,7 @@ class Recommender:
             ratings = self._rating_predictor()(encoded.raters[query], torch.from_numpy(numbers))
             rows["rating"] = ratings.numpy().astype(float)
         if explain:
-            catalogue = self.model.catalogue_size
-            reasons, sources = strongest_reasons(self._prepared.explainer, encoded, query, numbers, catalogue)
+            reasons, sources = self._prepared.explainer(encoded.queries, query, numbers)
             rows["reason"] = reasons
             rows["because"] = np.where(sources == UNKNOWN, "", items.ids[sources])
         return rows
@@ -302,7 +300,7 @@ class Recommender:
 
     def _best(
         self,
-        scorer: Scorer,
+        scorer: ListScorer,
         queries: Queries,
         k: int,
         filters: Sequence[ItemFilter],

@@ -1,6 +1,7 @@
 """Metrics of next-item prediction, from ranking the whole catalogue."""
 
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 import torch
@@ -12,8 +13,9 @@ from gpan.core.item_groups import item_groups
 from gpan.core.metrics import Metrics
 from gpan.core.model import Model
 from gpan.core.ranking import rank_metrics
-from gpan.core.scores import NO_COLUMN
+from gpan.core.scores import NO_COLUMN, Scores
 from gpan.core.task import Evaluation
+from gpan.ranking.scoring import RankedScores
 from gpan.sessions.data import Examples
 
 CUTOFF = 20
@@ -28,7 +30,7 @@ class TargetRanks:
     exposure: Tensor
     """[items]: how many lists hold each seen item."""
     loss: Tensor
-    """[2]: the cross-entropy summed over the examples that have one, and their number."""
+    """[2]: the network's cross-entropy summed over the examples that have one, and their number."""
 
 
 @torch.no_grad()
@@ -36,7 +38,7 @@ def rank_targets(model: Model[Examples], split: Examples, context: DistributedCo
     """Rank the whole catalogue for every example, each worker taking its share."""
     local, catalogue = context.share(len(split)), model.sizes["items"]
     prefixes, targets = split.prefixes[local], split.targets[local]
-    gives_logits, has_input = bool(list(model.parameters())), prefixes.known(model.catalogue_size).lengths > 0
+    gives_logits, has_input = bool(list(model.parameters())), prefixes.known(catalogue).lengths > 0
     ranks = torch.zeros(len(targets), device=targets.device)
     exposure = ranks.new_zeros(catalogue + 1, dtype=torch.long)  # the last place takes the unknown items
     loss = ranks.new_zeros(2, dtype=torch.float64)
@@ -49,9 +51,10 @@ def rank_targets(model: Model[Examples], split: Examples, context: DistributedCo
         ranks[rows] = torch.where(hit, place + 1, torch.inf)
         exposure.index_add_(0, items.flatten().clamp(max=catalogue), listed.flatten().long())
         if gives_logits:
-            column = scores.shortlist.column(targets[rows])
-            own = scores.dense.sub_(best[:, :1]).gather(1, column[:, None].clamp(min=0))[:, 0]
-            losses = (scores.dense.exp_().sum(1).log() - own)[has_input[rows] & (column != NO_COLUMN)]
+            logits = scores.network if isinstance(scores, RankedScores) else cast(Scores, scores)
+            column, dense = logits.shortlist.column(targets[rows]), logits.dense
+            own = dense.sub_(dense.amax(1, keepdim=True)).gather(1, column[:, None].clamp(min=0))[:, 0]
+            losses = (dense.exp_().sum(1).log() - own)[has_input[rows] & (column != NO_COLUMN)]
             loss += torch.stack([losses.double().sum(), loss.new_tensor(len(losses))])
     return TargetRanks(context.gather(ranks, len(split)), context.sum_(exposure)[:-1], context.sum_(loss))
 

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 from gpan.core.config import RunConfig
 from gpan.core.dataset import Queries
-from gpan.core.model import Model, Scorer
+from gpan.core.model import ListScorer, Model, Scorer
 from gpan.core.scores import Scores
 from gpan.sessions.data import Examples
 from gpan.sessions.task import SESSIONS
@@ -46,13 +46,16 @@ class SessionModel(Model[Examples]):
         Its queries hold unknown items only if the model `repeats_unknown`.
         """
 
-    def scorer(self) -> Scorer:
-        score = self.session_scorer()
+    def scorer(self) -> ListScorer:
+        return self.with_fallback(self.session_scorer())
 
-        def with_fallback(queries: Queries) -> Iterator[Scores]:
+    def with_fallback(self, scorer: Scorer) -> Scorer:
+        """`scorer`, with what is popular for a session that has no known item."""
+
+        def score(queries: Queries) -> Iterator[Scores]:
             known, done = queries.known(self.sizes["items"]), 0
             is_empty = known.is_empty
-            for chunk in score(queries if self.repeats_unknown else known):
+            for chunk in scorer(queries if self.repeats_unknown else known):
                 if is_empty[done : done + len(chunk)].any():
                     empty = torch.from_numpy(is_empty[done : done + len(chunk)]).to(chunk.dense.device)
                     chunk.dense[empty.nonzero()[:, 0]] = self.popularity[chunk.shortlist.items]
@@ -61,4 +64,4 @@ class SessionModel(Model[Examples]):
                 done += len(chunk)
                 yield chunk
 
-        return with_fallback
+        return score

@@ -1,12 +1,11 @@
 """Models that turn a prefix into a vector and score each item by its product with that item's row."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Set
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar, cast
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,42 +13,26 @@ from gpan.core.config import RunConfig, Value
 from gpan.core.dataset import CPU, Queries
 from gpan.core.dropout import Dropout
 from gpan.core.embedding import ItemEncoder, unit_length
-from gpan.core.item_matrix import ItemMatrix
 from gpan.core.model import Scorer
-from gpan.core.ranking import CHUNK_SCORES, chunk_rows
-from gpan.core.reasons import Explainer
-from gpan.core.scores import Entries, Scores, Shortlist
-from gpan.core.softmax import GPU_LOGITS, softmax_loss
-from gpan.items.arrivals import season_offset
-from gpan.items.content import HeldOut
-from gpan.items.model import ReadsFeatures
+from gpan.core.scores import Entries
+from gpan.core.softmax import softmax_loss
+from gpan.ranking.arrivals import season_offset
+from gpan.ranking.model import HeldOut, Past, RankedModel
+from gpan.ranking.network import Embeddings
+from gpan.ranking.replay import Questions
 from gpan.sessions.batch import SessionBatch
-from gpan.sessions.blend import Blend, NetworkScores
-from gpan.sessions.calibration import (
-    as_unknown,
-    calibration_set,
-    clicks_before_held_out,
-    gets_gradient,
-    other_clicks,
-    targets_of,
-)
 from gpan.sessions.collate import TrainingBatch
 from gpan.sessions.config import NeuralConfig, SessionDataConfig, SoftmaxTrainConfig
 from gpan.sessions.data import Examples
+from gpan.sessions.held_out import held_out_examples, held_out_sessions
 from gpan.sessions.model import SessionModel
-from gpan.sessions.reasons import session_explainer
-from gpan.sessions.signals import SEEN_WINDOW
-from gpan.sessions.statistics import ClickStatistics
 
-ENCODE_BATCH_SIZE = 1024
 CONTEXT_OFFSETS = (-3, -2, -1, 1, 2, 3)
-QUICK_STRIDE, MIN_CALIBRATION = 5, 300
-"""Between epochs the blend is fitted on every fifth held-out example, as long as that leaves so many."""
-FREQUENT_CLICKS, MIN_SHORTLIST = 5, 8192
-BLEND_KEYS = ("model.blend", "model.shortlist", "model.repeat_unknown")
+RANKER_WINDOW = 200
+"""The last clicks of a session that the ranker reads."""
 
 
-class NeuralSessionModel(ReadsFeatures[Examples], SessionModel):
+class NeuralSessionModel(RankedModel[Examples], SessionModel):
     """A neural next-item model. A subclass supplies `encode`; embeddings, loss and scoring are here."""
 
     defaults = RunConfig("neural", NeuralConfig(), SoftmaxTrainConfig(), SessionDataConfig())
@@ -66,14 +49,25 @@ class NeuralSessionModel(ReadsFeatures[Examples], SessionModel):
             "model.blend": True,
         }
     }
-    calibrated = ("blend.weights", *ReadsFeatures.calibrated)
+    switch = "blend"
+    prior: ClassVar[Mapping[str, float]] = {
+        "network.log_probability": 0.6,
+        "trends.span_1": 0.3,
+        "repeats.own": 1.0,
+        "repeats.lately": 0.5,
+        "repeats.count": 0.3,
+        "nearby.lately": 0.3,
+        "nearby.lately_all": 0.1,
+        "sequence.after": 0.2,
+        "earlier_sessions.lately": 0.5,
+    }
 
     def __init__(self, config: RunConfig, sizes: Mapping[str, int]) -> None:
         super().__init__(config, sizes)
         self.hparams = hparams = cast(NeuralConfig, config.model)
-        self.window = max(hparams.window, SEEN_WINDOW) if hparams.blend or self.content else hparams.window
+        self.window = max(hparams.window, RANKER_WINDOW) if self.has_ranker else hparams.window
         self.repeats_unknown = hparams.blend and hparams.repeat_unknown
-        self.blend = Blend(sizes["items"], self.repeats_unknown) if hparams.blend else None
+        self.uses_shortlist = hparams.shortlist
         # Adam on the rows in use is not the papers' Adam: a rare item moves less, and is hardly regularised.
         sparse = cast(SoftmaxTrainConfig, config.train).negatives > 0 and config.train.optimizer != "adam"
         encoder = partial(
@@ -88,10 +82,6 @@ class NeuralSessionModel(ReadsFeatures[Examples], SessionModel):
         self.inputs = None if self.ties_tables() else encoder()
         self.dropout = Dropout(hparams.dropout)
 
-    @classmethod
-    def screening_overrides(cls, searched: Set[str]) -> Mapping[str, Value]:
-        return {"model.blend": False} if searched.isdisjoint(BLEND_KEYS) else {}
-
     def ties_tables(self) -> bool:
         """Whether an item has one vector as a click and as a candidate, or one for each."""
         return True
@@ -102,11 +92,6 @@ class NeuralSessionModel(ReadsFeatures[Examples], SessionModel):
 
         Also returns [clicks] amounts to add to the scores of the clicked items, or None.
         """
-
-    def fit_statistics(self, train: Examples) -> None:
-        super().fit_statistics(train)
-        if self.blend:
-            self.blend.fit_statistics(train)
 
     @torch.no_grad()
     def initialize_items(self, train: Examples, new: Tensor) -> None:
@@ -124,17 +109,30 @@ class NeuralSessionModel(ReadsFeatures[Examples], SessionModel):
             )
             rows[new] = 0.7 * rows[new] + unit_length(context_sum[new]) * rows[new].norm(dim=1, keepdim=True)
 
-    def calibrate(self, train: Examples, *, quick: bool = False) -> None:
-        def stride(examples: int) -> int:
-            return min(QUICK_STRIDE, max(1, examples // MIN_CALIBRATION)) if quick else 1
+    def past(self, train: Examples) -> Past:
+        clicks, weight = len(train.prefixes.values), None
+        if train.weight is not None:  # a session's first click is no example, and counts 1
+            weight = train.weight.new_ones(clicks).index_copy_(0, train.prefixes.end.long(), train.weight)
+        return Past(train.whole(), torch.arange(clicks), weight)
 
-        if self.blend:
-            queries, targets = calibration_set(train, self.sizes["items"], self.repeats_unknown)
-            if queries := queries[:: (step := stride(len(queries)))]:
-                self.blend.fit(self.network_scorer()(queries), queries, targets[::step], train)
-        if self.content:
-            held_out = self._held_out(train)
-            self.fit_content(held_out.every(stride(len(held_out.queries))))
+    def held_out(self, train: Examples) -> HeldOut:
+        """With an item table, an item is new to them if it came later than the first of them.
+
+        The sessions between them have nearly all such items, but no model will have tomorrow's.
+        """
+        train, past = train.to(CPU), self.past(train.to(CPU))
+        sessions, examples = held_out_sessions(train), held_out_examples(train)
+        others, in_order = past.histories[~sessions], train.prefixes.values
+        clicks, season = others.entries()[1].bincount(minlength=self.sizes["items"]).float(), 0.0
+        if self.uses_content and sessions.any():
+            before = int(past.histories.start[sessions][0])
+            clicks *= in_order[:before].bincount(minlength=len(clicks)) > 0
+            season = season_offset(in_order.numpy(), len(in_order) - before)
+        targets, weights = train.targets[examples].long(), train.weights(examples)
+        weights = torch.ones(len(targets)) if weights is None else weights / weights.mean()
+        questions = Questions(train.prefixes[examples], Entries(torch.arange(len(targets)), targets, weights))
+        popularity = clicks / clicks.sum().clamp(min=1)
+        return HeldOut(questions, replace(past, histories=others), self.embeddings(), popularity, season)
 
     def forward(self, batch: TrainingBatch) -> Tensor:
         prefixes = batch.prefixes
@@ -156,69 +154,14 @@ class NeuralSessionModel(ReadsFeatures[Examples], SessionModel):
         own[:, -1] += of_targets
         return softmax_loss(queries, shared[0] if shared else rows, own, batch.layout)
 
-    def session_scorer(self, counts: ClickStatistics | None = None) -> Scorer:
-        network, blend = self.network_scorer(), self.blend
-        if blend:
-            return blend.scorer(network, counts)
-        return lambda queries: (chunk.scores for chunk in network(queries))
+    def session_scorer(self) -> Scorer:
+        return self.network_scorer()
 
-    def scorer(self) -> Scorer:
-        return self.with_content(super().scorer())
-
-    def network_vectors(self) -> Tensor:
-        return self.items.all()
-
-    def network_explainer(self) -> Explainer:
-        return session_explainer(self.network_scorer(), self.blend)
-
-    def network_scorer(self) -> Callable[[Queries], Iterator[NetworkScores]]:
-        """A scorer of the network alone, before the blend."""
-        catalogue = self.items.all().detach()
-        shortlist = Shortlist.of(self.popularity, self._shortlist_size())
-        listed = ItemMatrix(catalogue.index_select(0, shortlist.items) if len(shortlist.rest) else catalogue)
-        columns = len(shortlist.items)
-        rows = chunk_rows(columns, CHUNK_SCORES if catalogue.is_cpu else GPU_LOGITS)
-
-        @torch.no_grad()
-        def score(queries: Queries) -> Iterator[NetworkScores]:
-            buffer = catalogue.new_empty(min(rows, ENCODE_BATCH_SIZE, len(queries)), columns)
-            known = queries.to(CPU).known(len(catalogue)).last(self.hparams.window)
-            for first in range(0, len(queries), ENCODE_BATCH_SIZE):
-                vectors, bonus = self._encode_prefixes(known[first : first + ENCODE_BATCH_SIZE], catalogue)
-                starts = np.arange(0, len(vectors) + rows, rows)
-                edges = bonus.row.cpu().numpy().searchsorted(starts).tolist() if bonus else []
-                for number, start in enumerate(starts[:-1].tolist()):
-                    own = vectors[start : start + rows]
-                    scores = Scores(listed.multiply(own, buffer[: len(own)]), shortlist)
-                    if bonus:
-                        added = bonus[edges[number] : edges[number + 1]]
-                        scores = scores.with_entries(
-                            Entries(added.row - start, added.item, added.value), add=True
-                        )
-                    yield NetworkScores(Scores(scores.dense, shortlist), own, catalogue, scores.extra)
-
-        return score
-
-    def _held_out(self, train: Examples) -> HeldOut:
-        """The held-out sessions. To them an item is unseen if it came later than the first of them.
-
-        The sessions between them have nearly all such items, but no model will have tomorrow's.
-        """
-        items, examples = self.sizes["items"], ~gets_gradient(train)
-        in_order, before = train.prefixes.values, clicks_before_held_out(train)
-        is_seen, clicks = in_order[:before].bincount(minlength=items) > 0, other_clicks(train, items)
-        season = season_offset(in_order.cpu().numpy(), len(in_order) - before)
-        score = self.session_scorer(self.blend.other_counts(train) if self.blend else None)
-        may_score = torch.cat([is_seen, ~is_seen])
-
-        def without_unseen(queries: Queries) -> Iterator[Scores]:
-            queries = as_unknown(queries, is_seen)
-            for chunk in score(queries if self.repeats_unknown else queries.known(items)):
-                extra = chunk.extra and chunk.extra[may_score[chunk.extra.item]]
-                yield replace(chunk, extra=extra and replace(extra, item=extra.item % items))
-
-        targets, popularity = targets_of(train, examples), is_seen * clicks / clicks.sum()
-        return HeldOut(train.prefixes[examples], targets, without_unseen, is_seen, popularity, False, season)
+    def embeddings(self) -> Embeddings:
+        items = self.items.all().detach()
+        return Embeddings(
+            lambda prefixes: self._encode_prefixes(prefixes.last(self.hparams.window), items), items
+        )
 
     def _encode_prefixes(self, prefixes: Queries, catalogue: Tensor) -> tuple[Tensor, Entries | None]:
         """The vectors of prefixes that may be empty, and the bonus of their items, in order of prefix."""
@@ -228,13 +171,6 @@ class NeuralSessionModel(ReadsFeatures[Examples], SessionModel):
         clicks = catalogue.index_select(0, batch.item) if self.inputs is None else self.inputs(batch.item)
         vectors, bonus = self._queries(batch, clicks)
         return vectors, None if bonus is None else Entries(batch.prefix, batch.item, bonus * batch.latest)
-
-    def _shortlist_size(self) -> int:
-        """How many items the network scores for every session. The blend brings in others as they matter."""
-        if not (self.blend and self.hparams.shortlist):
-            return self.sizes["items"]
-        frequent = int((self.item_counts() > FREQUENT_CLICKS - 0.5).sum())
-        return max(MIN_SHORTLIST, 2 * frequent)
 
     def _queries(self, batch: SessionBatch, clicks: Tensor) -> tuple[Tensor, Tensor | None]:
         """`encode`, between the input dropout and the cosine's scale."""

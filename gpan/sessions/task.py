@@ -16,12 +16,12 @@ from gpan.core.log import Log
 from gpan.core.metrics import RANK_METRICS
 from gpan.core.model import Model
 from gpan.core.task import EncodedQueries, Evaluation, Task, Vocabularies
-from gpan.sessions.calibration import gets_gradient
 from gpan.sessions.collate import SessionCollator
 from gpan.sessions.config import SessionDataConfig
 from gpan.sessions.data import Examples
 from gpan.sessions.demo import demo_log
 from gpan.sessions.evaluation import evaluate_next_item
+from gpan.sessions.held_out import held_out_examples
 from gpan.sessions.prepare import prepare
 from gpan.sessions.queries import encode_lists, encode_table
 
@@ -53,8 +53,8 @@ class SessionTask(Task[Examples, Model[Examples]]):
         return parse_event_weights(config.event_weights)
 
     def train_indices(self, model: Model[Examples], train: Examples) -> Tensor:
-        if model.calibration():
-            return gets_gradient(train).nonzero()[:, 0].cpu()
+        if model.has_ranker:
+            return (~held_out_examples(train)).nonzero()[:, 0].cpu()
         return super().train_indices(model, train)
 
     def collator(self, model: Model[Examples], train: Examples) -> SessionCollator:

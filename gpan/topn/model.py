@@ -9,7 +9,7 @@ from torch import Tensor
 from gpan.core.config import RunConfig
 from gpan.core.dataset import Queries, Tensors
 from gpan.core.histories import Histories
-from gpan.core.model import Model, Scorer
+from gpan.core.model import ListScorer, Model
 from gpan.core.ranking import chunk_rows
 from gpan.core.scores import Scores, Shortlist
 from gpan.core.task import BatchIndices
@@ -81,25 +81,17 @@ class ListModel(Model[Interactions]):
         """A scorer for the present weights. Its scores for an empty history are replaced."""
 
     @torch.no_grad()
-    def scorer(self) -> Scorer:
-        return self.chunked(self.history_scorer())
-
-    def chunked(self, score_chunk: HistoryScorer) -> Scorer:
-        """A scorer for any number of histories, with the fallback for an empty one."""
-        everything = Shortlist.of(self.popularity, self.sizes["items"])
+    def scorer(self) -> ListScorer:
+        score_chunk, everything = self.history_scorer(), Shortlist.of(self.popularity, self.sizes["items"])
+        rows = min(MAX_CHUNK_ROWS, chunk_rows(self.sizes["items"]))
 
         @torch.no_grad()
         def score(queries: Queries) -> Iterator[Scores]:
             assert isinstance(queries, Histories)
-            for chunk in chunks_of(queries, self.sizes["items"]):
+            for first in range(0, len(queries), rows):
+                chunk = queries[first : first + rows]
                 scores = score_chunk(chunk)
                 scores[(chunk.lengths == 0).nonzero()[:, 0]] = self.popularity
                 yield Scores(scores, everything)
 
         return score
-
-
-def chunks_of(histories: Histories, items: int) -> Iterator[Histories]:
-    """`histories`, as many at a time as are scored together."""
-    rows = min(MAX_CHUNK_ROWS, chunk_rows(items))
-    return (histories[first : first + rows] for first in range(0, len(histories), rows))

@@ -11,15 +11,16 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from gpan.core.config import RunConfig, TrainConfig, setting
+from gpan.core.dataset import Queries
 from gpan.core.dropout import Dropout
 from gpan.core.embedding import ItemEncoder, SparseEmbedding, unit_length
 from gpan.core.histories import Histories
+from gpan.ranking.network import Embeddings
 from gpan.ratings.sparse import Edges
 from gpan.topn.data import Interactions
 from gpan.topn.graph import Bipartite, GraphBatch, GraphCollator
 from gpan.topn.neural import EmbeddingConfig, NeuralListModel
 from gpan.topn.partition import log_partition
-from gpan.topn.signals import Embeddings
 
 INIT_STD = 0.1
 DISLIKE_MARGIN = math.log(20)
@@ -91,7 +92,7 @@ class GraphListModel(NeuralListModel):
 
     def train_indices(self, train: Interactions) -> Tensor:
         passes = cast(GraphTrainConfig, self.config.train).passes
-        return (~self.held_out(train)).nonzero()[:, 0].int().cpu().repeat(passes)
+        return (~self.is_held_out(train)).nonzero()[:, 0].int().cpu().repeat(passes)
 
     def update_indices(self, train: Interactions, proposed: Tensor) -> Tensor:
         """All of them, since a step reads the whole graph however few events it predicts."""
@@ -100,7 +101,7 @@ class GraphListModel(NeuralListModel):
 
     def collator(self, train: Interactions) -> GraphCollator:
         negatives = cast(GraphTrainConfig, self.config.train).negatives
-        return GraphCollator(train, ~self.held_out(train), self.sizes, negatives)
+        return GraphCollator(train, ~self.is_held_out(train), self.sizes, negatives)
 
     def forward(self, batch: GraphBatch) -> Tensor:
         graph = batch.graph
@@ -115,14 +116,16 @@ class GraphListModel(NeuralListModel):
         return (losses if batch.weights is None else losses * batch.weights).sum()
 
     @torch.no_grad()
-    def embeddings(self, histories: Histories) -> Embeddings:
+    def embeddings_of(self, histories: Histories) -> Embeddings:
         graph = Bipartite.of_histories(histories, self.sizes["items"])
         nodes = self.propagate(graph, self.users.weight, self.items.all())
 
-        def users(asked: Histories) -> Tensor:
+        def users(asked: Queries) -> tuple[Tensor, None]:
+            assert isinstance(asked, Histories)
+            asked = asked.to(nodes.items.device)
             row, item, _, liked = asked.events()
             edges = Edges.of(row, item, len(asked), self.sizes["items"])
-            return self.scale * unit_length(self.aggregate(nodes, edges, liked, asked.user))
+            return self.scale * unit_length(self.aggregate(nodes, edges, liked, asked.user)), None
 
         return Embeddings(users, nodes.items, self._bias(graph))
 

@@ -12,7 +12,7 @@ from gpan.core.config import RunConfig
 from gpan.core.dataset import CPU, FEATURE_COLUMNS, DataReport, Dataset
 from gpan.core.distributed_context import DistributedContext
 from gpan.core.histories import Histories
-from gpan.core.model import Scorer
+from gpan.core.model import ListScorer
 from gpan.core.trainer import build_model, fit
 from gpan.events.moments import run_starts
 from gpan.ratings.model import RatingModel
@@ -59,6 +59,10 @@ class RankedRatingModel(RatingModel):
         if self.ranker:
             self.ranker.fit_statistics(_as_interactions(train.to(CPU)).to(train.user.device))
 
+    def fit_counts(self, train: Ratings) -> None:
+        if self.ranker:
+            self.ranker.fit_counts(_as_interactions(train.to(CPU)))
+
     def pretrain(
         self,
         train: Ratings,
@@ -80,7 +84,7 @@ class RankedRatingModel(RatingModel):
         self.ranker.requires_grad_(False)  # out of the rating model's optimiser, and out of DDP
         return time.perf_counter() - started
 
-    def scorer(self) -> Scorer:
+    def scorer(self) -> ListScorer:
         return self.ranker.scorer() if self.ranker else super().scorer()
 
 

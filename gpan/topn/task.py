@@ -19,7 +19,7 @@ from gpan.core.histories import Histories
 from gpan.core.list_metrics import MAX_USERS, Catalogue, HeldOutEvents, best_items, evaluate_lists
 from gpan.core.log import Log
 from gpan.core.metrics import LIST_METRICS
-from gpan.core.model import Model, Scorer
+from gpan.core.model import ListScorer, Model
 from gpan.core.task import BatchIndices, EncodedQueries, Evaluation, Vocabularies
 from gpan.events.moments import SETS
 from gpan.ratings.log import RatingLog
@@ -45,7 +45,7 @@ class FittedLists(Catalogue, Protocol):
     @property
     def exclude_seen(self) -> bool: ...
 
-    def scorer(self) -> Scorer: ...
+    def scorer(self) -> ListScorer: ...
 
     def train_indices(self, train: Interactions) -> Tensor: ...
 

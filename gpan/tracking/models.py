@@ -42,7 +42,7 @@ OWN_CODE = "gpan.own_code"
 REVISION = "gpan.revision"
 """The tag of a registered version that changes when its files are rewritten."""
 
-REQUIREMENTS = ("filelock", "mlflow", "numpy", "pandas", "safetensors", "scipy", "torch")
+REQUIREMENTS = ("filelock", "mlflow", "numba", "numpy", "pandas", "safetensors", "scipy", "torch")
 READER_REQUIREMENTS = ("beautifulsoup4", "fsspec", "pyarrow", "python-calamine", "xxhash")
 """What a model with an item table also needs, to take new items."""
 

@@ -64,6 +64,7 @@ def update_model(
     fine_tuned = {name: weight.detach().clone() for name, weight in model.named_parameters()}
     if WEIGHTS not in candidates:
         model.fit_statistics(update.train)
+        model.fit_counts(update.train)
     weights, latest = {WEIGHTS: fine_tuned, STATISTICS: inherited}, update.latest(vocabularies)
 
     scores = {NOTHING: trained.evaluate_per_example(update.latest(plan.data.vocabularies))}

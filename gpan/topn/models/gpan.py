@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from gpan.core.config import RunConfig, setting
-from gpan.core.dataset import CPU, Queries
+from gpan.core.dataset import Queries
 from gpan.core.histories import Histories
+from gpan.ranking.network import Embeddings
 from gpan.sessions.collate import SessionCollator, TrainingBatch
 from gpan.sessions.config import SoftmaxTrainConfig
 from gpan.sessions.data import Examples
@@ -17,7 +18,6 @@ from gpan.sessions.models.gpan import GPAN, GPANConfig
 from gpan.topn.config import ListDataConfig
 from gpan.topn.data import Interactions
 from gpan.topn.neural import EmbeddingConfig, NeuralListModel
-from gpan.topn.signals import Embeddings
 
 
 @dataclass(frozen=True)
@@ -29,14 +29,8 @@ class HistoryConfig(EmbeddingConfig):
     layers: int = setting(1, at_least=1, at_most=32)
 
 
-class _Network(GPAN):
-    def vectors(self, histories: Queries, catalogue: Tensor) -> Tensor:
-        """-> [histories, dim], from the latest `model.window` items of each"""
-        return self._encode_prefixes(histories.last(self.hparams.window), catalogue)[0]
-
-
 class HistoryGPAN(NeuralListModel):
-    """The session model's network, with the reranker in place of its blend."""
+    """The session model's network, on each user's latest events."""
 
     defaults = RunConfig("gpan", HistoryConfig(), SoftmaxTrainConfig(epochs=6, patience=6), ListDataConfig())
 
@@ -45,10 +39,10 @@ class HistoryGPAN(NeuralListModel):
         own = cast(HistoryConfig, config.model)
         shape = {key: getattr(own, key) for key in ("dim", "window", "layers", "dropout", "cosine")}
         network = replace(config, model=GPANConfig(**shape, heads=1, blend=False))
-        self.network = _Network(network, {"items": sizes["items"], "clicks": sizes["events"]})
+        self.network = GPAN(network, {"items": sizes["items"], "clicks": sizes["events"]})
 
     def train_indices(self, train: Interactions) -> Tensor:
-        return (_is_target(train) & ~self.held_out(train)).nonzero()[:, 0].cpu()
+        return (_is_target(train) & ~self.is_held_out(train)).nonzero()[:, 0].cpu()
 
     def update_indices(self, train: Interactions, proposed: Tensor) -> Tensor:
         return proposed[_is_target(train)[proposed]]
@@ -62,14 +56,9 @@ class HistoryGPAN(NeuralListModel):
     def forward(self, batch: TrainingBatch) -> Tensor:
         return cast(Tensor, self.network(batch))
 
-    @torch.no_grad()
-    def embeddings(self, histories: Histories) -> Embeddings:
-        items = self.network.items.all()
-        return Embeddings(
-            lambda asked: self.network.vectors(Queries(asked.values, asked.start, asked.end).to(CPU), items),
-            items,
-            torch.zeros_like(self.popularity),
-        )
+    def embeddings_of(self, histories: Histories) -> Embeddings:
+        network = self.network.embeddings()
+        return replace(network, encode=lambda asked: (network.encode(asked)[0], None))
 
     def _examples(self, train: Interactions) -> Examples:
         """An example for every event, in the same order. A user's first has an empty prefix."""

@@ -1,0 +1,231 @@
+"""The base class of every neural recommender: a network, and the ranker behind it."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Set
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, ClassVar, Generic, Protocol, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from gpan.core.config import RunConfig, Value
+from gpan.core.dataset import CPU, FEATURE_COLUMNS, Queries, S
+from gpan.core.model import ListScorer, Model, Scorer
+from gpan.core.reasons import Explainer
+from gpan.core.scores import Scores, Shortlist
+from gpan.core.sorting import stable_order
+from gpan.ranking import replay
+from gpan.ranking.arrivals import new_item_offsets
+from gpan.ranking.candidates import Sources
+from gpan.ranking.content import Content, column_trust, content_prior, joint_vectors
+from gpan.ranking.counts import Counts
+from gpan.ranking.events import Flags, FlatEvents
+from gpan.ranking.network import Embeddings, Network
+from gpan.ranking.ranker import Ranker, fit_ranker
+from gpan.ranking.reasons import explain
+from gpan.ranking.scoring import Ranking
+
+NETWORK_ALONE = {"network.log_probability": 1.0}
+FREQUENT_EVENTS, MIN_SHORTLIST = 5, 8192
+"""The networks score twice as many items as have so many events, and at least so many."""
+SIMULATED_SHARE, MAX_SIMULATED = 0.1, 2000
+"""With an item table, the fit treats some known items as new, so that any log has examples of those."""
+
+
+@dataclass(frozen=True)
+class Past:
+    """The events to count, as whole sessions or histories."""
+
+    histories: Queries
+    position: Tensor | None
+    """Beside their `values`: each event's place in the order of time, if the log has one."""
+    weight: Tensor | None
+
+    def counts(self, items: int, log_size: int, counted: Flags | None = None) -> Counts:
+        """Of all items, or of those that `counted` flags."""
+        at = self.histories.positions()[1]
+        kept = np.ones(len(at), bool) if counted is None else counted[self.histories.host_entries()[1]]
+        at, age = at[kept], np.zeros(kept.sum(), np.int64)
+        if self.position is not None:
+            age[stable_order(self.position.cpu().numpy()[at])] = np.arange(len(at))[::-1]
+        weight = None if self.weight is None else self.weight.cpu().numpy()[at]
+        return Counts.empty(items, log_size).add(FlatEvents.of(self.histories.only(kept)), age, weight)
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    """Events that the network has not learned, and what was known without them."""
+
+    questions: replay.Questions
+    past: Past
+    embeddings: Embeddings
+    popularity: Tensor
+    """[items]: 0 for those that are to count as unknown."""
+    season: float
+    """Their `season_offset`."""
+
+
+class _Storable(Protocol):
+    def tensors(self) -> dict[str, Tensor]: ...
+
+
+V = TypeVar("V", bound=_Storable)
+
+
+class Stored(nn.Module, Generic[V]):
+    """Puts a value whose shapes depend on the data into a model's state. It stays on the CPU."""
+
+    def __init__(self, of_tensors: Callable[[Mapping[str, Tensor]], V]) -> None:
+        super().__init__()
+        self._of_tensors = of_tensors
+        self.value: V | None = None
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        if self.value is not None:
+            destination.update({prefix + name: tensor for name, tensor in self.value.tensors().items()})
+
+    def _load_from_state_dict(self, state: Any, prefix: str, *_: Any) -> None:  # type: ignore[override]
+        if own := {name.removeprefix(prefix): state[name] for name in state if name.startswith(prefix)}:
+            self.value = self._of_tensors(own)
+
+
+class RankedModel(Model[S]):
+    """A subclass supplies `embeddings`, and says which events are counted and which are held out.
+
+    With its `switch` off and no item table there is no ranker, and the network's scores are the model's.
+    """
+
+    calibrated = ("ranker.", "arrivals")
+    prior: ClassVar[Mapping[str, float]]
+    """The weights of the signals before any fit."""
+    switch: ClassVar[str]
+    """The `model.*` key that turns the counts on."""
+    uses_shortlist = True
+    popularity: Tensor
+    arrivals: Tensor | None
+    """With an item table, what the fit found of new items; see `new_item_offsets`."""
+
+    def __init__(self, config: RunConfig, sizes: Mapping[str, int]) -> None:
+        super().__init__(config, sizes)
+        self.uses_counts = bool(getattr(config.model, self.switch))
+        self.uses_content = bool(sizes.get(FEATURE_COLUMNS))
+        self.counts, self.ranker = Stored(Counts.of_tensors), Stored(Ranker.of_tensors)
+        self.register_buffer("arrivals", torch.zeros(4) if self.uses_content else None)
+
+    @classmethod
+    def screening_overrides(cls, searched: Set[str]) -> Mapping[str, Value]:
+        key = f"model.{cls.switch}"
+        return {key: False} if searched.isdisjoint((key, "model.shortlist", "model.repeat_unknown")) else {}
+
+    @abstractmethod
+    def embeddings(self) -> Embeddings:
+        """The network with its present weights."""
+
+    @abstractmethod
+    def past(self, train: S) -> Past:
+        """All of the training events."""
+
+    @abstractmethod
+    def held_out(self, train: S) -> HeldOut:
+        """The training events that get no gradient step."""
+
+    @property
+    def has_ranker(self) -> bool:
+        return self.uses_counts or self.uses_content
+
+    @property
+    def catalogue_size(self) -> int:
+        return len(self.item_features) if self.uses_content and self.item_features else self.sizes["items"]
+
+    def fit_counts(self, train: S) -> None:
+        if self.uses_counts:
+            self.counts.value = self.past(train).counts(self.sizes["items"], len(train))
+
+    def fit_ranker(self, train: S) -> None:
+        """Fit the ranker on the held-out events, scored with what was known without them."""
+        held_out, rng = self.held_out(train), np.random.default_rng(self.config.seed)
+        is_old = held_out.popularity.cpu().numpy() > 0
+        share = min(SIMULATED_SHARE, MAX_SIMULATED / len(is_old)) * self.uses_content
+        simulated = is_old & (rng.random(len(is_old)) < share)
+        known = is_old & ~simulated
+        counts = held_out.past.counts(len(known), len(train), known) if self.uses_counts else None
+        prior = {**(self.prior if self.uses_counts else NETWORK_ALONE), **content_prior(self.item_features)}
+        ranker, popularity = Ranker.of_prior(prior), held_out.popularity.cpu() * torch.from_numpy(known)
+        ranking = self._ranking(held_out.embeddings, counts, ranker, popularity, known)
+        asked = ((ranking, questions) for questions in replay.varied(held_out.questions, rng))
+        weight_of_simulated = 0.0
+        if known.any() and (lists := replay.examples(asked, np.append(simulated, False), rng)):
+            ranker = fit_ranker(lists, prior, [replay.SIMULATED], self.config.seed)
+            weight_of_simulated = ranker.slope(replay.SIMULATED)
+        self.ranker.value = ranker.without(replay.SIMULATED)
+        if self.arrivals is not None:
+            pool = self.catalogue_size - is_old.sum()
+            self.arrivals.copy_(torch.tensor([weight_of_simulated, pool, (~is_old).sum(), held_out.season]))
+
+    @torch.no_grad()
+    def scorer(self) -> ListScorer:
+        return self.ranking() if self.ranker.value else self.network_scorer()
+
+    @torch.no_grad()
+    def network_scorer(self) -> Scorer:
+        """The network's own scores, with no ranker."""
+        network = Network(self.embeddings(), self._shortlist(self.popularity, self.sizes["items"]))
+
+        def score(queries: Queries) -> Iterator[Scores]:
+            known = queries.to(CPU).known(self.sizes["items"])
+            rows, is_empty = network.chunk_rows, torch.from_numpy(known.is_empty)
+            for chunk, empty in zip(network.chunks(known, rows), is_empty.split(rows), strict=False):
+                if empty.any():
+                    chunk.scores.dense[empty.to(self.popularity.device)] = self.popularity[
+                        network.shortlist.items
+                    ]
+                yield chunk.scores
+
+        return score
+
+    @torch.no_grad()
+    def ranking(self) -> Ranking:
+        """The ranker with all that it draws on."""
+        ranker = self.ranker.value or Ranker.of_prior(NETWORK_ALONE)
+        known, offsets = np.ones(self.sizes["items"], bool), None
+        if self.arrivals is not None and self.item_features:
+            offsets = new_item_offsets(self.arrivals.tolist(), len(known), self.item_features)
+        return self._ranking(self.embeddings(), self.counts.value, ranker, self.popularity, known, offsets)
+
+    def explainer(self) -> Explainer:
+        return partial(explain, self.ranking())
+
+    def item_vectors(self) -> Tensor:
+        vectors = self.embeddings().items
+        if not (self.uses_content and self.item_features and self.ranker.value):
+            return vectors
+        return joint_vectors(vectors, self.item_features, self.ranker.value)
+
+    def _ranking(
+        self,
+        embeddings: Embeddings,
+        counts: Counts | None,
+        ranker: Ranker,
+        popularity: Tensor,
+        known: Flags,
+        offsets: Any = None,
+    ) -> Ranking:
+        spare, content = (0, self.catalogue_size + 1 - len(known)), None
+        shortlist = self._shortlist(
+            (popularity.cpu() + torch.from_numpy(known)).to(self.popularity), known.sum()
+        )
+        known = np.pad(known, spare)
+        if self.uses_content and self.item_features:
+            content = Content(self.item_features, known, column_trust(ranker, self.item_features))
+        networks = [Network(embeddings, shortlist)]
+        sources = Sources(networks, counts, content, known, np.pad(popularity.cpu().numpy(), spare))
+        return Ranking(sources, ranker, self.window, not self.exclude_seen, self.repeats_unknown, offsets)
+
+    def _shortlist(self, popularity: Tensor, size: int) -> Shortlist:
+        """The items that the network scores for every query. The counts bring in others as they matter."""
+        events = self.item_counts()
+        if self.uses_counts and self.uses_shortlist and events is not None:
+            size = min(size, max(MIN_SHORTLIST, 2 * int((events > FREQUENT_EVENTS - 0.5).sum())))
+        return Shortlist.of(popularity, size)
