@@ -26,7 +26,7 @@ from gpan.ranking.events import Floats
 HIDDEN = (48, 16)
 BATCH_ROWS, MIN_STEPS, MAX_STEPS, PASSES = 4096, 150, 2000, 8
 RATE = 0.01
-LINEAR_PENALTY, HIDDEN_PENALTY = 10.0, 3.0
+LINEAR_PENALTY, HIDDEN_PENALTY = 10.0, 5.0
 """The weights of the prior, against the sum of all examples' losses. So it decides on a small log."""
 
 
