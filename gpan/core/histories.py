@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -41,13 +41,14 @@ class Histories(Queries):
         if not len(lists.values):
             return self
         stored = torch.from_numpy(self.positions()[1])
-        columns = {}
+        columns: dict[str, Any] = {}
         for name, missing in _MISSING.items():
             own, given = getattr(self, name), getattr(lists, name, None)
-            if own is not None or given is not None:
-                own = given.new_full(stored.shape, missing) if own is None else own[stored]
+            if own is not None:
                 given = own.new_full(lists.values.shape, missing) if given is None else given
-                columns[name] = torch.cat([own, given])
+                columns[name] = torch.cat([own[stored], given])
+            elif given is not None:
+                columns[name] = torch.cat([given.new_full(stored.shape, missing), given])
         listed = lists.lengths > 0
         end = torch.where(listed, len(stored) + lists.end, self.lengths.cumsum(0))
         return replace(self, start=end - torch.where(listed, lists.lengths, self.lengths), end=end, **columns)

@@ -228,7 +228,7 @@ class Candidates:
 def distinct(keys: Integers) -> Integers:
     """`np.unique`, by a plain sort, which is several times as fast."""
     keys = np.sort(keys)
-    return keys[np.append(True, keys[1:] != keys[:-1])[: len(keys)]]
+    return np.asarray(keys[np.append(True, keys[1:] != keys[:-1])[: len(keys)]])
 
 
 @lru_cache(4)
@@ -244,4 +244,4 @@ def _most_used(events: FlatEvents, used: Flags, count: int) -> Integers:
         return keys
     keys, pair = np.unique(keys, return_inverse=True)
     order = np.lexsort((-np.bincount(pair, np.exp(events.back[used] / -OWN_FADE)), keys >> 32))
-    return keys[order[np.arange(len(keys)) - keys.searchsorted(keys & ~ITEM_BITS) < count]]
+    return np.asarray(keys[order[np.arange(len(keys)) - keys.searchsorted(keys & ~ITEM_BITS) < count]])

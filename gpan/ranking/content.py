@@ -70,7 +70,7 @@ class Content:
     def cosines(self, profiles: Floats, row: Integers, item: Integers) -> Floats:
         """[2, columns, pairs]"""
         item = np.minimum(item, len(self.features))
-        return kernels.products(self.table, self.edges, profiles, row, item) / np.float32(LEVELS)
+        return np.asarray(kernels.products(self.table, self.edges, profiles, row, item) / LEVELS)
 
     def search(self, profiles: Floats, count: int, excluded: Flags | None = None) -> list[Integers]:
         """As `pair_keys`: the `count` items of each pool that are most like each query."""

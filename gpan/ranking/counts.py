@@ -67,7 +67,7 @@ class Counts:
     units: Floats
     """[channels]: a pair's mean count over the root of its items' histories, so one scale suits every log."""
     clock: NDArray[np.float64]
-    """[3]: the events counted, those of the training log, and the Unix time of the latest, or NaN."""
+    """[3]: the events counted, those of the training log, and the Unix time of the latest, or -inf."""
     pool: PairPool
 
     @classmethod
@@ -80,7 +80,7 @@ class Counts:
             row_totals=np.zeros((items + 1, CHANNELS), np.float32),
             row_clock=np.zeros(items + 1),
             units=np.ones(CHANNELS, np.float32),
-            clock=np.array([0, log_size, np.nan]),
+            clock=np.array([0, log_size, -np.inf]),
             pool=PairPool(np.zeros(0, np.int32), np.zeros((0, CHANNELS), np.float32), 0),
         )
 
@@ -115,7 +115,7 @@ class Counts:
         """[rows, channels]: what is left, by now, of the values that these rows hold."""
         rates = np.zeros(CHANNELS)
         rates[list(PAIR_SPANS)] = -1 / (self.clock[1] * np.array([*PAIR_SPANS.values()]))
-        return np.exp(np.outer(self.clock[0] - self.row_clock[rows], rates), dtype=np.float32)
+        return np.asarray(np.exp(np.outer(self.clock[0] - self.row_clock[rows], rates), dtype=np.float32))
 
     def add(self, events: FlatEvents, age: NDArray[Any], weight: NDArray[Any] | None = None) -> Self:
         """These counts with more events. It leaves them as they are.
@@ -177,7 +177,7 @@ class Counts:
         counts = self
         if self.pool.used + needed > len(self.pool.partners):
             counts = self._compacted(needed + int(self.row_size.sum()))
-        table = [own.copy() for own in (counts.row_offset, counts.row_size, counts.row_totals)]
+        table: list[Any] = [own.copy() for own in (counts.row_offset, counts.row_size, counts.row_totals)]
         spans = self.clock[1] * np.array([*PAIR_SPANS.values()])
         counts.pool.used = kernels.count_pairs(
             (events.start, events.row, events.item, events.steps_back, is_first, age >= 0),

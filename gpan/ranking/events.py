@@ -69,7 +69,7 @@ class FlatEvents:
         steps = np.ones(len(self.row), np.int64)
         steps[1:] = (self.moment[1:] != self.moment[:-1]) | (self.moment[1:] == UNKNOWN)
         steps = steps.cumsum()
-        return steps[np.arange(len(steps)) + self.back] - steps
+        return np.asarray(steps[np.arange(len(steps)) + self.back] - steps)
 
     def total(self, values: NDArray[Any]) -> NDArray[np.float64]:
         """[events] -> [queries]: each query's sum."""

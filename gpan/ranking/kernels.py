@@ -21,7 +21,7 @@ kernel = njit(cache=True, fastmath={"reassoc", "contract"}, error_model="numpy")
 
 
 @kernel
-def _sift_down(heap: Array, values: Array, node: int) -> None:
+def _sift_down(heap: Array, values: Array, node: Any) -> None:
     while 2 * node + 1 < len(heap):
         child = 2 * node + 1
         if child + 1 < len(heap) and values[heap[child + 1]] < values[heap[child]]:

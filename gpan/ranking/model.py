@@ -86,7 +86,7 @@ class Stored(nn.Module, Generic[V]):
         if self.value is not None:
             destination.update({prefix + name: tensor for name, tensor in self.value.tensors().items()})
 
-    def _load_from_state_dict(self, state: Any, prefix: str, *_: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state: Any, prefix: str, *_: Any) -> None:
         if own := {name.removeprefix(prefix): state[name] for name in state if name.startswith(prefix)}:
             self.value = self._of_tensors(own)
 

@@ -354,4 +354,4 @@ def _unknown_share(chunk: Chunk) -> NDArray[np.float64]:
 
 
 def _repeat_rate(items: Floats) -> Floats:
-    return (items[:, EVENTS] - items[:, HISTORIES] + 0.5) / (items[:, EVENTS] + 5)
+    return np.asarray((items[:, EVENTS] - items[:, HISTORIES] + 0.5) / (items[:, EVENTS] + 5))

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -56,7 +56,7 @@ class NeuralListModel(RankedModel[Interactions], ListModel):
 
     @property
     def histories(self) -> Histories:
-        details = {name: self.get_buffer(f"history_{name}") for name in DETAILS}
+        details: dict[str, Any] = {name: self.get_buffer(f"history_{name}") for name in DETAILS}
         return replace(super().histories, **{name: own for name, own in details.items() if len(own)})
 
     def fit_statistics(self, train: Interactions) -> None:
