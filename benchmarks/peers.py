@@ -3,7 +3,7 @@
     python benchmarks/peers.py [--seconds 30 60 90] [--plot FILE]
 
 Each peer trains in its own environment, on one core and in fp32, and is scored after each of `--seconds` of
-training. GPAN's rate falls over a whole run, so each of its points is a run of its own, with its blend's fit.
+training. GPAN's rate falls over a whole run, so each of its points is a run of its own, ranker included.
 All rank the whole catalogue for the same 10,000 test examples.
 """
 

@@ -55,7 +55,7 @@ def whole_run(group: DistributedContext) -> float:
     config = CONFIG.override({"train.epochs": 2, "data.validation": 0.001})
     data = generated(LARGE, 3 * CLICKS).split(config)
     model = build_model(GPAN, config, data.sizes)
-    model.task.train_indices = lambda *_: torch.arange(20_000)  # the blend still counts every click
+    model.task.train_indices = lambda *_: torch.arange(20_000)  # the ranker still counts every click
     with tempfile.TemporaryDirectory() as folder:
         for checkpoint in fit(model, data):
             checkpoint.save(Path(folder, "checkpoint"))
@@ -68,6 +68,8 @@ def serving(items: int, group: DistributedContext) -> dict[str, float]:
     data = generated(items, 3 * CLICKS).split(CONFIG)
     saved = Recommender(build_model(GPAN, CONFIG, data.sizes), data.vocabularies, {})
     saved.model.fit_statistics(data.train)
+    saved.model.fit_ranker(data.train)
+    saved.model.fit_counts(data.train)
     long, query = [str(item) for item in range(10_000)], torch.randn(1, CONFIG.model.dim)
     work = {
         "short": lambda: saved.recommend([long[:5]]),

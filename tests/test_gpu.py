@@ -8,7 +8,7 @@ from gpan.catalog.names import MODELS, qualified
 from gpan.core.checkpoint import Checkpoint
 from gpan.core.distributed_context import DistributedContext
 from gpan.core.trainer import fit
-from gpan.items import content_scores
+from gpan.ranking import content
 from gpan.ratings.demo import generated
 from gpan.ratings.log import RatingLog
 from gpan.topn.task import TOPN
@@ -68,10 +68,10 @@ def test_a_run_resumes_on_a_gpu(tmp_path):
     [("sessions", "gpan", 10), ("sessions", "gpan", 9999), ("topn", "gat", 9999), ("ratings", "gat", 9999)],
 )
 def test_item_features_are_fitted_and_scored_on_a_gpu_as_on_a_cpu(task, name, most_exact, monkeypatch):
-    monkeypatch.setattr(content_scores, "MAX_EXACT", most_exact)
+    monkeypatch.setattr(content, "MAX_EXACT", most_exact)
     config = configure(qualified(name, task), {"train.epochs": 1})
     data = with_random_features(LOGS[task]().split(config))
     list(fit(model := new_model(config, data), data, GPU))
     on_gpu = model.evaluate(data.test.to(GPU.device), GPU).metrics
-    assert any("content" in key for key in model.calibration())
+    assert "content" in (model.ranker if task == "ratings" else model).ranker.value.groups
     assert model.cpu().evaluate(data.test).metrics == pytest.approx(on_gpu, abs=0.02)

@@ -38,8 +38,11 @@ def test_early_stopping_keeps_the_best_epoch_also_across_a_resume(tmp_path):
             checkpoint.save(tmp_path / "last-but-one")
     history = checkpoint.history
     assert len(history.epochs) == history.best.number + 2 < 50
-    assert history.best.metrics["val/mrr_at_20"] == max(e.metrics["val/mrr_at_20"] for e in history.epochs)
-    torch.testing.assert_close(model.state_dict(), weights[history.best.number - 1], **EXACTLY)
+    of_network = [epoch.metrics["val/mrr_at_20"] for epoch in history.epochs[:-1]]
+    assert history.best.metrics["val/network_mrr_at_20"] == max(of_network)
+    assert history.best.metrics["val/mrr_at_20"] == model.evaluate(data.val).metrics["mrr_at_20"]
+    best, state = weights[history.best.number - 1], model.state_dict()
+    torch.testing.assert_close({name: state[name] for name in best}, best, **EXACTLY)
     (last,) = fit(new_model(config, data), data, resume=Checkpoint.load(tmp_path / "last-but-one"))
     torch.testing.assert_close(last.best_weights, model.state_dict(), **EXACTLY)
 

@@ -1,15 +1,17 @@
 """`where`, `similar`, `vectors`, `explain` and `with_items` on a loaded model."""
 
+import copy
+
 import numpy as np
 import pandas as pd
 import pytest
-import torch
 
 from gpan.catalog.data import load
 from gpan.catalog.models import configure
 from gpan.core.errors import InputError
 from gpan.core.reasons import AFTER, BEHAVIOUR, CONTENT, POPULAR, REPEAT, WITH
 from gpan.core.trainer import fit
+from gpan.ranking.ranker import Ranker
 from gpan.recommender import Recommender
 from tests.items.shop import ITEMS, table, topic, with_table
 from tests.logs import stars
@@ -135,20 +137,16 @@ def test_explain_adds_reasons_and_changes_no_row(name):
 
 
 def test_the_reason_follows_the_weights_of_the_real_score(plain):
-    def reasons(weights):
-        model = plain.model.with_features(None)
-        model.blend = type(plain.model.blend)(plain.model.sizes["items"], True)
-        model.blend.load_state_dict(plain.model.blend.state_dict() | {"weights": torch.tensor(weights)})
+    def reasons(signal):
+        model = copy.deepcopy(plain.model)
+        model.ranker.value = Ranker.of_prior(dict.fromkeys(model.prior, 0.01) | {signal: 9.0})
         rows = Recommender(model, plain.vocabularies, {}).recommend([["200", "7"]], k=1, explain=True)
         return rows[["item", "reason", "because"]].to_numpy().tolist()[0]
 
-    def only(place):
-        return [9.0 if n == place else 0.01 for n in range(11)]
-
-    assert reasons(only(2))[1:] == [REPEAT, ""]
-    assert reasons(only(6)) in (["8", AFTER, "7"], ["9", AFTER, "7"])
-    assert reasons(only(5))[1:] == [WITH, "7"]
-    assert reasons(only(1))[1] == "in fashion"
+    assert reasons("repeats.own")[1:] == [REPEAT, ""]
+    assert reasons("sequence.after") in (["8", AFTER, "7"], ["9", AFTER, "7"])
+    assert reasons("nearby.lately")[1:] == [WITH, "7"]
+    assert reasons("trends.span_1")[1] == "in fashion"
 
 
 def test_a_rating_model_without_vectors_never_calls_an_item_similar_to_itself():

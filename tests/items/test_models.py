@@ -7,9 +7,10 @@ from sklearn.linear_model import Ridge
 
 from gpan.core.dataset import Queries
 from gpan.core.trainer import fit
-from gpan.items import clusters, content_scores, ridge
-from gpan.items.arrivals import MAX_SEASON, season_offset
-from gpan.sessions import neural
+from gpan.items import clusters, ridge
+from gpan.ranking import content
+from gpan.ranking import model as ranked
+from gpan.ranking.arrivals import MAX_SEASON, season_offset
 from tests.ddp import on_workers
 from tests.items.shop import ITEMS, fitted, log_for, source_of, table, topic, with_table
 from tests.toys import new_model
@@ -46,39 +47,27 @@ def test_features_that_carry_nothing_cost_nothing_and_leave_the_network_as_it_wa
     assert with_table("gpan")[0].model.evaluate(own.test).metrics["hit_at_20"] > before["hit_at_20"] + 0.1
 
 
-@pytest.mark.parametrize("name", ["gpan", "topn/gat"])
-def test_the_matrix_products_are_each_pairs_signals_times_its_weights(name):
-    recommender = with_table(name)[0].with_items(table(ITEMS, ITEMS + 9))
-    model, unseen = recommender.model, unseen_items(recommender)
-    asked = [["i1", "i9"], [unseen[0]], ["i2", unseen[1], "i2"], ["i3", "nowhere"], []]
-    queries = model.task.encode_queries(model, recommender.vocabularies, asked, in_full=True).queries
-    _, chunk = next(model.scorer().chunks(queries))
-    scores = chunk.scores()
-    row, item = torch.cartesian_prod(torch.arange(len(asked)), scores.shortlist.items).T
-    signals, offsets = chunk.signals(row, item)
-    slow = (signals * chunk.weights[row]).sum(1) + offsets
-    torch.testing.assert_close(scores.dense.flatten(), slow, atol=1e-4, rtol=1e-4)
-
-
 def test_a_querys_profile_is_a_mean_that_favours_its_latest_items():
     model = with_table("gpan")[0].model
     features, numbers = model.item_features, [5, 9999, model.sizes["items"], 7]
-    profiles = content_scores.Profiles.of(
-        Queries.of(np.array(numbers), [0, 4]), features, torch.arange(len(features)) < model.sizes["items"]
-    )
+    (chunk,) = model.ranking().chunks(Queries.of(np.array(numbers), [0, 4]))
+    profiles = torch.from_numpy(chunk.profiles)
     weights, listed = torch.tensor([4, 2, 1]) ** -0.5, features.values[[5, model.sizes["items"], 7]].float()
-    mean = torch.cat([part / part.norm() for part in (weights @ listed).split(features.widths)])
-    torch.testing.assert_close(profiles.vectors[1], torch.stack([mean, listed[-1]]), atol=1e-3, rtol=0)
-    assert profiles.unseen_share.tolist() == pytest.approx([0, float(weights[1] / weights.sum())])
-    assert not profiles.vectors[0].any()
+    listed = (listed * content.LEVELS).round()
+    expected = [
+        torch.cat([part / part.norm() for part in vector.split(features.widths)])
+        for vector in (weights @ listed, listed[-1])
+    ]
+    torch.testing.assert_close(profiles[1], torch.stack(expected), atol=1e-3, rtol=0)
+    assert not profiles[0].any()
 
 
 def test_a_long_table_and_a_long_tail_are_searched_by_cluster(monkeypatch):
     for module, name, value in [
         (clusters, "MAX_EXACT", 50),
-        (content_scores, "MAX_EXACT", 50),
-        (neural, "MIN_SHORTLIST", 120),
-        (neural, "FREQUENT_CLICKS", 99),
+        (content, "MAX_EXACT", 50),
+        (ranked, "MIN_SHORTLIST", 120),
+        (ranked, "FREQUENT_EVENTS", 99),
     ]:
         monkeypatch.setattr(module, name, value)
     recommender, data = fitted("gpan", table(0, 600))
@@ -134,7 +123,7 @@ def fitted_weights(context):
     config, source = source_of("gpan", table(), **{"model.dropout": 0})
     data = source.split(config)
     *_, last = fit(model := new_model(config, data), data, context)
-    return model.content.weights, last.history.best.metrics["val/mrr_at_20"]
+    return model.ranker.value.slopes, last.history.best.metrics["val/mrr_at_20"]
 
 
 @pytest.mark.faults

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from gpan.catalog.models import configure
 from gpan.core.errors import InputError
+from gpan.core.scores import Shortlist
 from gpan.recommender import Recommender
 from gpan.sessions.data import Sessions
 from gpan.sessions.log import SessionLog
@@ -18,6 +19,10 @@ IDS = st.integers(0, 320).map(str)
 @pytest.fixture(scope="module")
 def model():
     return recommender(small())
+
+
+def thirty_items(popularity, size):
+    return Shortlist.of(popularity, 30)
 
 
 @given(st.lists(IDS, max_size=5), st.integers(1, 30), st.booleans(), st.none() | st.lists(IDS), st.lists(IDS))
@@ -59,7 +64,7 @@ def test_a_long_session_is_answered_from_its_last_known_clicks(unknown_at_the_en
 def test_a_shortlist_changes_no_score_and_keeps_every_item_that_the_session_is_linked_to(model, monkeypatch):
     queries = [["5", "6"], ["100", "nope", "101", "100"]]
     whole = model.recommend(queries, k=1000).set_index(["query", "item"])["score"]
-    monkeypatch.setattr(model.model, "_shortlist_size", lambda: 30)
+    monkeypatch.setattr(model.model, "_shortlist", thirty_items)
     short = Recommender(model.model, model.vocabularies, {}).recommend(queries, k=1000)
     assert len(short) == len(whole)
     for query, rows in short.groupby("query"):
@@ -107,7 +112,7 @@ def test_a_session_model_predicts_no_ratings(model):
 def long_tailed():
     """A model that scores only 30 items for every query."""
     model = recommender(small())
-    model.model._shortlist_size = lambda: 30
+    model.model._shortlist = thirty_items
     return model
 
 

@@ -14,7 +14,7 @@ from gpan.sessions.demo import demo_log
 from gpan.sessions.evaluation import rank_targets
 from gpan.sessions.log import SessionLog
 from gpan.sessions.task import SESSIONS
-from tests.toys import all_scores, small, toy_log, trained, walks
+from tests.toys import small, toy_log, trained, walks
 
 
 def test_metrics_by_hand():
@@ -41,13 +41,18 @@ def test_the_test_part_changes_nothing_in_training():
 def test_a_sampled_model_is_ranked_against_the_whole_catalogue():
     model, data, _ = trained(small(train__negatives=5), toy_log(1500))
     known = (data.test.targets < 300) & (data.test.prefixes.lengths > 0)
-    scores, targets = all_scores(model, data.test.prefixes)[known], data.test.targets[known]
-    assert scores.shape[1] == len(data.vocabularies["items"])
+    lists = [chunk.best(999) for chunk in model.scorer()(data.test.prefixes[known])]
+    scores = torch.cat(
+        [values.gather(1, items.argsort())[:, : model.sizes["items"]] for values, items in lists]
+    )
+    targets = data.test.targets[known]
+    assert scores.isfinite().all() and scores.shape[1] == len(data.vocabularies["items"])
     ranks = 1.0 + (scores > scores.gather(1, targets[:, None])).sum(1)
     assert torch.equal(
         rank_targets(model, data.test, SINGLE_PROCESS).ranks[known], ranks.where(ranks <= 20, torch.inf)
     )
-    loss = torch.nn.functional.cross_entropy(scores, targets.long()).item()
+    logits = torch.cat([chunk.dense.clone() for chunk in model.network_scorer()(data.test.prefixes[known])])
+    loss = torch.nn.functional.cross_entropy(logits, targets.long()).item()
     assert model.evaluate(data.test).metrics["loss"] == pytest.approx(loss, rel=1e-5)
 
 

@@ -7,12 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import gpan.topn.graph as graphs
-import gpan.topn.neighbours as neighbours
 from gpan.core.task import BatchIndices
 from gpan.topn.data import Interactions
 from gpan.topn.graph import Bipartite
 from gpan.topn.partition import log_partition
-from gpan.topn.signals import RETRIEVAL, Retriever
 from tests.topn.toys import config_of, fitted, groceries, reviews
 
 USERS, ITEMS = 9, 12
@@ -27,13 +25,6 @@ def events(seed, count=40):
         rng.random(count) < 0.8,
     )
     return Interactions(*map(torch.from_numpy, columns), torch.arange(count), False)
-
-
-def dense(table):
-    items = len(table.start) - 1
-    matrix = torch.zeros(items, items)
-    matrix[torch.repeat_interleave(table.start.diff()), table.item.long()] = table.weight
-    return matrix
 
 
 def counts_of(histories, items, weights=1.0):
@@ -79,35 +70,6 @@ def test_the_graphs_products_and_their_gradients(seed):
     torch.testing.assert_close((ours, gradients[0]), (plain, gradients[1]), atol=1e-4, rtol=1e-4)
 
 
-@given(SEEDS)
-def test_neighbours_by_shared_users_and_by_order(seed):
-    histories, table = events(seed).histories(USERS), neighbours.Neighbours(ITEMS)
-    counts = counts_of(histories, ITEMS)
-    has = counts.clamp(max=1)
-    support = has.sum(0).clamp(min=1) + 2
-    similar = (has.T / has.sum(1).clamp(min=1) ** 0.7) @ has / (support[:, None] ** 0.6 * support**0.4)
-    following, (user, item, _) = torch.zeros(ITEMS, ITEMS), histories.entries()
-    for first in range(len(item)):
-        for second in range(first + 1, min(len(item), first + 1 + neighbours.REACH)):
-            following[item[first], item[second]] += (user[first] == user[second]) / (second - first)
-    following /= torch.outer(counts.sum(0) + 1, counts.sum(0) + 1).sqrt()
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("gpan.sessions.item_knn.CHUNK_PAIRS", 30)
-        matrix = neighbours.user_item_matrix(histories, ITEMS)
-        cases = [
-            (neighbours.shared_users(matrix, 0.7, 0.4, 2), similar),
-            (neighbours.nearby_events(histories, ITEMS, both_ways=False), following),
-            (neighbours.nearby_events(histories, ITEMS, both_ways=True), following + following.T),
-        ]
-        for blocks, expected in cases:
-            blocks = list(blocks)
-            table.fill(blocks, ITEMS)
-            torch.testing.assert_close(dense(table), expected.clone().fill_diagonal_(0))
-            whole = dense(table)
-            table.fill(blocks, 3)
-            torch.testing.assert_close(dense(table).sum(1), whole.topk(3).values.sum(1))
-
-
 def test_ease_is_a_ridge_regression_of_each_item_on_the_others():
     model = fitted(config_of("ease", model__user_damping=0, model__damping=0), groceries(600, 40, 30))[
         0
@@ -126,8 +88,10 @@ def test_lightgcn_is_the_sum_of_the_normalised_graphs_powers():
     for _ in range(model.config.model.layers):
         layers.append((graph @ layers[-1][1], graph.T @ layers[-1][0]))
     users, items = (torch.nn.functional.normalize(sum(side)) for side in zip(*layers, strict=True))
-    network = model.embeddings(model.histories)
-    torch.testing.assert_close((network.users(model.histories) / model.scale, network.items), (users, items))
+    network = model.embeddings()
+    torch.testing.assert_close(
+        (network.encode(model.histories)[0] / model.scale, network.items), (users, items)
+    )
 
 
 @pytest.fixture(scope="module")
@@ -135,35 +99,11 @@ def rated():
     return fitted(config_of("gat"), reviews())
 
 
-def test_the_candidates_signals(rated):
-    model = rated[0].model
-    histories, tables, items = model.histories[:20], model.statistics, model.sizes["items"]
-    network = model.embeddings(model.histories)
-    found = Retriever(network, tables, repeats=False)(histories)
-    _, _, back, liked = histories.events()
-    likes, dislikes = (counts_of(histories, items, flags) for flags in (liked, ~liked))
-    expected = {
-        "network": network.users(histories) @ network.items.T,
-        "walk": (likes @ dense(tables.walk)).log1p(),
-        "disliked_walk": (dislikes @ dense(tables.walk)).log1p(),
-        "cosine": (likes @ dense(tables.cosine)).log1p(),
-        "recently_near": (counts_of(histories, items, liked / (1 + back)) @ dense(tables.near)).log1p(),
-    }
-    for name, values in expected.items():
-        ours = found.signals[..., list(RETRIEVAL).index(name)]
-        torch.testing.assert_close(ours, values.gather(1, found.items), atol=1e-4, rtol=1e-4)
-    scores = found.retrieval.gather(1, found.items)
-    torch.testing.assert_close(
-        found.signals @ torch.tensor([*RETRIEVAL.values()]), scores, atol=1e-4, rtol=1e-4
-    )
-    assert not (likes + dislikes).gather(1, found.items).any()
-
-
-def test_a_step_sees_neither_its_own_events_nor_the_rerankers(rated):
+def test_a_step_sees_neither_its_own_events_nor_the_rankers(rated):
     model, train = rated[0].model, rated[1].train
     examples = model.train_indices(train)[:300]
     batch = model.collator(train)(BatchIndices(examples, slice(0, 300), np.random.default_rng(0)))
-    hidden = model.held_out(train)
+    hidden = model.is_held_out(train)
     assert hidden.any() and not hidden[model.train_indices(train)].any()
     hidden[examples] = True
     edges = batch.graph.to_users

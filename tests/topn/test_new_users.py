@@ -52,5 +52,5 @@ def test_several_users_on_a_command_line_are_not_taken_for_items(shop):
 def test_an_update_learns_the_events_that_calibration_would_hold_out():
     recommender, data = fitted(config_of("gat", train__epochs=1), purchases())
     model = recommender.model
-    assert model.held_out(data.train).any()
+    assert model.is_held_out(data.train).any()
     assert len(model.update_indices(data.train, data.train.position[:1]).unique()) == len(data.train)

@@ -51,7 +51,9 @@ def test_the_saved_model_has_learned_the_end_of_the_log_and_the_figures_are_from
     assert set(model.vocabularies["items"].ids) == set(LOG["item"].astype(str))
     assert model.trained_on["until"] == pd.Timestamp(LOG["time"].max(), unit="s", tz="UTC").isoformat()
     assert mrr(model, tomorrow)[0] > 2 * mrr(gpan.load(stale.model), tomorrow)[0]
-    torch.testing.assert_close(model.model.blend.weights, gpan.load(stale.model).model.blend.weights)
+    torch.testing.assert_close(
+        model.model.ranker.state_dict(), gpan.load(stale.model).model.ranker.state_dict()
+    )
     assert open_client().get_run(result.run_id).data.tags["gpan.update"] == "weights"
 
 
