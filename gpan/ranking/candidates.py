@@ -21,6 +21,7 @@ from gpan.ranking.network import Encoded, Network, best_columns
 
 FROM_NETWORK, FROM_PAIRS, FROM_HISTORY, FROM_CONTENT, FROM_TRENDS = 64, 48, 160, 16, 8
 """How many candidates each source gives a query. Only FROM_HISTORY are items that it holds."""
+FROM_LIVE_TRENDS = 48
 PAIRED = 256
 """The latest events of a query whose partners count."""
 OWN_FADE = 300.0
@@ -39,6 +40,8 @@ class Sources:
     """[catalogue + 1]: the items that the networks know. The last entry stands for all unknown items."""
     popularity: Floats
     """[catalogue + 1]: each item's share of the events."""
+    is_live: bool = False
+    """Whether the counts are at most minutes old."""
 
     @cached_property
     def listed(self) -> Flags:
@@ -61,8 +64,8 @@ class Sources:
         """The most popular items over a long span and over a short one."""
         if not self.counts:
             return self.by_popularity[:FROM_TRENDS]
-        fading = torch.from_numpy(self.counts.items[:-1, [FADING.start + 1, FADING.stop - 1]].T.copy())
-        likes, items = top_k(fading, FROM_TRENDS)
+        fading = torch.from_numpy(self.counts.items[:-1, [FADING.start + 1, FADING.stop - 2]].T.copy())
+        likes, items = top_k(fading, FROM_LIVE_TRENDS if self.is_live else FROM_TRENDS)
         return np.unique(items[likes > 0].numpy())
 
 

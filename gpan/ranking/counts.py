@@ -31,6 +31,7 @@ BY_TYPE = slice(FADING.stop, FADING.stop + TYPES)
 """The columns of `Counts.items`."""
 MIN_PARTNERS, MAX_PARTNERS, MAX_PAIRS = 24, 96, 8_000_000
 """An item keeps its strongest partners: fewer in a catalogue that would otherwise pass MAX_PAIRS."""
+_PER_ITEM = ("items", "row_offset", "row_size", "row_totals", "row_clock")
 
 
 @dataclass
@@ -132,12 +133,20 @@ class Counts:
         added = added._with_pairs(events, age, is_first)
         return added if self.clock[0] else replace(added, units=added._mean_cosines())
 
+    def grown(self, items: int) -> Self:
+        """With empty rows for more items."""
+        if items <= len(self):
+            return self
+        rows: dict[str, Any] = {name: getattr(self, name) for name in _PER_ITEM}
+        spare = (0, items - len(self))
+        return replace(self, **{n: np.pad(own, [spare, (0, 0)][: own.ndim]) for n, own in rows.items()})
+
     def tensors(self) -> dict[str, Tensor]:
         """What is stored."""
         compact = self._compacted(0)
         arrays = {spec.name: getattr(compact, spec.name) for spec in fields(self) if spec.name != "pool"}
         arrays |= {"partners": compact.pool.partners, "values": compact.pool.values}
-        return {name: torch.from_numpy(array[: len(array)]) for name, array in arrays.items()}
+        return {name: torch.from_numpy(array) for name, array in arrays.items()}
 
     @classmethod
     def of_tensors(cls, tensors: Mapping[str, Tensor]) -> Self:

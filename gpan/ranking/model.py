@@ -1,8 +1,8 @@
 """The base class of every neural recommender: a network, and the ranker behind it."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Set
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
@@ -15,19 +15,21 @@ from gpan.core.dataset import CPU, FEATURE_COLUMNS, Queries, S
 from gpan.core.model import ListScorer, Model, Scorer
 from gpan.core.reasons import Explainer
 from gpan.core.scores import Scores, Shortlist
-from gpan.core.sorting import stable_order
 from gpan.ranking import replay
 from gpan.ranking.arrivals import new_item_offsets
 from gpan.ranking.candidates import Sources
 from gpan.ranking.content import Content, column_trust, content_prior, joint_vectors
-from gpan.ranking.counts import Counts
-from gpan.ranking.events import Flags, FlatEvents
+from gpan.ranking.counts import EVENTS, Counts
+from gpan.ranking.events import Flags
 from gpan.ranking.network import Embeddings, Network
 from gpan.ranking.ranker import Ranker, fit_ranker
 from gpan.ranking.reasons import explain
+from gpan.ranking.replay import Past, Questions
 from gpan.ranking.scoring import Ranking
 
 NETWORK_ALONE = {"network.log_probability": 1.0}
+LIVE_PRIOR = {"popularity.share": 0.3, "trends.span_3": 0.3, "sequence.after_lately": 0.2}
+LIVE_EXAMPLES = 15_000
 FREQUENT_EVENTS, MIN_SHORTLIST = 5, 8192
 """The networks score twice as many items as have so many events, and at least so many."""
 SIMULATED_SHARE, MAX_SIMULATED = 0.1, 2000
@@ -35,36 +37,18 @@ SIMULATED_SHARE, MAX_SIMULATED = 0.1, 2000
 
 
 @dataclass(frozen=True)
-class Past:
-    """The events to count, as whole sessions or histories."""
-
-    histories: Queries
-    position: Tensor | None
-    """Beside their `values`: each event's place in the order of time, if the log has one."""
-    weight: Tensor | None
-
-    def counts(self, items: int, log_size: int, counted: Flags | None = None) -> Counts:
-        """Of all items, or of those that `counted` flags."""
-        at = self.histories.positions()[1]
-        kept = np.ones(len(at), bool) if counted is None else counted[self.histories.host_entries()[1]]
-        at, age = at[kept], np.zeros(kept.sum(), np.int64)
-        if self.position is not None:
-            age[stable_order(self.position.cpu().numpy()[at])] = np.arange(len(at))[::-1]
-        weight = None if self.weight is None else self.weight.cpu().numpy()[at]
-        return Counts.empty(items, log_size).add(FlatEvents.of(self.histories.only(kept)), age, weight)
-
-
-@dataclass(frozen=True)
 class HeldOut:
     """Events that the network has not learned, and what was known without them."""
 
-    questions: replay.Questions
+    questions: Questions
     past: Past
     embeddings: Embeddings
     popularity: Tensor
     """[items]: 0 for those that are to count as unknown."""
     season: float
     """Their `season_offset`."""
+    asked_at: Tensor | None = None
+    """Where each question is for the next event, and the log has times: that event's time."""
 
 
 class _Storable(Protocol):
@@ -97,7 +81,7 @@ class RankedModel(Model[S]):
     With its `switch` off and no item table there is no ranker, and the network's scores are the model's.
     """
 
-    calibrated = ("ranker.", "arrivals")
+    calibrated = ("ranker.", "live_ranker.", "arrivals")
     prior: ClassVar[Mapping[str, float]]
     """The weights of the signals before any fit."""
     switch: ClassVar[str]
@@ -111,7 +95,9 @@ class RankedModel(Model[S]):
         super().__init__(config, sizes)
         self.uses_counts = bool(getattr(config.model, self.switch))
         self.uses_content = bool(sizes.get(FEATURE_COLUMNS))
-        self.counts, self.ranker = Stored(Counts.of_tensors), Stored(Ranker.of_tensors)
+        self.counts = Stored(Counts.of_tensors)
+        self.ranker = Stored(Ranker.of_tensors)
+        self.live_ranker = Stored(Ranker.of_tensors)
         self.register_buffer("arrivals", torch.zeros(4) if self.uses_content else None)
 
     @classmethod
@@ -155,14 +141,45 @@ class RankedModel(Model[S]):
         ranker, popularity = Ranker.of_prior(prior), held_out.popularity.cpu() * torch.from_numpy(known)
         ranking = self._ranking(held_out.embeddings, counts, ranker, popularity, known)
         asked = ((ranking, questions) for questions in replay.varied(held_out.questions, rng))
-        weight_of_simulated = 0.0
-        if known.any() and (lists := replay.examples(asked, np.append(simulated, False), rng)):
-            ranker = fit_ranker(lists, prior, [replay.SIMULATED], self.config.seed)
-            weight_of_simulated = ranker.slope(replay.SIMULATED)
-        self.ranker.value = ranker.without(replay.SIMULATED)
+        fitted = self._fitted(asked if known.any() else (), ranker, simulated, rng)
+        self.ranker.value = fitted.without(replay.SIMULATED)
         if self.arrivals is not None:
-            pool = self.catalogue_size - is_old.sum()
-            self.arrivals.copy_(torch.tensor([weight_of_simulated, pool, (~is_old).sum(), held_out.season]))
+            pool, arrived = self.catalogue_size - is_old.sum(), (~is_old).sum()
+            self.arrivals.copy_(
+                torch.tensor([fitted.slope(replay.SIMULATED), pool, arrived, held_out.season])
+            )
+        if self.uses_counts and held_out.asked_at is not None and len(held_out.asked_at):
+            self.live_ranker.value = self._fit_live_ranker(
+                train, held_out, Ranker.of_prior(prior | LIVE_PRIOR), rng
+            )
+
+    def _fit_live_ranker(
+        self, train: S, held_out: HeldOut, prior: Ranker, rng: np.random.Generator
+    ) -> Ranker:
+        """Replay the end of the log. The network is taken not to know the items that arrive during it."""
+        assert held_out.asked_at is not None
+        asked_at, past = held_out.asked_at.numpy(), self.past(train.to(CPU))
+        since = int(np.sort(asked_at)[-LIVE_EXAMPLES:][0])
+        counts = past.before(since).counts(self.sizes["items"], len(train))
+        known = (counts.items[:-1, EVENTS] > 0) & (held_out.popularity.cpu().numpy() > 0)
+        frozen = self._ranking(held_out.embeddings, counts, prior, held_out.popularity, known)
+        steps = replay.in_order_of_time(counts, past, asked_at, since, replay.delay_for(asked_at, since))
+        asked = (
+            (ranking, questions)
+            for ranking, rows in ((frozen.following(counts), rows) for counts, rows in steps)
+            for questions in replay.varied(held_out.questions[rows], rng)
+        )
+        return self._fitted(asked if known.any() else (), prior, known[:0], rng).without(replay.SIMULATED)
+
+    def _fitted(
+        self,
+        asked: Iterable[tuple[Ranking, Questions]],
+        prior: Ranker,
+        simulated: Flags,
+        rng: np.random.Generator,
+    ) -> Ranker:
+        lists = replay.examples(asked, np.append(simulated, False), rng)
+        return fit_ranker(lists, prior, [replay.SIMULATED], self.config.seed) if lists else prior
 
     @torch.no_grad()
     def scorer(self) -> ListScorer:
@@ -193,6 +210,12 @@ class RankedModel(Model[S]):
         if self.arrivals is not None and self.item_features:
             offsets = new_item_offsets(self.arrivals.tolist(), len(known), self.item_features)
         return self._ranking(self.embeddings(), self.counts.value, ranker, self.popularity, known, offsets)
+
+    def live(self, frozen: Ranking, counts: Counts) -> Ranking:
+        """Its `ranking`, for `counts` that follow the events as they happen."""
+        if not self.live_ranker.value:
+            return frozen.following(counts, is_live=False)
+        return replace(frozen, ranker=self.live_ranker.value).following(counts)
 
     def explainer(self) -> Explainer:
         return partial(explain, self.ranking())

@@ -122,14 +122,14 @@ def stacked(signals: Mapping[str, NDArray[Any]], names: Sequence[str], candidate
     return inputs
 
 
-def fit_ranker(lists: Lists, prior: Mapping[str, float], linear_only: Sequence[str], seed: int) -> Ranker:
+def fit_ranker(lists: Lists, prior: Ranker, linear_only: Sequence[str], seed: int) -> Ranker:
     """The ranker that best picks the targets out of their lists, by a softmax.
 
-    It starts from the `prior` weights and is pulled towards them. The hidden layers do not read the
+    It starts from the linear `prior` and is pulled towards it. The hidden layers do not read the
     signals in `linear_only`. It standardises the signals of `lists` in place.
     """
     rng, signals = np.random.default_rng(seed), torch.from_numpy(lists.signals)
-    start = torch.tensor([prior.get(name, 0.0) for name in lists.names])
+    start = torch.tensor([prior.slope(name) for name in lists.names])
     offset = signals @ start + torch.from_numpy(lists.offset)
     std, mean = torch.std_mean(signals[:: 1 + len(signals) // 100_000], 0, correction=0)
     scale = (1 / std.clamp(min=0.25)).where(std > 1e-4, 0)  # a rare flag must not become huge

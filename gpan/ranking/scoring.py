@@ -12,10 +12,13 @@ from gpan.core.dataset import CPU, Queries
 from gpan.core.ranking import best_of
 from gpan.core.scores import Scores, pair_keys
 from gpan.ranking.candidates import FROM_NETWORK, ITEM_BITS, Candidates, Chunk, Sources
+from gpan.ranking.counts import EVENTS, FADING, Counts
 from gpan.ranking.events import Flags, Floats, Integers
 from gpan.ranking.ranker import Ranker
 from gpan.ranking.signals import signals_of
 
+LIVE_SPAN = FADING.start + 2
+"""The decayed count that says what is popular now."""
 MAX_CHUNK_ROWS = 128
 """Queries ranked at once. Their signals then stay in the cache."""
 
@@ -37,6 +40,19 @@ class Ranking:
 
     def __call__(self, queries: Queries) -> Iterator["RankedScores"]:
         return (RankedScores(self, chunk) for chunk in self.chunks(queries))
+
+    def following(self, counts: Counts, *, is_live: bool = True) -> Self:
+        """With later counts, which may have more items. It shares the networks and the content."""
+        spare = (0, max(0, len(counts) + 1 - len(self.sources.known)))
+        popularity, offsets = np.pad(self.sources.popularity, spare), self.offsets
+        if is_live:
+            popularity[: len(counts) + 1] = counts.items[:, LIVE_SPAN] / max(counts.totals[LIVE_SPAN], 1e-9)
+        if offsets is not None:
+            offsets = np.pad(offsets, spare)
+            offsets[: len(counts)] *= counts.items[:-1, EVENTS] == 0
+        known = np.pad(self.sources.known, spare)
+        sources = replace(self.sources, counts=counts, known=known, popularity=popularity, is_live=is_live)
+        return replace(self, sources=sources, offsets=offsets)
 
     def chunks(self, queries: Queries) -> Iterator[Chunk]:
         sources, queries = self.sources, queries.to(CPU)

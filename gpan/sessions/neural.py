@@ -17,9 +17,9 @@ from gpan.core.model import Scorer
 from gpan.core.scores import Entries
 from gpan.core.softmax import softmax_loss
 from gpan.ranking.arrivals import season_offset
-from gpan.ranking.model import HeldOut, Past, RankedModel
+from gpan.ranking.model import HeldOut, RankedModel
 from gpan.ranking.network import Embeddings
-from gpan.ranking.replay import Questions
+from gpan.ranking.replay import Past, Questions
 from gpan.sessions.batch import SessionBatch
 from gpan.sessions.collate import TrainingBatch
 from gpan.sessions.config import NeuralConfig, SessionDataConfig, SoftmaxTrainConfig
@@ -110,10 +110,10 @@ class NeuralSessionModel(RankedModel[Examples], SessionModel):
             rows[new] = 0.7 * rows[new] + unit_length(context_sum[new]) * rows[new].norm(dim=1, keepdim=True)
 
     def past(self, train: Examples) -> Past:
-        clicks, weight = len(train.prefixes.values), None
+        clicks, time, weight = len(train.prefixes.values), train.prefixes.time, None
         if train.weight is not None:  # a session's first click is no example, and counts 1
             weight = train.weight.new_ones(clicks).index_copy_(0, train.prefixes.end.long(), train.weight)
-        return Past(train.whole(), torch.arange(clicks), weight)
+        return Past(train.whole(), torch.arange(clicks) if time is None else time, weight)
 
     def held_out(self, train: Examples) -> HeldOut:
         """With an item table, an item is new to them if it came later than the first of them.
@@ -132,7 +132,11 @@ class NeuralSessionModel(RankedModel[Examples], SessionModel):
         weights = torch.ones(len(targets)) if weights is None else weights / weights.mean()
         questions = Questions(train.prefixes[examples], Entries(torch.arange(len(targets)), targets, weights))
         popularity = clicks / clicks.sum().clamp(min=1)
-        return HeldOut(questions, replace(past, histories=others), self.embeddings(), popularity, season)
+        time = train.prefixes.time
+        asked_at = None if time is None else time[questions.queries.end]
+        return HeldOut(
+            questions, replace(past, histories=others), self.embeddings(), popularity, season, asked_at
+        )
 
     def forward(self, batch: TrainingBatch) -> Tensor:
         prefixes = batch.prefixes

@@ -14,9 +14,9 @@ from gpan.core.dataset import CPU
 from gpan.core.histories import Histories
 from gpan.core.scores import Entries, pair_keys, pairs_of
 from gpan.ranking.arrivals import season_offset
-from gpan.ranking.model import HeldOut, Past, RankedModel
+from gpan.ranking.model import HeldOut, RankedModel
 from gpan.ranking.network import Embeddings
-from gpan.ranking.replay import Questions
+from gpan.ranking.replay import Past, Questions
 from gpan.topn.data import Interactions
 from gpan.topn.model import HistoryScorer, ListModel
 
