@@ -26,8 +26,8 @@ from gpan.ranking.events import Floats
 HIDDEN = (48, 16)
 BATCH_ROWS, MIN_STEPS, MAX_STEPS, PASSES = 4096, 150, 2000, 8
 RATE = 0.01
-LINEAR_PENALTY, HIDDEN_PENALTY = 10.0, 5.0
-"""The weights of the prior, against the sum of all examples' losses. So it decides on a small log."""
+PENALTIES = (10.0, 6.0, 2.0, 2.0)
+"""For each layer, the weight of the prior against the sum of all losses. So it decides on a small log."""
 
 
 @dataclass(frozen=True)
@@ -158,7 +158,7 @@ def fit_ranker(lists: Lists, prior: Ranker, linear_only: Sequence[str], seed: in
             scores.backward(
                 _softmax_gradient(scores.detach(), number[rows], target[rows]) * (len(batches) / total)
             )
-            for weight, penalty in zip(weights, (LINEAR_PENALTY, *[HIDDEN_PENALTY] * 3), strict=True):
+            for weight, penalty in zip(weights, PENALTIES, strict=True):
                 weight.grad.add_(weight.detach(), alpha=penalty / total)
             optimizer.step(RATE * min(1, (step + 1) / 20) * (1 - step / steps), SINGLE_PROCESS)
         weights.requires_grad_(False)

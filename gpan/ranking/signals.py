@@ -86,6 +86,7 @@ def query(c: Candidates) -> Values:
     if counts:
         items = counts.items.take(events.item, axis=0, mode="clip")
         found["last_popularity"] = events.last(np.log1p(items[:, EVENTS]))
+        found["popularity"] = events.total(np.log1p(items[:, EVENTS])) / lengths
         found["last_repeat_rate"] = events.last(_repeat_rate(items))
     return {name: c.of_query(values) for name, values in found.items()}
 
@@ -155,6 +156,7 @@ def nearby(c: Candidates) -> Values:
     shares = _shares(c, NEAR_SHRINK, {
         "lately": (NEAR_LATELY, events.shares(recency * is_late)),
         "lately_all": (NEAR_LATELY, events.shares(is_late)),
+        "walk_share": (WALK, events.shares(events.liked * (events.back < PAIRED))),
         "to_last": (NEAR, events.shares(events.steps_back == 0)),
     })  # fmt: skip
     cosines = _cosines(c, events, {
