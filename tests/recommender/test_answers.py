@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from gpan.catalog.models import configure
 from gpan.core.errors import InputError
 from gpan.core.scores import Shortlist
+from gpan.ranking.ranker import Ranker
 from gpan.recommender import Recommender
 from gpan.sessions.data import Sessions
 from gpan.sessions.log import SessionLog
@@ -61,21 +62,24 @@ def test_a_long_session_is_answered_from_its_last_known_clicks(unknown_at_the_en
     assert not set(model.recommend([session], exclude_seen=True)["item"]) & set(known)
 
 
-def test_a_shortlist_changes_no_score_and_keeps_every_item_that_the_session_is_linked_to(model, monkeypatch):
+def test_a_shortlist_changes_no_logit_and_keeps_every_item_that_the_session_is_linked_to(model, monkeypatch):
+    def answer(k):
+        return Recommender(model.model, model.vocabularies, {}).recommend(queries, k).groupby("query")
+
     queries = [["5", "6"], ["100", "nope", "101", "100"]]
-    whole = model.recommend(queries, k=1000).set_index(["query", "item"])["score"]
+    sizes, linear = answer(1000).size(), Ranker.of_prior(model.model.prior)
+    with monkeypatch.context() as patch:
+        patch.setattr(model.model.ranker, "value", linear)
+        whole = answer(30)
     monkeypatch.setattr(model.model, "_shortlist", thirty_items)
-    short = Recommender(model.model, model.vocabularies, {}).recommend(queries, k=1000)
-    assert len(short) == len(whole)
-    for query, rows in short.groupby("query"):
-        best, linked = (
-            rows[:30].set_index("item")["score"],
-            {str(int(queries[query][0]) + n) for n in range(3)},
-        )
-        assert linked <= set(best.index)
-        # A repeat is also scored by how far it is behind the shortlist's best.
-        new = best.index.difference(queries[query])
-        assert best[new].tolist() == pytest.approx(whole[query][new].tolist(), abs=1e-4)
+    assert answer(1000).size().equals(sizes)
+    for query, rows in answer(30):
+        assert {str(int(queries[query][0]) + n) for n in range(3)} <= set(rows["item"])
+    monkeypatch.setattr(model.model.ranker, "value", linear)
+    for (_, short), (_, long) in zip(answer(30), whole, strict=True):
+        # A probability is a share of the shortlist's best, so all of a query's scores move by as much.
+        both = short[short["item"] != "nope"].merge(long, on="item")
+        assert len(both) > 3 and np.ptp(both["score_x"] - both["score_y"]) < 1e-4
 
 
 def test_ids_are_text_and_numbers_are_taken_as_their_text():

@@ -32,7 +32,10 @@ def test_a_run_logs_all_it_takes_to_repeat_it(result, tmp_path):
 
 def test_evaluate_gives_the_figures_that_training_reported(cli, result):
     again = cli.json("evaluate", result.run_id, "--data", "demo")
-    assert again["metrics"] == pytest.approx({k: v for k, v in result.metrics.items() if k != "train/loss"})
+    of_training = ("train/loss", "val/network_mrr_at_20")
+    assert again["metrics"] == pytest.approx(
+        {k: v for k, v in result.metrics.items() if k not in of_training}
+    )
     assert (again["run_id"], again["baselines"]) == (result.run_id, result.baselines)
 
 
