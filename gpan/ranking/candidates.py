@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,16 +14,15 @@ from gpan.core.histories import Histories
 from gpan.core.ranking import top_k
 from gpan.ranking import kernels
 from gpan.ranking.content import Content
-from gpan.ranking.counts import FADING, Counts
+from gpan.ranking.counts import FADING, Counts, scratch
 from gpan.ranking.events import Flags, FlatEvents, Floats, Integers
 from gpan.ranking.kernels import AFTER, AFTER_LATELY, CHANNELS, NEAR, WALK
 from gpan.ranking.network import Encoded, Network, best_columns
+from gpan.ranking.pairs import PAIRED, pair_signals
 
 FROM_NETWORK, FROM_PAIRS, FROM_HISTORY, FROM_CONTENT, FROM_TRENDS = 64, 48, 160, 16, 8
 """How many candidates each source gives a query. Only FROM_HISTORY are items that it holds."""
 FROM_LIVE_TRENDS = 48
-PAIRED = 256
-"""The latest events of a query whose partners count."""
 OWN_FADE = 300.0
 """A decay constant, counted in the query's events."""
 ITEM_BITS = 0xFFFFFFFF
@@ -78,8 +77,9 @@ class Chunk:
         self.events = events = FlatEvents.of(queries)
         self.earlier = None if queries.earlier is None else FlatEvents.of(queries.earlier.last(PAIRED))
         self.known = sources.known.take(events.item, mode="clip")
-        """[events]: whether the networks and the pair counts know the event's item."""
-        self.is_empty = events.total(sources.listed.take(events.item, mode="clip")) == 0
+        """[events]: whether the networks know the event's item."""
+        self.listed = sources.listed.take(events.item, mode="clip")
+        self.is_empty = events.total(self.listed) == 0
         """[queries]: those that get the fallback."""
         self.keys = (events.row << 32) + events.item
         self.best = [self._best_of(own) for own in encoded]
@@ -180,9 +180,10 @@ class Candidates:
         return self.chunk.sources.counts.items.take(self.item, axis=0, mode="clip").T.copy().T
 
     @cached_property
-    def inverse_root(self) -> Floats:
-        assert self.chunk.sources.counts
-        return self.chunk.sources.counts.inverse_root.take(self.item, mode="clip")
+    def pairs(self) -> dict[str, Floats]:
+        """The PAIR_SIGNALS, which two groups share; or nothing, without counts."""
+        counts = self.chunk.sources.counts
+        return pair_signals(counts, self.events, self.chunk.listed, self.start, self.item) if counts else {}
 
     @cached_property
     def is_own(self) -> Flags:
@@ -214,30 +215,11 @@ class Candidates:
         places = self.event_places if places is None else places
         return np.bincount(places, weights, len(self) + 1)[:-1].astype(np.float32)
 
-    def paired(self, start: Integers, item: Integers, weights: Sequence[tuple[int, NDArray[Any]]]) -> Floats:
-        """-> [n, candidates]: for n pairs of a channel and [events] weights, the sum of weighted pair counts.
-
-        `start` and `item` list each query's items.
-        """
-        counts = self.chunk.sources.counts
-        assert counts
-        item, channels = np.minimum(item, len(counts)), np.array([channel for channel, _ in weights])
-        columns = np.stack([own for _, own in weights], 1) * counts.decay(item)[:, channels]
-        sources = start, item, np.ascontiguousarray(columns, np.float32)
-        candidates = self.start, np.minimum(self.item, len(counts))
-        return kernels.pair_sums(sources, counts.table, channels, candidates, scratch(len(counts))).T.copy()
-
 
 def distinct(keys: Integers) -> Integers:
     """`np.unique`, by a plain sort, which is several times as fast."""
     keys = np.sort(keys)
     return np.asarray(keys[np.append(True, keys[1:] != keys[:-1])[: len(keys)]])
-
-
-@lru_cache(4)
-def scratch(items: int) -> NDArray[np.int32]:
-    """Zeros for the kernels to mark items in. A new array would cost each call a pass over all items."""
-    return np.zeros(items + 1, np.int32)
 
 
 def _most_used(events: FlatEvents, used: Flags, count: int) -> Integers:

@@ -7,7 +7,7 @@ the traffic.
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, Self
 
 import numpy as np
@@ -23,6 +23,7 @@ from gpan.ranking.kernels import AFTER_LATELY, CHANNELS, NEAR_LATELY
 SPANS = (0.4, 0.1, 0.025, 0.006, 0.0015)
 """Decay constants of an item's popularity, as shares of the training log."""
 PAIR_SPANS = {NEAR_LATELY: 0.25, AFTER_LATELY: 0.02}
+_RATES = np.array([1 / PAIR_SPANS.get(channel, np.inf) for channel in range(CHANNELS)])
 TYPES = 4
 """The most frequent event types, which are counted apart."""
 EVENTS, LIKES, HISTORIES, FIRST_SEEN = range(4)
@@ -114,9 +115,8 @@ class Counts:
 
     def decay(self, rows: Integers | slice) -> Floats:
         """[rows, channels]: what is left, by now, of the values that these rows hold."""
-        rates = np.zeros(CHANNELS)
-        rates[list(PAIR_SPANS)] = -1 / (self.clock[1] * np.array([*PAIR_SPANS.values()]))
-        return np.asarray(np.exp(np.outer(self.clock[0] - self.row_clock[rows], rates), dtype=np.float32))
+        age = (self.clock[0] - self.row_clock[rows, None]) / self.clock[1]
+        return np.asarray(np.exp(age * -_RATES, dtype=np.float32))
 
     def add(self, events: FlatEvents, age: NDArray[Any], weight: NDArray[Any] | None = None) -> Self:
         """These counts with more events. It leaves them as they are.
@@ -225,3 +225,9 @@ class Counts:
         return np.asarray(
             (np.einsum("p,pc", scale, values) + 1e-3) / ((values > 0).sum(0) + 1e-3), np.float32
         )
+
+
+@lru_cache(4)
+def scratch(items: int) -> NDArray[np.int32]:
+    """Zeros for the kernels to mark items in. A new array would cost each call a pass over all items."""
+    return np.zeros(items + 1, np.int32)

@@ -53,7 +53,7 @@ def top_columns(scores: Array, count: int) -> Array:
     At least `count` scores reach the `count`-th largest of some disjoint maxima, and few others do.
     """
     best = np.zeros((len(scores), count), np.int64)
-    lanes = min(4 * count, scores.shape[1])
+    lanes = min(12 * count, scores.shape[1])
     columns = np.empty(scores.shape[1], np.int64)
     for number in range(len(scores)):
         row = scores[number]

@@ -8,9 +8,10 @@ from numpy.typing import NDArray
 import gpan.core.reasons as why
 from gpan.core.dataset import UNKNOWN, Queries
 from gpan.ranking import kernels
-from gpan.ranking.candidates import PAIRED, Candidates, scratch
+from gpan.ranking.candidates import Candidates
 from gpan.ranking.events import Floats, Integers
 from gpan.ranking.kernels import AFTER, NEAR, WALK
+from gpan.ranking.pairs import PAIRED, pair_sums
 from gpan.ranking.scoring import Ranking
 from gpan.ranking.signals import COMPARED, GROUPS, signals_of
 
@@ -90,11 +91,8 @@ def _most_paired(asked: Candidates, channels: list[int], weights: NDArray[Any]) 
     start = np.append(0, sizes.cumsum())
     place = np.arange(start[-1]) + (asked.start[events.row[used]] - start[:-1]).repeat(sizes)
     scaled = np.outer(weights[used] * counts.inverse_root[item], 1 / counts.units[channels])
-    sources = np.arange(len(used) + 1), item, scaled.astype(np.float32)
-    candidates = start, asked.item[place].clip(max=len(counts))
-    sums = kernels.pair_sums(sources, counts.table, np.array(channels), candidates, scratch(len(counts))).sum(
-        1
-    )
+    sources = np.arange(len(used) + 1), item, scaled
+    sums = pair_sums(counts, sources, channels, (start, asked.item[place])).sum(0)
     order = sums.argsort(kind="stable")[(sums <= 0).sum() :]
     found = np.full(len(asked), UNKNOWN)
     found[place[order]] = item.repeat(sizes)[order]  # of several, the last and strongest stays

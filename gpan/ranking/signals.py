@@ -15,20 +15,20 @@ from numpy.typing import NDArray
 
 import gpan.core.reasons as why
 from gpan.ranking import kernels
-from gpan.ranking.candidates import OWN_FADE, PAIRED, Candidates, Chunk, distinct
+from gpan.ranking.candidates import OWN_FADE, Candidates, Chunk, distinct
 from gpan.ranking.content import PROFILES
 from gpan.ranking.counts import BY_TYPE, EVENTS, FADING, FIRST_SEEN, HISTORIES, LIKES, TYPES
-from gpan.ranking.events import FlatEvents, Floats
-from gpan.ranking.kernels import AFTER, AFTER_LATELY, BEFORE, NEAR, NEAR_LATELY, SHARED, WALK
+from gpan.ranking.events import Floats, Integers
+from gpan.ranking.kernels import NEAR, WALK
+from gpan.ranking.pairs import pair_sums
 
 Values = dict[str, NDArray[Any]]
 
 UNKNOWN_LOG_PROBABILITY = -8.0
 COMPARED = 32
 """The latest events of a query that are compared with a candidate one by one."""
-SHARE_UNIT = 1 / 300
-"""A partner's share of an item's pairs at which its signal turns from linear to logarithmic."""
-NEAR_SHRINK, AFTER_SHRINK = 2.0, 5.0
+SEEDS = 16
+"""A query's strongest partners, from which a second step is walked."""
 DAY = 86_400
 
 
@@ -149,46 +149,20 @@ def repeats(c: Candidates) -> Values:
 @signals(why.WITH)
 def nearby(c: Candidates) -> Values:
     """How often the item comes near the query's items, or in one history with them."""
-    if not (counts := c.chunk.sources.counts):
-        return {}
-    events = c.events
-    recency, is_late = 1 / (1 + events.steps_back), _is_late(c)
-    shares = _shares(c, NEAR_SHRINK, {
-        "lately": (NEAR_LATELY, events.shares(recency * is_late)),
-        "lately_all": (NEAR_LATELY, events.shares(is_late)),
-        "walk_share": (WALK, events.shares(events.liked * (events.back < PAIRED))),
-        "to_last": (NEAR, events.shares(events.steps_back == 0)),
-    })  # fmt: skip
-    cosines = _cosines(c, events, {
-        "cosine": (NEAR, events.liked),
-        "recent_cosine": (NEAR, events.liked * recency),
-        "shared": (SHARED, events.liked),
-        "walk": (WALK, events.liked),
-        "recent_walk": (WALK, events.liked * recency),
-        "disliked_walk": (WALK, ~events.liked),
-    })  # fmt: skip
-    partners, strengths = c.chunk.partners
-    seeds, start = partners.ravel(), np.arange(0, partners.size + 1, partners.shape[1])
-    weights = strengths.ravel() * counts.rarity[seeds] * counts.inverse_root[seeds] / partners.shape[1]
-    second = c.paired(start, seeds, [(WALK, weights / counts.units[WALK])])[0]
-    return shares | cosines | {"two_step_walk": np.log1p(second * c.inverse_root)}
+    found = _of_group(c.pairs, "nearby.")
+    if counts := c.chunk.sources.counts:
+        partners, strengths = c.chunk.partners
+        best = np.arange(len(partners))[:, None], np.argsort(-strengths, 1, kind="stable")[:, :SEEDS]
+        seeds, start = partners[best].ravel(), np.arange(len(partners) + 1) * SEEDS
+        weights = strengths[best].ravel() * counts.rarity[seeds] / partners.shape[1]
+        found["two_step_walk"] = _cosine(c, start, seeds, WALK, weights)
+    return found
 
 
 @signals(why.AFTER)
 def sequence(c: Candidates) -> Values:
     """How often the item follows the query's items, or comes before them."""
-    if not c.chunk.sources.counts:
-        return {}
-    events = c.events
-    recency = 1 / (1 + events.steps_back)
-    late, last = events.shares(recency * _is_late(c)), events.shares(events.steps_back == 0)
-    shares = _shares(c, AFTER_SHRINK, {
-        "after": (AFTER, late),
-        "after_last": (AFTER, last),
-        "after_lately": (AFTER_LATELY, late),
-        "before_last": (BEFORE, last),
-    })  # fmt: skip
-    return shares | _cosines(c, events, {"cosine": (AFTER, 4 * events.liked * recency**2)})
+    return _of_group(c.pairs, "sequence.")
 
 
 @signals(why.REPEAT)
@@ -259,7 +233,9 @@ def earlier_sessions(c: Candidates) -> Values:
     }
     if earlier.type is not None:
         found |= {f"type_{n}": np.log1p(c.own(earlier.type == n, places)) for n in range(1, TYPES)}
-    return found | (_cosines(c, earlier, {"near": (NEAR, recency)}) if c.chunk.sources.counts else {})
+    if c.chunk.sources.counts:
+        found["near"] = _cosine(c, earlier.start, earlier.item, NEAR, recency)
+    return found
 
 
 @signals(why.CONTENT)
@@ -302,7 +278,7 @@ def _of_network(c: Candidates, number: int) -> Values:
         keys = ((bonus.row << 32) + bonus.item).cpu().numpy()
         logit += c.own(bonus.value.float().cpu().numpy(), c.places(keys))
     best = chunk.best[number][0]
-    top = np.nan_to_num(best.max(1), neginf=0)
+    top = best.max(1).clip(min=-1e4)
     spread = np.log(np.exp(best - top[:, None]).sum(1).clip(min=1))
     total = c.of_query(top + spread)
     return {
@@ -315,30 +291,17 @@ def _of_network(c: Candidates, number: int) -> Values:
     }
 
 
-def _shares(c: Candidates, shrink: float, weights: dict[str, tuple[int, NDArray[Any]]]) -> Values:
-    """For each channel and [events] weights: the candidate's share of the pairs of the query's items."""
-    counts, item = c.chunk.sources.counts, c.events.item
-    assert counts
-    rows = np.minimum(item, len(counts))
-    totals = (counts.row_totals[rows] * counts.decay(rows) + shrink) * SHARE_UNIT
-    sums = c.paired(
-        c.events.start, item, [(channel, own / totals[:, channel]) for channel, own in weights.values()]
-    )
-    return dict(zip(weights, np.log1p(sums), strict=True))
+def _of_group(signals: dict[str, Floats], prefix: str) -> Values:
+    return {name.removeprefix(prefix): values for name, values in signals.items() if name.startswith(prefix)}
 
 
-def _cosines(c: Candidates, events: FlatEvents, weights: dict[str, tuple[int, NDArray[Any]]]) -> Values:
-    """For each channel and [events] weights: the pairs' counts over the root of both items' popularity."""
+def _cosine(c: Candidates, start: Integers, item: Integers, channel: int, weights: NDArray[Any]) -> Floats:
+    """As a `PairSignal` that is a cosine, from other lists of items than the queries'."""
     counts = c.chunk.sources.counts
     assert counts
-    scale = counts.inverse_root.take(events.item, mode="clip") * (events.back < PAIRED)
-    scaled = [(channel, own * scale / counts.units[channel]) for channel, own in weights.values()]
-    sums = c.paired(events.start, events.item, scaled)
-    return dict(zip(weights, np.log1p(sums * c.inverse_root), strict=True))
-
-
-def _is_late(c: Candidates) -> NDArray[np.bool_]:
-    return (c.events.back < 30) & c.chunk.sources.listed.take(c.events.item, mode="clip")
+    weights = weights * counts.inverse_root.take(item, mode="clip") / counts.units[channel]
+    sums = pair_sums(counts, (start, item, weights[:, None]), [channel], (c.start, c.item))[0]
+    return np.log1p(sums * counts.inverse_root.take(c.item, mode="clip"))
 
 
 def _now(c: Candidates) -> NDArray[np.float64]:

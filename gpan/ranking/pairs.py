@@ -1,0 +1,95 @@
+"""The signals that come from pair counts. All are found in one pass over the partners of a query's items."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpan.ranking import kernels
+from gpan.ranking.counts import Counts, scratch
+from gpan.ranking.events import FlatEvents, Floats, Integers
+from gpan.ranking.kernels import AFTER, AFTER_LATELY, BEFORE, NEAR, NEAR_LATELY, SHARED, WALK
+
+PAIRED, LATE = 256, 30
+"""The latest events of a query whose partners count, and those that count as late."""
+SHARE_UNIT = 1 / 300
+"""A partner's share of an item's pairs at which its signal turns from linear to logarithmic."""
+NEAR_SHRINK, AFTER_SHRINK = 2.0, 5.0
+
+
+class PairSignal(NamedTuple):
+    """log(1 + the weighted sum, over a query's events, of the candidate's count with the event's item)."""
+
+    channel: int
+    weighting: str
+    """One of `_weightings`."""
+    shrink: float = 0.0
+    """If not 0, a count is taken as a share of the item's total plus this. Otherwise it is a cosine."""
+
+
+PAIR_SIGNALS = {
+    "nearby.lately": PairSignal(NEAR_LATELY, "recent_mean", NEAR_SHRINK),
+    "nearby.lately_all": PairSignal(NEAR_LATELY, "late_mean", NEAR_SHRINK),
+    "nearby.walk_share": PairSignal(WALK, "liked_mean", NEAR_SHRINK),
+    "nearby.to_last": PairSignal(NEAR, "last", NEAR_SHRINK),
+    "nearby.cosine": PairSignal(NEAR, "liked"),
+    "nearby.recent_cosine": PairSignal(NEAR, "recent"),
+    "nearby.shared": PairSignal(SHARED, "liked"),
+    "nearby.walk": PairSignal(WALK, "liked"),
+    "nearby.recent_walk": PairSignal(WALK, "recent"),
+    "nearby.disliked_walk": PairSignal(WALK, "disliked"),
+    "sequence.after": PairSignal(AFTER, "recent_mean", AFTER_SHRINK),
+    "sequence.after_last": PairSignal(AFTER, "last", AFTER_SHRINK),
+    "sequence.after_lately": PairSignal(AFTER_LATELY, "recent_mean", AFTER_SHRINK),
+    "sequence.before_last": PairSignal(BEFORE, "last", AFTER_SHRINK),
+    "sequence.cosine": PairSignal(AFTER, "very_recent"),
+}
+_CHANNELS, _WEIGHTINGS, _SHRINKS = (np.array(column) for column in zip(*PAIR_SIGNALS.values(), strict=True))
+
+
+def pair_signals(
+    counts: Counts, events: FlatEvents, listed: NDArray[np.bool_], start: Integers, item: Integers
+) -> dict[str, Floats]:
+    """For the candidates `item`, of which each query's begin at `start`. `listed` flags the known events."""
+    rows, weightings = np.minimum(events.item, len(counts)), _weightings(events, listed)
+    decay = counts.decay(rows)[:, _CHANNELS]
+    as_share = (counts.row_totals[rows][:, _CHANNELS] * decay + _SHRINKS) * SHARE_UNIT
+    as_cosine = counts.units[_CHANNELS] / counts.inverse_root[rows, None]
+    weights = np.array([weightings[name] for name in _WEIGHTINGS]).T * decay
+    weights /= np.where(_SHRINKS > 0, as_share, as_cosine)
+    sums = pair_sums(counts, (events.start, rows, weights), _CHANNELS, (start, item))
+    sums[_SHRINKS == 0] *= counts.inverse_root.take(item, mode="clip")
+    return dict(zip(PAIR_SIGNALS, np.log1p(sums, out=sums), strict=True))
+
+
+def pair_sums(
+    counts: Counts,
+    sources: tuple[Integers, Integers, NDArray[Any]],
+    channels: Any,
+    candidates: tuple[Integers, Integers],
+) -> Floats:
+    """`kernels.pair_sums` as [n, candidates], for items that the counts may not have."""
+    start, item, weights = sources
+    sources = start, np.minimum(item, len(counts)), np.ascontiguousarray(weights, np.float32)
+    candidates = candidates[0], np.minimum(candidates[1], len(counts))
+    return kernels.pair_sums(
+        sources, counts.table, np.array(channels), candidates, scratch(len(counts))
+    ).T.copy()
+
+
+def _weightings(events: FlatEvents, listed: NDArray[np.bool_]) -> dict[str, NDArray[Any]]:
+    """How much each event counts. The means add up to 1 in each query."""
+    recency = 1 / (1 + events.steps_back)
+    is_paired = events.back < PAIRED
+    liked = events.liked & is_paired
+    is_late = listed & (events.back < LATE)
+    return {
+        "recent_mean": events.shares(recency * is_late),
+        "late_mean": events.shares(is_late),
+        "liked_mean": events.shares(liked),
+        "last": events.shares(events.steps_back == 0),
+        "liked": liked,
+        "disliked": is_paired & ~liked,
+        "recent": liked * recency,
+        "very_recent": 4 * liked * recency**2,
+    }
