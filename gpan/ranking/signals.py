@@ -27,7 +27,7 @@ Values = dict[str, NDArray[Any]]
 UNKNOWN_LOG_PROBABILITY = -8.0
 COMPARED = 32
 """The latest events of a query that are compared with a candidate one by one."""
-SEEDS = 16
+SEEDS = 24
 """A query's strongest partners, from which a second step is walked."""
 DAY = 86_400
 
