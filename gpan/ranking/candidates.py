@@ -145,7 +145,7 @@ class Chunk:
     def _best_of(self, encoded: Encoded) -> tuple[Floats, Integers]:
         dense, shortlist = encoded.scores.dense, encoded.scores.shortlist
         if self.is_empty.any():
-            popularity = torch.from_numpy(self.sources.popularity).to(dense.device)[shortlist.items]
+            popularity = torch.from_numpy(self.sources.popularity).to(dense)[shortlist.items]
             dense[torch.from_numpy(np.flatnonzero(self.is_empty)).to(dense.device)] = popularity
         column = shortlist.column(torch.from_numpy(self.events.item).to(dense.device)).cpu().numpy()
         own = torch.from_numpy((self.events.row * dense.shape[1] + column)[column >= 0]).to(dense.device)

@@ -248,7 +248,7 @@ class RankedModel(Model[S]):
 
     def _shortlist(self, popularity: Tensor, size: int) -> Shortlist:
         """The items that the network scores for every query. The counts bring in others as they matter."""
-        events = self.item_counts()
-        if self.uses_counts and self.uses_shortlist and events is not None:
+        events = self.item_counts() if self.uses_counts and self.uses_shortlist else None
+        if events is not None:
             size = min(size, max(MIN_SHORTLIST, 2 * int((events > FREQUENT_EVENTS - 0.5).sum())))
         return Shortlist.of(popularity, size)

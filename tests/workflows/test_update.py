@@ -19,10 +19,11 @@ LOG = pd.concat([days(2), LAUNCH])
 
 
 def mrr(model, table):
-    sessions = [list(items) for _, items in table.groupby("session")["item"]]
-    examples = [(items[:at], str(items[at])) for items in sessions for at in range(1, len(items))]
-    answer = model.recommend([prefix for prefix, _ in examples])
-    right = answer["item"] == np.array([target for _, target in examples])[answer["query"]]
+    """Each example is asked for with the times of its clicks, as it is when it is measured."""
+    sessions = [rows for _, rows in table.groupby("session")]
+    examples = [(rows[:at], str(rows["item"].iloc[at])) for rows in sessions for at in range(1, len(rows))]
+    answer = model.recommend(pd.concat(rows.assign(session=n) for n, (rows, _) in enumerate(examples)))
+    right = answer["item"] == np.array([target for _, target in examples])[answer["session"]]
     return (1 / answer["rank"][right]).sum() / len(examples), len(examples)
 
 
