@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,7 +13,7 @@ from torch import Tensor
 from gpan.core.errors import InputError
 from gpan.core.files import atomic_write, make_private
 
-FORMAT = 1
+FORMAT = 2
 GROUPS = ("weights", "optimizer", "earlier_best")
 
 
@@ -58,6 +58,8 @@ class Checkpoint:
     optimizer: dict[str, Tensor]
     earlier_best: dict[str, Tensor]
     """The best epoch's weights, or nothing if the latest epoch is the best."""
+    format: int = FORMAT
+    """That of the file that it came from."""
 
     @property
     def best_weights(self) -> dict[str, Tensor]:
@@ -74,10 +76,10 @@ class Checkpoint:
         for key, tensor in tensors.items():
             group, _, name = key.partition(":")
             groups[group][name] = tensor
-        return cls(history, **groups)
+        return cls(history, groups["weights"], groups["optimizer"], groups["earlier_best"])
 
     def save(self, path: Path) -> None:
-        header = {"format": str(FORMAT), "history": json.dumps(asdict(self.history))}
+        header = {"format": str(self.format), "history": json.dumps(asdict(self.history))}
         save_tensors(self.tensors(), path, header)
         make_private(path)
 
@@ -89,7 +91,8 @@ class Checkpoint:
                 if int(header["format"]) > FORMAT:
                     raise InputError(f"{path} was written by a newer gpan. Upgrade gpan to resume it.")
                 history = History.of(json.loads(header["history"]))
-                return cls.of(history, {key: file.get_tensor(key) for key in file.offset_keys()})
+                tensors = {key: file.get_tensor(key) for key in file.offset_keys()}
+                return replace(cls.of(history, tensors), format=int(header["format"]))
         except (SafetensorError, KeyError, TypeError, json.JSONDecodeError) as error:
             raise InputError(f"{path} is damaged ({error}). Delete it to start the run again.") from error
 

@@ -3,10 +3,11 @@
 from collections.abc import Generator
 from contextlib import closing
 
-from gpan.core.checkpoint import Checkpoint
+from gpan.core.checkpoint import FORMAT, Checkpoint
 from gpan.core.trainer import OnStep
 from gpan.distributed.checkpoint_store import CheckpointStore
 from gpan.distributed.plan import TrainingPlan
+from gpan.ranking.upgrade import upgraded_checkpoint
 
 
 def run_epochs(
@@ -14,6 +15,8 @@ def run_epochs(
 ) -> Generator[Checkpoint]:
     """Yield each epoch's checkpoint after saving it. Resumes from the one in `storage`, if there is one."""
     resume = storage.load() if storage else None
+    if resume and resume.format < FORMAT:
+        resume = upgraded_checkpoint(plan.model(), resume, plan.data.val)
     if resume and resume.history.finished:
         yield resume
         return

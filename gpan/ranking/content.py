@@ -50,14 +50,19 @@ class Content:
             rows.copy_(part.float().mul_(LEVELS).round_())
         return table.numpy()
 
+    def weights(self, events: FlatEvents) -> NDArray[np.float64]:
+        """[events]: how much each one's features say of its query."""
+        is_used = (events.item < len(self.features)) & (events.back < WINDOW)
+        return np.asarray(is_used * (1.0 + events.steps_back) ** -0.5 * np.where(events.liked, 1, DISLIKED))
+
     def profiles(self, events: FlatEvents) -> Floats:
         """[queries, 2, width]: a mean of each query's items that favours late ones, and its last item.
 
         Each column has unit length, so that its product with an item's is a cosine.
         """
-        used = np.flatnonzero((events.item < len(self.features)) & (events.back < WINDOW))
-        row = events.row[used]
-        weight = (1.0 + events.steps_back[used]) ** -0.5 * np.where(events.liked[used], 1, DISLIKED)
+        weights = self.weights(events)
+        used = np.flatnonzero(weights)
+        row, weight = events.row[used], weights[used]
         values = self.table[events.item[used]].astype(np.float32)
         vectors = np.zeros((events.queries, 2, values.shape[1]), np.float32)
         if len(row):

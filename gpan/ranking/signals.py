@@ -78,7 +78,7 @@ def query(c: Candidates) -> Values:
     events, counts = c.events, c.chunk.sources.counts
     lengths = np.maximum(events.lengths, 1)
     found = {
-        "length": np.log(lengths),
+        "length": np.log1p(lengths),
         "steps": np.log1p(np.append(events.steps_back, 0)[events.start[:-1]] * (events.lengths > 0)),
         "distinct": np.bincount(distinct(c.chunk.keys) >> 32, minlength=len(lengths)) / lengths,
         "unknown": _unknown_share(c.chunk),
@@ -96,7 +96,7 @@ def popularity(c: Candidates) -> Values:
     """How often the item is chosen, liked, chosen again, and in events of each type."""
     sources = c.chunk.sources
     share = sources.popularity.take(c.item, mode="clip")
-    found: Values = {"share": np.log(share * np.float32(len(sources.known)) + np.float32(0.1))}
+    found: Values = {"share": np.log(share * np.float32(np.count_nonzero(sources.known)) + np.float32(0.1))}
     if counts := sources.counts:
         items, totals = c.item_counts, counts.totals
         usual = float(totals[LIKES] / max(1, totals[EVENTS]))
@@ -136,6 +136,7 @@ def repeats(c: Candidates) -> Values:
         "own": c.is_own,
         "count": np.log(np.maximum(c.own(np.ones(len(steps))), 1)),
         "lately": np.log1p(3 * c.own(1 / (1 + steps))),
+        "share": c.own(events.shares((1.0 + steps) ** -0.5)),
         "last": c.own(steps == 0),
         "second_last": c.own(steps == 1),
         "third_last": c.own(steps == 2),
@@ -250,7 +251,8 @@ def content(c: Candidates) -> Values:
         table.cosines(c.chunk.profiles, c.row, c.item) * ~c.is_own
     )  # its likeness to itself says nothing
     is_cold = np.maximum(~c.known, c.of_query(_unknown_share(c.chunk)))
-    found: Values = {}
+    unseen = c.events.total(c.events.shares(table.weights(c.events)) * ~c.chunk.known)
+    found: Values = {"unseen": c.of_query(unseen)}
     for profile, by_column in zip(PROFILES, cosines, strict=True):
         for column, values in enumerate(by_column):
             found[f"{profile}_{column}"] = values
@@ -288,6 +290,7 @@ def _of_network(c: Candidates, number: int) -> Values:
         "like_nearest": kernels.nearest(units, start, own, c.row, item)[0],
         "total": total,
         "spread": c.of_query(spread),
+        "best": c.of_query(encoded.scores.dense.amax(1).cpu().numpy() * ~chunk.is_empty),
     }
 
 

@@ -24,6 +24,7 @@ from gpan.core.migrations import FORMAT
 from gpan.core.model import Model
 from gpan.core.trainer import build_model
 from gpan.items.catalogue import ItemCatalogue
+from gpan.ranking.upgrade import upgraded
 from gpan.recommender.record import TrainingRecord
 
 MANIFEST = "manifest.json"
@@ -114,7 +115,7 @@ def _read(folder: Path, text: bytes) -> Contents:
         paths = {role: _verified(folder, entry) for role, entry in manifest["files"].items()}
         config = configure(manifest["config"]["model"], manifest["config"], format=manifest["gpan_format"])
         model = build_model(model_class(config.qualified_name), config, manifest["sizes"])
-        model.load_state_dict(load_file(paths["weights"]))
+        model.load_state_dict(upgraded(model, load_file(paths["weights"])))
         ids = json.loads(paths["vocabulary"].read_bytes())
         trained_on = {"format": manifest["gpan_format"], **manifest["trained_on"]}
         record = TrainingRecord.of(load_file(paths["record"])) if "record" in paths else None
