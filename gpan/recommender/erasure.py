@@ -58,7 +58,7 @@ def _model_without(model: Model[Any], user: int) -> Model[Any]:
         if name not in erased:
             has_user_rows = blank.dim() and len(state[name]) == len(blank) + 1 >= model.sizes["users"]
             erased[name] = _cut(state[name], user, user + 1) if has_user_rows else state[name]
-    smaller.load_state_dict(erased)
+    smaller.load_state_dict(state | erased)
     return smaller
 
 
