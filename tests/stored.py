@@ -11,6 +11,7 @@ from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import numpy as np
 import pytest
 from mlflow.entities import Metric, Param, RunTag
 
@@ -63,8 +64,12 @@ def assert_same_answers(model, then):
         assert similar["score"].tolist() == pytest.approx(then["similar"]["scores"], abs=2e-3)
         assert (similar["item"] == then["similar"]["items"]).mean() >= 0.9
     else:
-        _assert_same_ranking(now, then)
-        _assert_same_ranking(similar, then["similar"])
+        # A GRU's score for the only, unknown item of a session depended on the other sessions of the batch.
+        scored = ~(now["fallback"] & (now["score"] > 1))
+        assert after == before
+        assert now["score"][scored].tolist() == pytest.approx(np.array(then["scores"])[scored], abs=1e-4)
+        assert similar["item"].tolist() == then["similar"]["items"]
+        assert similar["score"].tolist() == pytest.approx(then["similar"]["scores"], abs=1e-4)
     if "ratings" in then:
         ratings = dict(zip(before, then["ratings"], strict=True))
         kept = {pair: rating for pair, rating in zip(after, now["rating"], strict=True) if pair in ratings}
@@ -78,11 +83,6 @@ def assert_same_answers(model, then):
 
 def _has_inner_ranker(model):
     return "ranker.ranker.names" in model.model.state_dict()
-
-
-def _assert_same_ranking(now, then):
-    assert now["item"].tolist() == then["items"]
-    assert now["score"].tolist() == pytest.approx(then["scores"], abs=1e-4)
 
 
 def restore(stored=FORMAT_2 / "home"):

@@ -16,7 +16,7 @@ def run_epochs(
     """Yield each epoch's checkpoint after saving it. Resumes from the one in `storage`, if there is one."""
     resume = storage.load() if storage else None
     if resume and resume.format < FORMAT:
-        resume = upgraded_checkpoint(plan.model(), resume, plan.data.val)
+        resume = upgraded_checkpoint(plan.model(), resume, plan.data)
     if resume and resume.history.finished:
         yield resume
         return

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from gpan.core.checkpoint import Checkpoint
-from gpan.core.dataset import Queries, Split
+from gpan.core.dataset import Dataset, Queries
 from gpan.core.distributed_context import SINGLE_PROCESS
 from gpan.core.model import Model
 from gpan.ranking.candidates import ITEM_BITS, Candidates, distinct
@@ -69,7 +69,7 @@ def upgraded(model: Model[Any], state: State) -> dict[str, Tensor]:
 
 
 @torch.no_grad()
-def upgraded_checkpoint(model: Model[Any], checkpoint: Checkpoint, val: Split | None) -> Checkpoint:
+def upgraded_checkpoint(model: Model[Any], checkpoint: Checkpoint, data: Dataset[Any]) -> Checkpoint:
     """A checkpoint of format 1 in today's form. `model` is a new one of its run.
 
     A half-done run fits its ranker after the last epoch. Until then epochs are compared by the network alone,
@@ -79,10 +79,11 @@ def upgraded_checkpoint(model: Model[Any], checkpoint: Checkpoint, val: Split | 
     if history.finished or not isinstance(model, RankedModel):
         weights, earlier_best = (state and _copied(upgraded(model, state)) for state in states)
         return Checkpoint(history, weights, checkpoint.optimizer, earlier_best)
+    model.fit_statistics(data.train)
     weights, earlier_best = (state and _copied(_without_stages(model, state)) for state in states)
-    if val and model.has_ranker:
+    if data.val and model.has_ranker:
         model.eval().load_state_dict(earlier_best or weights)
-        found = model.task.validate(model, val, SINGLE_PROCESS)
+        found = model.task.validate(model, data.val, SINGLE_PROCESS)
         metrics = history.best.metrics | {f"val/{name}": value for name, value in found.items()}
         history = replace(history, best=replace(history.best, metrics=metrics))
     return Checkpoint(history, weights, checkpoint.optimizer, earlier_best)
@@ -97,10 +98,10 @@ def _under(prefix: str, state: State) -> dict[str, Tensor]:
 
 
 def _without_stages(model: RankedModel[Any], state: State) -> dict[str, Tensor]:
-    """The buffers that the old formats lack are blank."""
+    """The buffers that the old formats lack are the model's own."""
     added = ("arrivals", "history_time", "history_type", "history_moment")
-    blank = {key: tensor for key, tensor in model.state_dict().items() if key in added}
-    return blank | {key: tensor for key, tensor in state.items() if not key.startswith(OLD_STAGES)}
+    own = {key: tensor for key, tensor in model.state_dict().items() if key in added}
+    return own | {key: tensor for key, tensor in state.items() if not key.startswith(OLD_STAGES)}
 
 
 def _expressed(model: RankedModel[Any], network: State, old: State) -> dict[str, Tensor]:
