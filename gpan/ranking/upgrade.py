@@ -24,8 +24,9 @@ from gpan.ranking.content import PROFILES
 from gpan.ranking.counts import EVENTS, FADING, HISTORIES, LIKES, SPANS, Counts, PairPool
 from gpan.ranking.kernels import AFTER, CHANNELS, NEAR, NEAR_LATELY, SHARED, WALK
 from gpan.ranking.model import RankedModel
+from gpan.ranking.pairs import AFTER_SHRINK, NEAR_SHRINK
 from gpan.ranking.ranker import Ranker, stacked
-from gpan.ranking.signals import AFTER_SHRINK, NEAR_SHRINK, signals_of
+from gpan.ranking.signals import signals_of
 
 State = Mapping[str, Tensor]
 Pairs = tuple[Tensor, Tensor, Tensor]
