@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from gpan.core.dataset import ItemFeatures
+from gpan.core.dataset import UNKNOWN, ItemFeatures
 from gpan.core.embedding import unit_length
 from gpan.core.item_matrix import ItemMatrix
 from gpan.items.clusters import CHUNK_ROWS, MAX_EXACT, ClusterIndex
@@ -16,8 +16,8 @@ from gpan.ranking.events import Flags, FlatEvents, Floats, Integers
 from gpan.ranking.network import best_columns
 from gpan.ranking.ranker import Ranker
 
-WINDOW = 50
-"""The latest items of a query whose features count."""
+WINDOW, COMPARED = 50, 16
+"""The latest items of a query whose features count, and those that are compared one by one."""
 DISLIKED = 0.3
 """The weight of an item that was rated low: it still says what kind of item a user picks."""
 LEVELS = 127
@@ -76,6 +76,14 @@ class Content:
         """[2, columns, pairs]"""
         item = np.minimum(item, len(self.features))
         return np.asarray(kernels.products(self.table, self.edges, profiles, row, item) / LEVELS)
+
+    def nearest(self, events: FlatEvents, row: Integers, item: Integers) -> tuple[Floats, Integers]:
+        """For each pair: the best mean cosine with one of the query's latest liked items, and that item."""
+        used = events.liked & (events.back < COMPARED)
+        start = events.row[used].searchsorted(np.arange(events.queries + 1))
+        vectors = self.table.take(events.item[used], axis=0, mode="clip").astype(np.float32)
+        best, which = kernels.nearest(self.table, start, vectors, row, np.minimum(item, len(self.features)))
+        return best / (LEVELS**2 * len(self.features.widths)), np.append(events.item[used], UNKNOWN)[which]
 
     def search(self, profiles: Floats, count: int, excluded: Flags | None = None) -> list[Integers]:
         """As `pair_keys`: the `count` items of each pool that are most like each query."""

@@ -62,10 +62,10 @@ def _strengths(ranking: Ranking, asked: Candidates) -> dict[str, Floats]:
 def _links(asked: Candidates) -> dict[str, Integers]:
     """For the reasons that rest on one of the query's items: that item, or UNKNOWN where none is linked."""
     sources, events = asked.chunk.sources, asked.events
-    links = {why.BEHAVIOUR: _nearest(asked, sources.networks[0].on_host[0], asked.chunk.known, 1.0)}
+    links = {why.BEHAVIOUR: _nearest(asked, sources.networks[0].on_host[0])}
     links[why.BEHAVIOUR][~asked.known] = UNKNOWN
     if content := sources.content:
-        links[why.CONTENT] = _nearest(asked, content.table, events.liked, content.trust.sum(0))
+        links[why.CONTENT] = content.nearest(events, asked.row, asked.item)[1]
     if sources.counts:
         recency = events.liked / (1 + events.steps_back)
         links[why.WITH] = _most_paired(asked, [NEAR, WALK], recency**0.5)
@@ -73,11 +73,11 @@ def _links(asked: Candidates) -> dict[str, Integers]:
     return links
 
 
-def _nearest(asked: Candidates, table: NDArray[Any], used: NDArray[np.bool_], scale: Any) -> Integers:
+def _nearest(asked: Candidates, table: Floats) -> Integers:
     events = asked.events
-    used = used & (events.back < COMPARED)
+    used = asked.chunk.known & (events.back < COMPARED)
     start = events.row[used].searchsorted(np.arange(events.queries + 1))
-    vectors = (table.take(events.item[used], axis=0, mode="clip") * scale).astype(np.float32)
+    vectors = table[events.item[used]]
     which = kernels.nearest(table, start, vectors, asked.row, asked.item.clip(max=len(table) - 1))[1]
     return np.asarray(np.append(events.item[used], UNKNOWN)[which])
 

@@ -247,12 +247,12 @@ def content(c: Candidates) -> Values:
     """
     if not (table := c.chunk.sources.content):
         return {}
-    cosines = (
-        table.cosines(c.chunk.profiles, c.row, c.item) * ~c.is_own
-    )  # its likeness to itself says nothing
+    # An item's likeness to itself says nothing.
+    cosines = table.cosines(c.chunk.profiles, c.row, c.item) * ~c.is_own
     is_cold = np.maximum(~c.known, c.of_query(_unknown_share(c.chunk)))
     unseen = c.events.total(c.events.shares(table.weights(c.events)) * ~c.chunk.known)
-    found: Values = {"unseen": c.of_query(unseen)}
+    nearest = table.nearest(c.events, c.row, c.item)[0] * ~c.is_own
+    found: Values = {"unseen": c.of_query(unseen), "nearest": nearest, "cold_nearest": nearest * is_cold}
     for profile, by_column in zip(PROFILES, cosines, strict=True):
         for column, values in enumerate(by_column):
             found[f"{profile}_{column}"] = values

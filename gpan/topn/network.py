@@ -68,6 +68,8 @@ class Nodes:
 class GraphListModel(NeuralListModel):
     """A graph neural network for lists. A subclass supplies `propagate` and `aggregate`."""
 
+    reads_graph = True
+
     def __init__(self, config: RunConfig, sizes: Mapping[str, int]) -> None:
         super().__init__(config, sizes)
         hparams = cast(GraphConfig, config.model)

@@ -21,7 +21,7 @@ from gpan.topn.data import Interactions
 from gpan.topn.model import HistoryScorer, ListModel
 
 HELD_OUT_SHARE, HELD_OUT_USERS = 0.1, 8000
-"""The ranker is fitted on the latest share of the events, for at most half of their users and this many."""
+"""The ranker is fitted on the latest share of the events, for at most this many users."""
 DETAILS = {"time": torch.int64, "type": torch.int32, "moment": torch.int32}
 
 
@@ -38,6 +38,8 @@ class NeuralListModel(RankedModel[Interactions], ListModel):
     """A neural top-N model. A subclass supplies its training and `embeddings_of`."""
 
     switch = "rerank"
+    reads_graph = False
+    """Whether events reach its vectors without a gradient step. It can then spare all of the latest ones."""
     prior: ClassVar[Mapping[str, float]] = {
         "network.log_probability": 0.5,
         "nearby.walk": 0.7,
@@ -77,7 +79,9 @@ class NeuralListModel(RankedModel[Interactions], ListModel):
         if not self.has_ranker:
             return torch.zeros_like(latest)
         users = train.user[latest].unique()  # their numbers are in a random order
-        return latest & torch.isin(train.user, users[1::2][:HELD_OUT_USERS])
+        if not (train.by_time and self.reads_graph):
+            users = users[1::2]
+        return latest & torch.isin(train.user, users[:HELD_OUT_USERS])
 
     def past(self, train: Interactions) -> Past:
         return Past(
