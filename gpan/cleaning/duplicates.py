@@ -1,6 +1,6 @@
 """Rows that were exported, or tracked, more than once."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -8,13 +8,16 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from gpan.cleaning.config import KEEP, CleaningConfig
-from gpan.core.event_table import DAY, EventTable, Finding, is_coarse
-from gpan.core.sorting import CHUNK_SIZE, map_chunks
+from gpan.core.event_table import DAY, SECOND, EventTable, Finding, is_coarse
+from gpan.core.sorting import CHUNK_SIZE, map_chunks, stable_order
+from gpan.events.moments import run_starts
 
 MAX_TIE_SHARE = 0.1
 """The share of a session's distinct clicks with equal times above which a repeat looks like a copy."""
 MIN_COPIED_SESSIONS, MIN_COPIED_SHARE = 10, 0.15
 """The number and the share of a day's sessions that are too many to repeat every row by chance."""
+ECHO_SPAN = 3 * SECOND // 4
+"""The same event again in less than this is a tag that fired twice, or a double click. People take longer."""
 
 
 def duplicates(table: EventTable, config: CleaningConfig) -> Finding | None:
@@ -28,6 +31,35 @@ def duplicates(table: EventTable, config: CleaningConfig) -> Finding | None:
     if not rows.any():
         return None
     return Finding(rows, f"{why}; the first is {table.first_of(rows)} (data.duplicates=keep keeps them)")
+
+
+def echoes(table: EventTable, config: CleaningConfig) -> Finding | None:
+    """The cleaning rule for rows that repeat one of an instant before, in all but time and step."""
+    times = table.times
+    if config.duplicates == KEEP or config.rules == 3 or times is None:
+        return None
+    columns = [column for role, column in table.key_columns.items() if role not in ("time", "order")]
+    is_echo = np.zeros(len(table), bool)
+
+    def mark(_: slice, chunk: slice) -> None:
+        first = int(np.searchsorted(times, times[chunk.start] - ECHO_SPAN))
+        if not (times[first : chunk.stop] % SECOND).any():
+            return
+        # Equal rows come together, in order of time. A shortened digest sorts in one pass.
+        rows = first + stable_order(_digest(columns, slice(first, chunk.stop)) >> 20)
+        is_other = run_starts(*(column[rows] for column in columns))
+        pause = np.diff(times[rows], prepend=0)
+        begins_tie = is_other | (pause > 0)
+        found = (~is_other & (pause < ECHO_SPAN))[begins_tie][np.cumsum(begins_tie) - 1]
+        is_echo[rows[found & (rows >= chunk.start)]] = True
+
+    list(map_chunks(mark, _chunks_of_time(times)))
+    if not is_echo.any():
+        return None
+    why = (
+        f"they repeat an event within {ECHO_SPAN / SECOND:g} seconds; the first is {table.first_of(is_echo)}"
+    )
+    return Finding(is_echo, f"{why} (data.duplicates=keep keeps them)")
 
 
 def _times_tell_clicks_apart(table: EventTable, repeats: int) -> bool:
@@ -68,14 +100,10 @@ def _repeats(columns: Mapping[str, NDArray[Any]]) -> NDArray[np.bool_]:
     Equal rows then lie in one chunk of time, and a sort of their digests leaves few of them to compare.
     """
     count, times = len(next(iter(columns.values()))), columns.get("time")
-    edges = [0] if times is None else np.unique(np.searchsorted(times, times[::CHUNK_SIZE]))
     repeats = np.zeros(count, bool)
 
     def mark(_: slice, rows: slice) -> None:
-        digest = np.zeros(rows.stop - rows.start, np.int64)
-        for values in columns.values():
-            digest += (values[rows] + 0.0).view(np.int64) if values.dtype == float else values[rows]
-            digest *= 0x5E3779B97F4A7C15
+        digest = _digest(columns.values(), rows)
         ordered = np.sort(digest)
         if len(twice := ordered[1:][ordered[1:] == ordered[:-1]]):
             candidates = rows.start + np.flatnonzero(pd.Series(digest, copy=False).isin(twice))
@@ -83,5 +111,18 @@ def _repeats(columns: Mapping[str, NDArray[Any]]) -> NDArray[np.bool_]:
                 {role: c[candidates] for role, c in columns.items()}
             ).duplicated()
 
-    list(map_chunks(mark, np.diff(edges, append=count)))
+    list(map_chunks(mark, np.array([count]) if times is None else _chunks_of_time(times)))
     return repeats
+
+
+def _chunks_of_time(times: NDArray[np.int64]) -> NDArray[np.int64]:
+    """The lengths of chunks of the ascending `times` that keep equal ones together."""
+    return np.diff(np.unique(np.searchsorted(times, times[::CHUNK_SIZE])), append=len(times))
+
+
+def _digest(columns: Iterable[NDArray[Any]], rows: slice) -> NDArray[np.int64]:
+    digest = np.zeros(rows.stop - rows.start, np.int64)
+    for values in columns:
+        digest += (values[rows] + 0.0).view(np.int64) if values.dtype == float else values[rows]
+        digest *= 0x5E3779B97F4A7C15
+    return digest

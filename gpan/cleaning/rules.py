@@ -4,15 +4,16 @@ from collections.abc import Mapping
 
 from gpan.cleaning.bots import bots
 from gpan.cleaning.config import CleaningConfig
-from gpan.cleaning.duplicates import duplicates
+from gpan.cleaning.duplicates import duplicates, echoes
 from gpan.cleaning.times import stray_times
 from gpan.core.errors import InputError
 from gpan.core.event_table import EventTable, Rule
 
 RULES: Mapping[str, Rule] = {
     "stray times": stray_times,
-    "duplicates": duplicates,  # before bots, whose pace and counts they would change
-    "bots": bots,
+    "duplicates": duplicates,
+    "echoes": echoes,
+    "bots": bots,  # last, since copies would change their pace and counts
 }
 
 

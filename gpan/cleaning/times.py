@@ -3,6 +3,7 @@
 import time
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 
 from gpan.cleaning.config import AUTO, KEEP, CleaningConfig
@@ -15,6 +16,8 @@ GAP_DAYS_FOR_FEW, GAP_DAYS = 7, 120
 """The shortest pause that sets rows apart. It must also be twice as long as the rest of the log."""
 MAX_EARLY_SHARE = 0.05
 """More early rows than this are taken for an earlier season. They are only trained on, so they do no harm."""
+MIN_TRAFFIC = 0.2
+"""Days with this share of the main season's daily rows are ordinary, whatever pause sets them apart."""
 
 
 def latest_possible() -> int:
@@ -31,7 +34,7 @@ def stray_times(table: EventTable, config: CleaningConfig) -> Finding | None:
     past = int(np.searchsorted(times, horizon, side="right"))
     if 2 * past < len(times):  # the log's dates have been shifted, or this machine's clock is wrong
         past = len(times)
-    low, high = _main_range(times[:past])
+    low, high = _main_range(times[:past], keep_seasons=config.rules > 3 and config.stray_times == AUTO)
     if high - low == len(times):
         return None
     rows = np.ones(len(times), bool)
@@ -49,7 +52,7 @@ def stray_times(table: EventTable, config: CleaningConfig) -> Finding | None:
     return Finding(rows, f"{which} (data.stray_times=keep keeps them)")
 
 
-def _main_range(times: NDArray[np.int64]) -> tuple[int, int]:
+def _main_range(times: NDArray[np.int64], *, keep_seasons: bool) -> tuple[int, int]:
     """Where the log proper starts and ends among the ascending `times`."""
     starts = np.searchsorted(times, np.arange(times[0] // DAY + 1, times[-1] // DAY + 1) * DAY)
     day = np.flatnonzero(np.diff(starts, prepend=0, append=len(times)))
@@ -63,4 +66,23 @@ def _main_range(times: NDArray[np.int64]) -> tuple[int, int]:
     median = day[np.searchsorted(share_up_to, 0.5)]
     late = is_long_gap(1 - share_up_to, 2 * (day[:-1] - median)) & (day[:-1] >= median)
     early = is_long_gap(share_up_to, 2 * (median - day[1:])) & (share_up_to <= MAX_EARLY_SHARE)
+    if keep_seasons and len(ordinary := _ordinary_days(times, day, ends)):
+        early[ordinary[0] :] = False
+        late[: ordinary[-1]] = False
     return int(ends[early][-1]) if early.any() else 0, int(ends[late][0]) if late.any() else len(times)
+
+
+def _ordinary_days(
+    times: NDArray[np.int64], day: NDArray[np.int64], ends: NDArray[np.int64]
+) -> NDArray[np.int64]:
+    """The places in `day` of those that belong to a season: 24 hours or more of ordinary traffic.
+
+    `day` numbers the days that have rows, and `ends` are the rows at which each gives way to the next.
+    """
+    edges = np.concatenate([[0], ends, [len(times)]])
+    days = pd.DataFrame({"rows": np.diff(edges), "first": times[edges[:-1]], "last": times[edges[1:] - 1]})
+    seasons = days.groupby(np.cumsum(np.diff(day, prepend=0) > GAP_DAYS_FOR_FEW))
+    is_long = seasons["last"].transform("max") - DAY >= seasons["first"].transform("min")
+    traffic = seasons["rows"].transform("median").to_numpy()
+    usual = traffic[np.searchsorted(ends, len(times) // 2, side="right")]
+    return np.flatnonzero(is_long & (traffic >= MIN_TRAFFIC * usual))

@@ -11,9 +11,12 @@ from hypothesis import strategies as st
 
 from gpan.catalog.data import load
 from gpan.catalog.models import configure
-from gpan.cleaning import duplicates
+from gpan.cleaning import bots, duplicates
+from gpan.cleaning.config import CleaningConfig
+from gpan.cleaning.rules import clean
 from gpan.core import sorting
 from gpan.core.errors import InputError
+from gpan.core.event_table import SECOND, EventTable
 from tests.logs import DAY, START, day, days, visitor
 
 CLEAN = days(3)
@@ -34,9 +37,15 @@ def shifted(seconds, sessions=200):
     return rows.assign(time=rows["time"] + seconds)
 
 
+def paced(name, pauses, items=None):
+    items = np.arange(len(pauses)) % 60 if items is None else items
+    return pd.DataFrame({"session": name, "item": items, "time": START + np.cumsum(pauses)})
+
+
 DIRT = {
     "a crawler": ("bots", [visitor("crawler", 50_000, 2 * DAY, 1)], "'crawler' (50,000 events"),
     "a slow crawler": ("bots", [visitor("slow", 900, 2 * DAY, 40)], "'slow'"),
+    "a crawler of uneven pace": ("bots", [paced("c", np.tile([0.2, 0.9, 1.3, 1.1, 9], 40))], "faster"),
     "a reloader": ("bots", [visitor("f5", 60, 2 * DAY, 30, items=1)], "reloading"),
     "many small bots": ("bots", [visitor(f"b{n}", 30 + n, DAY, 1) for n in range(200)], "and 197 more"),
     "a shared id": ("bots", [day(1, 200).assign(session="0", time=lambda t: t["time"] + 1)], "session '0'"),
@@ -47,6 +56,11 @@ DIRT = {
     "one row of 2099": ("stray times", [CLEAN[-1:].assign(time=4_070_000_000)], "2098-12-21"),
     "a clock years ahead": ("stray times", [shifted(2 * YEAR)], "session '5-0'"),
     "a clock years behind": ("stray times", [shifted(-20 * YEAR, 30)], "2003-"),
+    "a device whose year is wrong": (
+        "stray times",
+        [days(3, 30).assign(session=lambda t: "x" + t["session"], time=lambda t: t["time"] + YEAR)],
+        "2024-11",
+    ),
     "a few rows months ahead": ("stray times", [shifted(60 * DAY, 4)], "2024-01"),
 }
 
@@ -54,8 +68,8 @@ DIRT = {
 @pytest.mark.parametrize("kind", DIRT)
 def test_dirt_is_dropped_counted_and_named_and_a_setting_keeps_it(kind):
     rule, rows, named = DIRT[kind]
-    clean, dirty = report(CLEAN), report(table := plus(*rows))
-    assert (dirty.fingerprint, dirty.examples) == (clean.fingerprint, clean.examples)
+    before, dirty = report(CLEAN), report(table := plus(*rows))
+    assert (dirty.fingerprint, dirty.examples) == (before.fingerprint, before.examples)
     assert dirty.dropped == {rule: len(table) - len(CLEAN)}
     assert dirty.rows == len(table)
     assert named in dirty.notes[rule]
@@ -80,6 +94,38 @@ def test_a_large_late_share_is_asked_about():
     assert report(table, stray_times="drop").fingerprint == report(CLEAN).fingerprint
 
 
+@pytest.mark.parametrize("sessions", [160, 900])
+def test_days_of_ordinary_traffic_after_a_pause_are_no_strays(sessions):
+    season = pd.concat([day(n, sessions) for n in (5, 6)]).assign(time=lambda t: t["time"] + YEAR)
+    assert report(plus(season)).dropped == {}
+    if sessions < 500:
+        assert report(plus(season), stray_times="drop").dropped == {"stray times": len(season)}
+
+
+def test_neither_a_visit_in_the_pause_nor_a_stray_before_it_costs_a_season():
+    season = pd.concat([day(5, 150), day(6, 150)]).assign(time=lambda t: t["time"] + YEAR)
+    table = plus(shifted(150 * DAY, 1).assign(session="off"), season, shifted(-20 * YEAR, 1))
+    assert report(table).dropped == {"stray times": len(shifted(0, 1))}
+
+
+@pytest.mark.parametrize("delays", [[0.02], [0.5], [0.001, 0.3, 0.6]], ids=str)
+@pytest.mark.parametrize("owner", ["session", "user"])
+def test_echoes_are_one_click_and_real_repeats_stay(delays, owner):
+    table = CLEAN.rename(columns={"session": owner})
+    echoed = pd.concat([table, *(table.assign(time=table["time"] + delay) for delay in delays)])
+    found = report(echoed)
+    assert found.fingerprint == report(table).fingerprint
+    assert found.dropped == {"echoes": len(delays) * len(table)}
+    assert "0-0" in found.notes["echoes"]
+    assert report(echoed, duplicates="keep").dropped == report(echoed, rules=3).dropped == {}
+
+
+def test_an_echo_has_a_step_of_its_own():
+    echoed = plus(CLEAN.assign(time=CLEAN["time"] + 0.02)).sort_values("time")
+    steps = echoed.assign(step=echoed.groupby("session").cumcount())
+    assert load(steps, configure("pop"), columns="order=step").dropped["echoes"] == len(CLEAN)
+
+
 def histories(lengths, gap):
     return pd.concat(visitor(f"u{n}", int(length), n, gap, 500) for n, length in enumerate(lengths))
 
@@ -98,6 +144,9 @@ LEGITIMATE = {
     ),
     "repeats without times": CLEAN.drop(columns="time"),
     "a view and a cart in one second": plus(CLEAN[:50].assign(event="cart")).fillna({"event": "view"}),
+    "a view and a cart 20 ms apart": plus(CLEAN.assign(event="cart", time=CLEAN["time"] + 0.02)).fillna(
+        {"event": "view"}
+    ),
     "the ids NA and 0": CLEAN.replace({"session": {"0-0": "NA", "0-1": "0"}}),
 }
 
@@ -148,6 +197,42 @@ def test_the_fast_search_for_repeats_is_pandas(rows):
     with patch.object(duplicates, "CHUNK_SIZE", 2), patch.object(sorting, "CHUNK_SIZE", 2):
         found = duplicates._repeats({name: table[name].to_numpy() for name in table})
     assert found.tolist() == table.duplicated().tolist()
+
+
+def table_of(rows):
+    """With numbers in the order of the rows, as a file's reader gives them."""
+    owners, owner_ids = pd.factorize(rows["session"])
+    items, item_ids = pd.factorize(rows["item"].astype(str))
+    columns = {"session": owners, "item": items, "time": (rows["time"] * SECOND).to_numpy(np.int64)}
+    return EventTable("log", columns, owner_ids, item_ids.to_numpy(object))
+
+
+@given(st.lists(st.tuples(st.integers(0, 1), st.integers(0, 1), st.integers(0, 12)), min_size=1))
+def test_the_fast_search_for_echoes_is_a_loop_over_all_pairs(rows):
+    rows = sorted(((owner, item, quarter / 4) for owner, item, quarter in rows), key=lambda row: row[2])
+    expected = [any(other[:2] == row[:2] and 0 < row[2] - other[2] < 0.75 for other in rows) for row in rows]
+    table = table_of(pd.DataFrame(rows, columns=["session", "item", "time"]))
+    with patch.object(duplicates, "CHUNK_SIZE", 2), patch.object(sorting, "CHUNK_SIZE", 2):
+        found = duplicates.echoes(table, CleaningConfig())
+    assert (found.rows.tolist() if found else [False] * len(rows)) == expected
+
+
+def test_no_rule_depends_on_the_order_of_rows_with_one_time():
+    """`pairs` reloads two pages of three items each, and what is usual comes from a sample of the log."""
+    pairs = paced("pairs", np.tile([20, 0, 0], 60), np.repeat(np.arange(60) % 2, 3) + np.tile([0, 2, 4], 60))
+    tied = CLEAN.assign(time=CLEAN["time"] // 250 * 250 + 1)
+    log = pd.concat([tied, tied[:900], tied[:500].assign(time=tied["time"][:500] + 0.25), pairs])
+    results = set()
+    for seed in range(4):
+        table = table_of(log.sample(frac=1, random_state=seed))
+        with patch.object(bots, "SAMPLE_ROWS", 500):
+            sample = table.owner_texts(bots._sample(table, np.arange(len(table.owner_ids)), 4))
+            dropped, _ = clean(table, CleaningConfig())
+        rows = zip(table.owner_texts(table.owners), table.item_ids[table.items], table.times, strict=True)
+        results.add((*sorted(sample), *sorted(rows)))
+        assert all(dropped[rule] for rule in ("duplicates", "echoes"))
+        assert dropped["bots"] == len(pairs)
+    assert len(results) == 1
 
 
 @pytest.mark.parametrize("file", ["amazon-music/rating.zip", "amazon-toys/rating.zip"])

@@ -66,5 +66,5 @@ def compare(log: Log, champion: Champion | None, policy: RetrainPolicy) -> Compa
         return Comparison(hold_out(log, np.zeros_like(new), count, window), refusal=check_holdout_size(0))
     scores = saved.model.task.gate_scores(saved.model.evaluate(examples))
     if not policy.accept_change:
-        refusal = checks.check_data_shift(holdout, saved.trained_on, scores.objective)
+        refusal = checks.check_data_shift(holdout, saved.trained_on, learned, scores.objective)
     return Comparison(holdout, scores, saved, refusal or check_holdout_size(scores.objective.unit_count))

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from gpan.cleaning.times import latest_possible
 from gpan.core.config import RunConfig
 from gpan.core.dataset import UNKNOWN, DataReport, Ids
-from gpan.core.event_table import format_time
+from gpan.core.event_table import MINUTE, format_time
 from gpan.core.holdout import Holdout
 from gpan.core.intervals import MIN_UNITS, PerExampleMetric
 from gpan.core.learned import EventKeys, LearnedEvents
@@ -31,6 +31,8 @@ UNUSABLE = (*BAD, "stray times", "stray ratings")
 UNWANTED = ("bots", "one-click sessions", GUESTS, OTHER_TYPES, NO_ITEM_TYPES, NO_INTEREST, RETURNS)
 """Those that may come in bulk on a sound night, and that count only if they leave next to nothing."""
 MAX_UNWANTED_SHARE = 0.9
+MAX_LOST_END = 60 * MINUTE
+"""Today's rules may end the same log a little earlier: its last sessions were one click and its echo."""
 
 
 def check_dropped_rows(
@@ -67,7 +69,8 @@ def ends_early(events: EventKeys, learned: LearnedEvents) -> bool:
 
     Without times, event keys tell what is new, so only format 2, which stored none, goes by the row count.
     """
-    return events.latest < learned.until and (events.timed or not len(learned.keys))
+    slack = MAX_LOST_END if learned.older_rules and events.timed else 0
+    return events.latest < learned.until - slack and (events.timed or not len(learned.keys))
 
 
 def check_time_range(events: EventKeys, learned: LearnedEvents) -> Verdict | None:
@@ -127,10 +130,11 @@ def _returning_share(user: NDArray[np.integer], events: int) -> float:
 
 
 def check_data_shift(
-    holdout: Holdout, trained_on: Mapping[str, Any], champion: PerExampleMetric
+    holdout: Holdout, trained_on: Mapping[str, Any], learned: LearnedEvents, champion: PerExampleMetric
 ) -> Verdict | None:
     """Refuse data that has shrunk, or whose items are mostly new to the champion."""
-    if holdout.window == trained_on["window"] and holdout.rows < MIN_SHARE * trained_on["rows"]:
+    echoes = holdout.log.dropped.get("echoes", 0) if learned.older_rules else 0  # those rules counted them
+    if holdout.window == trained_on["window"] and holdout.rows + echoes < MIN_SHARE * trained_on["rows"]:
         reason = f"The data has {holdout.rows:,} rows, where the champion's had {trained_on['rows']:,}."
         return _refusal(DecisionCode.DATA_SHRANK, reason)
     if champion.unknown_items > MIN_SHARE and holdout.units >= MIN_UNITS:
