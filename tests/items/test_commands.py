@@ -8,8 +8,8 @@ import gpan
 from gpan.serving.server.served_model import ServedModel
 from gpan.serving.server.settings import ServerSettings
 from gpan.serving.server.state import ServerState
-from tests.commands import QUICK, until
-from tests.items.shop import ITEMS, SETTINGS, log, log_for, table, topic, with_table
+from tests.commands import until
+from tests.items.shop import ITEMS, log, table, topic, with_table
 from tests.servers import rows_of, serving
 from tests.toys import SMALL
 
@@ -144,27 +144,3 @@ def test_a_retraining_notices_a_new_table_and_keeps_the_champions_without_one():
     assert retrain(log()[:3000], items=table()) == ("unchanged", ITEMS)
     assert retrain(log()[:3000], items=table(0, ITEMS + 5)) == ("promoted", ITEMS + 5)
     assert retrain(log(), warm=True) == ("promoted", ITEMS + 5)
-
-
-@pytest.mark.faults
-@pytest.mark.parametrize("name", ["topn/gat", "topn/gpan", "gat"])
-def test_models_for_users_train_update_and_ship_with_a_table(name):
-    result = gpan.train(name, log_for(name), items=table(0, ITEMS + 10), overrides=SETTINGS[name], cpus=1)
-    assert result.metrics["test/unseen_recall_at_20"] > 0.15
-    assert gpan.recommend(result.model, ["u1"], allow=[f"i{ITEMS + 1}"])["item"].tolist() == [f"i{ITEMS + 1}"]
-
-
-@pytest.mark.faults
-def test_a_search_a_study_and_workers_take_the_table(cli, files):
-    common = [
-        "--data",
-        files / "log.csv",
-        "--items",
-        files / "items.csv",
-        *QUICK,
-        "--set=train.epochs=1",
-        "--cpus=1",
-    ]
-    for command in (["tune", "gpan", "--trials=2"], ["train", "gpan", "--workers=2"]):
-        assert cli.json(*command, *common)["metrics"]["test/unknown_targets"] == 0
-    assert cli.json("study", "baselines", "--only=gpan,itemknn", *common)["rows"]

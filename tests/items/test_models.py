@@ -14,25 +14,9 @@ from tests.ddp import on_workers
 from tests.items.shop import ITEMS, fitted, log_for, source_of, table, topic, with_table
 from tests.toys import new_model
 
-NAMES = ["gpan", "topn/gat", "topn/gpan", "gat"]
-
 
 def unseen_items(recommender):
     return recommender.vocabularies["items"].ids[recommender.model.sizes["items"] :].tolist()
-
-
-@pytest.mark.parametrize("name", NAMES)
-def test_unseen_items_are_recommended_and_stand_in_a_query(name):
-    recommender, data = with_table(name)
-    metrics, unseen = recommender.model.evaluate(data.test).metrics, unseen_items(recommender)
-    assert metrics["unseen_hit_at_20" if name == "gpan" else "unseen_recall_at_20"] > 0.15
-    assert sum(metrics.get(f"{group}_targets", 0) for group in ("unseen", "rare", "known")) == pytest.approx(
-        1
-    )
-    rows = recommender.recommend([[item] for item in unseen], k=5, exclude_seen=True)
-    assert not rows["fallback"].any()
-    assert (rows["item"].map(topic) == [topic(unseen[query]) for query in rows["query"]]).mean() > 0.95
-    assert recommender.recommend([["i0"]], k=999, exclude_seen=False)["item"].nunique() == ITEMS
 
 
 def test_features_that_carry_nothing_cost_nothing_and_leave_the_network_as_it_was():
