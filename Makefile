@@ -6,8 +6,8 @@ BIN := .venv/bin
 demo: .venv/ready  ## the main job, on generated data
 	$(BIN)/python jobs/tune_gpan.py --trials 8
 
-test: .venv/ready
-	$(BIN)/pytest
+test: .venv/ready  ## a file stays in one process, since its tests share a Ray or a server
+	$(BIN)/pytest --numprocesses=2 --dist=loadfile
 
 lint: .venv/ready
 	$(BIN)/ruff check .

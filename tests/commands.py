@@ -10,6 +10,7 @@ import time
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
+from random import SystemRandom
 
 import pytest
 
@@ -48,10 +49,27 @@ class Cli:
         return err
 
 
+def _own_ports():
+    """This test process's ports, in an order of its own, since another test run may share the machine.
+
+    They lie above those of Ray's workers and below those that the system hands out, so that nothing takes one
+    between its choice and its use.
+    """
+    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    ports = list(range(20_000 + worker, 32_000, int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))))
+    SystemRandom().shuffle(ports)
+    return iter(ports)
+
+
+PORTS = _own_ports()
+
+
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    for port in PORTS:
+        with suppress(OSError), socket.socket() as probe:
+            probe.bind(("127.0.0.1", port))
+            return port
+    raise OSError("no port is free")
 
 
 def until(condition, seconds=180):

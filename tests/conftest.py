@@ -14,6 +14,11 @@ torch.set_num_threads(1)
 REAL_DATA = Path(os.environ.get("GPAN_DATA_DIR") or Path(__file__).parents[2] / "shared" / "data").resolve()
 
 
+def pytest_make_parametrize_id(val, argname):
+    """Bytes stay out of a test's name, which every test process must agree on: an archive holds the time."""
+    return argname if isinstance(val, bytes) else None
+
+
 @pytest.fixture(autouse=True, scope="session")
 def own_environment(tmp_path_factory):
     """No test touches the user's store, cluster or token."""
