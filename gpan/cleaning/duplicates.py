@@ -117,7 +117,8 @@ def _repeats(columns: Mapping[str, NDArray[Any]]) -> NDArray[np.bool_]:
 
 def _chunks_of_time(times: NDArray[np.int64]) -> NDArray[np.int64]:
     """The lengths of chunks of the ascending `times` that keep equal ones together."""
-    return np.diff(np.unique(np.searchsorted(times, times[::CHUNK_SIZE])), append=len(times))
+    edges = np.unique(np.searchsorted(times, times[::CHUNK_SIZE]))
+    return np.asarray(np.diff(edges, append=len(times)), np.int64)
 
 
 def _digest(columns: Iterable[NDArray[Any]], rows: slice) -> NDArray[np.int64]:
