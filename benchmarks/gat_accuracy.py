@@ -23,7 +23,7 @@ from gpan.core.intervals import PerExampleMetric, paired_gain
 from gpan.core.metrics import ACTIVITY
 from gpan.core.model import Model
 from gpan.core.trainer import build_model, fit
-from gpan.ratings.rows import Ratings
+from gpan.ratings.data import Ratings
 from gpan.ratings.task import RATINGS
 
 SPACES = Path(__file__).parents[1] / "search_spaces"

@@ -16,7 +16,8 @@ from training import examples_per_second
 from gpan.catalog.models import configure
 from gpan.catalog.pickles import read_benchmark
 from gpan.core.distributed_context import DistributedContext
-from gpan.sessions.data import Sessions
+from gpan.events.events import Events
+from gpan.sessions.data import sessions_from, sessions_of
 from gpan.sessions.log import SessionLog
 
 VARIANTS = {
@@ -27,13 +28,13 @@ VARIANTS = {
 }
 
 
-def sessions() -> tuple[str, Sessions]:
+def sessions() -> tuple[str, Events]:
     if (folder := Path(os.environ.get("GPAN_DATA_DIR", ""), "diginetica")).is_dir():
-        return "Diginetica", Sessions.of(read_benchmark(folder).sessions)
+        return "Diginetica", sessions_of(read_benchmark(folder).sessions)
     rng = np.random.default_rng(0)
     lengths = 1 + rng.geometric(0.26, 186_670)
     ids = np.arange(43_097).astype(str).astype(object)
-    return "generated clicks", Sessions(ids, rng.integers(len(ids), size=lengths.sum()), lengths)
+    return "generated clicks", sessions_from(ids, rng.integers(len(ids), size=lengths.sum()), lengths)
 
 
 if __name__ == "__main__":
@@ -41,7 +42,7 @@ if __name__ == "__main__":
     if device.type == "cuda" and not torch.cuda.is_available():
         sys.exit("No GPU was found.")
     name, past = sessions()
-    data = SessionLog(name, *past.cut(len(past))).split(configure("gpan", {"data.validation": 0}))
+    data = SessionLog.of(name, past).split(configure("gpan", {"data.validation": 0}))
     rows = []
     for variant, overrides in list(VARIANTS.items())[: None if device.type == "cuda" else 1]:
         speed = examples_per_second(

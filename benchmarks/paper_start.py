@@ -23,7 +23,6 @@ from gpan.cli.options import overrides
 from gpan.core.config import RunConfig
 from gpan.core.intervals import paired_gain
 from gpan.core.trainer import build_model, fit
-from gpan.sessions.data import Sessions
 from gpan.sessions.log import SessionLog
 from gpan.sessions.models.gpan import GPAN
 
@@ -50,10 +49,8 @@ def uniform(model: GPAN) -> GPAN:
 
 def in_some_categories(log: SessionLog, categories: pd.DataFrame, every: int) -> SessionLog:
     past, chosen = log.past, pd.factorize(categories["category"])[0] % every == 0
-    kept = pd.Index(past.ids).isin(categories["item"][chosen])[past.clicks]
-    lengths = np.bincount(past.session_of_clicks()[kept], minlength=len(past))
-    sessions = Sessions(past.ids, past.clicks[kept], lengths).without_singles()
-    return SessionLog(log.name, *sessions.cut(len(sessions)))
+    kept = past[pd.Index(past.item_ids).isin(categories["item"][chosen])[past.items]]
+    return SessionLog.of(log.name, kept[np.bincount(kept.owners)[kept.owners] > 1])
 
 
 STARTS: dict[str, Callable[[RunConfig, dict[str, int]], GPAN]] = {

@@ -18,7 +18,7 @@ from gpan.catalog.models import configure
 from gpan.core.distributed_context import DistributedContext
 from gpan.core.trainer import build_model, fit
 from gpan.recommender import Recommender
-from gpan.sessions.data import Sessions
+from gpan.sessions.data import sessions_from
 from gpan.sessions.log import SessionLog
 from gpan.sessions.models.gpan import GPAN
 
@@ -34,8 +34,8 @@ def generated(items: int, clicks: int) -> SessionLog:
     count = lengths.sum()
     clicked = (items ** rng.random(count)).astype(np.int64) - 1
     clicked[::2] = np.arange(len(clicked[::2])) % items
-    sessions = Sessions(np.arange(items).astype(str).astype(object), clicked, lengths)
-    return SessionLog("generated", *sessions.cut(len(lengths) - 500))
+    sessions = sessions_from(np.arange(items).astype(str).astype(object), clicked, lengths)
+    return SessionLog.of("generated", sessions, 500)
 
 
 def step_ms(items: int, clicks: int, group: DistributedContext) -> dict[str, float]:

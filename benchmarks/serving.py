@@ -29,6 +29,7 @@ from timing import print_table
 import gpan
 from gpan.catalog.data import load
 from gpan.core.dataset import Vocabulary
+from gpan.sessions.data import examples_of
 from gpan.tracking.settings import MLFLOW_VARIABLES, tracking_uri
 
 BIN = Path(sys.executable).parent
@@ -155,10 +156,10 @@ def main() -> None:
     random.seed(0)
     recommender = gpan.load(arguments.run_id)
     ids, test = recommender.vocabularies["items"].ids, load("diginetica", recommender.model.config).test
-    prefixes = test.examples(Vocabulary(test.ids)).prefixes
+    prefixes = examples_of(test, {"items": Vocabulary(test.item_ids)}).prefixes
     chosen = random.sample(range(len(prefixes)), SESSIONS)
     sessions = [
-        test.ids[prefixes.values[prefixes.start[n] : prefixes.end[n]].numpy()].tolist() for n in chosen
+        test.item_ids[prefixes.values[prefixes.start[n] : prefixes.end[n]].numpy()].tolist() for n in chosen
     ]
     with ExitStack() as stack:
         stock = Path(stack.enter_context(tempfile.TemporaryDirectory()), "stock.txt")

@@ -32,7 +32,7 @@ def write_log(events: int, items: int, folder: Path) -> None:
 
     rows = generated(events + 2 * HELD_OUT, events // EVENTS_A_USER, items)
     seconds = 1_500_000_000 + 7 * pd.RangeIndex(len(rows))
-    table = pd.DataFrame({"user": rows.user, "item": rows.item, "time": seconds})
+    table = pd.DataFrame({"user": rows.owners, "item": rows.items, "time": seconds})
     table[:-HELD_OUT].to_parquet(folder / "train.parquet", index=False)
     table[-HELD_OUT:].to_parquet(folder / "test.parquet", index=False)
 

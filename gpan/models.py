@@ -4,13 +4,13 @@ from gpan.core.config import ConfigSection, RunConfig, TrainConfig, setting
 from gpan.core.dataset import Queries
 from gpan.core.embedding import ItemEncoder
 from gpan.core.histories import Histories
-from gpan.core.log import Log
 from gpan.core.model import Model, Scorer
 from gpan.core.scores import Entries, Scores, Shortlist
+from gpan.events.log import Log
 from gpan.ratings.collate import RatingBatch
 from gpan.ratings.config import RatingDataConfig
+from gpan.ratings.data import Ratings
 from gpan.ratings.model import Factors, RatingModel
-from gpan.ratings.rows import Ratings
 from gpan.sessions.batch import SessionBatch
 from gpan.sessions.collate import TrainingBatch
 from gpan.sessions.config import NeuralConfig, SessionDataConfig, SoftmaxTrainConfig

@@ -13,13 +13,13 @@ import numpy as np
 import pandas as pd
 import torch
 
-from gpan.catalog.models import configure, in_task, model_class, model_name
+from gpan.catalog.models import configure, in_task, model_class, model_name, task_named
 from gpan.core.config import RunConfig
 from gpan.core.dataset import Dataset
-from gpan.core.log import Log
 from gpan.core.model import Model
 from gpan.core.task import BatchIndices
 from gpan.core.trainer import build_model, fit
+from gpan.events.log import Log
 from gpan.recommender import Recommender
 
 
@@ -32,7 +32,7 @@ class ModelContract:
     @classmethod
     def log(cls) -> Log:
         """The data to test on: by default, the task's demo."""
-        return model_class(model_name(cls.model)).task.demo()
+        return task_named(model_class(model_name(cls.model)).task.name).demo()
 
     @classmethod
     def fitted(cls) -> tuple[Model[Any], Dataset[Any]]:

@@ -30,6 +30,6 @@ def visitor(name, clicks, start, gap, items=60):
 
 def stars(ratings=6000, users=200, items=80):
     rows = generated(ratings, users, items)
-    table = pd.DataFrame({"user": rows.user, "item": rows.item, "rating": rows.rating})
+    table = pd.DataFrame({"user": rows.owners, "item": rows.items, "rating": rows.ratings})
     table = table.drop_duplicates(["user", "item"]).sample(frac=1, random_state=0).reset_index(drop=True)
     return table.assign(time=START + 60 * table.index)

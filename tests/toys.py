@@ -11,7 +11,7 @@ from gpan.core.dataset import ItemFeatures, Vocabulary
 from gpan.core.task import BatchIndices
 from gpan.core.trainer import build_model, fit
 from gpan.recommender import Recommender
-from gpan.sessions.data import Sessions
+from gpan.sessions.data import examples_of, sessions_of
 from gpan.sessions.log import SessionLog
 
 MODELS = {name: model_class(name) for name in names.CLASSES}
@@ -37,13 +37,13 @@ def walks(count, items=300, seed=0):
 
 
 def toy_log(count=250, items=300):
-    return SessionLog("toy", Sessions.of(walks(count, items)), Sessions.of(walks(40, items, seed=1)))
+    return SessionLog.of("toy", sessions_of(walks(count, items)), sessions_of(walks(40, items, seed=1)))
 
 
 def numbered(sessions, items):
     """Each session as one example, whose item numbers are its ids."""
     as_text = [[str(item) for item in session] for session in sessions]
-    return Sessions.of(as_text, last_only=True).examples(Vocabulary(map(str, range(items))))
+    return examples_of(sessions_of(as_text, last_only=True), {"items": Vocabulary(map(str, range(items)))})
 
 
 def new_model(config, data):
@@ -71,7 +71,7 @@ def all_scores(model, queries):
 def whole(sessions, items):
     """As `numbered`, but every click after a session's first is an example."""
     as_text = [[str(item) for item in session] for session in sessions]
-    return Sessions.of(as_text).examples(Vocabulary(map(str, range(items))))
+    return examples_of(sessions_of(as_text), {"items": Vocabulary(map(str, range(items)))})
 
 
 def loss_of(model, train, examples, share=slice(None)):

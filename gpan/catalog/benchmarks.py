@@ -4,14 +4,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
 from gpan.catalog.download import Pinned
 from gpan.catalog.pickles import read_benchmark
-from gpan.core.log import Log
+from gpan.events.events import Events
+from gpan.events.log import Log
 from gpan.ratings.log import RatingLog
-from gpan.ratings.rows import Rows
-from gpan.sessions.data import Sessions
+from gpan.sessions.data import sessions_of
 from gpan.sessions.log import SessionLog
 
 _GCE_GNN = (
@@ -77,14 +78,27 @@ class PreparedData:
 
 def session_benchmark(name: str, folder: Path) -> Log:
     """Read a folder of pickled sessions as a log with a ready-made test split."""
-    read, notes = read_benchmark(folder), {"test": "the benchmark's own; nothing is filtered"}
-    return SessionLog(name, Sessions.of(read.sessions), Sessions.of(read.test, last_only=True), notes)
+    read = read_benchmark(folder)
+    test = sessions_of(read.test, last_only=True)
+    notes = {"test": "the benchmark's own; nothing is filtered"}
+    return SessionLog.of(name, sessions_of(read.sessions), test, notes=notes)
+
+
+def ratings_of(table: pd.DataFrame) -> Events:
+    """From the columns user and item (text), rating and, if there is one, time (nanoseconds)."""
+    user = pd.Categorical(table["user"])
+    item = pd.Categorical(table["item"])
+    columns = {"rating": table["rating"].to_numpy(np.float64)}
+    if "time" in table:
+        columns["time"] = table["time"].to_numpy(np.int64)
+    codes = {"user": user.codes.astype(np.int32), "item": item.codes.astype(np.int32)}
+    return Events.of(user.categories.to_numpy(object), item.categories.to_numpy(object), **codes, **columns)
 
 
 def _amazon_ratings(name: str, folder: Path) -> Log:
     kinds = {"user": "str", "item": "str", "rating": "float64", "time": "int64"}
     table = pd.read_csv(folder / "rating.zip", names=list(kinds), dtype=kinds)
-    return RatingLog.of(name, Rows.of(table.assign(time=table["time"] * 10**9)), order="random")
+    return RatingLog.of(name, ratings_of(table.assign(time=table["time"] * 10**9)), order="random")
 
 
 def _pinned(task: str, read: Callable[[str, Path], Log], files: Pinned) -> PreparedData:

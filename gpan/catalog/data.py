@@ -19,7 +19,7 @@ from gpan.catalog.tables import Input, read_tables
 from gpan.cleaning.config import CleaningConfig
 from gpan.core.config import RunConfig
 from gpan.core.errors import InputError, unknown
-from gpan.core.log import Log
+from gpan.events.log import Log
 from gpan.ingest.events import RemoteMap, guess_task, source_name
 from gpan.ingest.forgotten import Forgotten
 from gpan.locations import is_url
@@ -64,7 +64,7 @@ def load(
 
     `remote_map` parses remote files on other machines.
     """
-    task = model_class(config.qualified_name).task
+    task = task_named(model_class(config.qualified_name).task.name)
     if prepared := _prepared(data, task.name):
         if task.name not in (prepared.task, other := FALLBACK_TASK.get(prepared.task)):
             raise InputError(
@@ -76,11 +76,9 @@ def load(
             raise InputError(f"{data} comes prepared and split, so it takes neither --test nor --columns.")
         return prepared.load() if prepared.task == task.name else task.convert(prepared.load(), config.data)
     settings = cast(CleaningConfig, config.data)
-    given, types = Input(data, test, columns, remote_map, forgotten), task.event_types(settings)
-    tables, summary = read_tables(
-        given, task.name, settings, task.cleaning_rules, types, task.event_weights(settings)
-    )
-    return task.prepare(tables, settings, summary)
+    given = Input(data, test, columns, remote_map, forgotten)
+    tables, summary = read_tables(given, task.name, settings, task.cleaning_rules)
+    return task.prepare(tables, settings).cleaned_as(summary)
 
 
 def _prepared(data: Data, task_of_demo: str) -> PreparedData | None:

@@ -7,8 +7,8 @@ import pandas as pd
 
 from gpan.core.dataset import Vocabulary
 from gpan.core.errors import InputError
-from gpan.core.log import Log
 from gpan.core.migrations import FORMAT
+from gpan.events.log import Log
 from gpan.ingest.events import Data
 from gpan.ingest.item_table import DROPPED, read_item_table
 from gpan.ingest.names import Choice
@@ -23,7 +23,7 @@ def load_items(
         return None
     paths = [Path(given) for given in (_checked(items), data) if not isinstance(given, pd.DataFrame)]
     is_the_log = items is data or (len(paths) == 2 and paths[0] == paths[1])
-    table = read_item_table(items, Vocabulary(log.item_ids), columns, is_the_log=is_the_log, rules=rules)
+    table = read_item_table(items, Vocabulary(log.rows.item_ids), columns, is_the_log=is_the_log, rules=rules)
     return replace(ItemCatalogue.of(table), encoding=Choice.parse(columns).encoding)
 
 

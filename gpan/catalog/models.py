@@ -14,15 +14,16 @@ from gpan.core.errors import InputError, unknown
 from gpan.core.migrations import FORMAT, defaults_of_format
 from gpan.core.model import Model
 from gpan.core.task import Task
+from gpan.events.task import EventTask
 
 DEFAULT_PRESET = "default"
 """The preset without overrides. In a retraining it takes the place of the champion's preset."""
 
 
-def task_named(name: str) -> Task[Any, Any]:
+def task_named(name: str) -> EventTask[Any, Any]:
     if name.lower() not in TASKS:
         raise unknown("task", name, TASKS)
-    return cast(Task[Any, Any], resolve_name(TASKS[name.lower()]))
+    return cast(EventTask[Any, Any], resolve_name(TASKS[name.lower()]))
 
 
 def model_name(model: str | type[Model[Any]]) -> str:

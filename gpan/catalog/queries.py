@@ -7,13 +7,15 @@ from typing import Any, cast
 import numpy as np
 import pandas as pd
 
+from gpan.catalog.models import task_named
 from gpan.catalog.tables import event_table, strictness
 from gpan.cleaning.config import CleaningConfig
 from gpan.core.dataset import UNKNOWN
 from gpan.core.errors import InputError
 from gpan.core.model import Model
-from gpan.core.task import TableQueries, Vocabularies
+from gpan.core.task import Vocabularies
 from gpan.events.moments import SETS, has_moments, sort_moments
+from gpan.events.task import TableQueries
 from gpan.ingest.events import Data, read_events, source_name
 from gpan.ingest.parse import NO_NUMBER
 
@@ -22,9 +24,9 @@ def read_queries(
     data: Data, model: Model[Any], known: Vocabularies, columns: str | None, on_note: Callable[[str], None]
 ) -> TableQueries:
     """One query for each session or user in `data`. `on_note` gets a message about dropped rows."""
-    task = model.task
+    task = task_named(model.task.name)
     settings = cast(CleaningConfig, model.config.data)
-    options: dict[str, Any] = {"types": task.event_types(settings), "cached": False, **strictness(settings)}
+    options: dict[str, Any] = {"cached": False, **strictness(settings)}
     events = read_events(data, task.query_columns, columns, **options)
     dropped = {reason: (rows, events.notes[reason]) for reason, rows in events.dropped.items()}
     table = event_table(source_name(data), events)

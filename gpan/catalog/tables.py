@@ -1,7 +1,7 @@
 """A user's log and its ready-made test part, read and cleaned."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,10 +13,9 @@ from numpy.typing import NDArray
 from gpan.cleaning.config import KEEP, CleaningConfig
 from gpan.cleaning.rules import clean
 from gpan.core.errors import InputError
-from gpan.core.event_table import CleaningSummary, EventTable, Rule
-from gpan.core.event_weights import parse_event_weights
+from gpan.events.events import CleaningSummary, Events, Rule
 from gpan.events.moments import sort_moments, ties_are_sets
-from gpan.ingest.events import Data, Events, RemoteMap, check_types, read_events, source_name
+from gpan.ingest.events import Data, ParsedLog, RemoteMap, check_types, read_events, source_name
 from gpan.ingest.forgotten import Forgotten
 from gpan.ingest.ids import Ids
 from gpan.ingest.names import is_basket
@@ -36,14 +35,9 @@ class Input:
 
 
 def read_tables(
-    given: Input,
-    task: str,
-    config: CleaningConfig,
-    rules: Mapping[str, Rule],
-    types: Sequence[str] = (),
-    weights: Mapping[str, float] | None = None,
-) -> tuple[list[EventTable], CleaningSummary]:
-    """The log, then the test part if there is one. With `weights`, each event gets that of its type."""
+    given: Input, task: str, config: CleaningConfig, rules: Mapping[str, Rule]
+) -> tuple[list[Events], CleaningSummary]:
+    """The log, then the test part if there is one. With `data.event_weights`, each event gets its type's."""
     tables, dropped, notes = [], Counter[str](), dict[str, str]()
     for prefix, data in (("", given.data), ("test ", given.test))[: 1 + (given.test is not None)]:
         assert data is not None
@@ -51,7 +45,6 @@ def read_tables(
             data,
             task,
             given.columns,
-            types=types,
             remote_map=given.remote_map,
             forgotten=given.forgotten,
             **strictness(config),
@@ -59,7 +52,7 @@ def read_tables(
         name = "the test data" if prefix else source_name(data)
         tables.append(event_table(name, events))
         cleaned, found = clean(tables[-1], config, rules)
-        if weights:
+        if weights := config.weights:
             tables[-1].columns["weight"] = _type_weights(tables[-1], weights)
         if weights and not prefix:
             found |= _check_weights(tables[-1], weights, config)
@@ -77,7 +70,7 @@ def read_tables(
     return tables, CleaningSummary(dropped, notes, (*BAD, *rules))
 
 
-def _type_weights(table: EventTable, weights: Mapping[str, float]) -> NDArray[np.float32]:
+def _type_weights(table: Events, weights: Mapping[str, float]) -> NDArray[np.float32]:
     """Each event's weight."""
     if "type" not in table.columns:
         raise InputError(
@@ -87,7 +80,7 @@ def _type_weights(table: EventTable, weights: Mapping[str, float]) -> NDArray[np
     return of_types.take(table.columns["type"])
 
 
-def _check_weights(table: EventTable, weights: Mapping[str, float], config: CleaningConfig) -> dict[str, str]:
+def _check_weights(table: Events, weights: Mapping[str, float], config: CleaningConfig) -> dict[str, str]:
     """A weight for a type whose rows were all dropped matches nothing either."""
     counts = np.bincount(table.columns["type"], minlength=len(table.type_names))
     kinds = {kind for kind, count in zip(table.type_names, counts, strict=True) if count or config.rules < 4}
@@ -101,17 +94,18 @@ def strictness(config: CleaningConfig) -> dict[str, Any]:
         "rules": config.rules,
         "marks_are_ids": config.missing_ids == KEEP,
         "most_bad": config.max_bad_rows,
-        "weighted": list(parse_event_weights(getattr(config, "event_weights", ""))),
+        "weighted": list(config.weights),
+        "types": config.types,
     }
 
 
-def event_table(name: str, events: Events) -> EventTable:
+def event_table(name: str, events: ParsedLog) -> Events:
     """It takes the columns out of `events`, so that nothing else keeps them in memory."""
     found = events.columns
     owners, *others = (found[role] for role in found if role in ("session", "user"))
     items = found["item"].values if "item" in found else owners.values[:0]  # a list of users has none
     columns = {role: c.codes if isinstance(c, Ids) else c for role, c in found.items()}
-    table = EventTable(name, columns, _index(owners), as_text(items).to_numpy(zero_copy_only=False))
+    table = Events(name, columns, _index(owners), as_text(items).to_numpy(zero_copy_only=False))
     table.extra_roles = events.extra_roles
     table.is_basket = is_basket(events.labels.get("session", ""))
     for other in others:

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 
 from gpan.cleaning.config import KEEP, CleaningConfig
 from gpan.core.dataset import splitmix64
-from gpan.core.event_table import DAY, NAMED, SECOND, EventTable, Finding, hashes_of, is_coarse, listed
 from gpan.core.sorting import counts_of, grouped_order, map_chunks
+from gpan.events.events import DAY, NAMED, SECOND, Events, Finding, hashes_of, is_coarse, listed
 from gpan.events.moments import ORDER_SPAN, run_starts
 
 MIN_ACTS_FOR_PACE, MIN_ACTS_FOR_RELOADS = 30, 50
@@ -46,7 +46,7 @@ LIMITS = {3: Limits(3 * SECOND, 0.5, math.inf, 300, math.inf, 100, 0), 4: Limits
 """By `data.rules`."""
 
 
-def bots(table: EventTable, config: CleaningConfig) -> Finding | None:
+def bots(table: Events, config: CleaningConfig) -> Finding | None:
     """The cleaning rule for sessions or users with too many, too fast or too repetitive acts."""
     counts = counts_of(table.owners, len(table.owner_ids))
     chosen = counts >= MIN_ACTS_FOR_PACE
@@ -66,7 +66,7 @@ def bots(table: EventTable, config: CleaningConfig) -> Finding | None:
     return Finding(is_bot[table.owners], f"{listed(names, len(found))}; data.bots=keep keeps them")
 
 
-def _sample(table: EventTable, owners: NDArray[np.int64], rules: int) -> NDArray[np.int64]:
+def _sample(table: Events, owners: NDArray[np.int64], rules: int) -> NDArray[np.int64]:
     """The `owners` that show what is usual. Their ids choose them, since their numbers follow the file."""
     step = math.ceil(len(table) / SAMPLE_ROWS)
     if rules > 3 and step > 1:
@@ -75,7 +75,7 @@ def _sample(table: EventTable, owners: NDArray[np.int64], rules: int) -> NDArray
 
 
 def _evidence(
-    table: EventTable, activity: pd.DataFrame, sample: pd.DataFrame, limits: Limits
+    table: Events, activity: pd.DataFrame, sample: pd.DataFrame, limits: Limits
 ) -> dict[str, "pd.Series[bool]"]:
     """By each reason to drop an owner, whether it holds for the owners in `activity`."""
     usual = sample[["acts", "daily_acts", "daily_rows"]].quantile(0.9, interpolation="lower")
@@ -101,7 +101,7 @@ def _evidence(
     }
 
 
-def _variety(table: EventTable, acts: "pd.Series[int]") -> "pd.Series[float]":
+def _variety(table: Events, acts: "pd.Series[int]") -> "pd.Series[float]":
     """By owner: their distinct items, as a share of those in as many draws from the log as they have `acts`.
 
     A shared id is as varied as the crowd behind it. A regular has favourites.
@@ -114,7 +114,7 @@ def _variety(table: EventTable, acts: "pd.Series[int]") -> "pd.Series[float]":
     return distinct / acts.map(lambda draws: (1 - (1 - shares) ** draws).sum())
 
 
-def _activity(table: EventTable, chosen: NDArray[np.bool_], rules: int) -> pd.DataFrame:
+def _activity(table: Events, chosen: NDArray[np.bool_], rules: int) -> pd.DataFrame:
     """By `chosen` owner: acts in all, acts and rows on the busiest day, pauses, and the share of reloads."""
     limits = LIMITS[rules]
     rows = np.flatnonzero(chosen[table.owners])

@@ -1,10 +1,15 @@
 """The settings that every task has for a user's own log."""
 
+import re
+from contextlib import suppress
 from dataclasses import dataclass
 
 from gpan.core.config import DataConfig, setting
+from gpan.core.errors import InputError
 
 DROP, KEEP, AUTO = "drop", "keep", "auto"
+LEAST, MOST = 0.001, 1000
+"""The weight of a type of event."""
 
 
 @dataclass(frozen=True)
@@ -19,3 +24,34 @@ class CleaningConfig(DataConfig):
     duplicates: str = setting(DROP, choices=(DROP, KEEP))
     bots: str = setting(DROP, choices=(DROP, KEEP))
     max_share: float = setting(0.02, above=0, at_most=1)
+
+    def __post_init__(self) -> None:
+        parse_event_weights(getattr(self, "event_weights", ""))
+
+    @property
+    def types(self) -> list[str]:
+        """Those of a task's `event_types`: `view,cart`, or a config file's list, which arrives as text."""
+        parts = getattr(self, "event_types", "").split(",")
+        return [kind for part in parts if (kind := part.strip(" []'\""))]
+
+    @property
+    def weights(self) -> dict[str, float]:
+        """How much each type counts, by a task's `event_weights`. Any other counts 1."""
+        return parse_event_weights(getattr(self, "event_weights", ""))
+
+
+def parse_event_weights(text: str) -> dict[str, float]:
+    """From `purchase=5,cart=2`, or from a dict or a config file's mapping, which arrives as its text."""
+    weights: dict[str, float] = {}
+    for entry in filter(str.strip, text.strip(" {}").split(",")):
+        kind, weight = "", 0.0
+        if found := re.fullmatch(r"(.+)[=:]([^=:]+)", entry):
+            with suppress(ValueError):
+                kind, weight = found[1].strip(" '\"").lower(), float(found[2])
+        if not kind or kind in weights or not LEAST <= weight <= MOST:
+            raise InputError(
+                f"data.event_weights names each type once, with a weight from {LEAST} to {MOST:,}, as in "
+                f"purchase=5,cart=2; not {entry.strip()!r}. To drop a type, use data.event_types."
+            )
+        weights[kind] = weight
+    return weights

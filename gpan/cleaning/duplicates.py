@@ -8,8 +8,8 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from gpan.cleaning.config import KEEP, CleaningConfig
-from gpan.core.event_table import DAY, SECOND, EventTable, Finding, is_coarse
 from gpan.core.sorting import CHUNK_SIZE, map_chunks, stable_order
+from gpan.events.events import DAY, SECOND, Events, Finding, is_coarse
 from gpan.events.moments import run_starts
 
 MAX_TIE_SHARE = 0.1
@@ -20,7 +20,7 @@ ECHO_SPAN = 3 * SECOND // 4
 """The same event again in less than this is a tag that fired twice, or a double click. People take longer."""
 
 
-def duplicates(table: EventTable, config: CleaningConfig) -> Finding | None:
+def duplicates(table: Events, config: CleaningConfig) -> Finding | None:
     """The cleaning rule for duplicate rows. Without exact times, only copies of whole sessions count."""
     if config.duplicates == KEEP or not (rows := _repeats(table.key_columns)).any():
         return None
@@ -33,7 +33,7 @@ def duplicates(table: EventTable, config: CleaningConfig) -> Finding | None:
     return Finding(rows, f"{why}; the first is {table.first_of(rows)} (data.duplicates=keep keeps them)")
 
 
-def echoes(table: EventTable, config: CleaningConfig) -> Finding | None:
+def echoes(table: Events, config: CleaningConfig) -> Finding | None:
     """The cleaning rule for rows that repeat one of an instant before, in all but time and step."""
     times = table.times
     if config.duplicates == KEEP or config.rules == 3 or times is None:
@@ -62,7 +62,7 @@ def echoes(table: EventTable, config: CleaningConfig) -> Finding | None:
     return Finding(is_echo, f"{why} (data.duplicates=keep keeps them)")
 
 
-def _times_tell_clicks_apart(table: EventTable, repeats: int) -> bool:
+def _times_tell_clicks_apart(table: Events, repeats: int) -> bool:
     when = [role for role in ("time", "order") if role in table.columns]
     if not when or (when == ["time"] and is_coarse(table.columns["time"])):
         return False
@@ -70,7 +70,7 @@ def _times_tell_clicks_apart(table: EventTable, repeats: int) -> bool:
     return bool(ties <= MAX_TIE_SHARE * (len(table) - repeats))
 
 
-def _copies_of_sessions(table: EventTable) -> NDArray[np.bool_]:
+def _copies_of_sessions(table: Events) -> NDArray[np.bool_]:
     """Where every row of a session comes n times or a multiple of n, all but one in n. Real repeats stay.
 
     A visitor may do that by chance, so it counts only on days when many sessions do.

@@ -7,7 +7,7 @@ from gpan.cleaning.config import CleaningConfig
 from gpan.cleaning.duplicates import duplicates, echoes
 from gpan.cleaning.times import stray_times
 from gpan.core.errors import InputError
-from gpan.core.event_table import EventTable, Rule
+from gpan.events.events import Events, Rule
 
 RULES: Mapping[str, Rule] = {
     "stray times": stray_times,
@@ -18,7 +18,7 @@ RULES: Mapping[str, Rule] = {
 
 
 def clean(
-    table: EventTable, config: CleaningConfig, rules: Mapping[str, Rule] = RULES
+    table: Events, config: CleaningConfig, rules: Mapping[str, Rule] = RULES
 ) -> tuple[dict[str, int], dict[str, str]]:
     """Sort `table` by time and drop its bad rows. Returns how many each rule dropped, and notes on them."""
     dropped, notes = dict.fromkeys(rules, 0), {}

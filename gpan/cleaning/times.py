@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from gpan.cleaning.config import AUTO, KEEP, CleaningConfig
 from gpan.core.errors import InputError
-from gpan.core.event_table import DAY, EventTable, Finding, format_time
+from gpan.events.events import DAY, Events, Finding, format_time
 
 FEW, MANY = 0.01, 0.25
 """Shares of the rows. Under `auto`, more than MANY are dropped only if the user says so."""
@@ -25,7 +25,7 @@ def latest_possible() -> int:
     return time.time_ns() + DAY
 
 
-def stray_times(table: EventTable, config: CleaningConfig) -> Finding | None:
+def stray_times(table: Events, config: CleaningConfig) -> Finding | None:
     """The cleaning rule for rows dated in the future, or far from the rest of the log."""
     times = table.times
     if times is None or config.stray_times == KEEP:

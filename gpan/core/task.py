@@ -1,4 +1,4 @@
-"""The contract of a task: its data, its batches, its metrics and the form of its queries."""
+"""The contract of a task: its batches, its metrics and the form of its queries."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 import numpy as np
-import pandas as pd
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -14,9 +13,7 @@ from torch import Tensor
 from gpan.core.config import Value
 from gpan.core.dataset import Queries, S, Tensors, Vocabulary
 from gpan.core.distributed_context import DistributedContext
-from gpan.core.event_table import CleaningSummary, EventTable, Rule
 from gpan.core.intervals import PerExampleMetric
-from gpan.core.log import Log
 from gpan.core.metrics import Metrics
 
 M = TypeVar("M")
@@ -70,16 +67,6 @@ class EncodedQueries:
     """Of queries from a table: the ids in them that the model does not know."""
 
 
-@dataclass(frozen=True)
-class TableQueries:
-    """The queries in a table of events."""
-
-    owners: "pd.Index[Any]"
-    """The session or user that each query belongs to. The index is named after that role."""
-    lookup: Callable[[slice], EncodedQueries]
-    """Some of the queries."""
-
-
 class Task(ABC, Generic[S, M]):
     """A kind of recommendation problem. The rest of gpan calls these methods, and never tests its name."""
 
@@ -98,36 +85,11 @@ class Task(ABC, Generic[S, M]):
     """The share by which a retrained model may trail the champion: about the noise between good models."""
     exclude_seen: bool
     """Whether recommendations leave out what the query has seen, unless told otherwise."""
-    cleaning_rules: Mapping[str, Rule]
-    query_columns: str
-    """The set of columns that the reader looks for in a file of queries."""
 
     @property
     def metric(self) -> str:
         """The default objective."""
         return next(iter(self.objectives))
-
-    # Data
-
-    @abstractmethod
-    def demo(self) -> Log:
-        """Generated data, on which a model can beat the trivial baseline."""
-
-    @abstractmethod
-    def prepare(self, tables: Sequence[EventTable], config: Any, summary: CleaningSummary) -> Log:
-        """Make a log of a user's cleaned events. A second table is its ready-made test split."""
-
-    def convert(self, log: Log, config: Any) -> Log:
-        """Make a log of this task's from another task's benchmark, where the catalog allows that."""
-        raise NotImplementedError
-
-    def event_types(self, config: Any) -> Sequence[str]:
-        """The types of event to read, by the `data.*` settings. None at all means every type."""
-        return ()
-
-    def event_weights(self, config: Any) -> Mapping[str, float]:
-        """How much each type of event counts, by the `data.*` settings. Any other counts 1."""
-        return {}
 
     # Training
 
@@ -198,16 +160,6 @@ class Task(ABC, Generic[S, M]):
     @abstractmethod
     def parse_query(self, vocabularies: Vocabularies, words: Sequence[str]) -> Any:
         """The one query that the ids on a command line stand for."""
-
-    @abstractmethod
-    def queries_in(
-        self, model: M, vocabularies: Vocabularies, table: EventTable, owners: NDArray[np.object_]
-    ) -> Callable[[slice], EncodedQueries]:
-        """The lookup of a query for each of the sessions or users `owners`. `table` is oldest first."""
-
-    def history_columns(self, model: M) -> str | None:
-        """As `query_columns`, for the events of users whom the model does not know, if it can use them."""
-        return None
 
     @abstractmethod
     def example_queries(self, vocabularies: Vocabularies, count: int) -> list[Any]:

@@ -10,7 +10,7 @@ from typing import Any
 from gpan.catalog.data import Data, load
 from gpan.core.config import RunConfig
 from gpan.core.errors import InputError, TrainingError
-from gpan.core.log import Log
+from gpan.events.log import Log
 from gpan.ingest.files import File
 from gpan.ingest.forgotten import Forgotten
 from gpan.ingest.parsed import Parsed

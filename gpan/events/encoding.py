@@ -6,11 +6,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from torch import Tensor
 
-from gpan.core.dataset import UNKNOWN, Queries, Vocabulary
-from gpan.core.event_table import EventTable
+from gpan.core.dataset import UNKNOWN, Queries, Vocabulary, hash_ids
 from gpan.core.sorting import counts_of, stable_order
+from gpan.events.events import Events
 from gpan.events.moments import run_starts
 
 TYPES = "types"
@@ -18,7 +17,7 @@ TYPES = "types"
 MAX_TYPES = 100
 
 
-def type_vocabulary(events: EventTable) -> dict[str, Vocabulary]:
+def type_vocabulary(events: Events) -> dict[str, Vocabulary]:
     """The vocabulary TYPES, the most frequent first; or nothing."""
     if "type" not in events.columns:
         return {}
@@ -29,7 +28,7 @@ def type_vocabulary(events: EventTable) -> dict[str, Vocabulary]:
     return {TYPES: Vocabulary(names[:MAX_TYPES])}
 
 
-def details(events: EventTable, known: Mapping[str, Vocabulary]) -> dict[str, Any]:
+def details(events: Events, known: Mapping[str, Vocabulary]) -> dict[str, Any]:
     """Those of the tensors `time`, `type` and `moment` that `events` have, as `Queries` takes them."""
     columns: dict[str, Any] = {
         role: own for role, own in events.columns.items() if role in ("time", "moment")
@@ -39,8 +38,21 @@ def details(events: EventTable, known: Mapping[str, Vocabulary]) -> dict[str, An
     return {role: torch.from_numpy(np.require(own, requirements="W")) for role, own in columns.items()}
 
 
+def fingerprinted(events: Events) -> list[Any]:
+    """The types, moments and sessions' visitors that `events` have, as `fingerprint` takes them."""
+    columns = events.columns
+    found: list[Any] = []
+    if "type" in columns:
+        found.append((hash_ids(np.array(events.type_names, object)), columns["type"]))
+    if "moment" in columns:
+        found.append(run_starts(columns["moment"]))
+    if "user" in columns and events.owner_role == "session":
+        found.append((events.user_hashes, columns["user"]))
+    return found
+
+
 def earlier_events(
-    logs: Sequence[EventTable], known: Mapping[str, Vocabulary], sessions: EventTable
+    logs: Sequence[Events], known: Mapping[str, Vocabulary], sessions: Events
 ) -> Queries | None:
     """For each of `sessions`, its visitor's events in `logs` from before it began, on known items.
 
@@ -55,22 +67,26 @@ def earlier_events(
     began = np.where(user < 0, np.iinfo(np.int64).min, sessions.timestamps[starts])
     latest = np.full(len(hashes) + 1, np.iinfo(np.int64).min)  # the last is for anyone else
     np.maximum.at(latest, visitor, began)
-    parts: list[dict[str, Tensor]] = []
-    for log in (*logs[:-1], logs[-1][: logs[-1].owners.searchsorted(sessions.owners[-1], side="right")]):
+    parts = []
+    for log in (*logs[:-1], logs[-1][: logs[-1].owners.searchsorted(sessions.owners.max(), side="right")]):
         owner = pd.Index(hashes).get_indexer(pd.Index(log.user_hashes)).astype(np.int32)[log.columns["user"]]
         item = known["items"].encode(log.item_ids).astype(np.int32)[log.items]
         rows = (log.timestamps < latest[owner]) & (item != UNKNOWN)
-        own = {"values": item[rows], "owner": owner[rows], "when": log.timestamps[rows]}
-        parts.append({name: torch.from_numpy(c) for name, c in own.items()} | details(log[rows], known))
-    shared = [name for name in parts[0] if all(name in part for part in parts)]
-    columns: dict[str, Any] = {name: torch.cat([part.pop(name) for part in parts]) for name in shared}
-    when = columns.pop("when").numpy()
-    by_time = stable_order(when)
-    # Each event's key is its visitor, and then its place in time.
-    keys = (columns.pop("owner").numpy()[by_time].astype(np.int64) << 32) + np.arange(len(when))
+        found = {role: tensor.numpy() for role, tensor in details(log, known).items()}
+        found |= {"values": item, "owner": owner, "time": log.timestamps}
+        parts.append({role: column[rows] for role, column in found.items()})
+    shared = set(parts[0]).intersection(*parts)
+    columns = {role: np.concatenate([part.pop(role) for part in parts]) for role in shared}
+    order = stable_order(columns["time"])
+    bounds = columns["time"][order].searchsorted(began)
+    keys = columns.pop("owner")[order].astype(np.int64) << 32  # the visitor, and then the place in time
+    keys += np.arange(len(keys), dtype=np.int32)
     keys.sort()
-    order = torch.from_numpy(by_time[keys & 0xFFFFFFFF])
     start = keys.searchsorted(visitor << 32)
-    end = keys.searchsorted((visitor << 32) + when[by_time].searchsorted(began))
-    columns = {name: column[order] for name, column in columns.items()}
-    return Queries(start=torch.from_numpy(start).int(), end=torch.from_numpy(end).int(), **columns)
+    end = keys.searchsorted((visitor << 32) + bounds)
+    keys &= 0xFFFFFFFF
+    order = order[keys]
+    if sessions.times is None:
+        del columns["time"]
+    tensors: dict[str, Any] = {role: torch.from_numpy(columns.pop(role)[order]) for role in list(columns)}
+    return Queries(start=torch.from_numpy(start).int(), end=torch.from_numpy(end).int(), **tensors)

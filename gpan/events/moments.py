@@ -12,8 +12,8 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from gpan.core.dataset import hash_ids, splitmix64
-from gpan.core.event_table import MINUTE, EventTable, hashes_of, is_coarse
 from gpan.core.sorting import CHUNK_SIZE, last_indices, map_chunks, stable_order
+from gpan.events.events import MINUTE, Events, hashes_of, is_coarse
 
 SETS = "sets"
 """The key of a model's `sizes` that is 1 if its log was mostly sets. A list of items is then one too."""
@@ -57,14 +57,14 @@ def run_starts(*columns: NDArray[Any]) -> NDArray[np.bool_]:
     return starts
 
 
-def has_moments(table: EventTable) -> bool:
+def has_moments(table: Events) -> bool:
     """Whether the columns tell the moments: by orders' ids, by exact times, or by dates and steps."""
     if table.is_basket and "session" in table.columns:
         return True
     return table.times is not None and ("order" in table.columns or not is_coarse(table.times))
 
 
-def ties_are_sets(table: EventTable) -> bool:
+def ties_are_sets(table: Events) -> bool:
     """Whether, in a whole log that is in order of time, the order of rows with equal times means nothing.
 
     With only dates or no times it is taken as the order of the clicks, unless it follows the items' ids.
@@ -98,7 +98,7 @@ def follows_ranks(items: NDArray[Any], steps: NDArray[np.bool_], ranks: Iterable
     return any(max((rise >= 0).sum(), (rise <= 0).sum()) >= SORTED_SHARE * len(rise) for rise in rises)
 
 
-def sort_moments(table: EventTable) -> None:
+def sort_moments(table: Events) -> None:
     """Put rows that are in order of time into an order that owes nothing to the file's order of equal times.
 
     It adds the column `moment`, which ascends, and sets `mostly_sets`.
@@ -144,7 +144,7 @@ def _details(
     return details
 
 
-def _join_lines(table: EventTable) -> None:
+def _join_lines(table: Events) -> None:
     """Bring an order's lines together: they get the time of its first, or else that row as their `order`."""
     columns = table.columns
     sessions = columns.get("session", np.zeros(len(table), np.int32))

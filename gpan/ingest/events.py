@@ -54,7 +54,7 @@ _NUMBERING = re.compile(r"[\d_-]|\b[0-9a-f-]{8,}\b|\..*")
 
 
 @dataclass(frozen=True)
-class Events:
+class ParsedLog:
     columns: dict[str, Any]
     """In file order: the Ids `session` or `user`, and `item`; and for ratings the float64 `rating`.
 
@@ -118,7 +118,7 @@ def read_events(
     cached: bool = True,
     remote_map: RemoteMap | None = None,
     forgotten: Forgotten | None = None,
-) -> Events:
+) -> ParsedLog:
     """The events in `data`, as `task` needs them.
 
     `types` keeps only those kinds of event. Without it, the `weighted` kinds stay whatever their names.
@@ -170,7 +170,7 @@ def read_events(
     notes["period"] = _settle_times(events, facts, labels, choice)
     used = {role: label for role, label in labels.items() if role not in extras or role in events}
     notes = {"columns": ", ".join(map(" = ".join, used.items())), **notes}
-    return Events(events, rows, dropped, notes, used, extras)
+    return ParsedLog(events, rows, dropped, notes, used, extras)
 
 
 def _wanted_rows(facts: Facts) -> int:

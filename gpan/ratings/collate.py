@@ -10,8 +10,8 @@ from torch import Tensor
 from gpan.core.dataset import Tensors
 from gpan.core.model import Model
 from gpan.core.task import BatchIndices
+from gpan.ratings.data import Ratings
 from gpan.ratings.graph import Graph, Neighbourhood
-from gpan.ratings.rows import Ratings
 
 MAX_HIDDEN_SHARE = 0.2
 """The share of the graph that may be hidden at once. A larger batch is predicted in several subgraphs."""

@@ -22,6 +22,7 @@ class UserDataConfig(CleaningConfig):
     split: str = setting(AUTO, choices=(AUTO, "time", "user"))
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         self.rating("liked")
         self.stated_scale()
 

@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from gpan.ratings.rows import Rows
+from gpan.events.events import Events
 
 TASTES = 2
 
 
-def generated(ratings: int = 30_000, users: int = 1200, items: int = 500, seed: int = 0) -> Rows:
+def generated(ratings: int = 30_000, users: int = 1200, items: int = 500, seed: int = 0) -> Events:
     """One to five stars from a user's leniency, an item's quality and how their tastes match.
 
     Activity and popularity are long-tailed, and some pairs are rated twice.
@@ -21,4 +21,10 @@ def generated(ratings: int = 30_000, users: int = 1200, items: int = 500, seed: 
     for _ in range(TASTES):
         stars += 0.5 * rng.normal(size=users)[user] * rng.normal(size=items)[item]
     user_ids, item_ids = (np.arange(count).astype(str).astype(object) for count in (users, items))
-    return Rows(user_ids, item_ids, user.astype(np.int32), item.astype(np.int32), stars.round().clip(1, 5))
+    return Events.of(
+        user_ids,
+        item_ids,
+        user=user.astype(np.int32),
+        item=item.astype(np.int32),
+        rating=stars.round().clip(1, 5),
+    )

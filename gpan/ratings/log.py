@@ -1,8 +1,7 @@
-"""Ratings, and their split into training, validation and test examples."""
+"""A log of ratings, and its examples."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -10,130 +9,114 @@ import torch
 from numpy.typing import NDArray
 
 from gpan.core.config import RunConfig
-from gpan.core.dataset import UNKNOWN, Dataset, Ids, Vocabulary, fingerprint
+from gpan.core.dataset import UNKNOWN, DataReport, Dataset, fingerprint
 from gpan.core.errors import InputError
-from gpan.core.learned import EventKeys
-from gpan.core.log import CHECK_EXAMPLES, UpdateData
+from gpan.core.sorting import stable_order
+from gpan.core.task import Vocabularies
+from gpan.events.events import DAY, Events
+from gpan.events.learned import EventKeys
+from gpan.events.splits import RANDOM, TEST_SHARE, TIME, are_examples, capped, choose_order, in_order
 from gpan.ratings.config import ANY
-from gpan.ratings.rows import Ratings, Rows, with_listed
-from gpan.ratings.user_log import (
-    TEST_SHARE,
-    UserLog,
-    data_config,
-    digest_of,
-    under_user_cap,
-    why_not_by_time,
-)
+from gpan.ratings.data import Ratings
+from gpan.ratings.user_log import UserLog, data_config, digest_of, repeated, users_events
 
 MAX_LEVELS = 11
 RATED_AGAIN = "pair rated again later"
-_ORDERS = {"random": "at random (seeded)", "time": "by time", "user": "by each user's latest ratings"}
 
 
 @dataclass(frozen=True)
 class RatingLog(UserLog):
     """A log with one rating for each pair of a user and an item."""
 
+    task = "ratings"
     noun = "ratings"
 
     @classmethod
-    def of(
-        cls, name: str, rows: Rows, test: Rows | None = None, *, order: str = "time", max_share: float = 1.0
-    ) -> Self:
-        """Keep one rating a pair, and set the test split aside unless it is given."""
-        rows = replace(rows, row=np.arange(len(rows))) if rows.time is None else rows
-        kept, given = rows.latest(), None if test is None else test.latest()
-        read = [kept] if given is None else [kept, given]
-        digest = digest_of(*read)
-        kept, how = _ordered(kept, order)
-        dropped = {RATED_AGAIN: len(rows) + len(test or ()) - sum(map(len, read))}
-        if given is None:
-            edge = len(kept) - round(TEST_SHARE * len(kept))
-            past, given, total = kept[:edge], kept[edge:], len(kept)
-            split = f"{how}; {TEST_SHARE:.0%} of the ratings are the test part"
-        else:
-            past = kept[~pd.Index(kept.pairs()).isin(given.pairs())]
-            total, dropped["pair is in the test part"] = len(past), len(kept) - len(past)
+    def of(cls, name: str, *read: Events, order: str = TIME, max_share: float = 1.0) -> Self:
+        """Keep one rating a pair, and set the test split aside unless it is the second of those `read`."""
+        parts = [_latest_ratings(users_events(events)) for events in read]
+        dropped = {RATED_AGAIN: sum(map(len, read)) - sum(map(len, parts))}
+        rows = parts[0]
+        if rows.times is not None:
+            rows = rows[stable_order(rows.times)]
+        order, how = choose_order(rows, RANDOM if rows.times is None else order, cls.noun)
+        rows = rows[in_order(rows, order)]
+        if is_given := len(parts) > 1:
+            test = parts[1]
+            rows = rows[~pd.Index(rows.pairs()).isin(test.pairs())]
+            dropped["pair is in the test part"] = len(parts[0]) - len(rows)
             split = f"the test part is given; validation is cut {how}"
-        notes, is_example = {"split": split}, under_user_cap(given, max_share)
-        return cls(
-            name, past, given, total, digest, dropped, notes, max_share=max_share, is_example=is_example
-        )
+        else:
+            test = rows[len(rows) - round(TEST_SHARE * len(rows)) :]
+            split = f"{how}; {TEST_SHARE:.0%} of the ratings are the test part"
+        test = capped(test, max_share)
+        return cls(name, rows, test, is_given, digest_of(parts), {"split": split}, dropped, max_share)
 
-    def test_examples(self, config: RunConfig, vocabularies: Mapping[str, Vocabulary]) -> Ratings:
-        return self._test_rows.examples(vocabularies, self._liked(config))
-
-    def split(self, config: RunConfig, listed: Ids = ()) -> Dataset[Ratings]:
-        (train, val), liked = self._train_and_validation(config), self._liked(config)
-        self._check_not_empty(train, val, config)
-        if (
-            self.raw
-            and data_config(config).scale.lower() != ANY
-            and not np.ptp(np.append(self.past.rating, self.test.rating))
-        ):
+    def _check(self, train: Events, val: Events, config: RunConfig) -> None:
+        super()._check(train, val, config)
+        has_scale = self.raw and data_config(config).scale.lower() != ANY
+        if has_scale and not np.ptp(np.append(self.past.ratings, self.test.ratings)):
             raise InputError(
-                f"{self.name}: every rating is {train.rating[0]:g}, so there is nothing to predict. Check "
+                f"{self.name}: every rating is {train.ratings[0]:g}, so there is nothing to predict. Check "
                 "the rating column (--columns rating=NAME), or add --task topn, which learns lists alone."
             )
-        known = with_listed(seen := train.vocabularies(), listed)
-        splits = {
-            "train": train.examples(known, liked, only_known=True),
-            "val": self._capped(val).examples(known, liked),
-            "test": self.test_examples(config, known),
-        }
-        sizes = _sizes(seen, len(train), train)
-        new = {
-            n: (p.user == UNKNOWN) | p.has_unseen_item(sizes["items"])
-            for n, p in splits.items()
-            if p and n != "train"
+
+    def _training(self, events: Events, known: Vocabularies, config: RunConfig) -> Ratings:
+        examples, order = self._examples(events, known, config)
+        time = None if events.times is None else torch.from_numpy(events.times[order])
+        return replace(examples, position=torch.from_numpy(order), time=time)
+
+    def _held_out(
+        self, events: Events, known: Vocabularies, config: RunConfig, before: Events | None
+    ) -> Ratings:
+        events = events[are_examples(events)]
+        examples, order = self._examples(events, known, config)
+        origin = np.stack([order, events.owners[order], events.items[order]], axis=1)
+        return replace(examples, origin=torch.from_numpy(origin))
+
+    def _examples(
+        self, events: Events, known: Vocabularies, config: RunConfig
+    ) -> tuple[Ratings, NDArray[np.int64]]:
+        """`events` sorted by user and item, and the indices that sort them."""
+        user = known["users"].encode(events.owner_texts())[events.owners]
+        item = known["items"].encode(events.item_ids)[events.items]
+        order = stable_order(user * (len(known["items"]) + 1) + item)
+        day = np.zeros(len(events)) if events.times is None else events.times // DAY
+        liked = events.ratings >= self._liked(config)
+        columns = user, item, events.ratings.astype(np.float32), liked, day.astype(np.int32)
+        return Ratings(*(torch.from_numpy(column[order]) for column in columns)), order
+
+    def _sizes(self, events: Events, train: Events, config: RunConfig) -> dict[str, int]:
+        """An update keeps the levels, since they shape the weights."""
+        return {"ratings": len(events), "levels": min(max(2, len(pd.unique(train.ratings))), MAX_LEVELS)}
+
+    def _described(self, data: Dataset[Any], val: Events, scored: Events, config: RunConfig) -> DataReport:
+        unknown = {
+            name: (part.user == UNKNOWN) | part.has_unseen_item(data.sizes["items"])
+            for name, part in (("val", data.val), ("test", data.test))
+            if part
         }
         notes = {
-            "liked": f"a rating of {liked:g} or more",
-            "users": f"{sizes['users']:,}",
+            "liked": f"a rating of {self._liked(config):g} or more",
+            "users": f"{data.sizes['users']:,}",
             "unknown user or item": ", ".join(
-                f"{name} {flag.double().mean():.1%}" for name, flag in new.items()
+                f"{n} {flags.double().mean():.1%}" for n, flags in unknown.items()
             ),
-            "scale": f"{splits['train'].rating.min():g} to {splits['train'].rating.max():g}",
+            "scale": f"{data.train.rating.min():g} to {data.train.rating.max():g}",
         }
-        report = self._report("ratings", splits, val, sizes["items"], notes)
-        report = replace(report, repeats=self.dropped.get(RATED_AGAIN, 0) / report.rows)
-        return Dataset(splits["train"], splits["val"] or None, splits["test"], known, sizes, report)
+        repeats = self.dropped.get(RATED_AGAIN, 0) / data.report.rows
+        return replace(data.report, notes={**self.notes, **notes}, repeats=repeats)
 
-    def update(self, config: RunConfig, listed: Ids = ()) -> UpdateData | None:
-        (train, val), liked = self._train_and_validation(config), self._liked(config)
-        if not (new := val if self.test_is_given else val.joined(self.test)):
-            return None
-        rows, latest = train.joined(new), self._capped(new[-CHECK_EXAMPLES:])
-        known = with_listed(seen := rows.vocabularies(), listed)
-        examples = rows.examples(known, liked, only_known=True)
-        assert examples.position is not None
-        return UpdateData(
-            examples,
-            known,
-            _sizes(seen, len(rows), train),  # the levels stay, since they shape the weights
-            torch.nonzero(examples.position >= len(train))[:, 0],
-            lambda vocabularies: latest.examples(vocabularies, liked),
-        )
-
-    def _keys(self, rows: Rows, held_out: NDArray[np.bool_]) -> EventKeys:
+    def _keys(self, events: Events, held_out: NDArray[np.bool_]) -> EventKeys:
         """From the (user, item) pair alone: a pair rated again is still an edge that was learned."""
-        keys, timed = rows.pairs(), rows.time is not None
-        timestamps = rows.timestamps
-        return EventKeys(
-            keys, timestamps, timed, held_out, fingerprint(keys, rows.rating + 0.0, timestamps * timed)
-        )
+        keys = events.pairs()
+        timed = events.times is not None
+        digest = fingerprint(keys, events.ratings + 0.0, events.timestamps * timed)
+        return EventKeys(keys, events.timestamps, timed, held_out, digest)
 
 
-def _ordered(rows: Rows, order: str) -> tuple[Rows, str]:
-    """`rows` with those to hold out last, and that order in words."""
-    if rows.time is None or order == "random":
-        return rows, _ORDERS["random"]
-    rows, why = rows[np.argsort(rows.time, kind="stable")], ""
-    if order == "auto":
-        order = "user" if (why := why_not_by_time(rows)) else "time"
-    return rows[rows.by_position_in_history()] if order == "user" else rows, _ORDERS[order] + why
-
-
-def _sizes(known: Mapping[str, Vocabulary], ratings: int, graded: Rows) -> dict[str, int]:
-    levels = min(max(2, len(pd.unique(graded.rating))), MAX_LEVELS)
-    return {"users": len(known["users"]), "items": len(known["items"]), "ratings": ratings, "levels": levels}
+def _latest_ratings(events: Events) -> Events:
+    """Each pair's latest rating (of equal times, the later row), in the order of the pairs' hashes."""
+    events = events[stable_order(events.timestamps)]
+    events = events[~repeated(events.pairs(), keep_last=True)]
+    return events[np.argsort(events.pairs())]

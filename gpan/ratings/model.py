@@ -16,7 +16,7 @@ from gpan.core.model import Model, Scorer
 from gpan.core.ranking import chunk_rows
 from gpan.core.scores import Scores, Shortlist
 from gpan.ratings.config import RatingDataConfig
-from gpan.ratings.rows import Ratings
+from gpan.ratings.data import Ratings
 from gpan.ratings.task import RATINGS
 
 CHUNK_PAIRS = 1 << 16

@@ -16,10 +16,10 @@ from gpan.core.embedding import ItemEncoder
 from gpan.items.clusters import CHUNK_ROWS
 from gpan.items.ridge import fit_ridge
 from gpan.ratings.collate import RatingBatch
+from gpan.ratings.data import Ratings
 from gpan.ratings.graph import Graph, Neighbourhood
 from gpan.ratings.layers import SHRINK, EdgeWeighting, Layer, NodeFeatures, Nodes, ReadOut
 from gpan.ratings.model import Factors, RatingModel
-from gpan.ratings.rows import Ratings
 from gpan.ratings.similarity import GATES, FactorsWithSimilarity, ItemSimilarity, correction
 
 NETWORK_L2 = 1e-4

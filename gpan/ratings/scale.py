@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpan.core.errors import InputError
-from gpan.core.event_table import EventTable, Finding, listed
+from gpan.events.events import Events, Finding, listed
 from gpan.ratings.config import ANY, UserDataConfig
 
 Values = NDArray[np.float64]
@@ -18,7 +18,7 @@ MAX_DROPPED_SHARE = 0.25
 """The largest share of the ratings that is dropped unless the user sets data.scale."""
 
 
-def stray_ratings(table: EventTable, config: UserDataConfig) -> Finding | None:
+def stray_ratings(table: Events, config: UserDataConfig) -> Finding | None:
     """The cleaning rule for ratings outside the stated or inferred scale."""
     if config.scale.lower() == ANY or "rating" not in table.columns:
         return None

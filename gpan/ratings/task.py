@@ -15,22 +15,22 @@ from gpan.core.config import RunConfig, Value
 from gpan.core.dataset import UNKNOWN, Queries
 from gpan.core.distributed_context import DistributedContext
 from gpan.core.errors import InputError, TrainingError
-from gpan.core.event_table import CleaningSummary, EventTable
 from gpan.core.histories import Histories, is_list
 from gpan.core.ids import as_ids, as_list
 from gpan.core.intervals import PerExampleMetric
 from gpan.core.list_metrics import Catalogue, HeldOutEvents, best_items, evaluate_lists
-from gpan.core.log import Log
 from gpan.core.metrics import Metrics
 from gpan.core.model import Model, RatingPredictor, Scorer
 from gpan.core.task import BatchIndices, EncodedQueries, Evaluation, Vocabularies
+from gpan.events.events import Events
+from gpan.events.log import Log
+from gpan.events.moments import SETS
 from gpan.ratings.collate import RatingBatch, collate_ratings
 from gpan.ratings.config import RatingDataConfig
+from gpan.ratings.data import Ratings
 from gpan.ratings.demo import generated
 from gpan.ratings.log import RatingLog
 from gpan.ratings.metrics import Flags, Floats, best_cut, by_activity, rating_metrics
-from gpan.ratings.prepare import prepare
-from gpan.ratings.rows import Ratings
 from gpan.ratings.users import UserTask, encode_histories
 
 LIST_USERS = 20_000
@@ -67,10 +67,8 @@ class RatingTask(UserTask[Ratings, FittedRatings]):
     def demo(self) -> Log:
         return RatingLog.of("demo", generated())
 
-    def prepare(
-        self, tables: Sequence[EventTable], config: RatingDataConfig, summary: CleaningSummary
-    ) -> Log:
-        return prepare(tables, config, summary)
+    def prepare(self, tables: Sequence[Events], config: RatingDataConfig) -> Log:
+        return RatingLog.of(tables[0].name, *tables, order=config.split, max_share=config.max_share)
 
     def collator(self, model: FittedRatings, train: Ratings) -> Callable[[BatchIndices], RatingBatch]:
         """It samples on the model's device, where the graph is."""
@@ -134,7 +132,9 @@ class RatingTask(UserTask[Ratings, FittedRatings]):
         self, model: FittedRatings, vocabularies: Vocabularies, queries: Iterable[Any], *, in_full: bool
     ) -> EncodedQueries:
         if (stored := model.histories) is not None:
-            histories = encode_histories(queries, vocabularies, stored, model.catalogue_size)
+            histories = encode_histories(
+                queries, vocabularies, stored, model.catalogue_size, sets=SETS in model.sizes
+            )
             return EncodedQueries(histories, np.zeros(0, object), histories.is_empty, histories.user)
         if any(map(is_list, queries := as_list(queries, "queries"))):
             raise InputError(

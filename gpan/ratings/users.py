@@ -7,30 +7,32 @@ from itertools import chain
 from typing import Any, cast
 
 import numpy as np
-import pandas as pd
 import torch
 from numpy.typing import NDArray
 
+from gpan.cleaning.rules import RULES
 from gpan.core.dataset import UNKNOWN, Queries, S, Vocabulary
 from gpan.core.errors import InputError
-from gpan.core.event_table import EventTable
 from gpan.core.histories import Histories, is_list
 from gpan.core.ids import as_ids, as_list
 from gpan.core.model import Model
 from gpan.core.sorting import grouped_order, ranges
-from gpan.core.task import EncodedQueries, M, Task, Vocabularies
+from gpan.core.task import EncodedQueries, M, Vocabularies
 from gpan.events.encoding import details
+from gpan.events.events import Events
 from gpan.events.moments import as_set
-from gpan.ratings.prepare import RATING_RULES
+from gpan.events.task import EventTask
+from gpan.ratings.scale import stray_ratings
+from gpan.ratings.user_log import repeated
 
 _EACH_QUERY = "Each query, as in ['user', ['item a', 'item b']],"
 
 
-class UserTask(Task[S, M]):
+class UserTask(EventTask[S, M]):
     """A task that recommends for users, whom a query names by their id."""
 
     exclude_seen = True
-    cleaning_rules = RATING_RULES
+    cleaning_rules = {"stray ratings": stray_ratings, **RULES}  # noqa: RUF012
     query_columns = "users"
 
     def parse_query(self, vocabularies: Vocabularies, words: Sequence[str]) -> str | list[str]:
@@ -50,16 +52,15 @@ class UserTask(Task[S, M]):
         return "histories" if self.liked_from(model) is None else "rated histories"
 
     def queries_in(
-        self, model: M, vocabularies: Vocabularies, table: EventTable, owners: NDArray[np.object_]
+        self, model: M, vocabularies: Vocabularies, table: Events, owners: NDArray[np.object_]
     ) -> Callable[[slice], EncodedQueries]:
         """A known user is asked for by their stored history, and a new one by their events in `table`."""
         scorer = cast(Model[Any], model)
         if "item" in table.columns and scorer.exclude_seen:  # an item counts once, with its latest rating
-            pairs = pd.Index((table.owners.astype(np.int64) << 32) + table.items)
-            table = table[~pairs.duplicated("last" if "rating" in table.columns else "first")]
+            table = table[~repeated(table.pairs(), keep_last="rating" in table.columns)]
         order, counts = grouped_order(table.owners, len(table.owner_ids))
         starts = counts.cumsum() - counts
-        numbers = Vocabulary(table.owner_texts(slice(None))).encode(owners)
+        numbers = Vocabulary(table.owner_texts()).encode(owners)
         is_new = vocabularies["users"].encode(owners) == UNKNOWN
         lengths = counts[numbers] * (is_new & (numbers != UNKNOWN) & ("item" in table.columns))
         liked_from = self.liked_from(model)

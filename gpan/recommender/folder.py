@@ -19,10 +19,10 @@ from gpan.core.checkpoint import save_tensors
 from gpan.core.dataset import Vocabulary
 from gpan.core.errors import InputError
 from gpan.core.files import atomic_write, make_private, make_writable, sha256
-from gpan.core.learned import LearnedEvents
 from gpan.core.migrations import FORMAT
 from gpan.core.model import Model
 from gpan.core.trainer import build_model
+from gpan.events.learned import LearnedEvents
 from gpan.items.catalogue import ItemCatalogue
 from gpan.recommender.record import TrainingRecord
 

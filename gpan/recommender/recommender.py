@@ -21,7 +21,8 @@ from gpan.core.histories import is_list
 from gpan.core.ids import Columns, as_ids, as_list, columns_text
 from gpan.core.list_metrics import SeenItems
 from gpan.core.model import Model, Scorer
-from gpan.core.task import EncodedQueries, TableQueries
+from gpan.core.task import EncodedQueries
+from gpan.events.task import TableQueries
 from gpan.items.catalogue import ItemCatalogue
 from gpan.items.where import UnmatchedValueWarning, Where
 from gpan.recommender.answer import Rows, Unknown, as_frame, rows_of

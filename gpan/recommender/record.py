@@ -11,10 +11,10 @@ from torch import Tensor
 
 from gpan.catalog.models import in_task, model_class
 from gpan.core.intervals import PerExampleMetric
-from gpan.core.learned import LearnedEvents
 from gpan.core.model import Model
 from gpan.core.task import GateScores
 from gpan.core.trainer import build_model
+from gpan.events.learned import LearnedEvents
 
 LISTS = "lists."
 

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 from gpan.cleaning.config import CleaningConfig
 from gpan.core.config import OPTIMIZERS, ConfigSection, TrainConfig, setting
-from gpan.core.event_weights import parse_event_weights
 
 
 @dataclass(frozen=True)
@@ -18,14 +17,6 @@ class SessionDataConfig(CleaningConfig):
     event_types: str = setting("")
     event_weights: str = setting("")
     sample_validation: bool = True
-
-    def __post_init__(self) -> None:
-        parse_event_weights(self.event_weights)
-
-    @property
-    def types(self) -> list[str]:
-        """`view,cart`, or a config file's list, which arrives as its text."""
-        return [kind for part in self.event_types.split(",") if (kind := part.strip(" []'\""))]
 
 
 @dataclass(frozen=True)

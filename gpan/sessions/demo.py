@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from gpan.sessions.data import Sessions
+from gpan.sessions.data import sessions_from
 from gpan.sessions.log import SessionLog
 
 AISLES, SHELF = 40, 25
@@ -29,5 +29,5 @@ def demo_log() -> SessionLog:
         )
     clicks = (aisle[:, None] * SHELF + place)[np.arange(lengths.max()) < lengths[:, None]]
     ids = np.array([str(item) for item in range(AISLES * SHELF)], dtype=object)
-    past, test = Sessions(ids, clicks, lengths).cut(SESSIONS - TEST_SESSIONS)
-    return SessionLog("demo", past, test, {"test": f"the last {TEST_SESSIONS} generated sessions"})
+    notes = {"test": f"the last {TEST_SESSIONS} generated sessions"}
+    return SessionLog.of("demo", sessions_from(ids, clicks, lengths), TEST_SESSIONS, notes=notes)

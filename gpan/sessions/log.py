@@ -1,228 +1,146 @@
-"""A log of sessions, and its split into training, validation and test examples."""
+"""A log of sessions, and its examples."""
 
-from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from gpan.core.config import RunConfig
-from gpan.core.dataset import DataReport, Dataset, Ids, Vocabulary, fingerprint, hash_ids
+from gpan.core.dataset import DataReport, Dataset, fingerprint, hash_ids, splitmix64
 from gpan.core.errors import InputError
-from gpan.core.learned import EventKeys, LearnedEvents
-from gpan.core.log import CHECK_EXAMPLES, EventGroups, UpdateData
-from gpan.events.encoding import type_vocabulary
-from gpan.events.moments import SETS
+from gpan.core.sorting import counts_of
+from gpan.core.task import Vocabularies
+from gpan.events.encoding import fingerprinted
+from gpan.events.events import SECOND, Events
+from gpan.events.learned import EventKeys
+from gpan.events.log import Log
+from gpan.events.splits import are_examples, capped, group_lengths, group_starts, start_of_last_groups
 from gpan.sessions.config import SessionDataConfig
-from gpan.sessions.data import Examples, Sessions
+from gpan.sessions.data import Examples, examples_of
 
 MIN_VALIDATION = 2000
 """Examples. Fewer could not tell two epochs apart."""
+NEIGHBOUR_SESSIONS = 6
+"""Consecutive sessions hashed into one key: enough that equal items imply the same sessions."""
 SINGLE, RARE = "one-click sessions", "clicks on rare items"
 
 
 @dataclass(frozen=True)
-class SessionLog:
-    """Sessions to learn from, and later ones to test on."""
+class SessionLog(Log):
+    """Sessions end to end, in the order of their last clicks."""
 
-    name: str
-    past: Sessions
-    test: Sessions
-    notes: Mapping[str, str] = field(default_factory=dict)
-    dropped: Mapping[str, int] = field(default_factory=dict)
-    """The rows that are in neither split, by reason."""
-    digest: str = ""
-    """The fingerprint of the events as read, where that is more than the two splits hold."""
-    raw: bool = False
-    max_share: float = 1.0
-    cleaned: tuple[str, ...] = ()
-    """The reasons in `dropped` that are cleaning rules."""
-    sets: bool = False
-    """Whether most sessions are sets, such as baskets."""
+    task = "sessions"
+    noun = "clicks"
 
-    @property
-    def item_ids(self) -> NDArray[np.object_]:
-        return self.past.ids
+    visits: tuple[Events, ...] = ()
+    """Where a visitor's earlier events are looked up. One-click sessions are among them."""
+    test_visits: tuple[Events, ...] = ()
+    """The same, for a ready-made test split."""
 
-    @property
-    def test_is_given(self) -> bool:
-        return self.test.ids is not self.past.ids
-
-    @cached_property
-    def fingerprint(self) -> str:
-        return self.digest or digest_of(self.past, self.test)
-
-    @cached_property
-    def _sessions(self) -> Sessions:
-        """All but a ready-made test split."""
-        return self.past if self.test_is_given else self.past.joined(self.test)
-
-    @cached_property
-    def events(self) -> EventKeys:
-        return self._sessions.events(held_out_from=len(self.past.clicks))
-
-    @cached_property
-    def groups(self) -> EventGroups:
-        session = self._sessions.session_of_clicks()
-        return EventGroups(session, session, np.diff(session, prepend=-1) == 0)
+    @classmethod
+    def of(cls, name: str, sessions: Events, test: Events | int = 0, **fields: Any) -> Self:
+        """`test` is a ready-made test split, or else how many of the last `sessions` are the test split."""
+        is_given = isinstance(test, Events)
+        later = test if isinstance(test, Events) else sessions[start_of_last_groups(sessions, test) :]
+        log = cls(name, sessions, later, is_given, **fields)
+        digest = log.fingerprint or digest_of([log.past, later])
+        return replace(log, test=capped(later, log.max_share), fingerprint=digest)
 
     def with_test(
         self, train: NDArray[np.bool_], test: NDArray[np.bool_], positions: NDArray[np.int64]
     ) -> Self:
-        sessions, flags = self._sessions, np.zeros(len(train), bool)
-        flags[positions] = True
-        starts = np.cumsum(sessions.lengths) - sessions.lengths
-        later = replace(sessions, is_target=flags).only(test[starts])
-        return replace(
-            self,
-            past=sessions.only(train[starts]),
-            test=later,
-            notes={**self.notes, "test": f"{len(later):,} sessions that are held out"},
-            dropped={**self.dropped, "before the window": int((~train & ~test).sum())},
-            digest=self.fingerprint,
-        )
+        log = super().with_test(train, test, positions)
+        return replace(log, notes={**self.notes, "test": f"{_count(log.test):,} sessions that are held out"})
 
-    def without_learned_test(self, learned: LearnedEvents) -> Self:
-        if not self.raw or (events := self.test.events(0)).timed != learned.timed:
-            return self
-        return replace(
-            self,
-            test=replace(
-                self.test, is_target=self.test.targets() & ~learned.contains(events, assume_same_keys=True)
-            ),
-        )
+    def _validation_start(self, config: RunConfig) -> int:
+        share = config.data.validation
+        return start_of_last_groups(self.past, max(1, round(share * _count(self.past))) if share else 0)
 
-    def test_examples(self, config: RunConfig, vocabularies: Mapping[str, Vocabulary]) -> Examples:
-        return self.test.examples(vocabularies["items"], vocabularies)
-
-    def split(self, config: RunConfig, listed: Ids = ()) -> Dataset[Examples]:
-        held_out = self._validation_sessions(config)
-        earlier, val = self.past.cut(len(self.past) - held_out)
-        frequent = self._without_rare(earlier, config)
-        train = frequent.without_singles() if self.raw else frequent
-        if earlier and not train:
+    def _left_out(self, events: Events, edge: int, config: RunConfig) -> dict[str, NDArray[np.int64]]:
+        """Only the sessions that are trained on may decide what is rare."""
+        at_least = _data(config).min_item_count
+        if at_least == 1 or not self.raw:
+            return {}
+        is_rare = (counts_of(events.items, len(events.item_ids)) < at_least)[events.items]
+        is_single = (counts_of(events.owners[~is_rare], len(events.owner_ids)) == 1)[events.owners] & ~is_rare
+        if events and (is_rare | is_single).all():
             raise InputError(
-                f"{self.name}: dropping the items that are clicked fewer than {_data(config).min_item_count} "
-                f"times leaves none of the {len(earlier):,} training sessions. Lower data.min_item_count."
+                f"{self.name}: dropping the items that are clicked fewer than {at_least} times leaves none "
+                f"of the {_count(events):,} training sessions. Lower data.min_item_count."
             )
-        dropped = Counter(self.dropped)
-        dropped[RARE] += len(earlier.clicks) - len(frequent.clicks)
-        dropped[SINGLE] += len(frequent.clicks) - len(train.clicks)
-        items = (seen := Vocabulary.shuffled(train.items())).followed_by(listed)
-        known = {"items": items, **_types(train)}
-        scored = val.capped(self.max_share)
-        if _data(config).sample_validation:
-            budget = validation_budget(len(train.clicks) - len(train), len(seen))
-            scored = _evenly_sampled(scored, budget).capped(self.max_share)  # a share of the sample, too
-        unscored = sum(
-            len(s.clicks) - len(s) - int(s.targets().sum())
-            for s in (scored, self.test)
-            if s.is_target is not None
-        )
-        splits = {
-            "train": train.examples(items, known),
-            "val": scored.examples(items, known),
-            "test": self.test.examples(items, known),
-        }
-        for name in ("train", "val") if held_out else ("train",):
-            if not splits[name]:
+        return {RARE: np.flatnonzero(is_rare), SINGLE: np.flatnonzero(is_single)}
+
+    def _check(self, train: Events, val: Events, config: RunConfig) -> None:
+        for name, part in {"train": train, **({"val": val} if config.data.validation else {})}.items():
+            if not are_examples(part).any():
                 raise InputError(
                     f"{self.name}: with data.validation={config.data.validation}, the {name} part has no "
                     "session of two clicks or more. Change data.validation, or give more sessions."
                 )
-        return Dataset(
-            splits["train"],
-            splits["val"] or None,
-            splits["test"] or None,
-            known,
-            self._sizes(train, seen, known),
-            self._report(splits, (held_out, len(scored)), dropped, (len(seen), len(items)), unscored),
-        )
 
-    def update(self, config: RunConfig, listed: Ids = ()) -> UpdateData | None:
-        edge = len(self.past) - self._validation_sessions(config)
-        sessions = replace(self._sessions, is_target=None)
-        if edge == len(sessions):
-            return None
-        frequent = self._without_rare(sessions, config)
-        train, first_new = frequent.without_singles(), int((frequent.lengths[:edge] - 1).clip(min=0).sum())
-        items = (seen := Vocabulary.shuffled(train.items())).followed_by(listed)
-        trained = self._without_rare(sessions.cut(edge)[0], config).without_singles()
-        known = {"items": items, **_types(trained)}  # the types keep the numbers that the model learned
-        examples = train.examples(items, known)
-        from_the_end = np.cumsum(sessions.lengths[edge:][::-1] - 1)
-        latest = sessions.cut(
-            max(edge, len(sessions) - 1 - int(np.searchsorted(from_the_end, CHECK_EXAMPLES)))
-        )[1]
-        return UpdateData(
-            examples,
-            known,
-            self._sizes(train, seen, known),
-            torch.arange(first_new, len(examples)),
-            lambda known: latest.capped(self.max_share).examples(known["items"], known),
-        )
+    def _scored(self, val: Events, train: Events, config: RunConfig) -> Events:
+        """With `data.sample_validation`, whole sessions at even steps."""
+        val = capped(val, self.max_share)
+        budget = validation_budget(len(train) - _count(train), len(train.distinct_items()))
+        share = budget / max(1, are_examples(val).sum())
+        if share >= 1 or not _data(config).sample_validation:
+            return val
+        chosen = np.diff(np.ceil(np.arange(_count(val) + 1) * share)) > 0
+        return capped(val[chosen.repeat(group_lengths(val))], self.max_share)  # a share of the sample, too
 
-    def _sizes(self, train: Sessions, items: Vocabulary, known: Mapping[str, Vocabulary]) -> dict[str, int]:
-        flags = {"weighted": train.weights is not None, SETS: self.sets}
-        sizes = {name: len(ids) for name, ids in known.items()}
-        return (
-            sizes
-            | {"items": len(items), "clicks": len(train.clicks)}
-            | {key: 1 for key in flags if flags[key]}
-        )
+    def _training(self, events: Events, known: Vocabularies, config: RunConfig) -> Examples:
+        return examples_of(events, known, self.visits)
 
-    def _validation_sessions(self, config: RunConfig) -> int:
-        share = config.data.validation
-        return max(1, round(share * len(self.past))) if share else 0
+    def _held_out(
+        self, events: Events, known: Vocabularies, config: RunConfig, before: Events | None
+    ) -> Examples:
+        is_given = self.test_is_given and events is self.test
+        return examples_of(events, known, self.test_visits if is_given else self.visits)
 
-    def _without_rare(self, sessions: Sessions, config: RunConfig) -> Sessions:
-        """Only the sessions that are trained on may decide what is rare."""
-        return sessions.without_rare(_data(config).min_item_count) if self.raw else sessions
+    def _sizes(self, events: Events, train: Events, config: RunConfig) -> dict[str, int]:
+        return {"clicks": len(events)} | ({"weighted": 1} if "weight" in events.columns else {})
 
-    def _report(
-        self,
-        splits: Mapping[str, Examples],
-        validation: tuple[int, int],
-        dropped: Counter[str],
-        items: tuple[int, int],
-        unscored: int,
-    ) -> DataReport:
-        """`items` counts the seen ones, and the whole catalogue."""
-        filled = {name: split for name, split in splits.items() if split}
-        repeated = {name: _share(split.repeated) for name, split in filled.items()}
-        unknown = {name: _share(split.unrankable(items[1], True)) for name, split in filled.items()}
-        held_out, scored = validation
-        sampled = f", of which {scored:,} are scored (data.sample_validation)" * (scored < held_out)
-        notes = {
-            "validation": f"the latest {held_out:,} of {len(self.past):,} sessions{sampled}"
-            if held_out
-            else "none",
-            "repeated targets": ", ".join(f"{name} {share:.1%}" for name, share in repeated.items()),
-            "unknown targets": ", ".join(f"{name} {share:.1%}" for name, share in unknown.items()),
-        }
-        rows = len(self.past.clicks) + len(self.test.clicks) + sum(self.dropped.values())
-        if self.raw:
-            notes = {"kept": f"{rows - dropped.total():,} clicks", **notes}
-        if self.raw and unscored:
-            notes["not scored"] = (
-                f"{unscored:,} clicks, so that no one session decides a figure (data.max_share)"
-            )
-        return DataReport(
-            task="sessions",
-            source=self.name,
-            fingerprint=self.fingerprint,
-            rows=rows,
-            dropped=dict(+dropped),
-            items=items[0] if self.raw else len(self.past.items()),
-            examples={name: len(split) for name, split in splits.items()},
-            notes={**self.notes, **notes},
-            cleaned={rule: self.dropped.get(rule, 0) for rule in self.cleaned},
-            repeats=[*repeated.values()][-1],
+    def _described(self, data: Dataset[Any], val: Events, scored: Events, config: RunConfig) -> DataReport:
+        report = data.report
+        parts = {"train": data.train, "val": data.val, "test": data.test}
+        catalogue = len(data.vocabularies["items"])
+        repeated = {name: _share(part.repeated) for name, part in parts.items() if part}
+        unknown = {name: _share(part.unrankable(catalogue, True)) for name, part in parts.items() if part}
+        validation = f"the latest {_count(val):,} of {_count(self.past):,} sessions" if val else "none"
+        if len(scored) < len(val):
+            validation += f", of which {_count(scored):,} are scored (data.sample_validation)"
+        notes = {"kept": f"{report.rows - sum(report.dropped.values()):,} clicks"} if self.raw else {}
+        notes["validation"] = validation
+        notes["repeated targets"] = ", ".join(f"{name} {share:.1%}" for name, share in repeated.items())
+        notes["unknown targets"] = ", ".join(f"{name} {share:.1%}" for name, share in unknown.items())
+        items = report.items if self.raw else len(self.past.distinct_items())
+        return replace(report, items=items, notes={**self.notes, **notes}, repeats=[*repeated.values()][-1])
+
+    def _keys(self, events: Events, held_out: NDArray[np.bool_]) -> EventKeys:
+        """A hash of a click's item, its second, and its session's id or, with exact times, the last item."""
+        item = hash_ids(events.item_ids)[events.items]
+        lengths = group_lengths(events)
+        starts = lengths.cumsum() - lengths
+        timed = events.times is not None
+        context = (events.timestamps // SECOND).view(np.uint64) * np.uint64(timed)
+        if timed and events.owner_ids.dtype != np.uint64:
+            before = np.roll(item, 1)
+            before[starts] = 0
+            context += splitmix64(before)
+        else:
+            context += events.owner_ids.to_numpy(np.uint64)[events.owners]
+        keys = splitmix64(splitmix64(context) ^ item)
+        neighbours = None
+        if not timed and len(starts) >= NEIGHBOUR_SESSIONS:
+            sessions = splitmix64(np.add.reduceat(item, starts))
+            runs = np.lib.stride_tricks.sliding_window_view(sessions, NEIGHBOUR_SESSIONS).sum(1)
+            first = np.arange(len(starts)) - np.array([[0], [NEIGHBOUR_SESSIONS - 1]])
+            neighbours = np.repeat(runs.take(first, mode="clip"), lengths, axis=1)
+        return EventKeys(
+            keys, events.timestamps, timed, held_out, fingerprint(keys, lengths), timed, neighbours
         )
 
 
@@ -234,24 +152,16 @@ def validation_budget(train_examples: int, items: int) -> int:
     return max(MIN_VALIDATION, int(train_examples / 8 / (1 + items / 8000)))
 
 
-def _evenly_sampled(sessions: Sessions, examples: int) -> Sessions:
-    """Whole sessions at even steps, with about so many `examples`."""
-    share = examples / max(1, int(sessions.targets().sum()))
-    return (
-        sessions if share >= 1 else sessions.only(np.diff(np.ceil(np.arange(len(sessions) + 1) * share)) > 0)
-    )
+def digest_of(parts: Sequence[Events], *, details: bool = False) -> str:
+    """The fingerprint of some splits' sessions. With `details`, also of their times, types and visitors."""
+    items = ((hash_ids(own.item_ids), own.items) for own in parts)
+    weights = (own.columns["weight"] for own in parts if "weight" in own.columns)
+    more = (c for own in parts if details for c in (own.times, *fingerprinted(own)) if c is not None)
+    return fingerprint(*items, *map(group_lengths, parts), *weights, *more)
 
 
-def _types(train: Sessions) -> dict[str, Vocabulary]:
-    return {} if train.table is None else type_vocabulary(train.table)
-
-
-def digest_of(*splits: Sessions, more: Sequence[Any] = ()) -> str:
-    """The fingerprint of some splits' sessions."""
-    weights = (s.weights for s in splits if s.weights is not None)
-    return fingerprint(
-        *((hash_ids(s.ids), s.clicks) for s in splits), *(s.lengths for s in splits), *weights, *more
-    )
+def _count(sessions: Events) -> int:
+    return int(np.count_nonzero(group_starts(sessions)))
 
 
 def _data(config: RunConfig) -> SessionDataConfig:

@@ -1,7 +1,6 @@
 """A table of clicks -> sessions in order of time, with the latest set aside as the test split."""
 
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
@@ -9,20 +8,19 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from gpan.core.dataset import hash_ids
 from gpan.core.errors import InputError
-from gpan.core.event_table import MINUTE, CleaningSummary, EventTable, hashes_of, is_coarse
 from gpan.core.sorting import counts_of, grouped_order, last_indices, map_chunks, parallel_take
+from gpan.events.events import MINUTE, Events, hashes_of, is_coarse
 from gpan.events.moments import run_starts
+from gpan.events.splits import group_lengths
 from gpan.sessions.config import SessionDataConfig
-from gpan.sessions.data import Sessions
 from gpan.sessions.log import SINGLE, SessionLog, digest_of
 
 Integers = NDArray[np.int64]
 HISTORIES = "To learn from each user's whole history, add --task topn"
 
 
-def sessionize(table: EventTable, idle_minutes: float) -> EventTable:
+def sessionize(table: Events, idle_minutes: float) -> Events:
     """Events by session, in the order of their last clicks. A user's are cut at every longer pause.
 
     The rows must be in order of time. A session that is cut from a user's events has that user's id.
@@ -58,22 +56,6 @@ def sessionize(table: EventTable, idle_minutes: float) -> EventTable:
     return replace(table, columns=grouped, owner_ids=session_ids, other_ids=user_ids)
 
 
-def _sessions_of(events: EventTable, rules: int) -> Sessions:
-    """Add a hash of each session's id where there are no exact times to recognise its events by."""
-    timed = events.times is not None
-    owners = None if timed and not is_coarse(events.timestamps) else hashes_of(events.owner_ids)
-    events.owner_ids = pd.RangeIndex(len(events.owner_ids))
-    if rules == 3:
-        events.columns.pop("user", None)
-    elif "user" in events.columns:
-        events.other_ids = pd.Index(events.user_hashes[:-1])
-    lengths = counts_of(events.owners, len(events.owner_ids))
-    weights = events.columns.pop("weight", None)
-    return Sessions(
-        events.item_ids, events.items, lengths, None, None, events.timestamps, timed, owners, weights, events
-    )
-
-
 def _cut_at_pauses(user: NDArray[Any], users: int, times: Integers, pause: float) -> NDArray[np.int32]:
     """Each click's session. The clicks are in order of time."""
     by_user, lengths = grouped_order(user, users)
@@ -84,80 +66,87 @@ def _cut_at_pauses(user: NDArray[Any], users: int, times: Integers, pause: float
     return session
 
 
-def prepare(tables: Sequence[EventTable], config: SessionDataConfig, summary: CleaningSummary) -> SessionLog:
+def prepare(tables: Sequence[Events], config: SessionDataConfig) -> SessionLog:
     """Drop one-click sessions and set the test split aside, unless it is the second of the `tables`."""
+    name = tables[0].name
     roles = [table.owner_role for table in tables]
     how = "as the data gives them" if roles[0] == "session" else "one for each visitor, as there are no times"
     if roles[0] == "user" and tables[0].times is not None:
         pause = f"{config.idle_minutes:g} minutes"
         how = f"each visitor's clicks, cut at pauses of over {pause} (data.idle_minutes)"
-    grouped = [sessionize(table, config.idle_minutes) for table in tables]
-    found = [_sessions_of(events, config.rules) for events in grouped]
-    visits: list[tuple[EventTable, ...]] = [
-        (events,) if "user" in events.columns else () for events in grouped
-    ]
-    if len(visits) == 2 and visits[1] and all(own.timed for own in found):
-        visits[1] = visits[0] + visits[1]
-    with ThreadPoolExecutor(1) as pool:
-        digest = pool.submit(
-            digest_of, *found, more=[c for own in grouped if config.rules > 3 for c in _details(own)]
-        )
-        splits = [replace(own, visits=v).without_singles() for own, v in zip(found, visits, strict=True)]
-    for split, role, table in zip(splits, roles, tables, strict=True):
-        if not split:
-            remedy = (
-                "Check the session column (--columns)" if role == "session" else "Raise data.idle_minutes"
-            )
-            raise InputError(
-                f"Dropping one-click sessions leaves nothing of {table.name}. {remedy}."
-                + f" {HISTORIES}." * (role == "user")
-            )
-    times = [split.timestamps if split.timed else None for split in splits]
-    if len(splits) == 1:
-        ends = None if times[0] is None else times[0][np.cumsum(splits[0].lengths) - 1]
-        held_out, note = _test_size(tables[0].name, len(splits[0]), ends, config)
-        past, later = splits[0].cut(len(splits[0]) - held_out)
+    found = [_with_hashed_ids(sessionize(table, config.idle_minutes), config.rules) for table in tables]
+    digest = digest_of(found, details=config.rules > 3)
+    visits: list[tuple[Events, ...]]
+    visits = [(_of_returning(own, alone=len(found) == 1),) if "user" in own.columns else () for own in found]
+    clicks = sum(map(len, found))
+    for sessions, role in zip(found, roles, strict=True):
+        _drop_singles(sessions, role)
+    singles = clicks - sum(map(len, found))
+    notes = {"sessions": f"{sum(len(own.owner_ids) for own in found):,}, {how}"}
+    test: Events | int
+    if len(found) == 1:
+        test, notes["test"] = _test_size(found[0], config)
     else:
-        (past, later), note = splits, f"{len(splits[1]):,} sessions, given ready-made"
-        if times[0] is not None and times[1] is not None and times[1].max() <= times[0].max():
-            note += "; they end no later than the training data, so the result may be too good"
-    count = sum(len(own) for own in found)
-    singles = count - len(past) - len(later)
-    mostly_singles = roles[0] == "user" and 2 * singles > sum(len(own.clicks) for own in found)
-    return SessionLog(
-        tables[0].name,
-        past,
-        later.capped(config.max_share),
-        {**summary.notes, "sessions": f"{count:,}, {how}", "test": note}
-        | (
-            {"hint": f"most events are one-click sessions, and are dropped. {HISTORIES}"}
-            if mostly_singles
-            else {}
-        ),
-        {**summary.dropped, SINGLE: singles},
-        digest.result(),
-        raw=True,
+        test = found[1]
+        notes["test"] = f"{len(group_lengths(test)):,} sessions, given ready-made"
+        if found[0].times is not None and test.times is not None:
+            visits[1] = visits[0] + visits[1] if visits[1] else ()
+            if test.times.max() <= found[0].times.max():
+                notes["test"] += "; they end no later than the training data, so the result may be too good"
+    if roles[0] == "user" and 2 * singles > clicks:
+        notes["hint"] = f"most events are one-click sessions, and are dropped. {HISTORIES}"
+    return SessionLog.of(
+        name,
+        found[0],
+        test,
+        fingerprint=digest,
+        notes=notes,
+        dropped={SINGLE: singles},
         max_share=config.max_share,
-        cleaned=summary.cleaning_reasons,
-        sets=tables[0].mostly_sets,
+        visits=visits[0],
+        test_visits=visits[-1],
     )
 
 
-def _details(events: EventTable) -> list[Any]:
-    """What a fingerprint covers besides the items."""
-    columns = events.columns
-    found: list[Any] = [columns["time"]] if "time" in columns else []
-    if "type" in columns:
-        found.append((hash_ids(np.array(events.type_names, object)), columns["type"]))
-    if "moment" in columns:
-        found.append(run_starts(columns["moment"]))
-    if "user" in columns:
-        found.append((events.user_hashes, columns["user"]))
-    return found
+def _with_hashed_ids(sessions: Events, rules: int) -> Events:
+    """Without the ids' texts, which are large. A session keeps a hash only where times are not exact."""
+    if rules == 3:
+        sessions.columns.pop("user", None)
+    has_exact_times = sessions.times is not None and not is_coarse(sessions.times)
+    ids = sessions.owner_ids
+    return replace(
+        sessions,
+        owner_ids=pd.RangeIndex(len(ids)) if has_exact_times else pd.Index(hashes_of(ids)),
+        other_ids=pd.Index(sessions.user_hashes[:-1]) if "user" in sessions.columns else None,
+    )
 
 
-def _test_size(name: str, count: int, ends: Integers | None, config: SessionDataConfig) -> tuple[int, str]:
-    """How many of `count` sessions, which end at `ends`, are the test split."""
+def _of_returning(sessions: Events, *, alone: bool) -> Events:
+    """The events of the visitors who may have earlier sessions: all, unless the file is read `alone`."""
+    user = sessions.columns["user"]
+    changes = run_starts(sessions.owners, user) & (user >= 0)
+    return sessions[(counts_of(user[changes], len(sessions.user_hashes)) > alone)[user]]
+
+
+def _drop_singles(sessions: Events, role: str) -> None:
+    """One-click sessions give no example. `role` is that of the column that they were made from."""
+    lengths = group_lengths(sessions)
+    if lengths.max() == 1:
+        remedy = (
+            "Check the session column (--columns)"
+            if role == "session"
+            else f"Raise data.idle_minutes. {HISTORIES}"
+        )
+        raise InputError(f"Dropping one-click sessions leaves nothing of {sessions.name}. {remedy}.")
+    sessions.keep((lengths > 1).repeat(lengths))
+
+
+def _test_size(sessions: Events, config: SessionDataConfig) -> tuple[int, str]:
+    """How many of the last sessions are the test split, and that in words."""
+    name = sessions.name
+    last_rows = group_lengths(sessions).cumsum() - 1
+    count = len(last_rows)
+    ends = None if sessions.times is None else sessions.times[last_rows]
     key = "data.test_days" if config.test_days else "data.test"
     if not config.test_days:
         held_out = max(1, round(config.test * count)) if config.test else 0

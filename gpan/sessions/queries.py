@@ -10,12 +10,12 @@ import torch
 from numpy.typing import NDArray
 
 from gpan.core.dataset import UNKNOWN, Ids, Queries, Vocabulary
-from gpan.core.event_table import EventTable
 from gpan.core.ids import as_ids, as_list
 from gpan.core.model import Model
 from gpan.core.sorting import counts_of, ranges
 from gpan.core.task import EncodedQueries, Vocabularies
 from gpan.events.encoding import details, earlier_events
+from gpan.events.events import Events
 from gpan.events.moments import SETS, as_set
 from gpan.sessions.prepare import sessionize
 
@@ -43,14 +43,14 @@ def encode_lists(
 
 
 def encode_table(
-    model: Model[Any], known: Vocabularies, table: EventTable, owners: Ids, idle_minutes: float
+    model: Model[Any], known: Vocabularies, table: Events, owners: Ids, idle_minutes: float
 ) -> Callable[[slice], EncodedQueries]:
     """Each of the sessions `owners`, or each such visitor's latest, with the visitor's earlier events."""
     events = sessionize(table, idle_minutes)
     clicks = events[(events.item_ids != "")[events.items]]  # the other rows only name their session
     lengths = counts_of(clicks.owners, len(events.owner_ids))
     first = lengths.cumsum() - lengths
-    asked = Vocabulary(events.owner_texts(slice(None))).encode(owners)  # of equal ids, it finds the last
+    asked = Vocabulary(events.owner_texts()).encode(owners)  # of equal ids, it finds the last
     earlier = earlier_events([clicks], known, events)
 
     def lookup(rows: slice) -> EncodedQueries:

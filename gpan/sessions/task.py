@@ -1,6 +1,6 @@
 """The task `sessions`: predict the next click. A query is a session's items, oldest first."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -10,12 +10,12 @@ from torch import Tensor
 from gpan.cleaning.rules import RULES
 from gpan.core.dataset import Queries
 from gpan.core.distributed_context import DistributedContext
-from gpan.core.event_table import CleaningSummary, EventTable
-from gpan.core.event_weights import parse_event_weights
-from gpan.core.log import Log
 from gpan.core.metrics import RANK_METRICS
 from gpan.core.model import Model
-from gpan.core.task import EncodedQueries, Evaluation, Task, Vocabularies
+from gpan.core.task import EncodedQueries, Evaluation, Vocabularies
+from gpan.events.events import Events
+from gpan.events.log import Log
+from gpan.events.task import EventTask
 from gpan.sessions.calibration import gets_gradient
 from gpan.sessions.collate import SessionCollator
 from gpan.sessions.config import SessionDataConfig
@@ -26,7 +26,7 @@ from gpan.sessions.prepare import prepare
 from gpan.sessions.queries import encode_lists, encode_table
 
 
-class SessionTask(Task[Examples, Model[Examples]]):
+class SessionTask(EventTask[Examples, Model[Examples]]):
     """Next-item prediction in sessions."""
 
     name = "sessions"
@@ -41,16 +41,8 @@ class SessionTask(Task[Examples, Model[Examples]]):
     def demo(self) -> Log:
         return demo_log()
 
-    def prepare(
-        self, tables: Sequence[EventTable], config: SessionDataConfig, summary: CleaningSummary
-    ) -> Log:
-        return prepare(tables, config, summary)
-
-    def event_types(self, config: SessionDataConfig) -> Sequence[str]:
-        return config.types
-
-    def event_weights(self, config: SessionDataConfig) -> Mapping[str, float]:
-        return parse_event_weights(config.event_weights)
+    def prepare(self, tables: Sequence[Events], config: SessionDataConfig) -> Log:
+        return prepare(tables, config)
 
     def train_indices(self, model: Model[Examples], train: Examples) -> Tensor:
         if model.calibration():
@@ -78,7 +70,7 @@ class SessionTask(Task[Examples, Model[Examples]]):
         self,
         model: Model[Examples],
         vocabularies: Vocabularies,
-        table: EventTable,
+        table: Events,
         owners: NDArray[np.object_],
     ) -> Callable[[slice], EncodedQueries]:
         idle_minutes = cast(SessionDataConfig, model.config.data).idle_minutes

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 from gpan.cleaning.config import AUTO, DROP, KEEP
 from gpan.core.config import setting
-from gpan.core.event_weights import parse_event_weights
 from gpan.ratings.config import UserDataConfig
 
 
@@ -16,7 +15,3 @@ class ListDataConfig(UserDataConfig):
     repeats: str = setting(AUTO, choices=(AUTO, KEEP, DROP))
     event_types: str = setting("")
     event_weights: str = setting("")
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        parse_event_weights(self.event_weights)

@@ -2,15 +2,14 @@
 
 import numpy as np
 
-from gpan.core.event_table import MINUTE
-from gpan.ratings.rows import Rows
+from gpan.events.events import MINUTE, Events
 
 ITEMS_A_TOPIC = 25
 OFF_TOPIC = 0.2
 START = 1_700_000_000 * 10**9
 
 
-def generated(events: int = 20_000, users: int = 1500, items: int = 1000, seed: int = 0) -> Rows:
+def generated(events: int = 20_000, users: int = 1500, items: int = 1000, seed: int = 0) -> Events:
     """Events, oldest first. Each user goes through the items of one topic, mostly in their order."""
     rng = np.random.default_rng(seed)
     user = rng.choice(users, events, p=(weight := rng.lognormal(sigma=0.5, size=users)) / weight.sum())
@@ -24,10 +23,6 @@ def generated(events: int = 20_000, users: int = 1500, items: int = 1000, seed: 
     user_ids, item_ids = (
         np.char.add(kind, np.arange(n).astype(str)) for kind, n in (("u", users), ("i", items))
     )
-    columns = (
-        user.astype(np.int32),
-        item.astype(np.int32),
-        np.ones(events),
-        START + MINUTE * np.arange(events),
-    )
-    return Rows(user_ids.astype(object), item_ids.astype(object), *columns)
+    columns = {"user": user.astype(np.int32), "item": item.astype(np.int32)}
+    time = START + MINUTE * np.arange(events)
+    return Events.of(user_ids.astype(object), item_ids.astype(object), **columns, time=time)

@@ -15,8 +15,8 @@ from gpan.core.histories import Histories
 from gpan.core.model import Scorer
 from gpan.core.trainer import build_model, fit
 from gpan.events.moments import run_starts
+from gpan.ratings.data import Ratings
 from gpan.ratings.model import RatingModel
-from gpan.ratings.rows import Ratings
 from gpan.topn.data import Interactions
 from gpan.topn.model import ListModel
 from gpan.topn.neural import NeuralListModel

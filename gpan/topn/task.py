@@ -1,6 +1,6 @@
 """The task `topn`: a list for each user. A query is a user's id, or the items of a user who is new."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, Protocol, cast
 
@@ -13,25 +13,21 @@ from gpan.core.config import Value
 from gpan.core.dataset import UNKNOWN, Queries, Tensors
 from gpan.core.distributed_context import DistributedContext
 from gpan.core.errors import InputError
-from gpan.core.event_table import CleaningSummary, EventTable
-from gpan.core.event_weights import parse_event_weights
 from gpan.core.histories import Histories
 from gpan.core.list_metrics import MAX_USERS, Catalogue, HeldOutEvents, best_items, evaluate_lists
-from gpan.core.log import Log
 from gpan.core.metrics import LIST_METRICS
 from gpan.core.model import Model, Scorer
+from gpan.core.sorting import stable_order
 from gpan.core.task import BatchIndices, EncodedQueries, Evaluation, Vocabularies
+from gpan.events.events import Events
+from gpan.events.log import Log
 from gpan.events.moments import SETS
-from gpan.ratings.log import RatingLog
-from gpan.ratings.prepare import rows_of
-from gpan.ratings.rows import Rows
+from gpan.events.splits import RANDOM
 from gpan.ratings.users import UserTask, encode_histories
-from gpan.sessions.config import SessionDataConfig
 from gpan.topn.config import ListDataConfig
 from gpan.topn.data import Interactions
 from gpan.topn.demo import generated
 from gpan.topn.log import LIKED, InteractionLog
-from gpan.topn.order import RANDOM
 
 VALIDATION_USERS = 10_000
 
@@ -64,35 +60,18 @@ class TopNTask(UserTask[Interactions, FittedLists]):
     margin = 0.02
 
     def demo(self) -> Log:
-        log = InteractionLog.of("demo", generated(), None, ListDataConfig(repeats=DROP), rated=False)
+        log = InteractionLog.of("demo", [generated()], ListDataConfig(repeats=DROP))
         return replace(log, tests_after_validation=False)
 
-    def prepare(self, tables: Sequence[EventTable], config: ListDataConfig, summary: CleaningSummary) -> Log:
-        rated = "rating" in tables[0].columns
-        rows, *test = map(_with_moments, tables)
-        if rated and test and "rating" not in tables[1].columns:  # a test part of plain events lists likes
-            test = [replace(test[0], rating=np.full(len(test[0]), rows.rating.max()))]
-        elif test and not rated:
-            test = [replace(test[0], rating=np.ones(len(test[0])))]
-        log = InteractionLog.of(
-            tables[0].name, rows, (*test, None)[0], config, rated=rated, sets=tables[0].mostly_sets
-        )
-        return log.cleaned_as(summary)
+    def prepare(self, tables: Sequence[Events], config: ListDataConfig) -> Log:
+        return InteractionLog.of(tables[0].name, tables, config)
 
     def convert(self, log: Log, config: ListDataConfig) -> Log:
         """A rating benchmark. Unless `data.split` is set, its parts are those of the task `ratings`."""
-        assert isinstance(log, RatingLog)
-        rows, own_split = log.past.joined(log.test), config.split == AUTO
-        rows = rows[np.argsort(rows.timestamps, kind="stable")]
+        own_split = config.split == AUTO
         config = replace(config, split=RANDOM if own_split else config.split, max_share=1.0)
-        converted = InteractionLog.of(log.name, rows, None, config, rated=True)
+        converted = InteractionLog.of(log.name, [log.rows[stable_order(log.rows.timestamps)]], config)
         return replace(converted, tests_after_validation=not own_split)
-
-    def event_types(self, config: ListDataConfig) -> Sequence[str]:
-        return SessionDataConfig(event_types=config.event_types).types
-
-    def event_weights(self, config: ListDataConfig) -> Mapping[str, float]:
-        return parse_event_weights(config.event_weights)
 
     def train_indices(self, model: FittedLists, train: Interactions) -> Tensor:
         if not len(indices := model.train_indices(train)):
@@ -163,10 +142,3 @@ class TopNTask(UserTask[Interactions, FittedLists]):
 
 
 TOPN = TopNTask()
-
-
-def _with_moments(table: EventTable) -> Rows:
-    """With neither times nor orders, a user's whole history is one set, which a split has to cut."""
-    has_several = "time" in table.columns or "session" in table.columns
-    moment = table.columns.get("moment") if has_several else None
-    return replace(rows_of(table), moment=moment, type=table.columns.get("type"), type_ids=table.type_names)

@@ -5,8 +5,8 @@ from typing import Any, TypeVar
 
 from gpan.core.config import DataConfig, RunConfig
 from gpan.core.dataset import FEATURE_COLUMNS, Dataset, digest_of_texts
-from gpan.core.holdout import Holdout
-from gpan.core.log import Log, UpdateData
+from gpan.events.holdout import Holdout
+from gpan.events.log import Log, UpdateData
 from gpan.items.catalogue import ItemCatalogue
 
 D = TypeVar("D", Dataset[Any], UpdateData)

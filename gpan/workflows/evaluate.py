@@ -11,14 +11,14 @@ from gpan.catalog.data import Data
 from gpan.core.config import RunConfig
 from gpan.core.dataset import Split
 from gpan.core.errors import InputError
-from gpan.core.holdout import hold_out_exactly
-from gpan.core.log import Log
 from gpan.core.metrics import Metrics
 from gpan.core.model import Model
 from gpan.core.progress import Progress
 from gpan.core.redaction import redact_url
 from gpan.distributed.parsing import load_log
 from gpan.distributed.resources import free_cores
+from gpan.events.holdout import hold_out_exactly
+from gpan.events.log import Log
 from gpan.recommender import Recommender
 from gpan.recommender.record import TrainingRecord
 from gpan.serving.loading import load_recommender

@@ -8,7 +8,6 @@ import pandas as pd
 import torch
 
 from gpan.core.dataset import Dataset, Split
-from gpan.core.learned import LearnedEvents
 from gpan.core.metrics import Metrics
 from gpan.core.migrations import FORMAT
 from gpan.core.model import Model
@@ -16,6 +15,7 @@ from gpan.core.progress import Progress
 from gpan.core.task import Evaluation
 from gpan.core.trainer import build_model
 from gpan.distributed.plan import TrainingPlan
+from gpan.events.learned import LearnedEvents
 from gpan.recommender import Recommender
 from gpan.recommender.record import TrainingRecord
 from gpan.workflows.baselines import fit_baseline, versus_best_baseline

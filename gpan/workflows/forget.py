@@ -13,9 +13,9 @@ from pathlib import Path
 
 from gpan.core.checkpoint import Checkpoint
 from gpan.core.errors import InputError, TrainingError, describe_error
-from gpan.core.event_table import listed
 from gpan.core.files import atomic_write, home
 from gpan.core.redaction import redacted
+from gpan.events.events import listed
 from gpan.recommender import Recommender
 from gpan.recommender.erasure import history_prefixes, without_user
 from gpan.recommender.mlflow_layout import SAVED

@@ -15,11 +15,11 @@ from gpan.catalog.items import load_items
 from gpan.catalog.models import configure, model_class, short_name
 from gpan.core.config import RunConfig
 from gpan.core.errors import InputError, unknown
-from gpan.core.log import Log
 from gpan.core.migrations import FORMAT
 from gpan.core.task import Task
 from gpan.distributed.parsing import load_log
 from gpan.distributed.resources import Resources
+from gpan.events.log import Log
 from gpan.items.catalogue import ItemCatalogue
 from gpan.workflows.data_source import DataSource
 from gpan.workflows.settings_files import flatten_keys, read_yaml

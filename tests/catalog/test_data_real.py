@@ -8,6 +8,7 @@ import pytest
 
 from gpan.catalog.data import infer_task, load
 from gpan.catalog.models import configure
+from gpan.events.splits import group_lengths
 from tests.ingest.frames import read_events
 
 
@@ -59,7 +60,7 @@ def test_every_session_of_a_raw_log(real_data, file, reader, session, item, orde
     for key, click in zip(rows[session], rows[item], strict=True):
         expected[key] = [*expected.pop(key, []), str(click)]
     past = load(path, configure("pop", {"data.test": 0, "data.duplicates": "keep"})).past
-    found = [part.tolist() for part in np.split(past.ids[past.clicks], np.cumsum(past.lengths)[:-1])]
+    found = [part.tolist() for part in np.split(past.item_ids[past.items], group_lengths(past).cumsum()[:-1])]
     assert infer_task(path) == "sessions"
     assert found == [clicks for clicks in expected.values() if len(clicks) > 1]
 

@@ -16,7 +16,7 @@ from gpan.cleaning.config import CleaningConfig
 from gpan.cleaning.rules import clean
 from gpan.core import sorting
 from gpan.core.errors import InputError
-from gpan.core.event_table import SECOND, EventTable
+from gpan.events.events import SECOND, Events
 from tests.logs import DAY, START, day, days, visitor
 
 CLEAN = days(3)
@@ -204,7 +204,7 @@ def table_of(rows):
     owners, owner_ids = pd.factorize(rows["session"])
     items, item_ids = pd.factorize(rows["item"].astype(str))
     columns = {"session": owners, "item": items, "time": (rows["time"] * SECOND).to_numpy(np.int64)}
-    return EventTable("log", columns, owner_ids, item_ids.to_numpy(object))
+    return Events("log", columns, owner_ids, item_ids.to_numpy(object))
 
 
 @given(st.lists(st.tuples(st.integers(0, 1), st.integers(0, 1), st.integers(0, 12)), min_size=1))

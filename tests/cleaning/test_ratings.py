@@ -79,8 +79,8 @@ def test_where_late_users_are_new_each_users_latest_ratings_are_held_out():
     table = CLEAN.sort_values("user", kind="stable").assign(time=CLEAN["time"].to_numpy())
     log = load(table, configure("mean"))
     assert "each user's latest" in log.notes["split"]
-    first_tested = pd.Series(log.test.time).groupby(log.test.user).min()
-    last_trained = pd.Series(log.past.time).groupby(log.past.user).max()
+    first_tested = pd.Series(log.test.times).groupby(log.test.owners).min()
+    last_trained = pd.Series(log.past.times).groupby(log.past.owners).max()
     assert (last_trained[first_tested.index] < first_tested).all()
     assert len(first_tested) > 150
     assert report(table, split="time").notes["split"].startswith("by time")

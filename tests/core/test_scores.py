@@ -3,7 +3,6 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpan.core.caps import cap, last_of_each
 from gpan.core.dataset import Vocabulary
 from gpan.core.scores import Entries, Scores, Shortlist
 from gpan.recommender.item_filter import ItemFilter
@@ -41,16 +40,3 @@ def test_the_best_equal_a_plain_sort_with_the_rest_of_the_catalogue_last(seed, s
         expected = [item for item in order if not excluded[item] and (row, item) not in (seen or ())][:k]
         assert items[row][best[row] > -torch.inf].tolist() == expected
         assert best[row].tolist() == sorted(best[row].tolist(), reverse=True)
-
-
-@given(st.lists(st.integers(0, 4), max_size=30), st.integers(0, 5))
-def test_each_unit_keeps_its_last_examples(units, count):
-    expected = [units[at:].count(unit) <= count for at, unit in enumerate(units)]
-    assert last_of_each(np.array(units, int), count).tolist() == expected
-
-
-def test_the_cap_stops_one_giant_and_leaves_histories_that_are_all_long():
-    short = np.full(2500, 4)
-    assert cap(np.append(short, 50_000), 0.02) == 204  # 2% of the 10,204 that count
-    assert cap(np.append(short, 50_000), 1) == 50_000
-    assert cap(np.arange(100, 400, 10), 0.02) == 390

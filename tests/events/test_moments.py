@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from gpan.catalog.data import load
 from gpan.catalog.models import configure
 from gpan.core.dataset import hash_ids, splitmix64
-from gpan.core.holdout import hold_out
-from gpan.core.learned import LearnedEvents
 from gpan.events import moments
+from gpan.events.holdout import hold_out
+from gpan.events.learned import LearnedEvents
 from gpan.events.moments import as_set, set_order
 from gpan.recommender import Recommender
 from gpan.recommender.record import TrainingRecord

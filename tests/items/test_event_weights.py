@@ -7,9 +7,9 @@ import torch
 
 from gpan.catalog.data import load
 from gpan.catalog.models import configure
+from gpan.cleaning.config import parse_event_weights
 from gpan.core.distributed_context import SINGLE_PROCESS
 from gpan.core.errors import InputError
-from gpan.core.event_weights import parse_event_weights
 from gpan.core.list_metrics import HeldOutEvents, evaluate_lists
 from gpan.core.trainer import fit
 from gpan.recommender import Recommender

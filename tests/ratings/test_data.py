@@ -19,7 +19,7 @@ def parts(data):
 
 
 def pairs(rows):
-    return set(zip(rows.user_ids[rows.user], rows.item_ids[rows.item], strict=True))
+    return set(zip(rows.owner_texts()[rows.owners], rows.item_ids[rows.items], strict=True))
 
 
 @given(st.lists(st.tuples(*[st.integers(0, 7)] * 2, st.integers(1, 5), st.integers(0, 9)), max_size=60))
@@ -29,9 +29,9 @@ def test_a_pair_keeps_its_latest_rating_and_lands_in_one_part(extra):
     latest = {(str(u), str(i)): r for u, i, r, _ in sorted(rows, key=lambda row: row[3])}
     log = log_of(frame)
     kept = [
-        ((side.user_ids[u], side.item_ids[i]), r)
+        ((side.owner_texts()[u], side.item_ids[i]), r)
         for side in (log.past, log.test)
-        for u, i, r in zip(side.user, side.item, side.rating, strict=True)
+        for u, i, r in zip(side.owners, side.items, side.ratings, strict=True)
     ]
     assert sorted(kept) == sorted(latest.items())
     report = log.split(BIAS).report
@@ -53,9 +53,9 @@ def test_row_order_changes_neither_the_split_nor_the_fingerprint(timed):
 def test_the_split_is_by_time_and_80_10_10():
     log = log_of(table())
     data = log.split(BIAS)
-    assert log.past.time.max() <= log.test.time.min()
+    assert log.past.times.max() <= log.test.times.min()
     assert data.train.day.max() <= data.val.day.min()
-    assert len(data.val) == len(data.test) == round(0.1 * log.total)
+    assert len(data.val) == len(data.test) == round(0.1 * len(log.rows))
 
 
 def test_a_refit_has_the_same_test_part_and_trains_on_validation_too():

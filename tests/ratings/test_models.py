@@ -11,9 +11,9 @@ from sklearn.linear_model import Ridge
 from gpan.catalog.models import configure
 from gpan.core.errors import InputError
 from gpan.core.trainer import build_model, fit
+from gpan.events.events import DAY
 from gpan.ratings.demo import generated
 from gpan.ratings.log import RatingLog
-from gpan.ratings.rows import DAY
 from gpan.recommender import Recommender
 from tests.ratings.toys import MODELS, log_of, settings, table, trained, triples
 from tests.toys import MODELS as CATALOG
@@ -109,7 +109,7 @@ def test_the_scale_changes_only_the_units(name):
 def test_changing_test_ratings_changes_no_prediction(name):
     recommender, data = served(name)
     frame = table()
-    frame.loc[frame["time"] >= log_of(frame).test.time.min(), "rating"] = 50.0
+    frame.loc[frame["time"] >= log_of(frame).test.times.min(), "rating"] = 50.0
     model, changed, _ = trained(settings(name), log_of(frame))
     assert (changed.test.rating == 50).all()
     torch.testing.assert_close(model.state_dict(), recommender.model.state_dict(), atol=0, rtol=0)

@@ -44,10 +44,10 @@ def test_a_training_prediction_does_not_depend_on_its_own_rating(sampled):
 
 def test_shuffled_ratings_teach_nothing():
     rows = generated()
-    shuffled = replace(rows, rating=np.random.default_rng(0).permutation(rows.rating))
+    shuffled = rows.with_columns(rating=np.random.default_rng(0).permutation(rows.ratings))
     model, data, history = trained(configure("gat", {"train.epochs": 4}), RatingLog.of("noise", shuffled))
     assert model.evaluate(data.test).metrics["auc"] == pytest.approx(0.5, abs=0.03)
-    assert history.epochs[-1].metrics["train/loss"] > 0.95 * rows.rating.var()
+    assert history.epochs[-1].metrics["train/loss"] > 0.95 * rows.ratings.var()
 
 
 def test_a_sampled_step_touches_only_its_batch_and_a_bounded_neighbourhood():

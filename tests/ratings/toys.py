@@ -3,25 +3,26 @@
 import pandas as pd
 import torch
 
+from gpan.catalog.benchmarks import ratings_of
 from gpan.catalog.models import configure, model_class
 from gpan.core.distributed_context import SINGLE_PROCESS
 from gpan.core.trainer import build_model, fit
+from gpan.events.events import DAY
 from gpan.ratings.demo import generated
 from gpan.ratings.log import RatingLog
-from gpan.ratings.rows import DAY, Rows
 
 MODELS = ("gat", "gcn", "mf", "svd", "bias", "mean")
 
 
 def table(ratings=1500, users=90, items=60):
     rows = generated(ratings, users, items)
-    columns = {"user": "u" + rows.user_ids[rows.user], "item": "i" + rows.item_ids[rows.item]}
+    columns = {"user": "u" + rows.owner_texts()[rows.owners], "item": "i" + rows.item_ids[rows.items]}
     time = torch.randperm(ratings, generator=torch.Generator().manual_seed(0)).numpy() * (DAY // 200)
-    return pd.DataFrame({**columns, "rating": rows.rating, "time": time})
+    return pd.DataFrame({**columns, "rating": rows.ratings, "time": time})
 
 
 def log_of(frame, test=None, **options):
-    return RatingLog.of("toy", Rows.of(frame), None if test is None else Rows.of(test), **options)
+    return RatingLog.of("toy", *(ratings_of(own) for own in (frame, test) if own is not None), **options)
 
 
 def settings(name, preset=None, **overrides):

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from gpan.catalog.models import configure
 from gpan.core.errors import InputError
 from gpan.recommender import Recommender
-from gpan.sessions.data import Sessions
+from gpan.sessions.data import sessions_of
 from gpan.sessions.log import SessionLog
 from tests.toys import recommender, small
 
@@ -74,8 +74,10 @@ def test_a_shortlist_changes_no_score_and_keeps_every_item_that_the_session_is_l
 
 
 def test_ids_are_text_and_numbers_are_taken_as_their_text():
-    sessions = Sessions.of([["007", "7"], ["NA", "0"]])
-    recent = recommender(configure("recent", {"data.validation": 0}), SessionLog("ids", sessions, sessions))
+    sessions = sessions_of([["007", "7"], ["NA", "0"]])
+    recent = recommender(
+        configure("recent", {"data.validation": 0}), SessionLog.of("ids", sessions, sessions)
+    )
     queries = [["007"], [7], np.array([7.0]), ["NA"], [0]]
     assert recent.recommend(queries, k=1)["item"].tolist() == ["007", "7", "7", "NA", "0"]
 

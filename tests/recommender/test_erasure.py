@@ -8,7 +8,7 @@ import pytest
 
 import gpan
 from gpan.catalog.data import load
-from gpan.core.learned import LearnedEvents
+from gpan.events.learned import LearnedEvents
 from gpan.recommender.erasure import history_prefixes, without_user
 from tests.stored import ANSWERS_3, FORMAT_3, MODELS_3, format_3
 

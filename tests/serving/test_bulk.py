@@ -8,7 +8,7 @@ from gpan.catalog.models import configure
 from gpan.core.errors import InputError
 from gpan.serving import bulk
 from gpan.serving.bulk import recommend_file
-from gpan.sessions.data import Sessions
+from gpan.sessions.data import sessions_of
 from gpan.sessions.log import SessionLog
 from tests.toys import recommender
 
@@ -23,9 +23,9 @@ READERS = {
 
 @pytest.fixture(scope="module")
 def recent():
-    sessions = Sessions.of([ITEMS[: n + 2] for n in range(len(ITEMS))])
+    sessions = sessions_of([ITEMS[: n + 2] for n in range(len(ITEMS))])
     config = configure("recent", {"data.validation": 0, "data.event_types": "view"})
-    return recommender(config, SessionLog("toy", sessions, sessions))
+    return recommender(config, SessionLog.of("toy", sessions, sessions))
 
 
 @pytest.fixture

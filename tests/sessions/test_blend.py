@@ -11,7 +11,7 @@ from gpan.core.scores import Scores, Shortlist
 from gpan.sessions import blend, co_clicks, statistics
 from gpan.sessions import signals as sparse
 from gpan.sessions.calibration import gets_gradient, held_out
-from gpan.sessions.data import Sessions
+from gpan.sessions.data import sessions_of
 from gpan.sessions.log import SessionLog
 from tests.sessions.test_baselines import LOGS
 from tests.sessions.test_gpan import ITEMS, SESSIONS
@@ -112,7 +112,7 @@ def test_the_sessions_that_choose_the_weights_are_in_neither_the_gradient_nor_th
     config, log = small(data__validation=0), walks(900)
     held = held_out(whole(log, 300)).tolist()
     logs = log, [session[::-1] if out else session for session, out in zip(log, held, strict=True)]
-    one, other = (trained(config, SessionLog("x", Sessions.of(own), Sessions.of([])))[0] for own in logs)
+    one, other = (trained(config, SessionLog.of("x", sessions_of(own), sessions_of([])))[0] for own in logs)
     torch.testing.assert_close(dict(one.named_parameters()), dict(other.named_parameters()), rtol=0, atol=0)
     torch.testing.assert_close(vars(one.blend._others), vars(other.blend._others), rtol=0, atol=0)
     assert not torch.equal(one.blend.shares, other.blend.shares)
@@ -131,7 +131,7 @@ def test_items_that_only_the_latest_sessions_have_are_learned():
     def launched(count, seed):
         return [[str(1000 + int(item)) for item in session] for session in walks(count, 20, seed)]
 
-    log = SessionLog("launch", Sessions.of(walks(1200) + launched(100, 1)), Sessions.of(launched(50, 2)))
+    log = SessionLog.of("launch", sessions_of(walks(1200) + launched(100, 1)), sessions_of(launched(50, 2)))
     found = {}
     for blended in (False, True):
         model, data, _ = trained(small(model__blend=blended, data__validation=0, train__lr=0.01), log)

@@ -7,7 +7,7 @@ from gpan.catalog.models import configure
 from gpan.core.dataset import Vocabulary
 from gpan.core.errors import InputError
 from gpan.core.sorting import stable_order
-from gpan.sessions.data import Sessions
+from gpan.sessions.data import examples_of, sessions_from, sessions_of
 from gpan.sessions.log import SessionLog, validation_budget
 from tests.toys import toy_log
 
@@ -24,7 +24,7 @@ def spelled(part, vocabulary):
 
 
 def split(past, test, validation, **fields):
-    log = SessionLog("log", Sessions.of(past), Sessions.of(test), **fields)
+    log = SessionLog.of("log", sessions_of(past), sessions_of(test), **fields)
     config = configure("pop", {"data.validation": validation, "data.min_item_count": 2})
     return log.split(config)
 
@@ -32,7 +32,7 @@ def split(past, test, validation, **fields):
 @given(LISTS, st.sets(st.sampled_from("abcde"), min_size=1), st.booleans())
 def test_examples_match_a_plain_loop(lists, known, last_only):
     vocabulary = Vocabulary(sorted(known))
-    part = Sessions.of(lists, last_only=last_only).examples(vocabulary)
+    part = examples_of(sessions_of(lists, last_only=last_only), {"items": vocabulary})
     cuts = [
         (n, s[:at], s[at])
         for n, s in enumerate(lists)
@@ -81,7 +81,7 @@ def test_a_benchmark_is_never_filtered():
 
 def test_a_saved_vocabulary_numbers_the_test_part_even_if_training_is_empty():
     saved = Vocabulary("zyb")
-    log = SessionLog("log", Sessions.of([]), Sessions.of(["ybq"]))
+    log = SessionLog.of("log", sessions_of([]), sessions_of(["ybq"]))
     assert spelled(log.test_examples(configure("pop"), {"items": saved}), saved) == [("y", "b"), ("yb", "?")]
 
 
@@ -94,7 +94,7 @@ def test_an_empty_part_names_the_setting():
 
 def test_ready_made_examples_of_one_visit_are_resampled_together():
     ready = [list("abcd"), list("abc"), list("ab"), list("ab"), list("xy"), list("xyz")]
-    examples = Sessions.of(ready, last_only=True).examples(Vocabulary("abcdxyz"))
+    examples = examples_of(sessions_of(ready, last_only=True), {"items": Vocabulary("abcdxyz")})
     assert examples.session.tolist() == [0, 0, 0, 1, 2, 2]
 
 
@@ -118,9 +118,7 @@ def test_a_long_session_neither_rules_nor_shrinks_the_validation_sample(clicks):
     lengths = np.full(50_000, 5)
     lengths[45_000] = clicks  # the first of validation, which a sample always has
     ids = np.arange(200_000).astype(str).astype(object)
-    past, test = Sessions(ids, np.random.default_rng(0).integers(len(ids), size=lengths.sum()), lengths).cut(
-        50_000
-    )
-    val = SessionLog("long", past, test, max_share=0.02).split(configure("gpan")).val
+    sessions = sessions_from(ids, np.random.default_rng(0).integers(len(ids), size=lengths.sum()), lengths)
+    val = SessionLog.of("long", sessions, max_share=0.02).split(configure("gpan")).val
     assert len(val) == pytest.approx(2000, rel=0.05)
     assert val.session.bincount().max() == 50

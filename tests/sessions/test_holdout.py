@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 
 from gpan.catalog.data import load
 from gpan.catalog.models import configure
-from gpan.core import learned
-from gpan.core.holdout import hold_out
-from gpan.core.learned import LearnedEvents
+from gpan.events import learned
+from gpan.events.holdout import hold_out
+from gpan.events.learned import LearnedEvents
 from tests.logs import day, days
 
 CONFIG = configure("pop", {"data.validation": 0, "data.test": 0})
@@ -22,7 +22,7 @@ def unlearned(earlier, now):
 
 def asked(held):
     test = held.log.test
-    return [int(item) for item in test.ids[test.clicks[test.is_target]]]
+    return [int(item) for item in test.item_ids[test.items[test.columns["example"]]]]
 
 
 @given(
@@ -51,7 +51,7 @@ def test_the_holdout_is_the_latest_clicks_that_neither_model_has_trained_on(seed
     if expected:
         past = held.log.past
         trained = [click for session in sessions[: len(fresh)] for click in session]
-        assert [int(item) for item in past.ids[past.clicks]] == trained
+        assert [int(item) for item in past.item_ids[past.items]] == trained
         assert len(held.log.split(CONFIG).test) == len(expected)
 
 
@@ -66,7 +66,7 @@ def test_without_times_new_rows_are_found_wherever_the_file_has_them():
     newest_first = table[::-1]
     held = hold_out(*unlearned(newest_first[9:], newest_first), 20, None)
     assert asked(held) == [89, 86, 84, 85, 83, 80]
-    assert len(held.log.past) == 27
+    assert len(set(held.log.past.owners)) == 27
 
 
 WEEK = days(3).assign(time=lambda rows: rows["time"] + rows.index % 7 / 7)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from gpan.catalog.models import configure
 from gpan.core.errors import InputError
-from gpan.core.event_table import MINUTE, CleaningSummary, EventTable
+from gpan.events.events import MINUTE, CleaningSummary, Events
 from gpan.sessions.config import SessionDataConfig
 from gpan.sessions.prepare import prepare, sessionize
 
@@ -31,26 +31,22 @@ def events(rows):
     columns = {
         name: rows[name].to_numpy() for name in sorted(rows, key=lambda name: name not in ("session", "user"))
     } | {"item": item}
-    found = EventTable("shop", columns, pd.Index(np.arange(1000)), ids)
+    found = Events("shop", columns, pd.Index(np.arange(1000)), ids)
     found.sort_by_time()
     return found
 
 
 def prepared(rows, config, test=None, dropped=None):
-    return prepare(
-        [events(own) for own in (rows, test) if own is not None], config, CleaningSummary(dropped or {})
-    )
+    log = prepare([events(own) for own in (rows, test) if own is not None], config)
+    return log.cleaned_as(CleaningSummary(dropped or {}))
 
 
 def spelled(sessions):
-    return [
-        "".join(part) for part in np.split(sessions.ids[sessions.clicks], np.cumsum(sessions.lengths))[:-1]
-    ]
+    return pd.Series(sessions.item_ids[sessions.items]).groupby(sessions.owners).agg("".join).tolist()
 
 
 def visits(rows, idle_minutes):
-    found = sessionize(events(rows), idle_minutes)
-    return pd.Series(found.item_ids[found.items]).groupby(found.owners).agg("".join).tolist()
+    return spelled(sessionize(events(rows), idle_minutes))
 
 
 def shop(sessions, days, seed=0):
@@ -103,7 +99,7 @@ def test_the_latest_tenth_of_whole_sessions_is_the_test_part(days):
     longer = [items for items in by_end.sort_values("end")["items"] if len(items) > 1]
     log = prepared(rows, SessionDataConfig())
     assert spelled(log.past) + spelled(log.test) == longer
-    assert len(log.test) == round(len(longer) / 10)
+    assert len(spelled(log.test)) == round(len(longer) / 10)
 
 
 def test_a_test_period_in_days():
@@ -129,7 +125,8 @@ def test_every_row_is_kept_or_counted(validation, given_test):
     assert data.report.rows == len(rows) + 7 + (0 if given_test is None else len(given_test))
     assert len(data.test) == sum(len(session) - 1 for session in spelled(log.test))
 
-    train = spelled(log.past)[: len(log.past) - round(validation * len(log.past))]
+    past = spelled(log.past)
+    train = past[: len(past) - round(validation * len(past))]
     counts = Counter("".join(train))
     frequent = [[item for item in session if counts[item] >= 5] for session in train]
     assert set(data.vocabularies["items"].ids) == {item for s in frequent if len(s) > 1 for item in s}

@@ -9,7 +9,7 @@ from gpan.catalog.models import configure
 from gpan.core.distributed_context import SINGLE_PROCESS
 from gpan.core.errors import TrainingError
 from gpan.core.ranking import rank_metrics
-from gpan.sessions.data import Sessions
+from gpan.sessions.data import sessions_of
 from gpan.sessions.demo import demo_log
 from gpan.sessions.evaluation import rank_targets
 from gpan.sessions.log import SessionLog
@@ -32,7 +32,7 @@ def test_metrics_by_hand():
 
 def test_the_test_part_changes_nothing_in_training():
     one = toy_log()
-    other = SessionLog("other", one.past, Sessions.of(walks(30, items=900, seed=5)))
+    other = SessionLog.of("other", one.past, sessions_of(walks(30, items=900, seed=5)))
     (first, _, history), (second, _, again) = trained(small(), one), trained(small(), other)
     torch.testing.assert_close(first.state_dict(), second.state_dict(), rtol=0, atol=0)
     assert history.best.metrics == again.best.metrics
@@ -55,7 +55,7 @@ def test_equal_scores_do_no_better_than_chance():
     """Even though the targets are the first items of the file, the lowest ids and the most clicked."""
     hot = [[f"{i:04}", f"{i + 1:04}"] for i in range(19)]
     past = hot * 5 + [[f"{i:04}", f"{i + 1:04}"] for i in range(20, 1000)]
-    model, data, _ = trained(configure("pop"), SessionLog("ties", Sessions.of(past), Sessions.of(hot)))
+    model, data, _ = trained(configure("pop"), SessionLog.of("ties", sessions_of(past), sessions_of(hot)))
     assert model.evaluate(data.test).metrics["hit_at_20"] == 1
     model.popularity.fill_(0.5)
     assert model.evaluate(data.test).metrics["hit_at_20"] <= 2 / 19
@@ -69,9 +69,9 @@ def test_one_nan_score_fails_the_evaluation():
 
 
 def test_targets_that_only_the_future_has_are_misses_and_repeats_stand_apart():
-    past = Sessions.of([["a", "b"], ["a", "c"], ["a", "b"]])
-    test = Sessions.of([["b", "c", "b"], ["x", "x"], ["x", "a"], ["c", "y"]], last_only=True)
-    model, data, _ = trained(configure("recent", {"data.validation": 0}), SessionLog("few", past, test))
+    past = sessions_of([["a", "b"], ["a", "c"], ["a", "b"]])
+    test = sessions_of([["b", "c", "b"], ["x", "x"], ["x", "a"], ["c", "y"]], last_only=True)
+    model, data, _ = trained(configure("recent", {"data.validation": 0}), SessionLog.of("few", past, test))
     assert rank_targets(model, data.test, SINGLE_PROCESS).ranks.tolist() == [2, 1, 2, math.inf]
     metrics = model.evaluate(data.test).metrics
     assert (metrics["hit_at_20"], metrics["unknown_targets"]) == (0.75, 0.25)

@@ -15,7 +15,7 @@ from tests.topn.toys import config_of, groceries, purchases, reviews
 
 
 def pairs(rows):
-    return set(zip(rows.user_ids[rows.user], rows.item_ids[rows.item], strict=True))
+    return set(zip(rows.owner_texts()[rows.owners], rows.item_ids[rows.items], strict=True))
 
 
 def test_a_name_means_its_first_task_unless_the_data_lacks_ratings():

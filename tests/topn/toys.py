@@ -23,9 +23,9 @@ def purchases(events=3000, users=250, items=200, seed=0):
     """Each user buys through one topic of 25 items, and no item twice. Times are seconds."""
     rows = generated(events, users, items, seed)
     columns = {
-        "user": rows.user_ids[rows.user],
-        "item": rows.item_ids[rows.item],
-        "time": rows.time // 10**9 + 7,
+        "user": rows.owner_texts()[rows.owners],
+        "item": rows.item_ids[rows.items],
+        "time": rows.times // 10**9 + 7,
     }
     return pd.DataFrame(columns).drop_duplicates(["user", "item"]).reset_index(drop=True)
 

@@ -11,9 +11,9 @@ from mlflow import MlflowClient
 import gpan
 from gpan.catalog.data import load
 from gpan.catalog.models import configure
-from gpan.core.holdout import hold_out
 from gpan.core.intervals import PerExampleMetric
-from gpan.core.learned import LearnedEvents
+from gpan.events.holdout import hold_out
+from gpan.events.learned import LearnedEvents
 from gpan.tracking.registry import Registry
 from gpan.tracking.settings import tracking_uri
 from gpan.tracking.store import DESCRIPTION, TrackingStore, open_client

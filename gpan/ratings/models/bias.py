@@ -9,8 +9,8 @@ from torch import Tensor
 
 from gpan.core.config import ConfigSection, RunConfig, TrainConfig, setting
 from gpan.ratings.config import RatingDataConfig
+from gpan.ratings.data import Ratings
 from gpan.ratings.model import Factors, RatingModel
-from gpan.ratings.rows import Ratings
 
 ROUNDS = 15
 

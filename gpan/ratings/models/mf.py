@@ -11,9 +11,9 @@ from gpan.core.config import RunConfig, TrainConfig, setting
 from gpan.core.embedding import ItemEncoder
 from gpan.ratings.collate import RatingBatch
 from gpan.ratings.config import RatingDataConfig
+from gpan.ratings.data import Ratings
 from gpan.ratings.model import Factors
 from gpan.ratings.models.bias import Bias, BiasConfig
-from gpan.ratings.rows import Ratings
 
 INIT_STD = 0.03
 

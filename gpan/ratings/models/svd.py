@@ -13,9 +13,9 @@ from torch import Tensor
 
 from gpan.core.config import RunConfig, TrainConfig, setting
 from gpan.ratings.config import RatingDataConfig
+from gpan.ratings.data import Ratings
 from gpan.ratings.model import Factors
 from gpan.ratings.models.bias import Bias, BiasConfig
-from gpan.ratings.rows import Ratings
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from gpan.core.errors import InputError
-from gpan.core.learned import EventKeys, LearnedEvents
+from gpan.events.learned import EventKeys, LearnedEvents
 from gpan.recommender import Recommender
 from gpan.serving.loading import load_recommender
 from gpan.tracking.registry import CHOICES, Registry, Version

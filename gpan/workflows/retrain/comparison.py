@@ -6,9 +6,9 @@ import numpy as np
 
 import gpan.workflows.retrain.data_checks as checks
 from gpan.core.errors import InputError, NothingLikedError
-from gpan.core.holdout import Holdout, hold_out
-from gpan.core.log import Log
 from gpan.core.task import GateScores
+from gpan.events.holdout import Holdout, hold_out
+from gpan.events.log import Log
 from gpan.recommender import Recommender
 from gpan.workflows.retrain.champion import Champion
 from gpan.workflows.retrain.gate import check_holdout_size

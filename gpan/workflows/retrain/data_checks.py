@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 from gpan.cleaning.times import latest_possible
 from gpan.core.config import RunConfig
 from gpan.core.dataset import UNKNOWN, DataReport, Ids
-from gpan.core.event_table import MINUTE, format_time
-from gpan.core.holdout import Holdout
 from gpan.core.intervals import MIN_UNITS, PerExampleMetric
-from gpan.core.learned import EventKeys, LearnedEvents
-from gpan.core.log import Log
+from gpan.events.events import MINUTE, format_time
+from gpan.events.holdout import Holdout
+from gpan.events.learned import EventKeys, LearnedEvents
+from gpan.events.log import Log
 from gpan.ingest.events import GUESTS
 from gpan.ingest.parse import BAD, NO_INTEREST, NO_ITEM_TYPES, OTHER_TYPES, RETURNS
 from gpan.items.catalogue import ItemCatalogue
@@ -96,9 +96,10 @@ def check_users(log: Log, champion: Recommender, learned: LearnedEvents) -> Verd
 
     Most of a night's users may well be new, so the latest are compared with what is usual in this log.
     """
-    user, ids, known = log.groups.unit, log.groups.user_ids, champion.vocabularies.get("users")
-    if ids is None or known is None:
+    if (known := champion.vocabularies.get("users")) is None:
         return None
+    user = log.groups.unit
+    ids = log.rows.owner_texts()
 
     is_known = known.encode(ids) != UNKNOWN
 

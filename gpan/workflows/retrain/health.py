@@ -3,8 +3,8 @@
 import time
 
 from gpan.core.dataset import DataReport
-from gpan.core.learned import EventKeys, LearnedEvents
 from gpan.core.metrics import Metrics
+from gpan.events.learned import EventKeys, LearnedEvents
 from gpan.workflows.retrain.comparison import Comparison
 
 EARLIEST_DATE = 10**17

@@ -61,7 +61,7 @@ def retrain(
                 new = int(learned.new_among(log.events).sum())
                 failure = check_dropped_rows(data.report, without_validation, champion.recommender, new)
             if items and inherited and items is not inherited:
-                damage = check_item_table(items, inherited, log.item_ids)
+                damage = check_item_table(items, inherited, log.rows.item_ids)
         if max_age and age and age > max_age:
             reason = (
                 f"The data's last event is {format_hours(age)} old, and --max-age allows {policy.max_age}."

@@ -6,11 +6,11 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from gpan.core.caps import cap, last_of_each
 from gpan.core.errors import InputError
 from gpan.core.intervals import MIN_UNITS
-from gpan.core.learned import EventKeys
-from gpan.core.log import Log
+from gpan.events.learned import EventKeys
+from gpan.events.log import Log
+from gpan.events.splits import under_cap
 
 DEFAULT_SIZE, DEFAULT_SHARE = 2000, 0.1
 """Default holdout size: enough to tell models apart, while leaving most new events to train on."""
@@ -54,7 +54,7 @@ def hold_out(log: Log, unlearned: NDArray[np.bool_] | None, count: int | None, w
         raise InputError(f"--holdout {count} is over half of the {examples:,} examples. Lower it.")
     size = count or max(1, min(DEFAULT_SIZE, int(DEFAULT_SHARE * examples)))
     selected = selected[
-        last_of_each(groups.unit[selected], cap(np.bincount(groups.unit[selected]), log.max_share, size))
+        under_cap(groups.unit[selected], np.bincount(groups.unit[selected]), log.max_share, size)
     ]
     if not count:  # long histories fill the usual size with too few units to judge on
         firsts = np.sort(np.unique(groups.unit[selected][::-1], return_index=True)[1])
@@ -71,9 +71,7 @@ def hold_out_exactly(log: Log, positions: NDArray[np.int64]) -> Holdout:
     """Hold out the events at `positions` that are examples, up to the cap for each session or user."""
     groups = log.groups
     selected = positions[groups.is_example[positions]]
-    selected = selected[
-        last_of_each(groups.unit[selected], cap(np.bincount(groups.unit[selected]), log.max_share))
-    ]
+    selected = selected[under_cap(groups.unit[selected], np.bincount(groups.unit[selected]), log.max_share)]
     return _make_holdout(log, selected, np.ones(len(groups.unit), bool), None)
 
 

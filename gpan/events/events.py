@@ -1,4 +1,4 @@
-"""A log's rows as the cleaning rules read them, and what a rule finds."""
+"""Events as columns, from the reader to a query; and what a cleaning rule finds in them."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from gpan.core.dataset import hash_ids
-from gpan.core.sorting import CHUNK_SIZE, is_sorted, stable_order
+from gpan.core.dataset import hash_ids, splitmix64
+from gpan.core.sorting import CHUNK_SIZE, counts_of, is_sorted, stable_order
 
 SECOND = 10**9
 MINUTE, DAY = 60 * SECOND, 86_400 * SECOND
@@ -18,14 +18,20 @@ NAMED = 3
 
 
 @dataclass
-class EventTable:
-    """A log's events as columns. It is changed in place, since a large log has no room for a copy."""
+class Events:
+    """Events as columns. Cleaning changes them in place, since a large log has no room for a copy."""
 
     name: str
     columns: dict[str, NDArray[Any]]
-    """First `session` or `user`, and `item`, as numbers; perhaps time, order, type, rating and weight."""
+    """First the owner, which is `session` or `user`, and then `item`, as numbers. Any of these may follow:
+
+    - `user` or `session`, whichever is not the owner; `type`; `rating`; and `weight`, which is else 1.
+    - `time` in nanoseconds; `order`, for equal times; and `row`, the place in a file without times.
+    - `moment`, equal for the neighbours that are one set.
+    - `example`, whether the event is measured; and `visit`, the one that a ready-made example was cut from.
+    """
     owner_ids: "pd.Index[Any]"
-    """What the first column's numbers stand for: text, or integers that spell the same."""
+    """What the first column's numbers stand for: text, integers that spell the same, or uint64 hashes."""
     item_ids: NDArray[np.object_]
     other_ids: "pd.Index[Any] | None" = None
     """As `owner_ids`, for a `user` beside a session or a `session` beside a user. -1 is a row with none."""
@@ -37,6 +43,13 @@ class EventTable:
     """The columns that the task could do without. They do not tell a row from its duplicate."""
     mostly_sets: bool = False
     """Whether most events share their `moment` with the one before, as the lines of orders do."""
+
+    @classmethod
+    def of(
+        cls, owner_ids: Sequence[Any] | NDArray[Any], item_ids: NDArray[np.object_], **columns: Any
+    ) -> Self:
+        """From `columns`, the owner first, and the texts that the owners' and items' numbers stand for."""
+        return cls("", columns, pd.Index(owner_ids, dtype=object), item_ids)
 
     def __len__(self) -> int:
         return len(self.owners)
@@ -59,8 +72,14 @@ class EventTable:
 
     @property
     def timestamps(self) -> NDArray[np.int64]:
-        """Each event's time, or else its `row` in the file."""
-        return self.columns["time" if "time" in self.columns else "row"]
+        """Each event's time, or else its row."""
+        found = self.columns.get("time", self.columns.get("row"))
+        return np.arange(len(self)) if found is None else found
+
+    @property
+    def ratings(self) -> NDArray[np.float64]:
+        """Without a rating column, each event has the rating 1."""
+        return self.columns.get("rating", np.broadcast_to(1.0, len(self)))
 
     @property
     def user_hashes(self) -> NDArray[np.uint64]:
@@ -71,10 +90,27 @@ class EventTable:
     def __getitem__(self, rows: slice | NDArray[Any]) -> Self:
         return replace(self, columns={role: column[rows] for role, column in self.columns.items()})
 
-    def joined(self, later: Self) -> Self:
-        """With more events of the same file."""
-        both = {role: np.concatenate([own, later.columns[role]]) for role, own in self.columns.items()}
-        return replace(self, columns=both)
+    def without(self, *indices: NDArray[np.int64]) -> Self:
+        if not any(map(len, indices)):
+            return self
+        keep = np.ones(len(self), bool)
+        keep[np.concatenate(indices)] = False
+        return self[keep]
+
+    def with_columns(self, **columns: NDArray[Any]) -> Self:
+        return replace(self, columns=self.columns | columns)
+
+    def distinct_items(self) -> NDArray[np.object_]:
+        """The ids of the items that have an event."""
+        return self.item_ids[counts_of(self.items, len(self.item_ids)) > 0]
+
+    def distinct_owners(self) -> NDArray[np.object_]:
+        return self.owner_texts(counts_of(self.owners, len(self.owner_ids)) > 0)
+
+    def pairs(self) -> NDArray[np.uint64]:
+        """A hash of each event's (owner, item) ids. It is the only source of randomness in a split."""
+        owners = splitmix64(hashes_of(self.owner_ids))[self.owners]
+        return splitmix64(owners ^ hash_ids(self.item_ids)[self.items])
 
     @property
     def key_columns(self) -> dict[str, NDArray[Any]]:
@@ -91,8 +127,8 @@ class EventTable:
         if "time" in self.columns and not is_sorted(self.columns["time"]):
             self.keep(stable_order(self.columns["time"]))
 
-    def owner_texts(self, owners: NDArray[Any] | slice) -> NDArray[np.object_]:
-        return self.owner_ids[owners].astype("str").to_numpy(object, na_value="")
+    def owner_texts(self, owners: NDArray[Any] | slice = slice(None)) -> NDArray[np.object_]:
+        return _texts(self.owner_ids[owners])
 
     def owner_name(self, owner: int) -> str:
         return f"{self.owner_role} {str(self.owner_ids[owner])[:60]!r}"
@@ -119,7 +155,11 @@ def hashes_of(ids: "pd.Index[Any]") -> NDArray[np.uint64]:
     if ids.dtype == np.uint64:
         return ids.to_numpy()
     chunks = (ids[first : first + CHUNK_SIZE] for first in range(0, len(ids), CHUNK_SIZE))
-    return np.concatenate([hash_ids(chunk.astype("str").to_numpy(object, na_value="")) for chunk in chunks])
+    return np.concatenate([hash_ids(_texts(chunk)) for chunk in chunks])
+
+
+def _texts(ids: "pd.Index[Any]") -> NDArray[np.object_]:
+    return ids.to_numpy() if ids.dtype == object else ids.astype("str").to_numpy(object, na_value="")
 
 
 def format_time(nanoseconds: int) -> str:
@@ -137,7 +177,7 @@ def is_coarse(times: NDArray[np.int64]) -> bool:
     return not (times[:1000] % MINUTE).any() and not (times % MINUTE).any()
 
 
-Rule = Callable[[EventTable, Any], Finding | None]
+Rule = Callable[[Events, Any], Finding | None]
 
 
 @dataclass(frozen=True)
