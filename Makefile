@@ -15,7 +15,7 @@ lint: .venv/ready
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test-faults: .venv/ready  ## needs PostgreSQL and SeaweedFS; see docs/operations.md
+test-faults: .venv/ready  ## needs PostgreSQL, Valkey and SeaweedFS; see docs/operations.md
 	$(BIN)/pytest -m faults
 
 test-gpu:  ## uses the Python at hand, so that it runs on a GPU box with only the core's dependencies

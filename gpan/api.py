@@ -331,11 +331,16 @@ def serve(
     allow: Iterable[Any] | Path | None = None,
     exclude: Iterable[Any] | Path | None = None,
     items: Location | None = None,
+    events: Location | None = None,
+    challenger: Location | None = None,
+    share: float | None = None,
 ) -> None:
     """Answer over HTTP until SIGTERM or Ctrl-C. `models:/NAME@champion` follows every move of the alias.
 
     `allow` and `exclude` are the stock list: ids, or a file as a Path or "@FILE", which is read again when it
     changes, as is the item table `items`. Any `host` but loopback needs a token in GPAN_SERVE_TOKEN.
+    Posted events go to the stream `events`, a folder or a redis:// URL. `challenger` answers a `share` of the
+    visitors, by default a tenth.
     """
     from gpan.recommender.stock import IdSource
     from gpan.serving.server.run import serve as run
@@ -346,7 +351,12 @@ def serve(
             "A server follows a file of items. To serve a DataFrame, save model.with_items(frame)."
         )
     stock = IdSource.of(allow, "allow"), IdSource.of(exclude, "exclude")
-    settings = ServerSettings(str(ref), *stock, None if items is None else str(items))
+    if share is not None and not challenger:
+        raise InputError("--share is the challenger's part of the visitors. Add --challenger REF.")
+    items, events, challenger = (
+        place if place is None else str(place) for place in (items, events, challenger)
+    )
+    settings = ServerSettings(str(ref), *stock, items, events, challenger, 0.1 if share is None else share)
     run(settings, host, port, workers)
 
 
@@ -413,29 +423,39 @@ def promote(name: str, version: int | None = None) -> ChampionChange:
 
 
 @_command
-def forget(name: str, user: Any) -> Erasure:
+def forget(name: str, user: Any, *, events: Location | None = None) -> Erasure:
     """Erase a user, or each of a list, from what is stored for `name`, and keep them out of its retrainings.
 
-    The result's `not_reached` says where they may still be.
+    `events` is a stream that this machine does not know of. The result's `not_reached` says where they may
+    still be.
     """
     from gpan.core.histories import is_list
     from gpan.core.ids import as_ids
     from gpan.workflows.forget import forget as run
 
-    return run(name, as_ids(user if is_list(user) else [user], "user"))
+    return run(name, as_ids(user if is_list(user) else [user], "user"), events)
 
 
 @_command
-def prune(name: str, keep: int, *, dry_run: bool = False, progress: bool | None = None) -> Pruning:
+def prune(
+    name: str,
+    keep: int,
+    *,
+    events_older_than: str | None = None,
+    events: Location | None = None,
+    dry_run: bool = False,
+    progress: bool | None = None,
+) -> Pruning:
     """Delete the versions of `name` and their files, but for the champion and the `keep` before it.
 
-    What an alias or a rollback needs always stays.
+    What an alias or a rollback needs always stays. So do live events, but for those `events_older_than` an
+    age such as "90d". `events` is as for `forget`.
     """
     from gpan.workflows.console import progress_display
     from gpan.workflows.prune import prune as run
 
     with progress_display(progress) as display:
-        return run(name, keep, display, dry_run=dry_run)
+        return run(name, keep, display, events_older_than, events, dry_run=dry_run)
 
 
 def _request(arguments: Mapping[str, Any], model: ModelSpec) -> Request:

@@ -1,13 +1,19 @@
 """A running `gpan serve`, and versions in the registry for it to follow."""
 
 import os
+import threading
 from contextlib import closing, contextmanager, suppress
 
 import psutil
 import pytest
 import requests
+import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
 
+from gpan.serving.server.ab_test import running_test
+from gpan.serving.server.app import create_app
+from gpan.serving.server.settings import ServerSettings
+from gpan.serving.server.state import running_state
 from gpan.tracking.models import log_model
 from gpan.tracking.registry import Registry
 from gpan.tracking.store import TrackingStore, open_client
@@ -26,6 +32,11 @@ class Client:
 
     def recommend(self, queries, **keywords):
         reply = self.post(json={"queries": queries, **keywords})
+        assert reply.status_code == 200, reply.text
+        return reply.json()
+
+    def send(self, *events):
+        reply = self.post("/events", json={"events": events})
         assert reply.status_code == 200, reply.text
         return reply.json()
 
@@ -49,6 +60,22 @@ def serving(log, *arguments, **variables):
         until(lambda: client.health() or client.process.poll() is not None)
         assert client.process.poll() is None, log.read_text()
         yield client
+
+
+@contextmanager
+def serving_here(ref, **options):
+    """As `gpan serve` with one worker, on a thread of this process."""
+    settings, client = ServerSettings(str(ref), **options), Client(free_port())
+    with running_state(settings) as client.state, running_test(client.state, settings) as test:
+        app = create_app(client.state, test)
+        server = uvicorn.Server(uvicorn.Config(app, port=client.port, log_config=None))
+        (thread := threading.Thread(target=server.run)).start()
+        try:
+            until(lambda: server.started)
+            yield client
+        finally:
+            server.should_exit = True
+            thread.join()
 
 
 def workers_of(server):

@@ -20,13 +20,19 @@ spec:
       containers:
         - name: server
           image: registry.example.com/gpan-server:0.4.0
-          args: ["models:/shop@champion", --host=0.0.0.0, --port=8080, --workers=1]
+          args: [
+            "models:/shop@champion", --host=0.0.0.0, --port=8080, --workers=1,
+            "--events=redis://:$(EVENTS_PASSWORD)@valkey:6379/0",
+          ]
           env:
             - {name: MLFLOW_TRACKING_URI, value: "http://mlflow:5000"}
             - {name: GPAN_HOME, value: /tmp/gpan}
             - name: GPAN_SERVE_TOKEN
               valueFrom:
                 secretKeyRef: {name: gpan-server, key: token}
+            - name: EVENTS_PASSWORD
+              valueFrom:
+                secretKeyRef: {name: gpan-server, key: events-password}
           envFrom:
             - secretRef: {name: mlflow-client}
           ports:

@@ -285,6 +285,13 @@ def serve(
     items: Annotated[
         str | None, Option(help="A table of new or changed items, likewise.", metavar="FILE")
     ] = None,
+    events: Annotated[
+        str | None, Option(help="The stream of posted events. Default: in GPAN_HOME.", metavar="FOLDER|URL")
+    ] = None,
+    challenger: Annotated[str | None, Option(help="A model to test against this one.", metavar="REF")] = None,
+    share: Annotated[
+        float | None, Option(help="The challenger's part of the visitors. Default: 0.1.")
+    ] = None,
 ) -> None:
     """Answer over HTTP. With models:/NAME@champion, follow every promotion and rollback."""
     with suppress(KeyboardInterrupt):  # a server's normal end
@@ -360,14 +367,16 @@ def promote(
 def forget(
     name: o.Registered,
     user: Annotated[list[str], Option(help="The user's id. Repeat the flag for several.", metavar="ID")],
+    events: o.Stream = None,
     json: o.Json = False,
 ) -> None:
-    """Erase a user from the stored models, checkpoints and cache, and keep them out of later retrainings."""
-    erasure = gpan.forget(name, user)
+    """Erase a user from the stored models, events, checkpoints and cache, and from later retrainings."""
+    erasure = gpan.forget(name, user, events=events)
     if json:
         output.print_json(asdict(erasure))
     else:
         print(f"Stored models rewritten: {erasure.models}, with {len(erasure.versions)} versions of {name}.")
+        print(f"Live events and shown lists erased: {erasure.events:,}.")
         print(f"Runs whose checkpoints were deleted: {erasure.checkpoints}. The data cache was emptied.")
         print(f"Retrainings of {name} skip these rows from now on. Not reached:")
         for place in erasure.not_reached:
@@ -378,11 +387,15 @@ def forget(
 def prune(
     name: o.Registered,
     keep: Annotated[int, Option(help="How many versions before the champion to keep.", metavar="N")],
+    events_older_than: Annotated[
+        str | None, Option(help="Also delete live events past this age, such as 90d.", metavar="AGE")
+    ] = None,
+    events: o.Stream = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Only say what would be deleted.")] = False,
     json: o.Json = False,
 ) -> None:
     """Delete old versions and their files. What an alias or a rollback needs always stays."""
-    pruning = _with_progress(gpan.prune, name=name, keep=keep, dry_run=dry_run)
+    pruning = _with_progress(gpan.prune, **o.keywords(locals()))
     if json:
         output.print_json(asdict(pruning))
     else:
@@ -390,6 +403,8 @@ def prune(
         total = len(pruning.deleted) + len(pruning.kept)
         megabytes = pruning.freed_bytes / 1e6
         print(f"{verb} {len(pruning.deleted)} of {total} versions of {name}: {megabytes:,.1f} MB.")
+        if events_older_than:
+            print(f"{verb} {pruning.events:,} live events and shown lists.")
 
 
 @app.command()

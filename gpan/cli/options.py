@@ -122,6 +122,9 @@ Where = Annotated[
     Option(help="Only items whose table row has category=A,B or 'price<=30'; or JSON. Repeatable."),
 ]
 
+Stream = Annotated[
+    str | None, Option(help="A stream of events that this machine does not know of.", metavar="FOLDER|URL")
+]
 Registered = Annotated[str, Argument(help="The name in MLflow's model registry.", metavar="NAME")]
 Window = Annotated[
     str | None, Option(help="Use only the latest events, as in 30d.", rich_help_panel="Promotion")

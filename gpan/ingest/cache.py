@@ -16,6 +16,7 @@ from gpan.ingest.files import File
 from gpan.ingest.ids import Ids
 from gpan.ingest.parsed import Facts, Parsed
 from gpan.locations import reporting_io_errors
+from gpan.stream import stream_at
 
 MAX_BYTES = 4 * 2**30
 CHECKSUM_BYTES = 16
@@ -26,6 +27,8 @@ SETTLED_SECONDS = 2
 
 def entry_of(file: File, settings: object) -> Path | None:
     """Where the file is cached, if it can be. A remote file is known by its listing, to save fetching it."""
+    if stream_at(file.path):  # its newest events are in its journal
+        return None
     digest = xxhash.xxh3_128(repr((file.name, file.path, file.inside, settings)).encode() + _code())
     if file.is_local:
         with reporting_io_errors(file.name), Path(file.path).open("rb", buffering=0) as content:

@@ -24,6 +24,7 @@ from gpan.core.errors import InputError
 from gpan.core.memory import memory_limit
 from gpan.core.redaction import redact_url
 from gpan.locations import Location, download, is_url, is_web, locate, reporting_io_errors
+from gpan.stream import is_redis
 
 _CODECS: dict[bytes, Any] = {
     rb"\x1f\x8b": gzip.open,
@@ -35,7 +36,7 @@ _ZIP = b"PK\x03\x04", b"PK\x05\x06"
 # Only what is known to hold no events is passed over: a log may have any name, and must not be lost.
 _NO_DATA = re.compile(
     r"(?i)(^|/)([._]|~\$|(readme|licen[cs]e|sha\d+sums)(\.txt)?$|thumbs\.db$|desktop\.ini$|lost\+found/)"
-    r"|(^|/)[^/]*manifest(\.json)?$"
+    r"|(^|/)[^/]*manifest(\.json)?$|\.sqlite-(wal|shm)$"
     r"|\.(md|rst|pdf|html?|docx?|png|jpe?g|gif|svg|py|ipynb|sh|sql|ya?ml|toml|crc|md5|sha256)$"
 )
 _TABLE_FORMATS = {
@@ -58,7 +59,7 @@ class File:
 
     @property
     def is_local(self) -> bool:
-        return "file" in self.system.protocol
+        return self.system is not None and "file" in self.system.protocol
 
     @contextmanager
     def on_disk(self) -> Iterator[Path]:
@@ -78,6 +79,8 @@ def list_files(data: Location) -> list[File]:
     """
     if not str(data).strip():
         raise InputError("The data's name is empty. Give a file, a folder or a glob.")
+    if is_redis(data):
+        return [File(redact_url(data), "", None, str(data), {})]
     with reporting_io_errors(data):
         system, root = locate(data)
         if is_web(data):

@@ -7,7 +7,7 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from io import BufferedReader
 from typing import Any
@@ -22,7 +22,7 @@ from gpan.core.errors import InputError
 from gpan.ingest.columns import QUERY_KINDS, MissingColumn, Roles, extra_roles, find_roles, other_owners
 from gpan.ingest.files import File, members, natural
 from gpan.ingest.forgotten import Forgotten
-from gpan.ingest.formats import HEAD_BYTES, read_table
+from gpan.ingest.formats import HEAD_BYTES, read_frame, read_table
 from gpan.ingest.ids import Ids
 from gpan.ingest.lists import Prefixes, exploded, or_single, split_cells
 from gpan.ingest.names import Choice, is_interest, plain
@@ -30,6 +30,7 @@ from gpan.ingest.numbers import parse_numbers
 from gpan.ingest.parsed import Facts, Parsed
 from gpan.ingest.table import BadCell, Batch, Column, Flags, Table, encode, flags, is_list, matches, tidy
 from gpan.ingest.times import parse_times
+from gpan.stream import open_stream, stream_at
 
 NO_ID, NO_TIME, NO_NUMBER, BROKEN = BAD = "missing ids", "unusable times", "unusable numbers", "broken rows"
 OTHER_TYPES, NO_ITEM_TYPES = "other event types", "event types without items"
@@ -59,6 +60,10 @@ class Reading:
 
 def tables_of(file: File, choice: Choice) -> Iterator[Table | str]:
     """Its tables, each to be read before the next is asked for; and the names of members passed over."""
+    if address := stream_at(file.path):
+        with closing(open_stream(address)) as events:
+            yield replace(read_frame(events.log()), name=file.name)
+        return
     with file.on_disk() as path, path.open("rb", buffering=HEAD_BYTES) as stream:
         for name, member in members(file.name, stream, choice.files):
             if member is None:

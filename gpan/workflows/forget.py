@@ -16,9 +16,11 @@ from gpan.core.errors import InputError, TrainingError, describe_error
 from gpan.core.files import atomic_write, home
 from gpan.core.redaction import redacted
 from gpan.events.events import listed
+from gpan.locations import Location
 from gpan.recommender import Recommender
 from gpan.recommender.erasure import history_prefixes, without_user
 from gpan.recommender.mlflow_layout import SAVED
+from gpan.stream import OTHERS, default_folder, streams_of
 from gpan.tracking.artifacts import Artifacts, RunRecord, all_runs, overwrite_tag, vacuum
 from gpan.tracking.models import ARTIFACT, MODEL
 from gpan.tracking.registry import REASON, Registry
@@ -41,11 +43,13 @@ class Erasure:
     """All stored models that were rewritten: those versions, other runs' models and servers' copies."""
     checkpoints: int = 0
     """The unfinished runs whose checkpoints were deleted."""
+    events: int = 0
+    """The live events and shown lists that were erased."""
     not_reached: list[str] = field(default_factory=list)
     """Where the users may still be."""
 
 
-def forget(name: str, users: Sequence[str]) -> Erasure:
+def forget(name: str, users: Sequence[str], stream: Location | None = None) -> Erasure:
     """Run `gpan forget`. If anything fails, the rest is still erased, and a TrainingError lists it."""
     if not users or not all(users):
         raise InputError("Give the id of the user to forget.")
@@ -54,6 +58,7 @@ def forget(name: str, users: Sequence[str]) -> Erasure:
         registry.require_versions()
         registry.forget(users)  # first, so that no night learns them again if the rest is cut short
         eraser = _Eraser(store, registry, users)
+        eraser.erase_events(stream)  # before servers load the models again, and count the stream anew
         eraser.erase()
     if eraser.failures:
         raise TrainingError("\n".join(["Not all was erased. Mend this, and run it again:", *eraser.failures]))
@@ -76,6 +81,15 @@ class _Eraser:
         self.unknown = set(users)
         self.result = Erasure()
         self.failures: list[str] = []
+
+    def erase_events(self, given: Location | None) -> None:
+        note = default_folder(self.registry.name) / OTHERS
+        with self._noting_failure("--events"):
+            for stream in streams_of(self.registry.name, given):
+                with self._noting_failure(f"A stream (--events gives its password; {note} lists it)"):
+                    count, found = stream.erase(self.users)
+                    self.result.events += count
+                    self.unknown -= found
 
     def erase(self) -> None:
         versions = self.registry.versions()
@@ -194,6 +208,7 @@ def _out_of_reach(runs: Sequence[RunRecord], other_names: set[str]) -> list[str]
         "Only this model's retrainings skip the user there.",
         "Models saved with --out or copied, servers started on a folder or a run, checkpoints under "
         "--storage, written answers, backups, and the GPAN_HOME of other machines.",
+        "Streams of live events that its servers have not used on this machine. Give one with --events.",
     ]
     if not tracking_uri().startswith("sqlite"):
         places.append("The MLflow server's logs and backups, and earlier versions that a bucket keeps.")

@@ -1,4 +1,4 @@
-"""PostgreSQL, an S3 store, an MLflow server and Ray nodes, all on loopback."""
+"""PostgreSQL, Valkey, an S3 store, an MLflow server and Ray nodes, all on loopback."""
 
 import json
 import os
@@ -54,6 +54,21 @@ def postgres(folder, password):
         make = [program("createdb"), "-h", "127.0.0.1", "-p", str(port), "-U", "mlflow", "mlflow"]
         until(lambda: subprocess.run(make, capture_output=True).returncode == 0)
         yield port
+
+
+@contextmanager
+def valkey(folder, port, password):
+    """With the arguments of the Kubernetes manifest. Yields its process, which has the `url`."""
+    stateful_set = next(yaml.safe_load_all((MANIFESTS / "events.yaml").read_text()))
+    (container,) = stateful_set["spec"]["template"]["spec"]["containers"]
+    here = {"/data": folder, "$(EVENTS_PASSWORD)": password}
+    arguments = [here.get(argument, argument) for argument in container["args"]]
+    command = [program("valkey-server"), *arguments, "--bind", "127.0.0.1", "--port", port]
+    with background(command, log := folder / f"valkey-{secrets.token_hex(4)}.log") as server:
+        until(lambda: "Ready to accept" in log.read_text() or server.poll() is not None)
+        assert server.poll() is None, log.read_text()
+        server.url = f"redis://:{password}@127.0.0.1:{port}/0"
+        yield server
 
 
 @contextmanager

@@ -214,7 +214,7 @@ def test_overload_gets_503_while_the_model_is_busy_and_health_still_answers(mode
 def test_a_failure_in_the_model_gets_500_without_its_details(model, monkeypatch, capsys):
     with application(model) as client:
         with monkeypatch.context() as patch:
-            patch.setattr(scoring, "to_json", lambda *_, **__: 1 / 0)
+            patch.setattr(scoring, "Answer", lambda *_, **__: 1 / 0)
             reply = client.post(json={"queries": [["3"]]})
         assert (reply.status_code, "ZeroDivision" in reply.text) == (500, False)
         assert client.recommend([["3"]])["rows"]

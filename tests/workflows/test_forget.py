@@ -13,10 +13,12 @@ from gpan.experiments.page import render_page
 from gpan.ingest.events import read_events
 from gpan.ingest.forgotten import FORGOTTEN, Forgotten, salted_hash
 from gpan.serving.server.follower import RegistryFollower
+from gpan.stream import default_folder, open_stream, remember
 from gpan.tracking.models import MODEL
 from gpan.tracking.registry import PASSED, REASON, REPLACES, Registry
 from gpan.tracking.store import TrackingStore, open_client
 from tests.stored import FORMAT_3, format_3, restore
+from tests.streams import lines, stored
 
 USER = "åsa&o'neil_77*@example.com"
 VIEWS = pd.read_csv(FORMAT_3 / "views.csv")
@@ -185,3 +187,35 @@ def test_prune_keeps_the_newest_where_there_is_no_champion(store):
     for _ in range(3):
         register(store, "shop", passed=False)
     assert (gpan.prune("shop", 2).deleted, stored_models()) == ([1], 2)
+
+
+def test_the_stream_is_the_nights_log_and_forget_and_prune_reach_it(cli, store, tmp_path):
+    views = VIEWS.replace({"user": {"u017": USER}})
+    events = [
+        {"user": user, "item": item, "time": 1_700_000_000_000_000 + number * 10**7}
+        for number, (user, item) in enumerate(zip(views["user"], views["item"], strict=True))
+    ]
+    folders = default_folder("shop"), tmp_path / "used here", tmp_path / "used elsewhere"
+    for folder in folders:
+        with closing(open_stream(folder)) as stream:
+            stream.append(lines(*events))
+    remember("shop", open_stream(folders[1]))
+    assert gpan.retrain("shop", folders[0], model="pop", task="topn").promoted
+    assert gpan.load("models:/shop@champion").trained_on["read"]["rows"] == len(events)
+
+    own = int((views["user"] == USER).sum())
+    assert cli.json("forget", "shop", "--user", USER)["events"] == 2 * own
+    assert not holding("neil_77")
+    assert gpan.forget("shop", USER, events=folders[2]).events == own
+    with pytest.raises(gpan.TrainingError, match="no stream of events in"):
+        gpan.forget("shop", USER, events=tmp_path / "misspelt")
+
+    left = len(events) - own
+    assert gpan.prune("shop", 0).events == gpan.prune("shop", 0, events_older_than="1d").events == 0
+    for options in ({"events_older_than": "90"}, {"events": folders[2]}):
+        with pytest.raises(gpan.InputError, match="--events-older-than"):
+            gpan.prune("shop", 0, **options)
+    assert cli.json("prune", "shop", "--keep=0", "--events-older-than=1ms", "--dry-run")["events"] == 2 * left
+    assert [len(stored(folder)) for folder in folders] == [left] * 3
+    assert gpan.prune("shop", 0, events_older_than="1ms").events == 2 * left
+    assert [len(stored(folder)) for folder in folders] == [0, 0, left]

@@ -26,6 +26,14 @@ def refusal_for(request: Request, token: str) -> HTTPException | None:
     return HTTPException(401, detail, {"WWW-Authenticate": "Bearer"})
 
 
+def refusal_for_page(request: Request) -> HTTPException | None:
+    """Refuse another site's page, which a browser lets post anywhere, though it hides the answer."""
+    origin = request.headers.get("origin")
+    if origin is None or origin.partition("://")[2] == request.headers.get("host"):
+        return None
+    return HTTPException(403, f"Without {TOKEN_VARIABLE}, another site's web page may not post here.")
+
+
 @lru_cache(16)
 def _names_loopback(host: str) -> bool:
     try:

@@ -1,25 +1,31 @@
 """The ASGI application: its routes, and the status that each failure gets."""
 
 import asyncio
+import json
 import time
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
+from functools import partial
 from typing import Any
 
 from fastapi import FastAPI, HTTPException, Request, Response
 from fastapi_offline import FastAPIOffline
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from pydantic import BaseModel, ValidationError
+from pydantic_core import to_json
 from starlette.requests import ClientDisconnect
 
 from gpan.core.errors import InputError, describe_error
 from gpan.core.version import __version__
 from gpan.serving.server import schemas, scoring
-from gpan.serving.server.access import refusal_for
+from gpan.serving.server.ab_test import AbTest
+from gpan.serving.server.access import refusal_for, refusal_for_page
 from gpan.serving.server.batcher import Batcher, OverloadedError
+from gpan.serving.server.events import StreamWriter
 from gpan.serving.server.metrics import ServerMetrics
 from gpan.serving.server.settings import BODY_SECONDS, MAX_BODY_BYTES, token
 from gpan.serving.server.state import ServerState, log
+from gpan.stream import StreamError
 
 ROUTES: list[tuple[str, str, type[schemas.RequestBody], scoring.ScoreBatch, type[BaseModel]]] = [
     (
@@ -44,11 +50,16 @@ REFUSALS = {
     413: f"The body is over {MAX_BODY_BYTES:,} bytes.",
     503: "The server is overloaded.",
 }
+LIST_WRITE_SECONDS = 0.1
+"""How long an answer waits for its lists to be in the stream, where they must come before their events."""
+
+Handler = Callable[[Any], Awaitable[scoring.Answer]]
 
 
-def create_app(state: ServerState, *, shared_metrics: bool = False) -> FastAPI:
+def create_app(state: ServerState, test: AbTest | None = None, *, shared_metrics: bool = False) -> FastAPI:
     """The application of one process. With `shared_metrics`, /metrics sums the counts of all workers."""
-    secret, metrics = token(), ServerMetrics(state, shared=shared_metrics)
+    secret, metrics = token(), ServerMetrics(state, test, shared=shared_metrics)
+    writer = StreamWriter(state.open_stream(), state)
     security: dict[str, Any] = {"security": [{"token": []}]} if secret else {}
 
     @asynccontextmanager
@@ -56,6 +67,7 @@ def create_app(state: ServerState, *, shared_metrics: bool = False) -> FastAPI:
         app.state.batcher = Batcher(lambda: state.current)
         yield
         app.state.batcher.close()
+        await writer.close()
 
     # The page's scripts come from this server: a CDN would see every visit, and could read the token.
     app = FastAPIOffline(
@@ -66,27 +78,43 @@ def create_app(state: ServerState, *, shared_metrics: bool = False) -> FastAPI:
         swagger_ui_parameters={"validatorUrl": None},
     )
 
+    async def scored(score: scoring.ScoreBatch, request: schemas.RequestBody) -> scoring.Answer:
+        batcher: Batcher = app.state.batcher
+        answer = await batcher.submit(
+            test.recommend if test and score is scoring.recommend else score, request
+        )
+        if answer.shown:
+            with suppress(OverloadedError):
+                written = writer.write(answer.shown)
+                if "events" not in state.problems:
+                    await asyncio.wait([written], timeout=LIST_WRITE_SECONDS)
+        return answer
+
     def add_route(
         path: str,
         summary: str,
         body: type[schemas.RequestBody],
-        score: scoring.ScoreBatch,
+        handle: Handler,
         answer: type[BaseModel],
     ) -> None:
+        writes = test or body is schemas.EventsRequest
+
         # The route reads its own body, so that a refused request is never parsed.
         async def route(request: Request) -> Response:
             started = time.perf_counter()
             try:
                 if refusal := refusal_for(request, secret):
                     raise refusal
-                result = await _answer(request, app.state.batcher, body, score)
+                if writes and not secret and (refusal := refusal_for_page(request)):
+                    raise refusal
+                result = await _answer(request, app.state.batcher, body, handle)
             except HTTPException as error:
                 metrics.count_refusal(path, error.status_code)
                 raise
             metrics.count_answer(path, result, time.perf_counter() - started)
-            return Response(result.body, media_type="application/json")
+            return Response(to_json(result.body, inf_nan_mode="null"), media_type="application/json")
 
-        content = {"application/json": {"schema": body.model_json_schema()}}
+        content = {"application/json": {"schema": _inlined(body.model_json_schema())}}
         app.post(
             path,
             summary=summary,
@@ -98,8 +126,20 @@ def create_app(state: ServerState, *, shared_metrics: bool = False) -> FastAPI:
             openapi_extra={"requestBody": {"required": True, "content": content}, **security},
         )(route)
 
-    for entry in ROUTES:
-        add_route(*entry)
+    for path, summary, body, score, answer in ROUTES:
+        add_route(path, summary, body, partial(scored, score), answer)
+    add_route("/events", "Store what visitors did", schemas.EventsRequest, writer.accept, schemas.Accepted)
+
+    @app.get("/ab-test", summary="The challenger against the champion", openapi_extra=security)
+    async def ab_test(request: Request) -> schemas.Comparison:
+        if refusal := refusal_for(request, secret):
+            raise refusal
+        if not test:
+            raise HTTPException(404, "No A/B test is running. Start the server with --challenger.")
+        try:
+            return await asyncio.to_thread(test.comparison)
+        except StreamError as error:
+            raise HTTPException(503, str(error), {"Retry-After": "1"}) from None
 
     @app.get("/health", response_model_exclude_none=True, openapi_extra=security)
     async def health(request: Request) -> schemas.Health:
@@ -122,7 +162,7 @@ def create_app(state: ServerState, *, shared_metrics: bool = False) -> FastAPI:
 
 
 async def _answer(
-    request: Request, batcher: Batcher, schema: type[schemas.RequestBody], score: scoring.ScoreBatch
+    request: Request, batcher: Batcher, schema: type[schemas.RequestBody], handle: Handler
 ) -> scoring.Answer:
     """Read, check and score a request. Every failure is raised as an HTTPException."""
     body = await _read_body(request)
@@ -132,7 +172,9 @@ async def _answer(
             checked = schema.model_validate_json(body)
         except ValidationError as error:
             raise InputError(schemas.describe_invalid(error, schema)) from None
-        return await batcher.submit(score, checked)
+        return await handle(checked)
+    except StreamError as error:
+        raise HTTPException(503, str(error), {"Retry-After": "1"}) from None
     except InputError as error:
         raise HTTPException(400, str(error)) from None
     except OverloadedError:
@@ -140,6 +182,16 @@ async def _answer(
     except Exception as error:
         log(f"Scoring failed: {describe_error(error)}")
         raise HTTPException(500, "Scoring failed. The server's log has the cause.") from None
+
+
+def _inlined(schema: dict[str, Any]) -> dict[str, Any]:
+    """Without references to its own parts, which would lead nowhere from within the OpenAPI document."""
+    parts = schema.pop("$defs", {})
+
+    def resolved(node: dict[str, Any]) -> dict[str, Any]:
+        return parts[node["$ref"].rpartition("/")[2]] if "$ref" in node else node
+
+    return dict(json.loads(json.dumps(schema), object_hook=resolved))
 
 
 async def _read_body(request: Request) -> bytearray:

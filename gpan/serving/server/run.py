@@ -23,11 +23,14 @@ from uvicorn.supervisors.multiprocess import SIGNALS, Multiprocess
 from gpan.catalog.plugins import TRUSTED
 from gpan.core.environment import environment
 from gpan.core.errors import InputError
+from gpan.core.files import make_writable
+from gpan.serving.server.ab_test import running_test
 from gpan.serving.server.app import create_app
 from gpan.serving.server.connections import TimedProtocol, raise_file_limit
 from gpan.serving.server.metrics import SHARED_FOLDER_VARIABLE
 from gpan.serving.server.settings import TOKEN_VARIABLE, ServerSettings, token
 from gpan.serving.server.state import log, repeating, running_state
+from gpan.stream import is_redis, remember
 
 MAX_WORKERS = 64
 GRACEFUL_SECONDS = 20
@@ -52,24 +55,33 @@ def serve(settings: ServerSettings, host: str, port: int, workers: int) -> None:
         raise InputError(f"--workers must be from 1 to {MAX_WORKERS}, not {workers}.")
     if workers > 1 and threading.current_thread() is not threading.main_thread():
         raise InputError("Several workers can only be started from the main thread.")
+    if settings.challenger and not 0 < settings.share < 1:
+        raise InputError(f"--share must be above 0 and below 1, such as 0.1, not {settings.share}.")
+    stream = settings.stream()
     with _bind(host, port) as listener, ExitStack() as stack:
+        if settings.events and not is_redis(settings.events):
+            make_writable(Path(stream.address), "events")
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(1)  # a batch is too small to share: more cores are used by more workers
         options: dict[str, Any] = _UVICORN | {"limit_concurrency": raise_file_limit()}
         if workers > 1:
             shared = stack.enter_context(tempfile.TemporaryDirectory(prefix="gpan-server-"))
             settings = replace(settings, shared=Path(shared))
-        with running_state(settings) as state:
+        with running_state(settings) as state, running_test(state, settings) as test:
+            if settings.events:
+                remember(settings.name, stream)
+            log(f"Events go to {stream.address}")
             address = f"[{host}]" if ":" in host else host
             log(
                 f"Serving version {state.current.version} of {settings.ref} on "
                 f"http://{address}:{listener.getsockname()[1]}, described at /docs."
             )
             if workers == 1:
-                uvicorn.Server(uvicorn.Config(create_app(state), **options)).run([listener])
+                uvicorn.Server(uvicorn.Config(create_app(state, test), **options)).run([listener])
                 return
-            model_name = state.current.recommender.model.config.name
-        del state  # it has shown that the workers can start, and they load their own
+            states = [state, test.challenger] if test else [state]
+            model_name = ",".join(own.current.recommender.model.config.name for own in states)
+        del state, test, states  # they have shown that the workers can start, and they load their own
         gc.collect()
         config = uvicorn.Config(partial(_worker_app, settings), factory=True, workers=workers, **options)
         _supervise(config, listener, shared, model_name)
@@ -136,7 +148,8 @@ def _worker_app(settings: ServerSettings) -> FastAPI:
     stack = ExitStack()
     stack.enter_context(repeating(stop_if_orphaned, 1))
     try:
-        app = create_app(stack.enter_context(running_state(settings)), shared_metrics=True)
+        state = stack.enter_context(running_state(settings))
+        app = create_app(state, stack.enter_context(running_test(state, settings)), shared_metrics=True)
     except InputError as error:
         log(f"A worker cannot start: {error}")
         sys.exit(1)

@@ -1,13 +1,15 @@
 """The bodies of requests and answers. They check what comes in, and make the OpenAPI page."""
 
-from typing import Annotated, Any, ClassVar, Literal, Self, cast
+from datetime import datetime
+from typing import Annotated, Any, ClassVar, Literal, Required, Self, cast
 
 from pydantic import BaseModel, ConfigDict, Field, GetPydanticSchema, ValidationError, model_validator
 from pydantic_core import core_schema
+from typing_extensions import TypedDict
 
 from gpan.core.errors import unknown
 from gpan.items.where import EXAMPLE
-from gpan.serving.server.settings import MAX_K, MAX_PAIRS, MAX_QUERIES, MAX_ROWS
+from gpan.serving.server.settings import MAX_EVENTS, MAX_K, MAX_PAIRS, MAX_QUERIES, MAX_ROWS
 
 PAIRS_PER_QUERY = 100
 """Predicting this many ratings counts as much work as one query."""
@@ -130,6 +132,32 @@ class PredictRequest(RequestBody):
         return 1 + len(self.users) // PAIRS_PER_QUERY
 
 
+class Event(TypedDict, total=False):
+    """It needs a session or a user. `time` is ISO 8601, or Unix seconds or milliseconds."""
+
+    item: Required[Id]
+    session: Id | None
+    user: Id | None
+    type: str | None
+    time: Annotated[datetime, Field(strict=False)] | None
+    id: Id | None
+
+
+class EventsRequest(RequestBody):
+    """What visitors did, oldest first. An event that is sent twice with its `time` or `id` counts once."""
+
+    model_config = ConfigDict(
+        json_schema_extra={"examples": [{"events": [{"session": "s1", "item": "00731", "type": "view"}]}]}
+    )
+
+    events: list[Event] = Field(max_length=MAX_EVENTS, fail_fast=True)
+
+
+class Accepted(BaseModel):
+    accepted: int
+    clamped: int = Field(description="Those that were dated in the future, and now have the server's time.")
+
+
 class Recommendation(BaseModel):
     query: int = Field(description="The query's position in the request, from 0.")
     rank: int = Field(description="From 1.")
@@ -141,6 +169,7 @@ class Recommendation(BaseModel):
     because: str | None = Field(
         None, description="With `explain`: the query's item behind the reason, or empty."
     )
+    version: int | str | None = Field(None, description="Where both arms of an A/B test answer one request.")
 
 
 class Prediction(BaseModel):
@@ -170,15 +199,36 @@ class Predictions(BaseModel):
     rows: list[Prediction]
 
 
+class ArmFigures(BaseModel):
+    version: Version
+    visitors: int
+    lists: int
+    events: dict[str, int] = Field(description="By type, those on items that it had shown to the visitor.")
+
+
+class Difference(BaseModel):
+    champion: float
+    challenger: float
+    difference: float = Field(description="The challenger's less the champion's.")
+    low: float | None = Field(default=None, description="Of a 95% interval, which holds at every look.")
+    high: float | None = None
+    winner: str | None = Field(default=None, description="An arm, once the interval leaves out 0.")
+
+
+class Comparison(BaseModel):
+    share: float
+    champion: ArmFigures
+    challenger: ArmFigures
+    events_a_visitor: dict[str, Difference] = Field(description="By type.")
+
+
 class Health(BaseModel):
     """Where a token is required, a caller without it gets only `status`."""
 
     status: Literal["ok", "degraded"]
     version: Version | None = None
     stock: dict[str, int] | None = Field(default=None, description="How many ids `allow` and `exclude` have.")
-    problems: dict[str, str] | None = Field(
-        default=None, description="By kind: registry, model, copy, stock or items."
-    )
+    problems: dict[str, str] | None = Field(default=None, description="What is wrong, by kind.")
 
 
 class Refusal(BaseModel):
@@ -190,6 +240,7 @@ def describe_invalid(error: ValidationError, schema: type[RequestBody]) -> str:
     errors = error.errors(include_url=False, include_context=False, include_input=False)
     first = min(errors, key=lambda each: each["type"] != "extra_forbidden")
     if first["type"] == "extra_forbidden":
-        return str(unknown("field", str(first["loc"][0])[:LONGEST_NAME], schema.model_fields))
-    place = "".join(f"[{part}]" if isinstance(part, int) else part for part in first["loc"])
-    return f"{place or 'The body'}: {first['msg'].removeprefix('Value error, ')}."
+        fields = Event.__annotations__ if first["loc"][:-2] == ("events",) else schema.model_fields
+        return str(unknown("field", str(first["loc"][-1])[:LONGEST_NAME], fields))
+    place = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in first["loc"])
+    return f"{place[1:] or 'The body'}: {first['msg'].removeprefix('Value error, ')}."

@@ -5,8 +5,6 @@ from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import Any
 
-from pydantic_core import to_json
-
 from gpan.core.ids import as_ids
 from gpan.recommender.answer import Rows, Unknown
 from gpan.recommender.recommender import unknown_in
@@ -18,9 +16,12 @@ from gpan.serving.server.served_model import ServedModel
 class Answer:
     """One request's JSON, and how many of its queries or pairs were answered, and how many by a fallback."""
 
-    body: bytes
-    queries: int
-    fallbacks: int
+    body: dict[str, Any]
+    queries: int = 0
+    fallbacks: int = 0
+    events: int = 0
+    shown: Sequence[dict[str, Any]] = ()
+    """In an A/B test, its lists as lines for the stream."""
 
 
 Row = dict[str, Any]
@@ -81,4 +82,4 @@ def predict(model: ServedModel, requests: Sequence[PredictRequest]) -> list[Answ
 
 def _answer(model: ServedModel, rows: list[Row], queries: int, fallbacks: int, unknown: Unknown) -> Answer:
     body = {"version": model.version, "rows": rows} | ({"unknown": unknown} if unknown else {})
-    return Answer(to_json(body, inf_nan_mode="null"), queries, fallbacks)
+    return Answer(body, queries, fallbacks)

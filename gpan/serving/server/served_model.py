@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 
 from gpan.core.errors import InputError
 from gpan.core.model import RatingPredictor
@@ -14,6 +15,8 @@ from gpan.recommender.folder import MANIFEST
 from gpan.serving.loading import load_recommender
 
 WARM_UP_QUERIES = (32, 1)
+OVERLAP_SECONDS = 60
+"""Clocks differ, so a model is also given the last events that it has learned. It passes over those."""
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,13 @@ class ServedModel:
     version: int | str
     created_at: float | None
     """When it was registered, or saved to its folder, in Unix seconds."""
+
+    @property
+    def stream_start(self) -> int:
+        """Where the stream begins to be new to it: at the end of its log, or else when it was made."""
+        until = self.recommender.trained_on.get("until")
+        seconds = pd.Timestamp(until).timestamp() - OVERLAP_SECONDS if until else self.created_at or 0
+        return max(0, int(min(seconds, self.created_at or seconds) * 10**9))
 
 
 def load_fixed(ref: str, shared: Path | None = None) -> ServedModel:

@@ -19,7 +19,7 @@ from gpan.serving.server.watched import WatchedFiles, kept
 
 REGISTRY_POLL_SECONDS, STOCK_POLL_SECONDS = 2, 0.5
 STOP_SECONDS = 10
-PROBLEMS = ("registry", "model", "copy", "stock", "items")
+PROBLEMS = ("registry", "model", "copy", "stock", "items", "events", "stream", "challenger")
 
 
 def log(text: str) -> None:
@@ -40,9 +40,12 @@ class ServerState:
 
     def __init__(self, model: ServedModel, settings: ServerSettings) -> None:
         self._settings = settings
+        self.open_stream = settings.stream
         self._lock = threading.Lock()
         self._items_lock = threading.Lock()
         self.problems: dict[str, str] = {}
+        self.loads = 0
+        """How many times the model has been changed."""
         self._trained = self._extended = self.current = model
         self._items: WatchedFiles[_Table] | None = None
         if settings.items:
@@ -72,6 +75,7 @@ class ServerState:
             self._extend(table)
             self._stock.expire()  # the new model may know other ids
             self._swap()
+            self.loads += 1
 
     def refresh_items(self) -> None:
         """Take in the item table if its file has changed. Answers go on meanwhile."""
