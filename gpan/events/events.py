@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 from numpy.typing import NDArray
 
 from gpan.core.dataset import hash_ids, splitmix64
@@ -159,6 +160,8 @@ def hashes_of(ids: "pd.Index[Any]") -> NDArray[np.uint64]:
 
 
 def _texts(ids: "pd.Index[Any]") -> NDArray[np.object_]:
+    if ids.dtype == np.int64:  # Arrow spells them several times as fast as pandas
+        return np.asarray(pa.array(ids.to_numpy()).cast(pa.string()))
     return ids.to_numpy() if ids.dtype == object else ids.astype("str").to_numpy(object, na_value="")
 
 

@@ -59,10 +59,19 @@ def test_every_session_of_a_raw_log(real_data, file, reader, session, item, orde
     rows = reader(path).sort_values(order, kind="stable")
     for key, click in zip(rows[session], rows[item], strict=True):
         expected[key] = [*expected.pop(key, []), str(click)]
-    past = load(path, configure("pop", {"data.test": 0, "data.duplicates": "keep"})).past
-    found = [part.tolist() for part in np.split(past.item_ids[past.items], group_lengths(past).cumsum()[:-1])]
+    expected = [clicks for clicks in expected.values() if len(clicks) > 1]
+
+    def read(rules):
+        past = load(
+            path, configure("pop", {"data.test": 0, "data.duplicates": "keep", "data.rules": rules})
+        ).past
+        return [
+            part.tolist() for part in np.split(past.item_ids[past.items], group_lengths(past).cumsum()[:-1])
+        ]
+
     assert infer_task(path) == "sessions"
-    assert found == [clicks for clicks in expected.values() if len(clicks) > 1]
+    assert read(3) == expected  # these rules leave equal times in the file's order
+    assert sorted(map(sorted, read(4))) == sorted(map(sorted, expected))
 
 
 @pytest.mark.parametrize(
