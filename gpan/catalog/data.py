@@ -16,9 +16,9 @@ from gpan.catalog.models import in_task, model_class, task_named
 from gpan.catalog.names import FALLBACK_TASK, MAIN_MODEL, TASKS, tasks_of
 from gpan.catalog.pickles import is_benchmark
 from gpan.catalog.tables import Input, read_tables
-from gpan.cleaning.config import CleaningConfig
 from gpan.core.config import RunConfig
 from gpan.core.errors import InputError, unknown
+from gpan.events.cleaning.config import CleaningConfig
 from gpan.events.log import Log
 from gpan.ingest.events import RemoteMap, guess_task, source_name
 from gpan.ingest.forgotten import Forgotten

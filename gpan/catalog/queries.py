@@ -9,11 +9,11 @@ import pandas as pd
 
 from gpan.catalog.models import task_named
 from gpan.catalog.tables import event_table, strictness
-from gpan.cleaning.config import CleaningConfig
 from gpan.core.dataset import UNKNOWN
 from gpan.core.errors import InputError
 from gpan.core.model import Model
 from gpan.core.task import Vocabularies
+from gpan.events.cleaning.config import CleaningConfig
 from gpan.events.moments import SETS, has_moments, sort_moments
 from gpan.events.task import TableQueries
 from gpan.ingest.events import Data, read_events, source_name

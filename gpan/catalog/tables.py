@@ -10,9 +10,9 @@ import pandas as pd
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from gpan.cleaning.config import KEEP, CleaningConfig
-from gpan.cleaning.rules import clean
 from gpan.core.errors import InputError
+from gpan.events.cleaning.config import KEEP, CleaningConfig
+from gpan.events.cleaning.rules import clean
 from gpan.events.events import CleaningSummary, Events, Rule
 from gpan.events.moments import sort_moments, ties_are_sets
 from gpan.ingest.events import Data, ParsedLog, RemoteMap, check_types, read_events, source_name

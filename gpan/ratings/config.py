@@ -4,9 +4,9 @@ import math
 import re
 from dataclasses import dataclass
 
-from gpan.cleaning.config import AUTO, CleaningConfig
 from gpan.core.config import setting
 from gpan.core.errors import InputError
+from gpan.events.cleaning.config import AUTO, CleaningConfig
 
 ANY = "any"
 _NUMBER = r"(-?\d+(?:\.\d+)?(?:e[+-]\d+)?)"

@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional as F
 
-from gpan.cleaning.config import AUTO
 from gpan.core.config import RunConfig, Value
 from gpan.core.dataset import UNKNOWN, Queries
 from gpan.core.distributed_context import DistributedContext
@@ -22,6 +21,7 @@ from gpan.core.list_metrics import Catalogue, HeldOutEvents, best_items, evaluat
 from gpan.core.metrics import Metrics
 from gpan.core.model import Model, RatingPredictor, Scorer
 from gpan.core.task import BatchIndices, EncodedQueries, Evaluation, Vocabularies
+from gpan.events.cleaning.config import AUTO
 from gpan.events.events import Events
 from gpan.events.log import Log
 from gpan.events.moments import SETS

@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from gpan.cleaning.rules import RULES
 from gpan.core.dataset import UNKNOWN, Queries, S, Vocabulary
 from gpan.core.errors import InputError
 from gpan.core.histories import Histories, is_list
@@ -18,6 +17,7 @@ from gpan.core.ids import as_ids, as_list
 from gpan.core.model import Model
 from gpan.core.sorting import grouped_order, ranges
 from gpan.core.task import EncodedQueries, M, Vocabularies
+from gpan.events.cleaning.rules import RULES
 from gpan.events.encoding import details
 from gpan.events.events import Events
 from gpan.events.moments import as_set

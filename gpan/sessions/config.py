@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from gpan.cleaning.config import CleaningConfig
 from gpan.core.config import OPTIMIZERS, ConfigSection, TrainConfig, setting
+from gpan.events.cleaning.config import CleaningConfig
 
 
 @dataclass(frozen=True)

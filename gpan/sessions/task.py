@@ -7,12 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gpan.cleaning.rules import RULES
 from gpan.core.dataset import Queries
 from gpan.core.distributed_context import DistributedContext
 from gpan.core.metrics import RANK_METRICS
 from gpan.core.model import Model
 from gpan.core.task import EncodedQueries, Evaluation, Vocabularies
+from gpan.events.cleaning.rules import RULES
 from gpan.events.events import Events
 from gpan.events.log import Log
 from gpan.events.task import EventTask

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from gpan.cleaning.config import AUTO, DROP, KEEP
 from gpan.core.config import setting
+from gpan.events.cleaning.config import AUTO, DROP, KEEP
 from gpan.ratings.config import UserDataConfig
 
 

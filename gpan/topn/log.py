@@ -10,13 +10,13 @@ import pandas as pd
 import torch
 from numpy.typing import NDArray
 
-from gpan.cleaning.config import AUTO, KEEP
 from gpan.core.config import RunConfig
 from gpan.core.dataset import UNKNOWN, DataReport, Dataset, fingerprint, splitmix64
 from gpan.core.errors import InputError, NothingLikedError
 from gpan.core.sorting import stable_order
 from gpan.core.task import Vocabularies
 from gpan.events import splits
+from gpan.events.cleaning.config import AUTO, KEEP
 from gpan.events.encoding import details
 from gpan.events.events import SECOND, Events, hashes_of
 from gpan.events.learned import EventKeys

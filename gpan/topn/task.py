@@ -8,7 +8,6 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gpan.cleaning.config import AUTO, DROP, KEEP
 from gpan.core.config import Value
 from gpan.core.dataset import UNKNOWN, Queries, Tensors
 from gpan.core.distributed_context import DistributedContext
@@ -19,6 +18,7 @@ from gpan.core.metrics import LIST_METRICS
 from gpan.core.model import Model, Scorer
 from gpan.core.sorting import stable_order
 from gpan.core.task import BatchIndices, EncodedQueries, Evaluation, Vocabularies
+from gpan.events.cleaning.config import AUTO, DROP, KEEP
 from gpan.events.events import Events
 from gpan.events.log import Log
 from gpan.events.moments import SETS

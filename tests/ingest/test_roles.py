@@ -4,8 +4,8 @@ import pandas as pd
 import pytest
 
 from gpan.catalog.tables import Input, read_tables
-from gpan.cleaning.config import CleaningConfig
-from gpan.cleaning.rules import RULES
+from gpan.events.cleaning.config import CleaningConfig
+from gpan.events.cleaning.rules import RULES
 
 
 def table_of(columns, task, choice=None):

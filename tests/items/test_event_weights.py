@@ -7,11 +7,11 @@ import torch
 
 from gpan.catalog.data import load
 from gpan.catalog.models import configure
-from gpan.cleaning.config import parse_event_weights
 from gpan.core.distributed_context import SINGLE_PROCESS
 from gpan.core.errors import InputError
 from gpan.core.list_metrics import HeldOutEvents, evaluate_lists
 from gpan.core.trainer import fit
+from gpan.events.cleaning.config import parse_event_weights
 from gpan.recommender import Recommender
 from gpan.sessions.evaluation import rank_targets
 from tests.items.shop import SETTINGS, START

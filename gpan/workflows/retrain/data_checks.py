@@ -7,10 +7,10 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from gpan.cleaning.times import latest_possible
 from gpan.core.config import RunConfig
 from gpan.core.dataset import UNKNOWN, DataReport, Ids
 from gpan.core.intervals import MIN_UNITS, PerExampleMetric
+from gpan.events.cleaning.times import latest_possible
 from gpan.events.events import MINUTE, format_time
 from gpan.events.holdout import Holdout
 from gpan.events.learned import EventKeys, LearnedEvents

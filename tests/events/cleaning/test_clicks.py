@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 
 from gpan.catalog.data import load
 from gpan.catalog.models import configure
-from gpan.cleaning import bots, duplicates
-from gpan.cleaning.config import CleaningConfig
-from gpan.cleaning.rules import clean
 from gpan.core import sorting
 from gpan.core.errors import InputError
+from gpan.events.cleaning import bots, duplicates
+from gpan.events.cleaning.config import CleaningConfig
+from gpan.events.cleaning.rules import clean
 from gpan.events.events import SECOND, Events
 from tests.logs import DAY, START, day, days, visitor
 

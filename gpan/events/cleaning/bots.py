@@ -11,9 +11,9 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from gpan.cleaning.config import KEEP, CleaningConfig
 from gpan.core.dataset import splitmix64
 from gpan.core.sorting import counts_of, grouped_order, map_chunks
+from gpan.events.cleaning.config import KEEP, CleaningConfig
 from gpan.events.events import DAY, NAMED, SECOND, Events, Finding, hashes_of, is_coarse, listed
 from gpan.events.moments import ORDER_SPAN, run_starts
 

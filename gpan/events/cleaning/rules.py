@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 
-from gpan.cleaning.bots import bots
-from gpan.cleaning.config import CleaningConfig
-from gpan.cleaning.duplicates import duplicates, echoes
-from gpan.cleaning.times import stray_times
 from gpan.core.errors import InputError
+from gpan.events.cleaning.bots import bots
+from gpan.events.cleaning.config import CleaningConfig
+from gpan.events.cleaning.duplicates import duplicates, echoes
+from gpan.events.cleaning.times import stray_times
 from gpan.events.events import Events, Rule
 
 RULES: Mapping[str, Rule] = {

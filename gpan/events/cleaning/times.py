@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from gpan.cleaning.config import AUTO, KEEP, CleaningConfig
 from gpan.core.errors import InputError
+from gpan.events.cleaning.config import AUTO, KEEP, CleaningConfig
 from gpan.events.events import DAY, Events, Finding, format_time
 
 FEW, MANY = 0.01, 0.25

@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from gpan.cleaning.config import KEEP, CleaningConfig
 from gpan.core.sorting import CHUNK_SIZE, map_chunks, stable_order
+from gpan.events.cleaning.config import KEEP, CleaningConfig
 from gpan.events.events import DAY, SECOND, Events, Finding, is_coarse
 from gpan.events.moments import run_starts
 
