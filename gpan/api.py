@@ -11,10 +11,11 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import fields
 from functools import partial, wraps
-from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, Unpack
 
 from gpan.core.environment import LOOPBACK
 from gpan.core.errors import InputError, unknown
+from gpan.items.rules import Rules, with_rules
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -25,7 +26,6 @@ if TYPE_CHECKING:
     from gpan.core.dataset import DataReport
     from gpan.core.ids import Columns
     from gpan.core.model import Model
-    from gpan.items.where import Where
     from gpan.locations import Location
     from gpan.recommender import Recommender
     from gpan.workflows.forget import Erasure
@@ -218,6 +218,7 @@ def study(
 
 
 @_command
+@with_rules()
 def evaluate(
     ref: Location,
     data: Data = "demo",
@@ -226,49 +227,43 @@ def evaluate(
     items: Data | None = None,
     columns: Columns = None,
     progress: bool | None = None,
+    **rules: Unpack[Rules],
 ) -> Result:
-    """Test a saved model and the baselines on the events of `data` that it has not learned."""
+    """Test a saved model and the baselines on the events of `data` that it has not learned.
+
+    Given any rules, the result's `rules` has the model's figures without them and with them.
+    """
     from gpan.core.ids import columns_text
     from gpan.workflows.console import progress_display
     from gpan.workflows.evaluate import evaluate as run
 
     with progress_display(progress) as display:
-        return run(ref, data, test, columns_text(columns), items, display)
+        return run(ref, data, test, columns_text(columns), items, display, rules)
 
 
 @_command
+@with_rules()
 def recommend(
     ref: Location,
     queries: Iterable[Any] | pd.DataFrame,
     k: int = 20,
     *,
-    exclude_seen: bool | None = None,
-    allow: Iterable[Any] | Path | None = None,
-    exclude: Iterable[Any] | Path | None = None,
-    where: Where | None = None,
     explain: bool = False,
     items: Data | None = None,
     columns: Columns = None,
+    **rules: Unpack[Rules],
 ) -> pd.DataFrame:
     """Open a saved model and call its `recommend`. For repeated calls, keep the model from `load`."""
-    filters: dict[str, Any] = {"allow": allow, "exclude": exclude, "where": where}
-    model = load(ref, items=items)
-    return model.recommend(queries, k, exclude_seen=exclude_seen, explain=explain, columns=columns, **filters)
+    return load(ref, items=items).recommend(queries, k, explain=explain, columns=columns, **rules)
 
 
 @_command
+@with_rules()
 def similar(
-    ref: Location,
-    item: Any,
-    k: int = 20,
-    *,
-    allow: Iterable[Any] | Path | None = None,
-    exclude: Iterable[Any] | Path | None = None,
-    where: Where | None = None,
-    items: Data | None = None,
+    ref: Location, item: Any, k: int = 20, *, items: Data | None = None, **rules: Unpack[Rules]
 ) -> pd.DataFrame:
     """Open a saved model and call its `similar`, for one item or for each of a list."""
-    return load(ref, items=items).similar(item, k, allow=allow, exclude=exclude, where=where)
+    return load(ref, items=items).similar(item, k, **rules)
 
 
 @_command
@@ -280,21 +275,19 @@ def export(ref: Location, output: Location, *, items: Data | None = None) -> int
 
 
 @_command
+@with_rules()
 def recommend_file(
     ref: Location,
     input: Location,
     output: Location,
     k: int = 20,
     *,
-    exclude_seen: bool | None = None,
-    allow: Iterable[Any] | Path | None = None,
-    exclude: Iterable[Any] | Path | None = None,
-    where: Where | None = None,
     explain: bool = False,
     items: Data | None = None,
     columns: Columns = None,
     workers: int | None = None,
     progress: bool | None = None,
+    **rules: Unpack[Rules],
 ) -> int:
     """Write the best `k` items for each session or user in the file `input`. Returns the number of rows.
 
@@ -309,15 +302,12 @@ def recommend_file(
             str(input),
             output,
             k=k,
-            exclude_seen=exclude_seen,
-            allow=allow,
-            exclude=exclude,
-            where=where,
             explain=explain,
             columns=columns,
             workers=workers,
             on_progress=partial(display.advance, "Recommending"),
             on_note=display.message,
+            **rules,
         )
 
 
@@ -331,6 +321,7 @@ def serve(
     allow: Iterable[Any] | Path | None = None,
     exclude: Iterable[Any] | Path | None = None,
     items: Location | None = None,
+    rules: Location | None = None,
     events: Location | None = None,
     challenger: Location | None = None,
     share: float | None = None,
@@ -338,7 +329,8 @@ def serve(
     """Answer over HTTP until SIGTERM or Ctrl-C. `models:/NAME@champion` follows every move of the alias.
 
     `allow` and `exclude` are the stock list: ids, or a file as a Path or "@FILE", which is read again when it
-    changes, as is the item table `items`. Any `host` but loopback needs a token in GPAN_SERVE_TOKEN.
+    changes, as are the item table `items` and `rules`, a YAML file of named sets of rules.
+    Any `host` but loopback needs a token in GPAN_SERVE_TOKEN.
     Posted events go to the stream `events`, a folder or a redis:// URL. `challenger` answers a `share` of the
     visitors, by default a tenth.
     """
@@ -353,10 +345,12 @@ def serve(
     stock = IdSource.of(allow, "allow"), IdSource.of(exclude, "exclude")
     if share is not None and not challenger:
         raise InputError("--share is the challenger's part of the visitors. Add --challenger REF.")
-    items, events, challenger = (
-        place if place is None else str(place) for place in (items, events, challenger)
+    items, rules, events, challenger = (
+        place if place is None else str(place) for place in (items, rules, events, challenger)
     )
-    settings = ServerSettings(str(ref), *stock, items, events, challenger, 0.1 if share is None else share)
+    settings = ServerSettings(
+        str(ref), *stock, items, events, challenger, 0.1 if share is None else share, rules=rules
+    )
     run(settings, host, port, workers)
 
 

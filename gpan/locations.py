@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import fsspec
+import yaml
 from fsspec.implementations.arrow import ArrowFSWrapper
 from pyarrow import fs
 
@@ -152,3 +153,35 @@ def _put(system: Any, file: Path, path: str) -> None:
         with suppress(OSError):
             system.rm_file(hidden)
         raise
+
+
+def read_yaml(
+    path: Location, what: str, maps: str = "keys such as train.lr to their values", *, as_text: bool = False
+) -> dict[Any, Any]:
+    """A YAML mapping, in a file that messages call `what`. With `as_text`, no value's type is guessed."""
+    raw = read_bytes(path)
+    try:
+        content = yaml.load(raw, _TextLoader if as_text else _UniqueKeyLoader)
+    except (yaml.YAMLError, ValueError) as error:
+        raise InputError(f"The {what} {path} is not valid YAML: {error}") from error
+    if not isinstance(content, dict):
+        raise InputError(f"The {what} {path} must map {maps}.")
+    return content
+
+
+class _UniqueKeyLoader(yaml.SafeLoader):
+    """A YAML loader that rejects duplicate keys; by default the later one would silently win."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        keys = [str(key.value) for key, _ in node.value]
+        if repeated := [key for key in keys if keys.count(key) > 1]:
+            raise yaml.YAMLError(f"the key {repeated[0]} is given twice.")
+        return super().construct_mapping(node, deep)
+
+
+class _TextLoader(_UniqueKeyLoader):
+    """Leaves numbers, dates and `no` as they are written."""
+
+
+for _tag in ("int", "float", "bool", "timestamp"):
+    _TextLoader.add_constructor(f"tag:yaml.org,2002:{_tag}", lambda _, node: node.value)

@@ -18,6 +18,8 @@ from gpan.core.redaction import printable, redact_url, redacted
 if TYPE_CHECKING:
     import pandas as pd
 
+    from gpan.recommender import Recommender
+
 T = TypeVar("T")
 app = Typer(
     help="Tune, train and ship graph-attention recommenders.",
@@ -165,6 +167,7 @@ def study(
 
 
 @app.command()
+@o.rule_flags
 def evaluate(
     ref: o.Ref,
     data: o.Data = "demo",
@@ -172,30 +175,21 @@ def evaluate(
     items: o.NewItems = None,
     columns: o.Columns = None,
     json: o.Json = False,
+    **flags: Any,
 ) -> None:
-    """Test a saved model on the events that it has not learned, and compare it with the baselines."""
-    result = _with_progress(gpan.evaluate, **o.keywords(locals()))
+    """Test a saved model on the events that it has not learned, beside the baselines, and what rules cost."""
+    result = _with_progress(gpan.evaluate, **o.keywords(locals(), **o.rules(flags)))
     output.print_json(asdict(result)) if json else output.print_scores(result)
 
 
 @app.command()
+@o.rule_flags
 def recommend(
     ref: o.Ref,
     ids: Annotated[
         list[str] | None, Argument(help="A session's or a new user's items, oldest first; or one user.")
     ] = None,
     k: o.K = 20,
-    exclude_seen: Annotated[
-        bool | None,
-        Option(
-            "--exclude-seen/--include-seen",
-            help="Leave out items already clicked or rated. Default: for users, unless they repeat.",
-            show_default=False,
-        ),
-    ] = None,
-    allow: o.Allow = None,
-    exclude: o.Exclude = None,
-    where: o.Where = None,
     explain: Annotated[bool, Option("--explain", help="Give each item's strongest reason.")] = False,
     items: o.NewItems = None,
     source: Annotated[str | None, Option("--input", help="A file of sessions or users.")] = None,
@@ -205,16 +199,14 @@ def recommend(
     columns: o.Columns = None,
     workers: Annotated[int | None, Option(help="Score --input on Ray Data, with this many cores.")] = None,
     json: o.Json = False,
+    **flags: Any,
 ) -> None:
     """The best items for one session or user, or for a file of them."""
     if bool(ids) == bool(source) or bool(source) != bool(target):
         raise InputError("Give either ids, or both --input FILE and --output FILE.")
     if ids and workers is not None:
         raise InputError("--workers is for --input FILE.")
-    filters: dict[str, Any] = o.filters(allow, exclude, where) | {
-        "exclude_seen": exclude_seen,
-        "explain": explain,
-    }
+    rules = o.rules(flags)
     if source and target:
         rows = _with_progress(
             gpan.recommend_file,
@@ -225,28 +217,30 @@ def recommend(
             items=items,
             columns=columns,
             workers=workers,
-            **filters,
+            explain=explain,
+            **rules,
         )
         _print_written(rows, target, json)
         return
     recommender = gpan.load(ref, items=items)
     query = recommender.model.task.parse_query(recommender.vocabularies, ids or ())
-    _print_rows(recommender.recommend([query], k, **filters), json)
+    _print_rows(recommender.recommend([query], k, explain=explain, **rules), recommender, json)
 
 
 @app.command()
+@o.rule_flags
 def similar(
     ref: o.Ref,
     item: Annotated[str, Argument(help="The item's id.")],
     k: o.K = 20,
-    allow: o.Allow = None,
-    exclude: o.Exclude = None,
-    where: o.Where = None,
     items: o.NewItems = None,
     json: o.Json = False,
+    **flags: Any,
 ) -> None:
     """The items most like one item, for its product page."""
-    _print_rows(gpan.similar(ref, item, k, items=items, **o.filters(allow, exclude, where)), json)
+    rules = o.rules(flags)
+    recommender = gpan.load(ref, items=items)
+    _print_rows(recommender.similar(item, k, **rules), recommender, json)
 
 
 @app.command()
@@ -260,12 +254,13 @@ def export(
     _print_written(gpan.export(ref, target, items=items), target, json)
 
 
-def _print_rows(rows: "pd.DataFrame", json: bool) -> None:
+def _print_rows(rows: "pd.DataFrame", recommender: "Recommender", json: bool) -> None:
     if json:
         unknown = {"unknown": rows.attrs["unknown"]} if rows.attrs else {}
-        output.print_json({"rows": rows.to_dict("records"), **unknown})
+        records = rows.astype(object).where(rows.notna(), None).to_dict("records")
+        output.print_json({"rows": records, **unknown})
     else:
-        output.print_recommendations(rows)
+        output.print_recommendations(recommender.with_titles(rows))
 
 
 def _print_written(rows: int, target: str, json: bool) -> None:
@@ -284,6 +279,9 @@ def serve(
     exclude: Annotated[list[str] | None, Option(help="Never these items: A,B or @FILE, likewise.")] = None,
     items: Annotated[
         str | None, Option(help="A table of new or changed items, likewise.", metavar="FILE")
+    ] = None,
+    rules: Annotated[
+        str | None, Option(help="Named sets of rules in YAML, likewise.", metavar="FILE")
     ] = None,
     events: Annotated[
         str | None, Option(help="The stream of posted events. Default: in GPAN_HOME.", metavar="FOLDER|URL")

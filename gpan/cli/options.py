@@ -2,12 +2,14 @@
 
 import json
 import re
+from collections.abc import Callable
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from gpan.catalog.names import MODELS
 from gpan.core.errors import InputError
+from gpan.items.rules import RULES, with_rules
 
 Model = Annotated[
     str,
@@ -115,12 +117,6 @@ ReportOut = Annotated[
 ]
 
 K = Annotated[int, Option("-k", help="How many items.")]
-Allow = Annotated[list[str] | None, Option(help="Only these items: A,B or @FILE. Repeatable.")]
-Exclude = Annotated[list[str] | None, Option(help="Never these items: A,B or @FILE. Repeatable.")]
-Where = Annotated[
-    list[str] | None,
-    Option(help="Only items whose table row has category=A,B or 'price<=30'; or JSON. Repeatable."),
-]
 
 Stream = Annotated[
     str | None, Option(help="A stream of events that this machine does not know of.", metavar="FOLDER|URL")
@@ -181,45 +177,92 @@ def listed(given: list[str] | None) -> list[str] | None:
     return given and [item for value in given for item in ([value] if value[:1] == "@" else value.split(","))]
 
 
-def filters(allow: list[str] | None, exclude: list[str] | None, where: list[str] | None) -> dict[str, Any]:
-    """The keywords for --allow, --exclude and --where."""
+def _ids(given: list[str]) -> Any:
     from gpan.recommender.stock import IdSource
 
+    return IdSource.of(listed(given), "A flag")
+
+
+def _where(given: list[str]) -> dict[str, Any]:
     conditions: dict[str, Any] = {}
-    for name, condition in (pair for entry in where or () for pair in _conditions(entry).items()):
-        before = conditions.setdefault(name, condition)
-        if before is not condition:
-            if (
-                not (isinstance(before, dict) and isinstance(condition, dict))
-                or before.keys() & condition.keys()
-            ):
-                raise InputError(f"--where names {name} twice. For one of several values, give {name}=A,B.")
-            before |= condition
-    return {
-        "allow": IdSource.of(listed(allow), "--allow"),
-        "exclude": IdSource.of(listed(exclude), "--exclude"),
-        "where": conditions,
-    }
+    for name, condition in (pair for entry in given for pair in _conditions(entry).items()):
+        parts = condition if isinstance(condition, dict) else {"any": condition}
+        if conditions.setdefault(name, {}).keys() & parts.keys():
+            raise InputError(f"--where names {name} twice. For several values, give {name}=A,B.")
+        conditions[name] |= parts
+    return conditions
 
 
 def _conditions(entry: str) -> dict[str, Any]:
-    """From `NAME=A,B`, `NAME<=MAX`, `NAME>=MIN`, or a JSON object as Python takes it."""
+    """From NAME, one of the SIGNS and its values; or from a JSON object, as Python takes it."""
     if entry.lstrip().startswith("{"):
         try:
             return dict(json.loads(entry))
         except (ValueError, RecursionError) as error:
-            raise InputError(f"--where is not valid JSON: {error}.") from None
-    if not (found := re.fullmatch(r"([^<>=!]+)(<=|>=|=)([^=].*)", entry)):
-        raise InputError(f"--where takes NAME=A,B, NAME<=MAX, NAME>=MIN or a JSON object, not {entry!r}.")
+            raise InputError(f"A condition is not valid JSON: {error}.") from None
+    if not (found := re.fullmatch(r"([^<>=!]+?)([<>!&]?=)([^=].*)", entry)):
+        raise InputError(f"--where takes {CONDITIONS}, not {entry!r}.")
     name, sign, value = (part.strip() for part in found.groups())
+    if sign in ("<=", ">="):
+        return {name: {SIGNS[sign]: value}}
     # The whole text is a value too, since a category's name may hold a comma.
-    values = value.split(",") + [value] * (", " in value and not re.fullmatch(r"[-\d.,\s]+", value))
-    return {name: values if sign == "=" else {"max" if sign == "<=" else "min": value}}
+    may_be_one = sign != "&=" and ", " in value and not re.fullmatch(r"[-\d.,\s]+", value)
+    return {name: {SIGNS[sign]: value.split(",") + [value] * may_be_one}}
+
+
+def _max_per(given: list[str]) -> dict[str, str]:
+    pairs = [entry.rpartition("=") for entry in listed(given) or ()]
+    for name, _, limit in pairs:
+        if not name:
+            raise InputError(f"--max-per takes COLUMN=N, as in brand=2, not {limit!r}.")
+    return {name: limit for name, _, limit in pairs}
+
+
+def _boost(entry: str) -> dict[str, Any]:
+    target, _, factor = entry.rpartition(":")
+    if not target:
+        raise InputError(
+            f"--boost takes CONDITION:FACTOR or COLUMN:FACTOR, as in brand=acme:2, not {entry!r}."
+        )
+    is_condition = re.search("[=<>{]", target)
+    return {"factor": factor} | ({"where": _conditions(target)} if is_condition else {"column": target})
+
+
+SIGNS = {"=": "any", "!=": "not", "&=": "all", "<=": "max", ">=": "min"}
+CONDITIONS = "NAME=A,B, NAME!=A,B, NAME&=A,B (both), NAME<=MAX, NAME>=MIN or a JSON object"
+_SPELLINGS: dict[str, tuple[str, Callable[[list[str]], Any]]] = {
+    "allow": ("A,B or @FILE", _ids),
+    "exclude": ("A,B or @FILE", _ids),
+    "where": (CONDITIONS, _where),
+    "max_per": ("brand=2", _max_per),
+    "pin": ("A,B or @FILE", _ids),
+    "boost": ("brand=acme:2, or margin:2 for a column of numbers", lambda given: list(map(_boost, given))),
+    "fields": ("title,price", listed),
+}
+"""For each rule that is no switch or number: how its flag is written, and its reader."""
+
+
+def _flag(name: str, kind: Any, description: str) -> Any:
+    names = "--" + name.replace("_", "-") + "/--include-seen" * (name == "exclude_seen")
+    if name in _SPELLINGS:
+        kind = list[str] | None
+        description += f" Repeatable: {_SPELLINGS[name][0]}."
+    return Annotated[kind, Option(names, help=description, show_default=False, rich_help_panel="Rules")]
+
+
+rule_flags = with_rules({name: _flag(name, *rule) for name, rule in RULES.items()})
+"""Gives a command a flag for each rule. It passes its `**flags` through `rules`."""
+
+
+def rules(flags: dict[str, Any]) -> dict[str, Any]:
+    """The keywords for the `rule_flags` that were given."""
+    given = {name: value for name, value in flags.items() if value is not None}
+    return {name: _SPELLINGS[name][1](own) if name in _SPELLINGS else own for name, own in given.items()}
 
 
 def keywords(arguments: dict[str, Any], **changed: Any) -> dict[str, Any]:
     """A command's arguments as the keywords of its API function."""
-    given = {name: value for name, value in arguments.items() if name not in ("json", "settings")}
+    given = {name: value for name, value in arguments.items() if name not in ("json", "settings", "flags")}
     return (
         given | changed | ({"overrides": overrides(arguments["settings"])} if "settings" in arguments else {})
     )

@@ -1,7 +1,7 @@
 """Prints results to standard output, as tables or JSON."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from rich import box
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from gpan.workflows.study.workflow import StudyResult
 
 LEADERBOARD_ROWS = 15
-TEXT_COLUMNS = ("model", "variant", "item", "outcome", "reason", "because", "targets")
+TEXT_COLUMNS = ("model", "variant", "outcome", "targets", "lists")
 
 
 def print_json(content: dict[str, Any]) -> None:
@@ -81,6 +81,8 @@ def print_scores(result: "Result") -> None:
         print(result.versus_baseline["text"])
     if result.figures:
         print(result.figures)
+    if result.rules:
+        _print_rules_cost(result.rules)
 
 
 def print_study(result: "StudyResult") -> None:
@@ -122,7 +124,7 @@ def print_decision(name: str, decision: "Decision") -> None:
 
 def print_recommendations(recommendations: "pd.DataFrame") -> None:
     for argument, ids in recommendations.attrs.get("unknown", {}).items():
-        if argument != "where":  # its values have had a warning of their own
+        if argument not in ("where", "pin"):  # those have had a warning of their own
             place = f" in --{argument}" if argument in ("allow", "exclude") else ""
             names = ", ".join(repr(text[:60]) for text in ids[:5]) + " and more" * (len(ids) > 5)
             print(f"The model does not know {names}{place}.")
@@ -130,10 +132,24 @@ def print_recommendations(recommendations: "pd.DataFrame") -> None:
         print("The filters leave no item.")
         return
     shown = recommendations.drop(columns=["query", "fallback"])
-    rows = [[_cell(value, ".4f") for value in row] for row in shown.itertuples(index=False)]
-    _print_table("Recommendations", list(shown.columns), rows)
+    formats = [".4f" if name in ("score", "rating") else ".10g" for name in shown]
+    rows = [list(map(_cell, row, formats)) for row in shown.itertuples(index=False)]
+    _print_table("Recommendations", list(shown.columns), rows, list(shown.select_dtypes("str")))
     if recommendations["fallback"].any():
         print("Fallback: the model knows none of the ids given, so this list is the same for everyone.")
+
+
+def _print_rules_cost(cost: dict[str, Any]) -> None:
+    names = [name.removeprefix("test/") for name in cost["with"]]
+    before, after = cost["without"].values(), cost["with"].values()
+    changes = [f"{new / old - 1:+.1%}" if old else "-" for old, new in zip(before, after, strict=True)]
+    cells = [
+        ["without rules", *(f"{value:.4f}" for value in before)],
+        ["with rules", *(f"{value:.4f}" for value in after)],
+        ["change", *changes],
+    ]
+    _print_table("What the rules cost", ["lists", *map(metric_label, names)], cells)
+    print(cost["text"])
 
 
 def _print_item_groups(metrics: Metrics) -> None:
@@ -148,7 +164,8 @@ def _print_item_groups(metrics: Metrics) -> None:
 
 
 def _cell(value: object, float_format: str) -> str:
-    return "-" if value is None else format(value, float_format if isinstance(value, float) else "")
+    is_empty = value is None or value != value
+    return "-" if is_empty else format(value, float_format if isinstance(value, float) else "")
 
 
 def _print_pairs(pairs: Sequence[tuple[str, str]]) -> None:
@@ -157,10 +174,12 @@ def _print_pairs(pairs: Sequence[tuple[str, str]]) -> None:
         print(f"{name:<{width}}  {printable(value)}")
 
 
-def _print_table(title: str, names: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+def _print_table(
+    title: str, names: Sequence[str], rows: Iterable[Sequence[str]], texts: Collection[object] = TEXT_COLUMNS
+) -> None:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for name in names:
-        table.add_column(name, justify="left" if name in TEXT_COLUMNS else "right")
+        table.add_column(name, justify="left" if name in texts else "right")
     for row in rows:
         table.add_row(*map(printable, row))
     # Wide enough never to cut a figure or an id short; ids are not markup.

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from gpan.core.config import Value
-from gpan.core.dataset import Queries, S, Tensors, Vocabulary
+from gpan.core.dataset import Dataset, Queries, S, Tensors, Vocabulary
 from gpan.core.distributed_context import DistributedContext
 from gpan.core.intervals import PerExampleMetric
 from gpan.core.metrics import Metrics
@@ -164,3 +164,7 @@ class Task(ABC, Generic[S, M]):
     @abstractmethod
     def example_queries(self, vocabularies: Vocabularies, count: int) -> list[Any]:
         """Up to `count` valid queries of known ids."""
+
+    def sample_queries(self, data: Dataset[S], count: int) -> list[Any]:
+        """Up to `count` queries that the log's visitors made, as a caller would give them."""
+        return self.example_queries(data.vocabularies, count)

@@ -1,16 +1,19 @@
-"""A report as one HTML page that needs no other file. Studies and searches both write it."""
+"""A report as one HTML page that needs no other file. Studies, searches and trainings write it."""
 
 import base64
 import io
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from html import escape
+from typing import TYPE_CHECKING
 
 import pandas as pd
-from matplotlib.figure import Figure
 
 from gpan.core.dataset import DataReport
 from gpan.core.redaction import redacted
+
+if TYPE_CHECKING:  # a page without pictures does not wait for it
+    from matplotlib.figure import Figure
 
 PAGE = "report.html"
 
@@ -21,7 +24,8 @@ h2 { margin: 2rem 0 0; font-size: 1.15rem } p { margin: .3rem 0 .6rem; color: #5
 .answer { font-size: 1.15rem; color: #222; border-left: 4px solid #2166ac; padding-left: .8rem }
 div { overflow-x: auto } table { border-collapse: collapse; font-variant-numeric: tabular-nums }
 th, td { padding: .2rem .5rem; text-align: right; border-bottom: 1px solid #ddd; white-space: nowrap }
-th:first-child, td:first-child, .facts td { text-align: left } .facts td { white-space: normal }
+th:first-child, td:first-child, .facts td, .facts th { text-align: left }
+.facts td { white-space: normal }
 """
 
 
@@ -32,6 +36,8 @@ class Section:
     title: str
     note: str
     cells: pd.DataFrame
+    of_text: bool = False
+    """Whether its cells are words, which stand on the left and may wrap."""
 
     def markdown(self) -> str:
         names = list(self.cells.columns)
@@ -40,7 +46,9 @@ class Section:
         return "\n\n".join(part for part in (f"## {self.title}", self.note, table) if part) + "\n"
 
     def html(self) -> str:
-        table = self.cells.to_html(index=False, border=0, na_rep="")
+        table = self.cells.to_html(
+            index=False, border=0, na_rep="", classes="facts" if self.of_text else None
+        )
         return f"<h2>{escape(self.title)}</h2><p>{escape(self.note)}</p><div>{table}</div>"
 
 
@@ -63,12 +71,13 @@ def render_page(
             for shows, picture in pictures.items()
         ),
         *(section.html() for section in sections),
-        f"<h2>Data and hardware</h2>{about}</html>",
+        f"<h2>Data and hardware</h2>{about}" if facts else "",
+        "</html>",
     ]
     return "\n".join(lines)
 
 
-def as_png(figure: Figure) -> bytes:
+def as_png(figure: "Figure") -> bytes:
     figure.savefig(picture := io.BytesIO(), format="png")
     return picture.getvalue()
 

@@ -157,6 +157,11 @@ def converted(spec: ColumnSpec, cells: Column) -> tuple[Any, str]:
     return categories, _described(f"{what}, {len(categories.categories):,} distinct", empty=empty, **cut)
 
 
+def as_shown(cells: Column) -> NDArray[np.object_]:
+    """The cells of a column that gives no features, as text."""
+    return np.asarray(pc.utf8_slice_codeunits(_text(cells), 0, MAX_CHARACTERS), object)
+
+
 def _described(what: str, **counted: NDArray[np.bool_]) -> str:
     parts = (f"{rows.sum():,} {name.replace('_', ' ')}" for name, rows in counted.items() if rows.any())
     return "; ".join([what, *parts])

@@ -17,6 +17,7 @@ from gpan.ingest.events import MOST_BAD, Data, source_name
 from gpan.ingest.item_columns import (
     SAMPLE_CELLS,
     UNIQUE,
+    as_shown,
     converted,
     infer,
     refined,
@@ -88,6 +89,8 @@ def read_item_table(
     specs = _as_before(name, cells, rows.parent, like) if like else _product_keys(rows)
     taken: dict[ColumnSpec, Any] = {}
     sparse = []
+    shown = {plain(name): name for name in like.texts} if like else {plain(label): label for label in cells}
+    unused = {}
     for label in list(cells):
         own = cells.pop(label)
         try:
@@ -96,6 +99,8 @@ def read_item_table(
                 spec = refined(spec, own)
             if isinstance(spec, str):
                 left_out[label] = spec
+                if rules > 3 and not rows.log_item and plain(label) in shown:  # a log's may name its users
+                    unused[shown[plain(label)]] = as_shown(own)
                 continue
             own = respelt(label, spec, own) if rules > 3 else own
             taken[spec], notes[f"column {spec.name}"] = converted(spec, own)
@@ -110,13 +115,15 @@ def read_item_table(
     notes |= {f"column {label}": f"not used: {why}" for label, why in left_out.items()}
     count = sum(bool(like) or not spec.is_parent for spec in taken)
     if not count or (count > MAX_COLUMNS and not like):
-        unused = "".join(f" {key}: {note}." for key, note in list(notes.items())[:9])
+        reasons = "".join(f" {key}: {note}." for key, note in list(notes.items())[:9])
         raise InputError(
             f"{name} has {count} columns of text, categories, numbers or vectors beside its ids in "
-            f"{id_column}, and may have from 1 to {MAX_COLUMNS}.{' Leave some out.' if count else unused}"
+            f"{id_column}, and may have from 1 to {MAX_COLUMNS}.{' Leave some out.' if count else reasons}"
         )
     taken = dict(sorted(taken.items(), key=lambda column: plain(column[0].name)))
-    return ItemTable(name, id_column, items.ids, taken, notes, rows.level, rows.products)
+    return ItemTable(
+        name, id_column, items.ids, taken, notes, rows.level, rows.products, dict(sorted(unused.items()))
+    )
 
 
 def _product_keys(rows: ItemRows) -> dict[str, ColumnSpec | str]:

@@ -1,5 +1,6 @@
-"""An item table as a model keeps it: features to score by, values to filter by, and their featurizer."""
+"""An item table as a model keeps it: features to score by, cells to filter by and to show."""
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
@@ -20,6 +21,8 @@ from gpan.items.table import CATEGORY, NUMBER, ColumnSpec, ItemTable
 
 SAMPLE_VARIANTS, MIN_SHARED = 2000, 0.9
 """A column describes products if, of that many variants, this share have their first sibling's cell."""
+TITLES = ("title|titel", "name", "")
+"""Patterns of a title column's name, the best first. Any text is better than none."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,8 @@ class ItemCatalogue:
     """As `ItemTable.level`. Later tables are read at the same one."""
     last_merged: str = ""
     """The digest of the table that was merged last."""
+    texts: Mapping[str, NDArray[np.object_]] = field(default_factory=dict)
+    """The columns that are only shown, with None for an empty cell. Format 3 has none."""
 
     @classmethod
     def of(cls, table: ItemTable) -> Self:
@@ -53,12 +58,22 @@ class ItemCatalogue:
         attributes = {spec: cells for spec, cells in table.columns.items() if spec.kind in (CATEGORY, NUMBER)}
         has_row = np.ones(len(items), bool)
         own = cls(table.name, table.digest(), items, featurizer, features, attributes, has_row, table.notes)
-        return replace(own, level=table.level)
+        return replace(own, level=table.level, texts=table.texts())
 
     @property
     def parent(self) -> ColumnSpec | None:
         """The column of `attributes` that a product's variants share. An empty cell is a product alone."""
         return next((spec for spec in self.attributes if spec.is_parent), None)
+
+    @property
+    def title(self) -> str | None:
+        """The column of `texts` by which people know an item."""
+        names = [spec.name for spec in self.specs if spec.name in self.texts]
+        for pattern in TITLES:
+            for name in sorted(names, key=len):
+                if re.search(pattern, name, re.IGNORECASE):
+                    return name
+        return None
 
     @property
     def specs(self) -> list[ColumnSpec]:
@@ -112,9 +127,14 @@ class ItemCatalogue:
             spec: _overwritten(cells, rows, table.columns[spec]) if spec in table.columns else cells
             for spec, cells in grown.attributes.items()
         }
+        texts = dict(grown.texts)
+        for name, cells in table.texts().items():
+            texts.setdefault(name, np.full(len(items), None))[rows] = cells
         for spec, place, takers, siblings in self._inheritance(table, rows, values):
             values[rows[takers], place] = before.values[siblings, place]
             changed[takers] = True
+            if spec.name in self.texts:
+                texts[spec.name][rows[takers]] = self.texts[spec.name][siblings]
             if spec in attributes:
                 attributes[spec] = _overwritten(
                     attributes[spec], rows[takers], self.attributes[spec][siblings]
@@ -131,6 +151,7 @@ class ItemCatalogue:
             last_merged=digest,
             features=ItemFeatures(values, before.widths, clusters, added),
             attributes=attributes,
+            texts=texts,
         )
 
     def stored(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -148,7 +169,8 @@ class ItemCatalogue:
         reading = {"encoding": self.encoding, "level": self.level}
         tensors = {name: torch.tensor(array) for name, array in arrays.items()}
         tensors |= {"values": self.features.values, "cluster": self.features.cluster}
-        return about | reading | {"added": self.features.added, "columns": columns}, tensors
+        texts = {name: cells.tolist() for name, cells in self.texts.items()}
+        return about | reading | {"added": self.features.added, "columns": columns, "texts": texts}, tensors
 
     @classmethod
     def from_stored(cls, about: Mapping[str, Any], tensors: Mapping[str, Tensor], items: Vocabulary) -> Self:
@@ -176,6 +198,7 @@ class ItemCatalogue:
             has_row,
             encoding=about.get("encoding"),
             level=about.get("level", ""),
+            texts={name: np.array(cells, object) for name, cells in about.get("texts", {}).items()},
         )
 
     def _inheritance(
@@ -211,6 +234,7 @@ class ItemCatalogue:
             attributes={
                 s: pd.api.extensions.take(c, rows, allow_fill=True) for s, c in self.attributes.items()
             },
+            texts={name: np.append(cells, np.array(None))[rows] for name, cells in self.texts.items()},
             has_row=self.has_row[rows] & (rows != UNKNOWN),
             last_merged="",
         )

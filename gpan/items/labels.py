@@ -32,6 +32,12 @@ def labels(cell: str, separators: str) -> list[str]:
     return list(dict.fromkeys(found))
 
 
+def entries(cell: str, separators: str) -> list[str]:
+    """The distinct entries of a cell's list, where a path counts whole."""
+    found = (as_label(entry, separators) for entry in _split(folded(cell), separators, LIST_MARKS))
+    return list(dict.fromkeys(found))
+
+
 def as_label(value: str, separators: str) -> str:
     """One category or path as `labels` spells it."""
     return ">".join(_split(folded(value), separators, PATH_MARKS))

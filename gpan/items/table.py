@@ -43,6 +43,8 @@ class ItemTable:
     """Where the file has both: whether its items are the PRODUCTS or their VARIANTS."""
     products: frozenset[str] = frozenset()
     """The parents whose own cells the file has. A variant of any other lacks them."""
+    unused: Mapping[str, NDArray[np.object_]] = field(default_factory=dict)
+    """The columns that give no features, such as web addresses, as text for `fields` to show."""
 
     def digest(self) -> str:
         """A fingerprint of the ids, the columns' names and the cells."""
@@ -50,4 +52,17 @@ class ItemTable:
         for spec, cells in self.columns.items():
             own = cells.to_numpy(zero_copy_only=False) if spec.kind == TEXT else cells
             parts.append(own if spec.kind == VECTOR else pd.util.hash_array(own, categorize=False))
+        parts += [pd.util.hash_array(cells, categorize=False) for cells in self.unused.values()]
         return fingerprint(*parts)
+
+    def texts(self) -> dict[str, NDArray[np.object_]]:
+        """The text columns and the `unused` ones, with None for an empty cell."""
+        used = {
+            spec.name: cells.to_numpy(zero_copy_only=False)
+            for spec, cells in self.columns.items()
+            if spec.kind == TEXT
+        }
+        return {
+            name: np.where(cells == "", np.array(None), cells)
+            for name, cells in (used | {**self.unused}).items()
+        }

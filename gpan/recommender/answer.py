@@ -1,6 +1,7 @@
 """The rows that a recommender answers with: arrays for the server, and a DataFrame for Python."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import lru_cache
 from typing import Any, cast
 
 import numpy as np
@@ -15,7 +16,6 @@ Unknown = dict[str, Any]
 KEPT_UNKNOWN = 100
 """A frame keeps this many ids of each argument, since pandas copies `attrs` in every operation."""
 
-_COLUMNS = pd.Index(["query", "rank", "item", "score", "fallback"])
 _TEXT = pd.StringDtype(na_value=np.nan)
 
 
@@ -24,15 +24,29 @@ def rows_of(*columns: NDArray[Any]) -> Rows:
     return dict(zip(("query", "rank", "item", "score", "fallback"), columns, strict=True))
 
 
+def with_fields(
+    rows: Rows, fields: Mapping[str, Callable[[NDArray[np.int64]], NDArray[Any]]], items: NDArray[np.int64]
+) -> Rows:
+    """With the cells of the rows' `items`. A field with the name of an answer's column gets a prefix."""
+    for name, cells_of in fields.items():
+        rows[f"item_{name}" if name in rows or name in ("session", "user") else name] = cells_of(items)
+    return rows
+
+
 def as_frame(rows: Rows, unknown: Mapping[str, Any]) -> pd.DataFrame:
     """Built from blocks, since the DataFrame constructor takes longer than scoring one session does."""
     blocks = [
         (pd.array(column, _TEXT, copy=False) if column.dtype == object else column[None], np.array([place]))
         for place, column in enumerate(rows.values())
     ]
-    names = _COLUMNS.view() if len(rows) == len(_COLUMNS) else pd.Index(list(rows))
+    names = _index_of(tuple(rows)).view()
     frame = cast(pd.DataFrame, create_dataframe_from_blocks(blocks, pd.RangeIndex(len(rows["query"])), names))
     found = {name: ids if name == "where" else ids[:KEPT_UNKNOWN] for name, ids in unknown.items() if ids}
     if found:
         frame.attrs["unknown"] = found
     return frame
+
+
+@lru_cache
+def _index_of(names: tuple[str, ...]) -> "pd.Index[str]":
+    return pd.Index(names)

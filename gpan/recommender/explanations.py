@@ -8,21 +8,24 @@ import gpan.core.reasons as why
 from gpan.core.dataset import UNKNOWN
 from gpan.core.scores import pair_keys
 from gpan.core.task import EncodedQueries
+from gpan.recommender.selection import Lists
 
 
 def strongest_reasons(
     explain: why.Explainer,
     encoded: EncodedQueries,
-    query: NDArray[np.int64],
-    item: NDArray[np.int64],
+    lists: Lists,
     catalogue: int,
 ) -> tuple[NDArray[np.object_], NDArray[np.int64]]:
-    """For rows in order of `query`: each one's reason, and the query's item that it names or UNKNOWN.
+    """For each row: its reason, and the query's item that it names or UNKNOWN.
 
     A fallback is what is popular, after any of the query's own items, which lie past the `catalogue`.
     """
-    reasons = np.where(item >= catalogue, why.REPEAT, why.POPULAR).astype(object)
-    sources, asked = np.full(len(item), UNKNOWN), np.flatnonzero(~encoded.fallback[query])
+    query, item = lists.query, lists.item
+    rule = np.full(len(item), "", object) if lists.rule is None else lists.rule
+    reasons = np.where(rule != "", rule, np.where(item >= catalogue, why.REPEAT, why.POPULAR))
+    sources = np.full(len(item), UNKNOWN)
+    asked = np.flatnonzero(~encoded.fallback[query] & (rule == ""))
     starts = np.arange(0, len(encoded.queries), why.EXPLAINED_QUERIES)
     for first, rows in zip(
         starts.tolist(), np.split(asked, query[asked].searchsorted(starts[1:])), strict=False

@@ -42,11 +42,15 @@ class ItemFilter:
                     )
 
     @classmethod
-    def of_flags(cls, items: Vocabulary, allowed: NDArray[np.bool_]) -> Self:
-        """Allows just the flagged items of the catalogue."""
-        found = cls(items, (), None)
+    def of_flags(cls, items: Vocabulary, allowed: NDArray[np.bool_], *, allows_unknown: bool) -> Self:
+        """Allows just the flagged items of the catalogue, and perhaps those that only a query knows."""
+        found = cls(items, None if allows_unknown else (), None)
         found._catalogue = ~allowed
         return found
+
+    def kept(self, items: NDArray[np.int64]) -> NDArray[np.int64]:
+        """Those of some items of the catalogue that it allows."""
+        return items.compress(~self._catalogue[items])
 
     def excluded(self, unknown: NDArray[np.object_]) -> Tensor:
         """A flag for each item of the catalogue, and then for each of the `unknown` ids."""

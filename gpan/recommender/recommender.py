@@ -3,11 +3,12 @@
 import copy
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import partial, reduce
+from dataclasses import replace
+from functools import reduce
 from itertools import compress
 from numbers import Real
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 import numpy as np
 import pandas as pd
@@ -19,21 +20,22 @@ from gpan.core.dataset import UNKNOWN, Queries, Vocabulary
 from gpan.core.errors import InputError, UnknownIdWarning
 from gpan.core.histories import is_list
 from gpan.core.ids import Columns, as_ids, as_list, columns_text
-from gpan.core.list_metrics import SeenItems
-from gpan.core.model import Model, Scorer
+from gpan.core.model import Model
 from gpan.core.task import EncodedQueries
 from gpan.events.task import TableQueries
 from gpan.items.catalogue import ItemCatalogue
-from gpan.items.where import UnmatchedValueWarning, Where
-from gpan.recommender.answer import Rows, Unknown, as_frame, rows_of
+from gpan.items.rules import Ids, Rules, Where, with_rules
+from gpan.items.where import UnmatchedValueWarning
+from gpan.recommender.answer import Rows, as_frame, rows_of, with_fields
 from gpan.recommender.explanations import strongest_reasons
 from gpan.recommender.folder import read_model, write_model
 from gpan.recommender.item_filter import ItemFilter
 from gpan.recommender.prepared import Prepared
 from gpan.recommender.record import TrainingRecord
-from gpan.recommender.stock import IdList, listed_ids
+from gpan.recommender.selection import Lists, Seen, Selection
+from gpan.recommender.stock import listed_ids
 
-_NO_IDS = np.zeros(0, object)
+LONGEST_TITLE = 80
 
 
 class Recommender:
@@ -55,7 +57,7 @@ class Recommender:
         self.record = record
         self._filters: tuple[ItemFilter, ...] = ()
         self._filter_keywords: tuple[dict[str, Any], ...] = ()
-        self._prepared = Prepared(self.model, items)
+        self._prepared = Prepared(self.model, vocabularies["items"], items)
 
     def __repr__(self) -> str:
         sizes = ", ".join(f"{len(ids):,} {name}" for name, ids in self.vocabularies.items())
@@ -70,43 +72,42 @@ class Recommender:
         """Write the model to a folder. An earlier model there stays whole until this one is."""
         write_model(Path(path), self.model, self.vocabularies, self.trained_on, self.record, self.items)
 
+    @with_rules()
     def recommend(
         self,
         queries: Iterable[Any],
         k: int = 20,
         *,
-        exclude_seen: bool | None = None,
-        allow: IdList = None,
-        exclude: IdList = None,
-        where: Where | None = None,
         explain: bool = False,
         columns: Columns = None,
+        **rules: Unpack[Rules],
     ) -> pd.DataFrame:
         """The best `k` items for each session (a list of item ids, oldest first) or each user.
 
         A user is an id or, for one that training never met, a list of items.
         Returns the columns query (its position), rank (from 1), item, score and fallback (true where
         nothing in the query is known). An item of the query can come back as a repeat even if training never
-        saw it. The filters apply before the top k, so a list is short only when
-        they leave fewer than `k` items. `exclude_seen` defaults to true for users, unless they repeat items.
+        saw it. The `Rules` apply before the top k, so a list is short only when they leave fewer items.
         A rating model that was trained to rank adds the column rating, its prediction for the pair.
 
-        `where` filters by the item table, as in {"category": ["toys"], "price": {"max": 30}}. `explain` adds
-        the columns reason, the strongest part of the score, and because, the query's item behind it or "".
+        `explain` adds the columns reason, the strongest part of the score, and because, the query's item
+        behind it or "".
 
         `queries` may be a DataFrame of events, which is read as a log is, with `columns` where its names do
         not tell. The first column is then `session` or `user`, and holds the frame's own ids.
 
         Ids and filters' values that the model does not know are named in the frame's `attrs["unknown"]`.
         """
-        filters = _warned(self.item_filters(allow, exclude, where))
+        selection = self.selection(rules)
+        warn_of(selection.notes)
         if isinstance(queries, pd.DataFrame):
             table = self.read_queries(queries, columns, warnings.warn)
-            frame = self.recommend_for(
-                table, slice(None), k, filters, exclude_seen=exclude_seen, explain=explain
-            )
+            frame = self.recommend_for(table, slice(None), k, selection, explain=explain)
         else:
-            frame = self._recommend_frame(queries, k, filters, exclude_seen=exclude_seen, explain=explain)
+            # Queries are read twice, and an iterator could be read only once.
+            queries = [list(own) if isinstance(own, Iterator) else own for own in as_list(queries, "queries")]
+            rows = self.recommend_rows(queries, k, selection, explain=explain)
+            frame = as_frame(rows, {"queries": self.unknown_ids(queries), **selection.unknown})
         return _warned_of_ids(frame, "queries")
 
     @torch.inference_mode()
@@ -114,89 +115,96 @@ class Recommender:
         self,
         queries: Iterable[Any] | EncodedQueries,
         k: int = 20,
-        filters: Sequence[ItemFilter] = (),
+        selection: Selection | None = None,
         *,
-        exclude_seen: bool | None = None,
         explain: bool = False,
     ) -> Rows:
-        """`recommend` as arrays, and without warnings. The `filters` are from `item_filters`."""
-        task, items = self.model.task, self.vocabularies["items"]
-        exclude_seen = self.model.exclude_seen if exclude_seen is None else exclude_seen
+        """`recommend` as arrays, and without warnings."""
+        selection = selection or self.selection()
         encoded = queries
         if not isinstance(encoded, EncodedQueries):
-            encoded = task.encode_queries(self.model, self.vocabularies, encoded, in_full=exclude_seen)
-        unknown = encoded.unknown_items
-        seen = partial(task.seen_items, self.model) if exclude_seen else None
-        query, place, numbers, scores = self._best(
-            self._prepared.scorer, encoded.queries, k, filters, seen, unknown
-        )
-        ids = items.ids.take(numbers, mode="clip")
-        if len(unknown):
-            ids[numbers >= len(items)] = unknown[numbers[numbers >= len(items)] - len(items)]
-        rows = rows_of(query, place + 1, ids, scores, encoded.fallback[query])
+            in_full = selection.exclude_seen or selection.only_seen
+            encoded = self.model.task.encode_queries(self.model, self.vocabularies, encoded, in_full=in_full)
+        lists = self.lists(encoded.queries, k, selection, encoded.unknown_items)
+        rows = self._rows(lists, encoded.fallback, encoded.unknown_items)
+        catalogue = self.model.catalogue_size
         if encoded.raters is not None:
-            ratings = self._rating_predictor()(encoded.raters[query], torch.from_numpy(numbers))
+            rated = np.where(lists.item < catalogue, lists.item, UNKNOWN)
+            ratings = self._rating_predictor()(encoded.raters[lists.query], torch.from_numpy(rated))
             rows["rating"] = ratings.numpy().astype(float)
         if explain:
-            catalogue = self.model.catalogue_size
-            reasons, sources = strongest_reasons(self._prepared.explainer, encoded, query, numbers, catalogue)
+            reasons, sources = strongest_reasons(self._prepared.explainer, encoded, lists, catalogue)
             rows["reason"] = reasons
-            rows["because"] = np.where(sources == UNKNOWN, "", items.ids[sources])
-        return rows
+            rows["because"] = np.where(sources == UNKNOWN, "", self.vocabularies["items"].ids[sources])
+        return with_fields(rows, selection.fields, lists.item)
 
-    def similar(
-        self,
-        items: Iterable[Any],
-        k: int = 20,
-        *,
-        allow: IdList = None,
-        exclude: IdList = None,
-        where: Where | None = None,
-    ) -> pd.DataFrame:
-        """The `k` items most like each of `items`, never itself, with `recommend`'s columns and filters.
+    def lists(self, queries: Queries, k: int, selection: Selection, unknown: NDArray[np.object_]) -> Lists:
+        """`recommend` in the model's numbers. `unknown` are the ids of those past its items."""
+        return selection.lists(self._prepared.scorer, queries, k, self._seen(queries), unknown)
+
+    @with_rules()
+    def similar(self, items: Iterable[Any], k: int = 20, **rules: Unpack[Rules]) -> pd.DataFrame:
+        """The `k` items most like each of `items`, never itself or its variants, as `recommend` lists them.
 
         The score is the cosine of the two items' `vectors`. An item that has no vector gets the fallback, and
         a model without any gives its recommendations for that item alone.
         """
         ids = as_ids([items] if isinstance(items, str | Real) else items, "items")
-        filters = _warned(self.item_filters(allow, exclude, where))
-        unknown = {"items": self.unknown_items(ids), **unknown_in(filters)}
-        return _warned_of_ids(as_frame(self.similar_rows(ids, k, filters), unknown), "items")
+        selection = self.selection(rules)
+        warn_of(selection.notes)
+        unknown = {"items": self.unknown_items(ids), **selection.unknown}
+        return _warned_of_ids(as_frame(self.similar_rows(ids, k, selection), unknown), "items")
 
     @torch.inference_mode()
-    def similar_rows(self, items: Iterable[Any], k: int = 20, filters: Sequence[ItemFilter] = ()) -> Rows:
+    def similar_rows(self, items: Iterable[Any], k: int = 20, selection: Selection | None = None) -> Rows:
         """`similar` as arrays, and without warnings."""
+        selection = replace(selection or self.selection(), exclude_seen=True)
+        if selection.only_seen:
+            raise InputError(
+                "only_seen contradicts similar, which never gives the item that it is asked for."
+            )
         ids = np.array(as_ids(items, "items"), object)
-        known, similarity = self.vocabularies["items"], self._prepared.similarity
-        numbers = known.encode(ids)
+        similarity = self._prepared.similarity
+        numbers = self.vocabularies["items"].encode(ids)
         has_vector = (numbers != UNKNOWN) & (numbers < (len(similarity.vectors) if similarity else 0))
         parts = []
         if similarity:
             asked = np.flatnonzero(has_vector)
             queries = Queries.of(numbers[asked], [1] * len(asked))
-            row, place, found, scores = self._best(similarity, queries, k, filters, lambda q: q.entries()[:2])
-            parts.append(rows_of(asked[row], place + 1, known.ids[found], scores, row < 0))
+            lists = selection.lists(similarity, queries, k, self._own_variants(numbers[asked]))
+            rows = self._rows(lists, np.zeros(len(asked), bool), ids[:0]) | {"query": asked[lists.query]}
+            parts.append(with_fields(rows, selection.fields, lists.item))
             if has_vector.all():
                 return parts[0]
         others = np.flatnonzero(~has_vector)
-        lists = self.model.task.item_queries(self.model, ids[others].tolist())
-        rows = self.recommend_rows(lists, k, filters, exclude_seen=True)
-        kept = rows["item"] != ids[others[rows["query"]]]  # a model that takes only users cannot leave it out
-        query = others[rows["query"][kept]]
-        rank = 1 + np.arange(len(query)) - query.searchsorted(query)
-        parts.append(rows_of(query, rank, *(rows[name][kept] for name in ("item", "score", "fallback"))))
+        alone = self.model.task.item_queries(self.model, ids[others].tolist())
+        encoded = self.model.task.encode_queries(self.model, self.vocabularies, alone, in_full=True)
+        unknown = encoded.unknown_items
+        past = Vocabulary(unknown).encode(ids[others])
+        own = np.where(past == UNKNOWN, numbers[others], len(self.vocabularies["items"]) + past)
+        lists = selection.lists(self._prepared.scorer, encoded.queries, k, self._own_variants(own), unknown)
+        rows = self._rows(lists, encoded.fallback, unknown) | {"query": others[lists.query]}
+        parts.append(with_fields(rows, selection.fields, lists.item))
         order = np.concatenate([part["query"] for part in parts]).argsort(kind="stable")
         return {name: np.concatenate([part[name] for part in parts])[order] for name in parts[0]}
 
-    def item_filters(self, allow: IdList, exclude: IdList, where: Where | None) -> tuple[ItemFilter, ...]:
-        """A call's own filters, looked up. Each knows what in it matched no item."""
-        filters = () if where is None else self._prepared.where(where)
-        if allow is None and exclude is None:
-            return filters
-        items = self.vocabularies["items"]
-        return *filters, ItemFilter(
-            items, listed_ids(allow, "allow", items), listed_ids(exclude, "exclude", items)
+    def selection(self, *rules: Rules) -> Selection:
+        """Rules, checked and looked up. Of several sets all filters apply, and else the last one's rule."""
+        return self._prepared.selection(rules, self._filters)
+
+    def with_titles(self, rows: pd.DataFrame) -> pd.DataFrame:
+        """For people to read: after the column item, the start of its title, if the item table has any."""
+        if not (self.items and self.items.title) or self.items.title in rows:
+            return rows
+        known = self.items.items.encode(rows["item"].tolist())
+        titles = self.items.texts[self.items.title][known]
+        titles[known == UNKNOWN] = None
+        titled = rows.copy()
+        short = pd.array(titles, "str")
+        titled.insert(
+            list(rows).index("item") + 1, self.items.title, pd.Series(short, rows.index).str[:LONGEST_TITLE]
         )
+        return titled
 
     def unknown_items(self, items: Iterable[Any]) -> list[str]:
         """Those that neither training nor the item table had, each once."""
@@ -242,13 +250,7 @@ class Recommender:
         grown = type(self)(model, vocabularies, self.trained_on, self.record, items)
         return reduce(lambda view, keywords: view.filtered(**keywords), self._filter_keywords, grown)
 
-    def filtered(
-        self,
-        *,
-        allow: IdList = None,
-        exclude: IdList = None,
-        where: Where | None = None,
-    ) -> Self:
+    def filtered(self, *, allow: Ids = None, exclude: Ids = None, where: Where | None = None) -> Self:
         """This model with filters that apply to every `recommend` and `similar`, as well as a call's own.
 
         The ids are looked up once, so a long stock list adds little to a call. The two models share their
@@ -257,8 +259,11 @@ class Recommender:
         view = copy.copy(self)
         allow = listed_ids(allow, "allow", self.vocabularies["items"])
         exclude = listed_ids(exclude, "exclude", self.vocabularies["items"])
-        view._filters += _warned(self.item_filters(allow, exclude, where))
-        view._filter_keywords += ({"allow": allow, "exclude": exclude, "where": where},)
+        rules: Rules = {"allow": allow, "exclude": exclude, "where": where}
+        filters = self._prepared.filters(rules)
+        warn_of(own.note for own in filters if own.note)
+        view._filters += filters
+        view._filter_keywords += (dict(rules),)
         return view
 
     def read_queries(
@@ -270,12 +275,12 @@ class Recommender:
         return read_queries(events, self.model, self.vocabularies, columns_text(columns), on_note)
 
     def recommend_for(
-        self, queries: TableQueries, rows: slice, k: int, filters: Sequence[ItemFilter] = (), **options: Any
+        self, queries: TableQueries, rows: slice, k: int, selection: Selection, *, explain: bool = False
     ) -> pd.DataFrame:
         """`recommend` for some `rows` of `queries`, with their sessions or users in place of `query`."""
         encoded = queries.lookup(rows)
-        unknown = {"queries": list(encoded.unknown_ids), **unknown_in(filters)}
-        result = as_frame(self.recommend_rows(encoded, k, filters, **options), unknown)
+        unknown = {"queries": list(encoded.unknown_ids), **selection.unknown}
+        result = as_frame(self.recommend_rows(encoded, k, selection, explain=explain), unknown)
         result.insert(0, str(queries.owners.name), queries.owners[rows][result.pop("query").to_numpy()])
         return result
 
@@ -291,40 +296,25 @@ class Recommender:
         user, item = self._pairs(users, items)
         return np.asarray((user != UNKNOWN) & (item != UNKNOWN) & (item < self.model.sizes["items"]))
 
-    def _recommend_frame(
-        self, queries: Iterable[Any], k: int, filters: Sequence[ItemFilter], **options: Any
-    ) -> pd.DataFrame:
-        # Queries are read twice, and an iterator could be read only once.
-        queries = [
-            list(query) if isinstance(query, Iterator) else query for query in as_list(queries, "queries")
-        ]
-        rows = self.recommend_rows(queries, k, filters, **options)
-        return as_frame(rows, {"queries": self.unknown_ids(queries), **unknown_in(filters)})
+    def _rows(self, lists: Lists, fallback: NDArray[np.bool_], unknown: NDArray[np.object_]) -> Rows:
+        known = self.vocabularies["items"]
+        ids = known.ids.take(lists.item, mode="clip")
+        if len(unknown):
+            is_unknown = lists.item >= len(known)
+            ids[is_unknown] = unknown[lists.item[is_unknown] - len(known)]
+        return rows_of(lists.query, lists.place + 1, ids, lists.score, fallback[lists.query])
 
-    def _best(
-        self,
-        scorer: Scorer,
-        queries: Queries,
-        k: int,
-        filters: Sequence[ItemFilter],
-        seen: SeenItems | None,
-        unknown: NDArray[np.object_] = _NO_IDS,
-    ) -> tuple[NDArray[Any], ...]:
-        """The rows of an answer: each one's query, place from 0, item and score."""
-        if not isinstance(k, int | np.integer) or k < 1:
-            raise InputError(f"k must be a whole number of at least 1, not {k!r}.")
-        k, done = min(int(k), len(self.vocabularies["items"]) + min(len(unknown), self.model.window or 0)), 0
-        scores, best = np.full((len(queries), k), -np.inf), np.empty((len(queries), k), np.int64)
-        for chunk in scorer(queries) if len(queries) else ():
-            for prepared in (*self._filters, *filters):
-                chunk = prepared.apply(chunk, unknown)
-            rows = slice(done, done := done + len(chunk))
-            values, numbers = (
-                found.numpy() for found in chunk.best(k, seen=seen(queries[rows]) if seen else None)
-            )
-            scores[rows, : values.shape[1]], best[rows, : values.shape[1]] = values, numbers
-        query, place = np.nonzero(scores > -np.inf)
-        return query, place, best[query, place], scores[query, place]
+    def _seen(self, queries: Queries) -> Seen:
+        return lambda rows: self.model.task.seen_items(self.model, queries[rows])
+
+    def _own_variants(self, items: NDArray[np.int64]) -> Seen:
+        """For queries that each stand for one of the `items`: that item and its variants."""
+
+        def seen(rows: slice) -> tuple[Tensor, Tensor]:
+            row = np.flatnonzero(items[rows] != UNKNOWN)
+            return self._prepared.with_variants(torch.from_numpy(row), torch.from_numpy(items[rows][row]))
+
+        return seen
 
     def _rating_predictor(self) -> Callable[[Tensor, Tensor], Tensor]:
         if self._prepared.predictor is None:
@@ -341,20 +331,15 @@ class Recommender:
         return torch.from_numpy(self.vocabularies[vocabulary].encode(as_ids(ids, what)))
 
 
-def unknown_in(filters: Iterable[ItemFilter]) -> Unknown:
-    return {name: ids for own in filters for name, ids in own.unknown.items()}
-
-
 def _unknown(known: Vocabulary, given: Iterable[Any]) -> list[str]:
     ids = list(dict.fromkeys(as_ids(given, "ids")))
     return [text for text in compress(ids, (known.encode(ids) == UNKNOWN).tolist()) if text]
 
 
-def _warned(filters: tuple[ItemFilter, ...]) -> tuple[ItemFilter, ...]:
-    for own in filters:
-        if own.note:
-            warnings.warn(own.note, UnmatchedValueWarning, stacklevel=3)
-    return filters
+def warn_of(notes: Iterable[str]) -> None:
+    """Tell the caller of a method what in their rules has no effect."""
+    for note in notes:
+        warnings.warn(note, UnmatchedValueWarning, stacklevel=3)
 
 
 def _warned_of_ids(frame: pd.DataFrame, argument: str) -> pd.DataFrame:

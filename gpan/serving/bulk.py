@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Generator
 from contextlib import closing
 from pathlib import Path
-from typing import TypeVar
+from typing import TypeVar, Unpack
 
 import pyarrow as pa
 from fsspec.utils import glob_translate
@@ -13,10 +13,9 @@ from fsspec.utils import glob_translate
 from gpan.core.errors import InputError
 from gpan.core.ids import Columns
 from gpan.core.redaction import redact_url
-from gpan.items.where import Where
+from gpan.items.rules import Rules
 from gpan.locations import Location, is_url, reporting_io_errors
-from gpan.recommender.recommender import Recommender
-from gpan.recommender.stock import IdList
+from gpan.recommender.recommender import Recommender, warn_of
 from gpan.serving.output_formats import FORMATS, appending, encode, writing
 
 T = TypeVar("T")
@@ -30,15 +29,12 @@ def recommend_file(
     output: Location,
     *,
     k: int = 20,
-    exclude_seen: bool | None = None,
-    allow: IdList = None,
-    exclude: IdList = None,
-    where: Where | None = None,
     explain: bool = False,
     columns: Columns = None,
     workers: int | None = None,
     on_progress: Callable[[int, int], None] | None = None,
     on_note: Callable[[str], None] = lambda _: None,
+    **rules: Unpack[Rules],
 ) -> int:
     """Write the best `k` items for each session or user in `input`, and return the number of rows.
 
@@ -55,7 +51,8 @@ def recommend_file(
         raise InputError(f"--workers must be at least 1, not {workers}.")
     # A copy without the scorer and the training record, since it may be sent to workers.
     scorer = Recommender(recommender.model, recommender.vocabularies, {}, items=recommender.items)
-    scorer = scorer.filtered(allow=allow, exclude=exclude, where=where)
+    selection = scorer.selection(rules)
+    warn_of(selection.notes)
     recommender.recommend([], k, explain=explain)  # refuses a bad k before a long read
     with writing(output) as scratch:
         queries = recommender.read_queries(input, columns, on_note)
@@ -65,7 +62,7 @@ def recommend_file(
 
         def score(number: int) -> tuple[int, list[str], bytes | pa.Table]:
             batch = slice(number * size, (number + 1) * size)
-            frame = scorer.recommend_for(queries, batch, k, exclude_seen=exclude_seen, explain=explain)
+            frame = scorer.recommend_for(queries, batch, k, selection, explain=explain)
             unknown = frame.attrs.pop("unknown", {}).get("queries", [])
             return len(frame), unknown, encode(frame, suffix, is_first=not number)
 

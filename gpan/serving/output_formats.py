@@ -24,8 +24,8 @@ def encode(batch: pd.DataFrame, suffix: str, *, is_first: bool) -> bytes | pa.Ta
         return pa.Table.from_pandas(batch, preserve_index=False)
     if suffix == ".jsonl":
         return batch.to_json(orient="records", lines=True, force_ascii=False).encode() if len(batch) else b""
-    ids = batch.columns.intersection([batch.columns[0], "item", "because"])
-    escaped = batch.assign(**{name: _escape_formulas(batch[name]) for name in ids})
+    ids = [name for name, cells in batch.items() if cells.dtype == "str"]
+    escaped = batch.assign(**{str(name): _escape_formulas(batch[name]) for name in ids})
     # A lone carriage return ends a row for most readers, and the writer would not quote it.
     has_carriage_return = any(escaped[name].str.contains("\r").any() for name in ids)
     quoting: Any = csv.QUOTE_NONNUMERIC if has_carriage_return else csv.QUOTE_MINIMAL

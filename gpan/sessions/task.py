@@ -4,10 +4,11 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, cast
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gpan.core.dataset import Queries
+from gpan.core.dataset import Dataset, Queries
 from gpan.core.distributed_context import DistributedContext
 from gpan.core.metrics import RANK_METRICS
 from gpan.core.model import Model
@@ -79,6 +80,12 @@ class SessionTask(EventTask[Examples, Model[Examples]]):
     def example_queries(self, vocabularies: Vocabularies, count: int) -> list[Any]:
         ids = vocabularies["items"].ids
         return [ids[first : first + 2 + first % 5].tolist() for first in range(min(count, len(ids)))]
+
+    def sample_queries(self, data: Dataset[Examples], count: int) -> list[Any]:
+        ids, prefixes = data.vocabularies["items"].ids, (data.test or data.val or data.train).prefixes
+        chosen = prefixes[torch.linspace(0, len(prefixes) - 1, min(count, len(prefixes))).long()]
+        query, item, _ = chosen.known(len(ids)).host_entries()
+        return [ids[item[query == number]].tolist() for number in np.unique(query)]
 
 
 SESSIONS = SessionTask()

@@ -43,7 +43,7 @@ REVISION = "gpan.revision"
 """The tag of a registered version that changes when its files are rewritten."""
 
 REQUIREMENTS = ("filelock", "mlflow", "numpy", "pandas", "safetensors", "scipy", "torch")
-READER_REQUIREMENTS = ("beautifulsoup4", "fsspec", "pyarrow", "python-calamine", "xxhash")
+READER_REQUIREMENTS = ("beautifulsoup4", "fsspec", "pyarrow", "python-calamine", "pyyaml", "xxhash")
 """What a model with an item table also needs, to take new items."""
 
 

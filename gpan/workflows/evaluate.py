@@ -1,6 +1,8 @@
 """`gpan evaluate`: test a saved model on the events that it has not learned."""
 
+import copy
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,23 +11,30 @@ import torch
 
 from gpan.catalog.data import Data
 from gpan.core.config import RunConfig
-from gpan.core.dataset import Split
+from gpan.core.dataset import Queries, Split
 from gpan.core.errors import InputError
+from gpan.core.list_metrics import CUTOFF
 from gpan.core.metrics import Metrics
 from gpan.core.model import Model
 from gpan.core.progress import Progress
 from gpan.core.redaction import redact_url
+from gpan.core.scores import NO_COLUMN, Entries, Scores, Shortlist
 from gpan.distributed.parsing import load_log
 from gpan.distributed.resources import free_cores
 from gpan.events.holdout import hold_out_exactly
 from gpan.events.log import Log
+from gpan.items.rules import Rules
 from gpan.recommender import Recommender
+from gpan.recommender.recommender import warn_of
 from gpan.recommender.record import TrainingRecord
+from gpan.recommender.selection import Selection
 from gpan.serving.loading import load_recommender
 from gpan.workflows.baselines import evaluate_baselines, evaluate_splits
+from gpan.workflows.examples import list_figures
 from gpan.workflows.result import Result
 
 SAVED_MODEL_NOTE = "These are the saved model's own figures."
+RULED_QUERIES = 4096
 
 
 def evaluate(
@@ -35,10 +44,13 @@ def evaluate(
     columns: str | None,
     items: Data | None,
     progress: Progress,
+    rules: Rules,
 ) -> Result:
     """Test a saved model on all of `data` that it has not learned, prepared with the model's own settings."""
     started, saved = time.perf_counter(), load_recommender(ref)
     saved = saved if items is None else saved.with_items(items)
+    selection = saved.selection(rules)
+    warn_of(selection.notes)
     config, trained_on = saved.model.config, saved.trained_on
     read_config = (
         without_test_part(config).override(saved.model.task.evaluation_overrides(saved.model))
@@ -48,6 +60,7 @@ def evaluate(
     log = load_log(data, read_config, test=test, columns=columns)
     same_data = log.fingerprint == trained_on["fingerprint"]
     torch.set_num_threads(free_cores())
+    examples = None
     if "figures" in trained_on and (
         same_data or (test is None and log.events.digest == trained_on["events"])
     ):
@@ -57,14 +70,28 @@ def evaluate(
         note = "The model was trained on this data, so these are the test figures that its training recorded."
         note += f" {trained_on['figures']}"
     elif saved.record:
-        metrics, baseline_metrics, note = _evaluate_on_unseen(saved, saved.record, log, read_config)
+        metrics, baseline_metrics, note, examples = _evaluate_on_unseen(saved, saved.record, log, read_config)
         if dropped := [f"{rows:,} ({reason})" for reason, rows in log.dropped.items() if rows]:
             note += f" Rows dropped first: {', '.join(dropped)}."
     else:
-        metrics, baseline_metrics, note = _evaluate_on_default_split(saved, log, same_data, progress)
-    seconds = time.perf_counter() - started
+        metrics, baseline_metrics, note, examples = _evaluate_on_default_split(
+            saved, log, same_data, progress
+        )
+    cost = None
+    if any(rule is not None for rule in rules.values()):
+        if examples:
+            cost = _cost_in_accuracy(saved, examples, selection)
+        else:
+            cost = _cost_in_variety(saved, load_log(data, config, test=test, columns=columns), rules)
     return Result(
-        trained_on["run_id"], config.flat(), metrics, baseline_metrics, seconds, redact_url(ref), figures=note
+        trained_on["run_id"],
+        config.flat(),
+        metrics,
+        baseline_metrics,
+        time.perf_counter() - started,
+        redact_url(ref),
+        figures=note,
+        rules=cost,
     )
 
 
@@ -75,8 +102,8 @@ def without_test_part(config: RunConfig) -> RunConfig:
 
 def _evaluate_on_unseen(
     saved: Recommender, record: TrainingRecord, log: Log, config: RunConfig
-) -> tuple[Metrics, dict[str, Metrics], str]:
-    """Test on the events that the model has not seen. Returns its metrics, the baselines', and a note."""
+) -> tuple[Metrics, dict[str, Metrics], str, Split]:
+    """Test on what the model has not seen. Returns its metrics, the baselines', a note and the examples."""
     model, learned, has_history = saved.model, record.learned, True
     if log.test_is_given:
         log = log.without_learned_test(learned)
@@ -99,12 +126,12 @@ def _evaluate_on_unseen(
             name: _test_metrics(baseline, examples) for name, baseline in stored.items() if baseline
         }
     note = f"These figures are for the {len(examples):,} examples that the model has not learned."
-    return _test_metrics(model, examples), baseline_metrics, note
+    return _test_metrics(model, examples), baseline_metrics, note, examples
 
 
 def _evaluate_on_default_split(
     saved: Recommender, log: Log, same_data: bool, progress: Progress
-) -> tuple[Metrics, dict[str, Metrics], str]:
+) -> tuple[Metrics, dict[str, Metrics], str, Split]:
     """Test on the config's own split, for a model with no training record (a benchmark's, or format <= 2)."""
     model, data = (
         saved.model,
@@ -118,16 +145,54 @@ def _evaluate_on_default_split(
             evaluate_splits(model, data, ("val", "test")),
             evaluate_baselines(model.task, data),
             SAVED_MODEL_NOTE,
+            data.test,
         )
     note = (
         f"The model was trained on other data ({saved.trained_on['source']}), and did not record which "
         "events. These figures are for the test part, and hold only if it has not seen it."
     )
-    return (
-        _test_metrics(model, log.test_examples(model.config, saved.vocabularies)),
-        evaluate_baselines(model.task, data),
-        note,
-    )
+    examples = log.test_examples(model.config, saved.vocabularies)
+    return _test_metrics(model, examples), evaluate_baselines(model.task, data), note, examples
+
+
+def _cost_in_accuracy(saved: Recommender, examples: Split, selection: Selection) -> dict[str, Any]:
+    return {
+        "without": _metrics_of_lists(saved, examples, saved.selection()),
+        "with": _metrics_of_lists(saved, examples, selection),
+        "text": "The log was made without these rules, so it shows what they cost and not what they earn.",
+    }
+
+
+def _cost_in_variety(saved: Recommender, log: Log, rules: Rules) -> dict[str, Any]:
+    data = log.split(saved.model.config)
+    return {
+        "without": list_figures(saved, data, {}),
+        "with": list_figures(saved, data, rules),
+        "text": "For their cost in accuracy, give data that the model has not learned.",
+    }
+
+
+def _metrics_of_lists(saved: Recommender, examples: Split, selection: Selection) -> Metrics:
+    """The task's headline metrics, for a copy of the model that scores only the items of its ruled lists."""
+    none = torch.zeros(0, dtype=torch.long)
+    no_shortlist = Shortlist(none.new_zeros(1), none, none.float(), torch.tensor([NO_COLUMN]))
+
+    def scorer(queries: Queries) -> Iterator[Scores]:
+        for first in range(0, len(queries), RULED_QUERIES):
+            own = queries[first : first + RULED_QUERIES]
+            unknown = np.full(max(0, own.host_entries()[1].max(initial=0) + 1 - len(selection.items)), "")
+            lists = saved.lists(own, CUTOFF, selection, unknown)
+            entries = Entries(
+                *map(torch.from_numpy, (lists.query, lists.item, -lists.place.astype("float32")))
+            )
+            yield Scores(torch.full((len(own), 1), -torch.inf), no_shortlist, entries)
+
+    ruled = copy.copy(saved.model)
+    ruled.scorer = lambda: scorer  # type: ignore[method-assign]
+    metrics = ruled.evaluate(examples).metrics
+    return {
+        f"test/{name}": metrics[name] for name in ruled.task.headline if "_at_" in name and name in metrics
+    }
 
 
 def _test_metrics(model: Model[Any], examples: Split) -> Metrics:

@@ -21,8 +21,8 @@ from gpan.distributed.parsing import load_log
 from gpan.distributed.resources import Resources
 from gpan.events.log import Log
 from gpan.items.catalogue import ItemCatalogue
+from gpan.locations import read_yaml
 from gpan.workflows.data_source import DataSource
-from gpan.workflows.settings_files import flatten_keys, read_yaml
 
 _NAME = re.compile(r"\w[\w.-]{0,99}")
 
@@ -72,7 +72,7 @@ class Request:
 
     def file_settings(self) -> dict[str, object]:
         """The settings in the --config file."""
-        return flatten_keys(read_yaml(self.config, "config file")) if self.config else {}
+        return _flatten_keys(read_yaml(self.config, "config file")) if self.config else {}
 
     def explicit_settings(self) -> dict[str, object]:
         """The settings given with --set and --seed."""
@@ -141,3 +141,12 @@ def validate_name(name: str) -> str:
     if not _NAME.fullmatch(name):
         raise InputError(f"The name {name!r} must be at most 100 letters, digits, '_', '.' and '-'.")
     return name
+
+
+def _flatten_keys(nested: Mapping[Any, Any]) -> dict[str, object]:
+    """Flatten one level of nesting into dotted keys: {'train': {'lr': 1}} becomes {'train.lr': 1}."""
+    flat: dict[str, object] = {}
+    for key, value in nested.items():
+        inner = value.items() if isinstance(value, dict) else [(None, value)]
+        flat |= {str(key) if name is None else f"{key}.{name}": leaf for name, leaf in inner}
+    return flat

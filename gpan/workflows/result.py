@@ -40,6 +40,8 @@ class Result:
     """Where a search's report is."""
     compare: str | None = None
     """The address of MLflow's comparison of a search's trials."""
+    rules: dict[str, Any] | None = None
+    """From `evaluate` with rules: the metrics of the lists `without` and `with` them, and a `text`."""
 
     def __repr__(self) -> str:
         headline = task_of(self.config).headline[:2]

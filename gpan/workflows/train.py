@@ -31,6 +31,7 @@ from gpan.tracking.models import log_model
 from gpan.tracking.store import Run
 from gpan.workflows.baselines import flatten_baseline_metrics
 from gpan.workflows.data_source import DataSource
+from gpan.workflows.examples import EXAMPLES_PAGE, examples_page
 from gpan.workflows.finalize import finalize
 from gpan.workflows.outputs import Output
 from gpan.workflows.request import Request
@@ -137,6 +138,7 @@ def run_training(
         torch.set_num_threads(free_cores() if plan.on_workers else plan.resources.threads)
         final = finalize(model.eval(), history.best.metrics, plan, data, source, run.id, progress)
         address, location = log_model(run, final.recommender)
+        run.log_text(EXAMPLES_PAGE, examples_page(final.recommender, data))
         if own_code := needed_files(plan.model_class):
             progress.message(f"The MLflow model carries these files of yours: {', '.join(own_code)}.")
         result = Result(

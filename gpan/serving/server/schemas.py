@@ -3,12 +3,20 @@
 from datetime import datetime
 from typing import Annotated, Any, ClassVar, Literal, Required, Self, cast
 
-from pydantic import BaseModel, ConfigDict, Field, GetPydanticSchema, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    GetPydanticSchema,
+    ValidationError,
+    create_model,
+    model_validator,
+)
 from pydantic_core import core_schema
 from typing_extensions import TypedDict
 
 from gpan.core.errors import unknown
-from gpan.items.where import EXAMPLE
+from gpan.items.rules import RULES, Rules
 from gpan.serving.server.settings import MAX_EVENTS, MAX_K, MAX_PAIRS, MAX_QUERIES, MAX_ROWS
 
 PAIRS_PER_QUERY = 100
@@ -50,18 +58,30 @@ class RequestBody(BaseModel):
         return None
 
 
-class ListRequest(RequestBody):
+def _rule_field(kind: Any, description: str) -> Any:
+    """A rule as JSON has it. Each condition costs a pass over the catalogue, so their number is limited."""
+    if kind is RULES["allow"][0]:
+        return Ids | None, Field(None, description=description)
+    limit = None if kind in (bool | None, float | None) else MAX_CONDITIONS
+    return kind, Field(None, description=description, max_length=limit)
+
+
+RuleFields: Any = create_model(
+    "RuleFields", __base__=RequestBody, **{name: _rule_field(*rule) for name, rule in RULES.items()}
+)
+"""The `Rules`, as a request or the rules file gives them."""
+
+
+class ListRequest(RuleFields):  # type: ignore[misc]
     """A request for a list of items for each entry of the field that `subject` names."""
 
     subject: ClassVar[str]
 
     k: int = Field(20, ge=1, le=MAX_K, description="How many items in each list.")
-    allow: Ids | None = Field(None, description="Only these items, of those that the stock list leaves.")
-    exclude: Ids | None = Field(None, description="Never these items.")
-    where: dict[str, Any] | None = Field(
+    rules: str | None = Field(
         None,
-        max_length=MAX_CONDITIONS,
-        description=f"Only items whose row of the item table fits: {EXAMPLE}.",
+        description="The name of a set in the server's rules file. The request's filters apply as well as "
+        "the set's, and its other rules instead.",
     )
 
     @model_validator(mode="after")
@@ -78,12 +98,15 @@ class ListRequest(RequestBody):
     def cost(self) -> int:
         return max(1, len(self.asked))
 
+    def own_rules(self) -> Rules:
+        return cast(Rules, {name: getattr(self, name) for name in RULES})
+
     def keywords(self) -> dict[str, Any]:
-        """Every field but the `subject`. A new field reaches the model's method under its own name."""
-        return self.model_dump(exclude={self.subject})
+        """The fields that are neither the `subject` nor rules. Each reaches the model under its own name."""
+        return dict(self.model_dump(exclude={self.subject, "rules", *RULES}))
 
     def batch_key(self) -> str:
-        return self.model_dump_json(exclude={self.subject})
+        return str(self.model_dump_json(exclude={self.subject}))
 
 
 class RecommendRequest(ListRequest):
@@ -95,9 +118,6 @@ class RecommendRequest(ListRequest):
     queries: list[Query] = Field(
         max_length=MAX_QUERIES,
         description="Each is a list of items, oldest first, or a user: as the model takes.",
-    )
-    exclude_seen: bool | None = Field(
-        None, description="Leave out what the query has seen. Default: the model's."
     )
     explain: bool = Field(
         False, description="Give each row its `reason`, and the item that it is `because` of."
@@ -159,6 +179,10 @@ class Accepted(BaseModel):
 
 
 class Recommendation(BaseModel):
+    """It also has the columns that `fields` names."""
+
+    model_config = ConfigDict(extra="allow")
+
     query: int = Field(description="The query's position in the request, from 0.")
     rank: int = Field(description="From 1.")
     item: str
@@ -191,6 +215,9 @@ class Recommendations(BaseModel):
         None,
         description="Only if there are any: by the request's field, the ids that the model does not know, "
         "and under `where`, by column, the values that no item has.",
+    )
+    notes: list[str] | None = Field(
+        None, description="Only if there are any: what in the rules had no effect."
     )
 
 
@@ -235,12 +262,14 @@ class Refusal(BaseModel):
     detail: str = Field(description="The cause.")
 
 
-def describe_invalid(error: ValidationError, schema: type[RequestBody]) -> str:
+def describe_invalid(error: ValidationError, schema: type[RequestBody], whole: str = "The body") -> str:
     """One thing that is wrong with a body. An unknown field comes first, since it may be a misspelt one."""
     errors = error.errors(include_url=False, include_context=False, include_input=False)
     first = min(errors, key=lambda each: each["type"] != "extra_forbidden")
     if first["type"] == "extra_forbidden":
         fields = Event.__annotations__ if first["loc"][:-2] == ("events",) else schema.model_fields
         return str(unknown("field", str(first["loc"][-1])[:LONGEST_NAME], fields))
-    place = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in first["loc"])
-    return f"{place[1:] or 'The body'}: {first['msg'].removeprefix('Value error, ')}."
+    place = "".join(
+        f"[{part}]" if isinstance(part, int) else f".{part[:LONGEST_NAME]}" for part in first["loc"]
+    )
+    return f"{place[1:] or whole}: {first['msg'].removeprefix('Value error, ')}."

@@ -5,10 +5,16 @@ from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import Any
 
+from gpan.core.errors import unknown
 from gpan.core.ids import as_ids
-from gpan.recommender.answer import Rows, Unknown
-from gpan.recommender.recommender import unknown_in
-from gpan.serving.server.schemas import ListRequest, PredictRequest, RecommendRequest, SimilarRequest
+from gpan.recommender.answer import Rows
+from gpan.serving.server.schemas import (
+    LONGEST_NAME,
+    ListRequest,
+    PredictRequest,
+    RecommendRequest,
+    SimilarRequest,
+)
 from gpan.serving.server.served_model import ServedModel
 
 
@@ -43,11 +49,12 @@ def _lists(
     find_unknown: Callable[[list[Any]], list[str]],
     requests: Sequence[ListRequest],
 ) -> list[Answer]:
-    options = requests[0].keywords()
-    filters = model.recommender.item_filters(
-        options.pop("allow"), options.pop("exclude"), options.pop("where")
-    )
-    batch = score([query for request in requests for query in request.asked], filters=filters, **options)
+    options, name = requests[0].keywords(), requests[0].rules
+    if name is not None and name not in model.rule_sets:
+        raise unknown("set of rules", name[:LONGEST_NAME], model.rule_sets)
+    selection = model.recommender.selection(model.rule_sets.get(name or "", {}), requests[0].own_rules())
+    asked = [query for request in requests for query in request.asked]
+    batch = score(asked, selection=selection, **options)
     answers = []
     first = 0
     for request in requests:
@@ -57,8 +64,10 @@ def _lists(
         rows = [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
         fallbacks = sum(row["fallback"] for row in rows if row["rank"] == 1)
         ids = find_unknown(request.asked)
-        unknown = ({request.subject: ids} if ids else {}) | unknown_in(filters)
-        answers.append(_answer(model, rows, len(request.asked), fallbacks, unknown))
+        missing = ({request.subject: ids} if ids else {}) | selection.unknown
+        answers.append(
+            _answer(model, rows, len(request.asked), fallbacks, unknown=missing, notes=selection.notes)
+        )
         first += len(request.asked)
     return answers
 
@@ -75,11 +84,11 @@ def predict(model: ServedModel, requests: Sequence[PredictRequest]) -> list[Answ
     ]
     edges = accumulate((len(request.users) for request in requests), initial=0)
     return [
-        _answer(model, rows[start:end], end - start, int(is_fallback[start:end].sum()), {})
+        _answer(model, rows[start:end], end - start, int(is_fallback[start:end].sum()))
         for start, end in pairwise(edges)
     ]
 
 
-def _answer(model: ServedModel, rows: list[Row], queries: int, fallbacks: int, unknown: Unknown) -> Answer:
-    body = {"version": model.version, "rows": rows} | ({"unknown": unknown} if unknown else {})
+def _answer(model: ServedModel, rows: list[Row], queries: int, fallbacks: int, **remarks: object) -> Answer:
+    body = {"version": model.version, "rows": rows} | {name: own for name, own in remarks.items() if own}
     return Answer(body, queries, fallbacks)

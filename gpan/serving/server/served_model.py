@@ -1,7 +1,8 @@
 """A model that is loaded and warmed for serving."""
 
 import os
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ import pandas as pd
 from gpan.core.errors import InputError
 from gpan.core.model import RatingPredictor
 from gpan.core.redaction import redact_url
+from gpan.items.rules import Rules
 from gpan.recommender import Recommender
 from gpan.recommender.folder import MANIFEST
 from gpan.serving.loading import load_recommender
@@ -27,6 +29,8 @@ class ServedModel:
     version: int | str
     created_at: float | None
     """When it was registered, or saved to its folder, in Unix seconds."""
+    rule_sets: Mapping[str, Rules] = field(default_factory=dict)
+    """Those of the rules file, by name."""
 
     @property
     def stream_start(self) -> int:
@@ -57,7 +61,7 @@ def warmed(recommender: Recommender) -> Recommender:
     recommender.record = None
     for count in WARM_UP_QUERIES:
         queries = recommender.model.task.example_queries(recommender.vocabularies, count)
-        rows = recommender.recommend_rows(queries, exclude_seen=False)
+        rows = recommender.recommend_rows(queries, selection=recommender.selection({"exclude_seen": False}))
         if len(np.unique(rows["query"])) < len(queries) or np.isinf(rows["score"]).any():
             raise InputError("It gives no finite scores. Train it again.")
     if isinstance(recommender.model, RatingPredictor):

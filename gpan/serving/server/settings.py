@@ -36,6 +36,8 @@ class ServerSettings:
     share: float = 0.0
     shared: Path | None = None
     """With several workers: a private folder for what they last read, in case a new worker cannot read it."""
+    rules: str | None = None
+    """The file of named sets of rules."""
 
     @property
     def name(self) -> str:

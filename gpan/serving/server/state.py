@@ -12,14 +12,16 @@ from gpan.core.errors import InputError, describe_error
 from gpan.core.redaction import printable, redacted
 from gpan.ingest.stock import check_some_known
 from gpan.items.catalogue import ItemCatalogue
+from gpan.items.rules import Rules
 from gpan.serving.loading import is_registered
+from gpan.serving.server.rules_file import read_rule_sets
 from gpan.serving.server.served_model import ServedModel, load_fixed, warmed
 from gpan.serving.server.settings import ServerSettings
 from gpan.serving.server.watched import WatchedFiles, kept
 
 REGISTRY_POLL_SECONDS, STOCK_POLL_SECONDS = 2, 0.5
 STOP_SECONDS = 10
-PROBLEMS = ("registry", "model", "copy", "stock", "items", "events", "stream", "challenger")
+PROBLEMS = ("registry", "model", "copy", "stock", "items", "rules", "events", "stream", "challenger")
 
 
 def log(text: str) -> None:
@@ -56,7 +58,10 @@ class ServerState:
             self._extend(self._items.content)
         files = [file for source in (settings.allow, settings.exclude) if source for file in source.files]
         self._stock = WatchedFiles(files, self._read_stock, _shared_path(settings, "stock"))
+        rules_files = [settings.rules] if settings.rules else []
+        self._rules = WatchedFiles(rules_files, self._read_rules, _shared_path(settings, "rules"))
         self._swap()
+        self.report(rules=self._rules.error)
         self.report(stock=self._stock.error, items=self._items.error if self._items else None)
 
     @property
@@ -74,6 +79,7 @@ class ServerState:
                 self._items.replace(table)
             self._extend(table)
             self._stock.expire()  # the new model may know other ids
+            self._rules.expire()
             self._swap()
             self.loads += 1
 
@@ -83,14 +89,17 @@ class ServerState:
             if self._items and self._items.refresh():
                 self._extend(self._items.content)
                 self._stock.expire()
+                self._rules.expire()
                 self._swap()
                 gc.collect()  # as after a change of model
             self.report(items=self._items.error if self._items else None)
 
     def refresh_stock(self) -> None:
-        if self._stock.refresh():
-            self._swap()
-        self.report(stock=self._stock.error)
+        """Take in the stock list and the rules, if their files have changed."""
+        for files in (self._stock, self._rules):
+            if files.refresh():
+                self._swap()
+        self.report(stock=self._stock.error, rules=self._rules.error)
 
     def report(self, **errors: str | None) -> None:
         """Record each kind of problem or, given None, its end. Only a start and an end are logged."""
@@ -120,6 +129,10 @@ class ServerState:
             check_some_known(f"--{name}", ids, known)
         return lists
 
+    def _read_rules(self) -> dict[str, Rules]:
+        file = self._settings.rules
+        return read_rule_sets(file, self._extended.recommender) if file else {}
+
     def _extend(self, table: _Table) -> None:
         model = self._trained
         if table.items and table.version == model.version:
@@ -131,7 +144,7 @@ class ServerState:
             model = self._extended
             lists = self._stock.content
             filtered = model.recommender.filtered(allow=lists.get("allow"), exclude=lists.get("exclude"))
-            self.current = replace(model, recommender=filtered)
+            self.current = replace(model, recommender=filtered, rule_sets=self._rules.content)
 
 
 def _shared_path(settings: ServerSettings, name: str) -> Path | None:

@@ -9,8 +9,7 @@ from gpan.catalog.models import configure, model_class
 from gpan.catalog.plugins import is_import_path
 from gpan.core.errors import InputError
 from gpan.core.version import PACKAGE
-from gpan.locations import Location
-from gpan.workflows.settings_files import read_yaml
+from gpan.locations import Location, read_yaml
 
 
 def default_space_text(model: str) -> str:
