@@ -6,8 +6,8 @@ BIN := .venv/bin
 demo: .venv/ready  ## the main job, on generated data
 	$(BIN)/python jobs/tune_gpan.py --trials 8
 
-test: .venv/ready
-	$(BIN)/pytest
+test: .venv/ready  ## a file stays in one process, since its tests share a Ray or a server
+	$(BIN)/pytest --numprocesses=2 --dist=loadfile
 
 lint: .venv/ready
 	$(BIN)/ruff check .
@@ -15,7 +15,7 @@ lint: .venv/ready
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test-faults: .venv/ready  ## needs PostgreSQL and SeaweedFS; see docs/operations.md
+test-faults: .venv/ready  ## needs PostgreSQL, Valkey and SeaweedFS; see docs/operations.md
 	$(BIN)/pytest -m faults
 
 test-gpu:  ## uses the Python at hand, so that it runs on a GPU box with only the core's dependencies

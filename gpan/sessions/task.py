@@ -1,21 +1,22 @@
 """The task `sessions`: predict the next click. A query is a session's items, oldest first."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, cast
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gpan.cleaning.rules import RULES
-from gpan.core.dataset import Queries
+from gpan.core.dataset import Dataset, Queries
 from gpan.core.distributed_context import DistributedContext
-from gpan.core.event_table import CleaningSummary, EventTable
-from gpan.core.event_weights import parse_event_weights
-from gpan.core.log import Log
 from gpan.core.metrics import RANK_METRICS
 from gpan.core.model import Model
-from gpan.core.task import EncodedQueries, Evaluation, Task, Vocabularies
+from gpan.core.task import EncodedQueries, Evaluation, Vocabularies
+from gpan.events.cleaning.rules import RULES
+from gpan.events.events import Events
+from gpan.events.log import Log
+from gpan.events.task import EventTask
 from gpan.sessions.collate import SessionCollator
 from gpan.sessions.config import SessionDataConfig
 from gpan.sessions.data import Examples
@@ -26,7 +27,7 @@ from gpan.sessions.prepare import prepare
 from gpan.sessions.queries import encode_lists, encode_table
 
 
-class SessionTask(Task[Examples, Model[Examples]]):
+class SessionTask(EventTask[Examples, Model[Examples]]):
     """Next-item prediction in sessions."""
 
     name = "sessions"
@@ -41,16 +42,8 @@ class SessionTask(Task[Examples, Model[Examples]]):
     def demo(self) -> Log:
         return demo_log()
 
-    def prepare(
-        self, tables: Sequence[EventTable], config: SessionDataConfig, summary: CleaningSummary
-    ) -> Log:
-        return prepare(tables, config, summary)
-
-    def event_types(self, config: SessionDataConfig) -> Sequence[str]:
-        return config.types
-
-    def event_weights(self, config: SessionDataConfig) -> Mapping[str, float]:
-        return parse_event_weights(config.event_weights)
+    def prepare(self, tables: Sequence[Events], config: SessionDataConfig) -> Log:
+        return prepare(tables, config)
 
     def train_indices(self, model: Model[Examples], train: Examples) -> Tensor:
         if model.has_ranker:
@@ -78,7 +71,7 @@ class SessionTask(Task[Examples, Model[Examples]]):
         self,
         model: Model[Examples],
         vocabularies: Vocabularies,
-        table: EventTable,
+        table: Events,
         owners: NDArray[np.object_],
     ) -> Callable[[slice], EncodedQueries]:
         idle_minutes = cast(SessionDataConfig, model.config.data).idle_minutes
@@ -87,6 +80,12 @@ class SessionTask(Task[Examples, Model[Examples]]):
     def example_queries(self, vocabularies: Vocabularies, count: int) -> list[Any]:
         ids = vocabularies["items"].ids
         return [ids[first : first + 2 + first % 5].tolist() for first in range(min(count, len(ids)))]
+
+    def sample_queries(self, data: Dataset[Examples], count: int) -> list[Any]:
+        ids, prefixes = data.vocabularies["items"].ids, (data.test or data.val or data.train).prefixes
+        chosen = prefixes[torch.linspace(0, len(prefixes) - 1, min(count, len(prefixes))).long()]
+        query, item, _ = chosen.known(len(ids)).host_entries()
+        return [ids[item[query == number]].tolist() for number in np.unique(query)]
 
 
 SESSIONS = SessionTask()

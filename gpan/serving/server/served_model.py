@@ -1,19 +1,24 @@
 """A model that is loaded and warmed for serving."""
 
 import os
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 
 from gpan.core.errors import InputError
 from gpan.core.model import RatingPredictor
 from gpan.core.redaction import redact_url
+from gpan.items.rules import Rules
 from gpan.recommender import Recommender
 from gpan.recommender.folder import MANIFEST
 from gpan.serving.loading import load_recommender
 
 WARM_UP_QUERIES = (32, 1)
+OVERLAP_SECONDS = 60
+"""Clocks differ, so a model is also given the last events that it has learned. It passes over those."""
 
 
 @dataclass(frozen=True)
@@ -24,6 +29,15 @@ class ServedModel:
     version: int | str
     created_at: float | None
     """When it was registered, or saved to its folder, in Unix seconds."""
+    rule_sets: Mapping[str, Rules] = field(default_factory=dict)
+    """Those of the rules file, by name."""
+
+    @property
+    def stream_start(self) -> int:
+        """Where the stream begins to be new to it: at the end of its log, or else when it was made."""
+        until = self.recommender.trained_on.get("until")
+        seconds = pd.Timestamp(until).timestamp() - OVERLAP_SECONDS if until else self.created_at or 0
+        return max(0, int(min(seconds, self.created_at or seconds) * 10**9))
 
 
 def load_fixed(ref: str, shared: Path | None = None) -> ServedModel:
@@ -47,7 +61,7 @@ def warmed(recommender: Recommender) -> Recommender:
     recommender.record = None
     for count in WARM_UP_QUERIES:
         queries = recommender.model.task.example_queries(recommender.vocabularies, count)
-        rows = recommender.recommend_rows(queries, exclude_seen=False)
+        rows = recommender.recommend_rows(queries, selection=recommender.selection({"exclude_seen": False}))
         if len(np.unique(rows["query"])) < len(queries) or np.isinf(rows["score"]).any():
             raise InputError("It gives no finite scores. Train it again.")
     if isinstance(recommender.model, RatingPredictor):

@@ -6,9 +6,9 @@ import numpy as np
 
 import gpan.workflows.retrain.data_checks as checks
 from gpan.core.errors import InputError, NothingLikedError
-from gpan.core.holdout import Holdout, hold_out
-from gpan.core.log import Log
 from gpan.core.task import GateScores
+from gpan.events.holdout import Holdout, hold_out
+from gpan.events.log import Log
 from gpan.recommender import Recommender
 from gpan.workflows.retrain.champion import Champion
 from gpan.workflows.retrain.gate import check_holdout_size
@@ -66,5 +66,5 @@ def compare(log: Log, champion: Champion | None, policy: RetrainPolicy) -> Compa
         return Comparison(hold_out(log, np.zeros_like(new), count, window), refusal=check_holdout_size(0))
     scores = saved.model.task.gate_scores(saved.model.evaluate(examples))
     if not policy.accept_change:
-        refusal = checks.check_data_shift(holdout, saved.trained_on, scores.objective)
+        refusal = checks.check_data_shift(holdout, saved.trained_on, learned, scores.objective)
     return Comparison(holdout, scores, saved, refusal or check_holdout_size(scores.objective.unit_count))

@@ -2,22 +2,23 @@
 
 from collections.abc import Mapping
 
-from gpan.cleaning.bots import bots
-from gpan.cleaning.config import CleaningConfig
-from gpan.cleaning.duplicates import duplicates
-from gpan.cleaning.times import stray_times
 from gpan.core.errors import InputError
-from gpan.core.event_table import EventTable, Rule
+from gpan.events.cleaning.bots import bots
+from gpan.events.cleaning.config import CleaningConfig
+from gpan.events.cleaning.duplicates import duplicates, echoes
+from gpan.events.cleaning.times import stray_times
+from gpan.events.events import Events, Rule
 
 RULES: Mapping[str, Rule] = {
     "stray times": stray_times,
-    "duplicates": duplicates,  # before bots, whose pace and counts they would change
-    "bots": bots,
+    "duplicates": duplicates,
+    "echoes": echoes,
+    "bots": bots,  # last, since copies would change their pace and counts
 }
 
 
 def clean(
-    table: EventTable, config: CleaningConfig, rules: Mapping[str, Rule] = RULES
+    table: Events, config: CleaningConfig, rules: Mapping[str, Rule] = RULES
 ) -> tuple[dict[str, int], dict[str, str]]:
     """Sort `table` by time and drop its bad rows. Returns how many each rule dropped, and notes on them."""
     dropped, notes = dict.fromkeys(rules, 0), {}
