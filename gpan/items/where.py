@@ -77,7 +77,7 @@ class AttributeIndex:
     def percentiles(self, name: str) -> NDArray[np.float64]:
         """Each item's place in a column of numbers, from 0 for the lowest to 1. An empty cell has 0.5."""
         ranks = pd.Series(self._column(name, "boost").numbers("boost")).rank(method="average")
-        return ((ranks - ranks.min()) / (ranks.max() - ranks.min())).fillna(0.5).to_numpy(np.float64)
+        return np.asarray(((ranks - ranks.min()) / (ranks.max() - ranks.min())).fillna(0.5), np.float64)
 
     def field(self, name: str) -> Callable[[NDArray[np.int64]], NDArray[Any]]:
         """A function from items' numbers to their cells. An empty one is None, or NaN among numbers."""

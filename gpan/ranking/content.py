@@ -83,7 +83,9 @@ class Content:
         start = events.row[used].searchsorted(np.arange(events.queries + 1))
         vectors = self.table.take(events.item[used], axis=0, mode="clip").astype(np.float32)
         best, which = kernels.nearest(self.table, start, vectors, row, np.minimum(item, len(self.features)))
-        return best / (LEVELS**2 * len(self.features.widths)), np.append(events.item[used], UNKNOWN)[which]
+        return best / np.float32(LEVELS**2 * len(self.features.widths)), np.append(
+            events.item[used], UNKNOWN
+        )[which]
 
     def search(self, profiles: Floats, count: int, excluded: Flags | None = None) -> list[Integers]:
         """As `pair_keys`: the `count` items of each pool that are most like each query."""

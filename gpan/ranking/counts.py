@@ -138,8 +138,9 @@ class Counts:
         if items <= len(self):
             return self
         rows: dict[str, Any] = {name: getattr(self, name) for name in _PER_ITEM}
-        spare = (0, items - len(self))
-        return replace(self, **{n: np.pad(own, [spare, (0, 0)][: own.ndim]) for n, own in rows.items()})
+        for name, own in rows.items():
+            rows[name] = np.pad(own, [(0, items - len(self)), (0, 0)][: own.ndim])
+        return replace(self, **rows)
 
     def tensors(self) -> dict[str, Tensor]:
         """What is stored."""

@@ -85,7 +85,7 @@ def varied(questions: Questions, rng: np.random.Generator) -> Iterator[Questions
 
 def delay_for(asked_at: Integers, since: int) -> int:
     """How often a replay counts its events, in nanoseconds: every five minutes, if that is few enough."""
-    steps = min(MAX_STEPS, max(1, np.count_nonzero(asked_at >= since) // MIN_STEP_QUESTIONS))
+    steps = min(MAX_STEPS, max(1, int((asked_at >= since).sum()) // MIN_STEP_QUESTIONS))
     return max(DELAY, -(-(int(asked_at.max()) - since) // (steps * DELAY)) * DELAY)
 
 

@@ -304,7 +304,7 @@ def _cosine(c: Candidates, start: Integers, item: Integers, channel: int, weight
     assert counts
     weights = weights * counts.inverse_root.take(item, mode="clip") / counts.units[channel]
     sums = pair_sums(counts, (start, item, weights[:, None]), [channel], (c.start, c.item))[0]
-    return np.log1p(sums * counts.inverse_root.take(c.item, mode="clip"))
+    return np.asarray(np.log1p(sums * counts.inverse_root.take(c.item, mode="clip")))
 
 
 def _now(c: Candidates) -> NDArray[np.float64]:

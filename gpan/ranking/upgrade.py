@@ -119,7 +119,7 @@ def _expressed(model: RankedModel[Any], network: State, old: State) -> dict[str,
         scores = _blend(x, old["blend.weights"])
     elif "reranker.weights" in old:
         model.counts.value = _history_counts(network, _under("statistics.", old))
-        score, hidden = _reranker(x, network | old)
+        score, hidden = _reranker(x, {**network, **old})
         scores = {"other": score, "own": score}
     model.ranker.value = _ranker(x, hidden, scores, {})
     if model.arrivals is not None:

@@ -73,9 +73,9 @@ def test_a_shortlist_changes_no_logit_and_keeps_every_item_that_the_session_is_l
         whole = answer(30)
     monkeypatch.setattr(model.model, "_shortlist", thirty_items)
     assert answer(1000).size().equals(sizes)
+    monkeypatch.setattr(model.model.ranker, "value", linear)
     for query, rows in answer(30):
         assert {str(int(queries[query][0]) + n) for n in range(3)} <= set(rows["item"])
-    monkeypatch.setattr(model.model.ranker, "value", linear)
     for (_, short), (_, long) in zip(answer(30), whole, strict=True):
         # A probability is a share of the shortlist's best, so all of a query's scores move by as much.
         both = short[short["item"] != "nope"].merge(long, on="item")
