@@ -43,6 +43,11 @@ class Sources:
     """Whether the counts are at most minutes old."""
 
     @cached_property
+    def known_count(self) -> int:
+        """A scale that, unlike the catalogue's size, stays as items are added."""
+        return int(self.known.sum())
+
+    @cached_property
     def listed(self) -> Flags:
         """[catalogue + 1]: the items that can be recommended to a query that does not hold them."""
         listed = self.known.copy()

@@ -96,7 +96,7 @@ def popularity(c: Candidates) -> Values:
     """How often the item is chosen, liked, chosen again, and in events of each type."""
     sources = c.chunk.sources
     share = sources.popularity.take(c.item, mode="clip")
-    found: Values = {"share": np.log(share * np.float32(np.count_nonzero(sources.known)) + np.float32(0.1))}
+    found: Values = {"share": np.log(share * np.float32(sources.known_count) + np.float32(0.1))}
     if counts := sources.counts:
         items, totals = c.item_counts, counts.totals
         usual = float(totals[LIKES] / max(1, totals[EVENTS]))
