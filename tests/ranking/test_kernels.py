@@ -1,0 +1,103 @@
+"""Each compiled loop against its obvious twin. That of `count_pairs` is in test_counts.py."""
+
+from itertools import pairwise
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gpan.ranking import kernels
+
+ITEMS, QUERIES = 30, 4
+RNGS = st.integers(0, 1000).map(np.random.default_rng)
+CLOSE = {"rtol": 1e-4, "atol": 1e-4}
+
+
+def lists(rng, *, distinct=False):
+    """The starts, queries and items of some lists, of which some are empty."""
+    lengths = rng.integers(6, size=QUERIES)
+    item = np.concatenate([rng.choice(ITEMS, length, replace=not distinct) for length in lengths])
+    return np.append(0, lengths.cumsum()), np.arange(QUERIES).repeat(lengths), item
+
+
+def pair_table(rng):
+    """As the kernels take it, with its rows in any order; and as [items, partners, channels]."""
+    dense = rng.random((ITEMS, ITEMS, kernels.CHANNELS), np.float32) * (rng.random((ITEMS, ITEMS, 1)) < 0.2)
+    offset, size, partners, values = np.zeros(ITEMS, np.int64), np.zeros(ITEMS, np.int32), [], []
+    for item in rng.permutation(ITEMS):
+        own = rng.permutation(np.flatnonzero(dense[item].any(1)))
+        offset[item], size[item] = len(partners), len(own)
+        partners += [*own]
+        values += [*dense[item, own]]
+    return (offset, size, np.array(partners, np.int32), np.array(values)), dense
+
+
+@given(RNGS, st.integers(1, 2000), st.integers(1, 40), st.sampled_from([1, 3, 10**6]))
+def test_top_columns_are_those_of_a_sort(rng, width, count, levels):
+    scores, count = rng.integers(levels, size=(3, width)).astype(np.float32), min(count, width)
+    scores[rng.random(scores.shape) < rng.random()] = -np.inf
+    for row, columns in zip(scores, kernels.top_columns(scores, count), strict=True):
+        assert len(set(columns)) == count
+        assert sorted(row[columns]) == sorted(row)[-count:]
+
+
+@given(RNGS)
+def test_first_occurrences(rng):
+    start, _, item = lists(rng)
+    item %= 4
+    slow = [item[at] not in item[first:at] for first, end in pairwise(start) for at in range(first, end)]
+    assert kernels.first_occurrences(start, item, 4).tolist() == slow
+
+
+@given(RNGS, st.integers(1, ITEMS))
+def test_best_partners_are_the_best_of_a_dense_product(rng, count):
+    (table, dense), (start, row, item) = pair_table(rng), lists(rng)
+    weights = rng.random((len(item), kernels.CHANNELS), np.float32) * (rng.random((len(item), 1)) < 0.8)
+    rarity, scratch = rng.random(ITEMS, np.float32), np.zeros(ITEMS, np.int32)
+    best, strengths = kernels.best_partners((start, item, weights), table, rarity, count, scratch)
+    for query in range(QUERIES):
+        slow = np.einsum("ec,epc->p", weights[row == query], dense[item[row == query]]) * rarity
+        slow[item[row == query]] = 0
+        np.testing.assert_allclose(np.sort(strengths[query]), np.sort(slow)[-count:], **CLOSE)
+        found = strengths[query] > 0
+        np.testing.assert_allclose(strengths[query, found], slow[best[query, found]], **CLOSE)
+    assert not scratch.any()
+
+
+@given(RNGS)
+def test_pair_sums_are_those_of_a_dense_table(rng):
+    (table, dense), (start, row, item) = pair_table(rng), lists(rng)
+    first, asked, candidate = lists(rng, distinct=True)
+    channels, scratch = rng.integers(kernels.CHANNELS, size=3), np.zeros(ITEMS, np.int32)
+    weights = rng.random((len(item), 3), np.float32)
+    sums = kernels.pair_sums((start, item, weights), table, channels, (first, candidate), scratch)
+    for query, own, fast in zip(asked, candidate, sums, strict=True):
+        slow = (weights * dense[item, own][:, channels])[row == query].sum(0)
+        np.testing.assert_allclose(fast, slow, **CLOSE)
+    assert not scratch.any()
+
+
+@pytest.mark.parametrize("kind", [np.float32, np.int8])
+@given(RNGS)
+def test_products_are_those_of_each_block(kind, rng):
+    table, edges = rng.normal(0, 5, (ITEMS, 20)).astype(kind), np.array([0, 3, 4, 20])
+    vectors, (_, row, item) = rng.normal(size=(QUERIES, 2, 20)).astype(np.float32), lists(rng)
+    terms = table[item, None] * vectors[row]
+    slow = np.stack([terms[..., first:end].sum(2).T for first, end in pairwise(edges)], 1)
+    np.testing.assert_allclose(kernels.products(table, edges, vectors, row, item), slow, **CLOSE)
+
+
+@pytest.mark.parametrize("kind", [np.float32, np.int8])
+@given(RNGS)
+def test_nearest_is_the_largest_positive_product(kind, rng):
+    table, (start, owner, _), (_, row, item) = (
+        rng.normal(0, 5, (ITEMS, 9)).astype(kind),
+        lists(rng),
+        lists(rng),
+    )
+    vectors = rng.normal(size=(len(owner), 9)).astype(np.float32)
+    slow = np.pad(table[item] @ vectors.T * (row[:, None] == owner), ((0, 0), (1, 0)))
+    largest, which = kernels.nearest(table, start, vectors, row, item)
+    np.testing.assert_allclose(largest, slow.max(1), **CLOSE)
+    assert which.tolist() == (slow.argmax(1) - 1).tolist()

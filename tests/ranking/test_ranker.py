@@ -1,0 +1,50 @@
+"""The fit of the small network, on made-up signals."""
+
+import numpy as np
+import pytest
+import torch
+
+from gpan.ranking.ranker import Lists, Ranker, fit_ranker
+
+NAMES = ("a.first", "a.second", "b.third")
+SCALES = np.array([1, 10, 0.5], np.float32)
+
+
+def choices(count, truth, seed=0):
+    """Lists of five, from which one is chosen by a softmax of `truth`."""
+    rng = np.random.default_rng(seed)
+    signals = rng.normal(1, 1, (count * 5, 3)).astype(np.float32) * SCALES
+    chosen = (truth(signals).reshape(count, 5) + rng.gumbel(size=(count, 5))).argmax(1)
+    target = np.eye(5, dtype=np.float32)[chosen].ravel()
+    return Lists(NAMES, signals, np.arange(count).repeat(5), target, np.zeros_like(target))
+
+
+def linear(signals):
+    return signals @ [1, -0.1, 2]
+
+
+def test_the_slopes_are_the_weights_that_made_the_choices():
+    ranker = fit_ranker(choices(3000, linear), Ranker.of_prior({}), [], 0)
+    assert (ranker.slopes * torch.from_numpy(SCALES)).tolist() == pytest.approx([1, -1, 1], abs=0.15)
+
+
+def test_a_few_examples_leave_the_prior_nearly_as_it_is():
+    ranker = fit_ranker(choices(2, linear), Ranker.of_prior({"a.first": -3.0}), [], 0)
+    assert ranker.slope("a.first") == pytest.approx(-3, abs=0.5)
+
+
+def test_it_learns_what_no_sum_can_and_is_stored_whole():
+    def truth(signals):
+        return -3 * np.abs(signals[:, 0] - 1)
+
+    ranker, later = (
+        fit_ranker(choices(3000, truth), Ranker.of_prior({}), ["b.third"], 0),
+        choices(100, truth, 1).signals,
+    )
+    assert np.corrcoef(ranker.scores(later.T), truth(later))[0, 1] > 0.95
+    assert (Ranker.of_tensors(ranker.tensors()).scores(later.T) == ranker.scores(later.T)).all()
+    later[:, 2] = 0
+    np.testing.assert_allclose(
+        ranker.without("b.third").scores(later.T[:2]), ranker.scores(later.T), atol=1e-4
+    )
+    assert not ranker.first[:, 2].any()
