@@ -20,7 +20,7 @@ from gpan.ranking import kernels
 from gpan.ranking.events import FlatEvents, Floats, Integers
 from gpan.ranking.kernels import AFTER_LATELY, CHANNELS, NEAR_LATELY
 
-SPANS = (0.4, 0.1, 0.025, 0.006, 0.0015)
+SPANS = (0.4, 0.1, 0.02, 0.004, 0.0007)
 """Decay constants of an item's popularity, as shares of the training log."""
 PAIR_SPANS = {NEAR_LATELY: 0.25, AFTER_LATELY: 0.02}
 _RATES = np.array([1 / PAIR_SPANS.get(channel, np.inf) for channel in range(CHANNELS)])

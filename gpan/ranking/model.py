@@ -29,7 +29,6 @@ from gpan.ranking.scoring import Ranking
 
 NETWORK_ALONE = {"network.log_probability": 1.0}
 LIVE_PRIOR = {"popularity.share": 0.3, "trends.span_3": 0.3, "sequence.after_lately": 0.2}
-LIVE_EXAMPLES = 15_000
 FREQUENT_EVENTS, MIN_SHORTLIST = 5, 8192
 """The networks score twice as many items as have so many events, and at least so many."""
 SIMULATED_SHARE, MAX_SIMULATED = 0.1, 2000
@@ -159,7 +158,7 @@ class RankedModel(Model[S]):
         """Replay the end of the log. The network is taken not to know the items that arrive during it."""
         assert held_out.asked_at is not None
         asked_at, past = held_out.asked_at.numpy(), self.past(train.to(CPU))
-        since = int(np.sort(asked_at)[-LIVE_EXAMPLES:][0])
+        since = int(np.quantile(asked_at, 0.02, method="lower"))  # a few sessions began long before
         counts = past.before(since).counts(self.sizes["items"], len(train))
         known = (counts.items[:-1, EVENTS] > 0) & (held_out.popularity.cpu().numpy() > 0)
         frozen = self._ranking(held_out.embeddings, counts, prior, held_out.popularity, known)
