@@ -1,10 +1,10 @@
 """Rules applied to any model's ranking: which items fill a list's places, and in which order."""
 
+import math
 import zlib
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import repeat
+from itertools import islice, repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -206,27 +206,37 @@ class _List:
         self._k = k
         self._rows: dict[int, _Row] = {}
         self._limits = {groups.column: limit for groups, limit in self._selection.caps.items()}
-        self._counts: Counter[int] = Counter()
+        self._room: dict[int, int] = {}
         self._full: set[int] = set()
 
     def filled(self) -> list[_Row]:
         """The pins, and then the best items that the caps admit, with new ones at even distances."""
-        rows, k = self._rows, self._k
-        for row in self._pins():
-            if len(rows) < k:
-                self._add(row)
+        ranked = filter(self._fits, self._ranked())
+        for row in islice(self._pins(), self._k):
+            self._add(row)
+        if len(self._selection.new_items):
+            self._explore(ranked)
+        self._fill(ranked, self._k)
+        return list(self._rows.values())
+
+    def _fill(self, offers: Iterator[_Row], length: int) -> None:
+        for row in islice(offers, max(0, length - len(self._rows))):
+            self._add(row)
+
+    def _explore(self, ranked: Iterator[_Row]) -> None:
+        """Fill the list up to its last place for a new item. One that ranks there by itself counts too."""
+        items, new = self._start.items, self._selection.new_items
         # The query's own number from 0 to 1 rounds the quota, so that the share holds for short lists too.
-        draw = zlib.crc32(self._start.items[:k].tobytes())
-        quota = int(k * self._selection.explore + (draw + 0.5) / 2**32)
-        ranked, new = filter(self._fits, self._ranked()), filter(self._fits, self._new(draw))
-        while len(rows) < k:
-            due = (len(rows) + 1) * quota // k
-            is_due = due > len(rows) * quota // k and self._new_so_far() < due
-            chosen = (next(new, None) if is_due else None) or next(ranked, None)
-            if not chosen:
-                break
-            self._add(chosen)
-        return list(rows.values())
+        draw = zlib.crc32(items[: self._k].tobytes())
+        quota = int(self._k * self._selection.explore + (draw + 0.5) / 2**32)
+        is_new = new.take(new.searchsorted(items), mode="clip") == items
+        fetched = set(items[is_new].tolist())
+        offers = filter(self._fits, self._new(is_new, draw))
+        for due in range(1, quota + 1):
+            place = math.ceil(due * self._k / quota)
+            self._fill(ranked, place - 1)
+            if sum(row[2] == NEW or row[0] in fetched for row in self._rows.values()) < due:
+                self._fill(offers, min(self._k, len(self._rows) + 1))
 
     def _fits(self, row: _Row) -> bool:
         return row[0] not in self._rows and self._full.isdisjoint(row[3])
@@ -235,16 +245,10 @@ class _List:
         self._rows[row[0]] = row
         for group in row[3]:
             if group != NO_GROUP:
-                self._counts[group] += 1
-                if self._counts[group] >= self._limits[group >> GROUP_BITS]:
+                room = self._room.get(group, self._limits[group >> GROUP_BITS]) - 1
+                self._room[group] = room
+                if room <= 0:
                     self._full.add(group)
-
-    def _new_so_far(self) -> int:
-        return int(self._is_new(np.fromiter(self._rows, np.int64)).sum())
-
-    def _is_new(self, items: Numbers) -> NDArray[np.bool_]:
-        new = self._selection.new_items
-        return new.take(new.searchsorted(items), mode="clip") == items if len(new) else items < 0
 
     def _offers(self, items: Numbers, scores: Scores, rule: str) -> Iterator[_Row]:
         caps = [groups.of(items) for groups in self._selection.caps]
@@ -254,9 +258,13 @@ class _List:
     def _pins(self) -> Iterator[_Row]:
         """They take the score of the model's best item."""
         pins, seen = self._selection.pins, self._start.seen
+        if not len(pins):
+            return iter(())
         if len(seen) or self._selection.only_seen:
             pins = pins[_among(pins, seen) == self._selection.only_seen]
-        return self._offers(pins, np.full(len(pins), self._start.scores[:1].sum()), PINNED)
+        return self._offers(
+            pins, np.full(len(pins), self._start.scores[0] if len(self._start.scores) else 0), PINNED
+        )
 
     def _ranked(self) -> Iterator[_Row]:
         """The model's items, the first of them boosted. It fetches more only as the list asks for them."""
@@ -283,25 +291,29 @@ class _List:
             allowed[groups.members(list(self._full))] = False
         return allowed
 
-    def _new(self, draw: int) -> Iterator[_Row]:
+    def _new(self, is_new: NDArray[np.bool_], draw: int) -> Iterator[_Row]:
         """The new items that the model has fetched, and then others, at the lowest score of the fetched.
 
         A model that has learned nothing of an item may not rank it at all. So the others are a sample, in
         order of how like the model's best items their rows of the item table are.
         """
         _, scores, items, _, seen = self._start
-        is_new = self._is_new(items)
-        yield from self._offers(items[is_new], scores[is_new], NEW)
-        new, features = self._selection.new_items, self._selection.features
-        size = min(len(new), max(EXPLORED, self._k))
-        sample = new[(draw + np.arange(size)) % max(1, len(new))]
-        sample = sample[~_among(sample, seen)]
+        if is_new.any():
+            yield from self._offers(items[is_new], scores[is_new], NEW)
+        sample, features = self._selection.new_items, self._selection.features
+        size = max(EXPLORED, self._k)
+        if len(sample) > size:
+            sample = sample.take(np.arange(size) + draw % len(sample), mode="wrap")
+        if len(seen):
+            sample = sample[~_among(sample, seen)]
         if features is not None:
             leaders = items[items < len(features)][:LEADERS]
-            vectors = features.index_select(0, torch.from_numpy(np.append(sample, leaders))).float().numpy()
+            vectors = (
+                features.index_select(0, torch.from_numpy(np.concatenate([sample, leaders]))).float().numpy()
+            )
             likeness = vectors[: len(sample)] @ vectors[len(sample) :].sum(0)
             sample = sample[(-likeness).argsort(kind="stable")]
-        yield from self._offers(sample, np.full(len(sample), scores[-1:].sum()), NEW)
+        yield from self._offers(sample, np.full(len(sample), scores[-1] if len(scores) else 0), NEW)
 
 
 def _among(items: Numbers, others: Numbers) -> NDArray[np.bool_]:
