@@ -98,7 +98,7 @@ def default_runs(name: str, seeds: int) -> None:
         result = gpan.train(**given, seed=seed, cpus=1, progress=False)
         figures.append(result.metrics)
     seconds = (time.process_time() - started) / seeds
-    print(f"{name}: {seconds:.0f} CPU s a run. {result.versus_baseline}")
+    print(f"{name}: {seconds:.0f} CPU s a run. {result.versus_baseline['text']}")
     for metric in SHOWN:
         if values := [own[key] for own in figures if (key := f"test/{metric}") in own]:
             each = ", ".join(f"{value:.4f}" for value in values)
