@@ -1,6 +1,6 @@
 """The default models on real data: `gpan.train` over seeds, with the test figures and the CPU time.
 
-    python benchmarks/accuracy.py diginetica online-retail --seeds 3
+    python benchmarks/accuracy.py diginetica online-retail
     python benchmarks/accuracy.py session-rec --signals
 
 GPAN_DATA_DIR holds the files that `SETS` names. With --signals, one network is trained, its ranker is fitted
@@ -92,12 +92,12 @@ SETS: dict[str, Callable[[], dict[str, Any]]] = {
 }
 
 
-def default_runs(name: str, seeds: int) -> None:
+def default_runs(name: str, seeds: list[int]) -> None:
     given, figures, started = SETS[name](), [], time.process_time()
-    for seed in range(seeds):
+    for seed in seeds:
         result = gpan.train(**given, seed=seed, cpus=1, progress=False)
         figures.append(result.metrics)
-    seconds = (time.process_time() - started) / seeds
+    seconds = (time.process_time() - started) / len(seeds)
     print(f"{name}: {seconds:.0f} CPU s a run. {result.versus_baseline['text']}")
     for metric in SHOWN:
         if values := [own[key] for own in figures if (key := f"test/{metric}") in own]:
@@ -129,7 +129,7 @@ def without_each_group(name: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sets", nargs="+", choices=SETS)
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--signals", action="store_true")
     args = parser.parse_args()
     torch.set_num_threads(1)

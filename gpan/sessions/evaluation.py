@@ -6,6 +6,7 @@ from typing import cast
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from gpan.core.distributed_context import DistributedContext
 from gpan.core.intervals import PerExampleMetric
@@ -19,6 +20,8 @@ from gpan.ranking.scoring import RankedScores
 from gpan.sessions.data import Examples
 
 CUTOFF = 20
+LOSS_EXAMPLES = 10_000
+"""The loss is taken on an even sample of at most so many, since it costs a third as much as the ranking."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,8 @@ def rank_targets(model: Model[Examples], split: Examples, context: DistributedCo
     """Rank the whole catalogue for every example, each worker taking its share."""
     local, catalogue = context.share(len(split)), model.sizes["items"]
     prefixes, targets = split.prefixes[local], split.targets[local]
-    gives_logits, has_input = bool(list(model.parameters())), prefixes.known(catalogue).lengths > 0
+    gives_logits, has_loss = bool(list(model.parameters())), prefixes.known(catalogue).lengths > 0
+    has_loss &= torch.arange(local.start, local.stop).to(targets) % -(-len(split) // LOSS_EXAMPLES) == 0
     ranks = torch.zeros(len(targets), device=targets.device)
     exposure = ranks.new_zeros(catalogue + 1, dtype=torch.long)  # the last place takes the unknown items
     loss = ranks.new_zeros(2, dtype=torch.float64)
@@ -52,9 +56,9 @@ def rank_targets(model: Model[Examples], split: Examples, context: DistributedCo
         exposure.index_add_(0, items.flatten().clamp(max=catalogue), listed.flatten().long())
         if gives_logits:
             logits = scores.network if isinstance(scores, RankedScores) else cast(Scores, scores)
-            column, dense = logits.shortlist.column(targets[rows]), logits.dense
-            own = dense.sub_(dense.amax(1, keepdim=True)).gather(1, column[:, None].clamp(min=0))[:, 0]
-            losses = (dense.exp_().sum(1).log() - own)[has_input[rows] & (column != NO_COLUMN)]
+            column = logits.shortlist.column(targets[rows])
+            counted = has_loss[rows] & (column != NO_COLUMN)
+            losses = F.cross_entropy(logits.dense[counted], column[counted], reduction="none")
             loss += torch.stack([losses.double().sum(), loss.new_tensor(len(losses))])
     return TargetRanks(context.gather(ranks, len(split)), context.sum_(exposure)[:-1], context.sum_(loss))
 
