@@ -8,6 +8,7 @@ import re
 import tarfile
 from contextlib import closing
 from functools import cache
+from itertools import compress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -16,6 +17,7 @@ import pytest
 from mlflow.entities import Metric, Param, RunTag
 
 from gpan.core.files import home
+from gpan.core.reasons import REPEAT
 from gpan.tracking.store import TrackingStore
 from tests.commands import ROOT
 
@@ -76,9 +78,13 @@ def assert_same_answers(model, then):
         assert kept == pytest.approx({pair: ratings[pair] for pair in kept}, abs=1e-4)
     if pairs := then.get("predict"):
         assert model.predict(pairs["users"], pairs["items"]) == pytest.approx(pairs["ratings"], abs=1e-4)
-    if reasons := then.get("explain"):  # they are today's, which weigh the same signals in another way
+    if reasons := then.get("explain"):  # the ranker's own, so only a repeat is sure to keep its reason
         explained = model.recommend(then["queries"], reasons["k"], explain=True)
-        assert (explained["reason"] == reasons["reason"]).mean() > 0.5
+        first = now.groupby("query").cumcount() < reasons["k"]
+        assert explained["item"].tolist() == now["item"][first].tolist()
+        old = dict(zip(compress(before, first), reasons["reason"], strict=True))
+        for pair, reason in zip(compress(after, first), explained["reason"], strict=True):
+            assert (reason == REPEAT) == (old.get(pair, reason) == REPEAT)
 
 
 def _has_inner_ranker(model):

@@ -2,11 +2,15 @@
 
 import json
 
+import numpy as np
 import pytest
+import torch
 
 import gpan
 from gpan.core.checkpoint import Checkpoint
+from gpan.core.dataset import UNKNOWN, Queries
 from gpan.core.trainer import fit
+from gpan.ranking.events import FlatEvents
 from tests.commands import ROOT
 from tests.stored import ANSWERS_3, FORMAT_2, MODELS_3, assert_same_answers, format_3
 from tests.toys import new_model, toy_log
@@ -34,6 +38,23 @@ def test_a_model_of_format_3_gives_the_answers_that_it_gave_and_keeps_them_when_
     assert_same_answers(model, ANSWERS_3[name])
     model.save(tmp_path)
     assert_same_answers(gpan.load(tmp_path), ANSWERS_3[name])
+
+
+@pytest.mark.parametrize("name", ["sessions-gpan", "topn-gat"])
+def test_the_counts_of_a_model_of_format_3_follow_new_events(name):
+    model = gpan.load(format_3(name)).model
+    before, frozen = model.counts.value, model.ranking()
+    query = Queries.of(np.array([0]), [1])
+    if name == "topn-gat":
+        query = model.histories.of_users(torch.tensor([UNKNOWN])).with_lists(query)
+
+    def top(ranking, k):
+        return next(ranking(query)).best(k)[1][0].tolist()
+
+    unrelated = top(frozen, 100)[-1]
+    pairs = FlatEvents.of(Queries.of(np.tile([0, unrelated], 30), [2] * 30))
+    after = before.add(pairs, np.arange(60)[::-1])
+    assert unrelated in top(model.live(frozen, after), 10)
 
 
 def test_a_stored_checkpoint_resumes():

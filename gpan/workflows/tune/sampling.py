@@ -53,7 +53,7 @@ def merit(trials: Trials, trial: Trial) -> float | None:
 
 def should_prune(trials: Trials, trial: Trial) -> bool:
     """Whether an unscreened trial trails the median finished one at this epoch. The start never does."""
-    if trials.screens or trial.number == 0 or not trial.history:
+    if trials.screens or not trials.prunes or trial.number == 0 or not trial.history:
         return False
     planned = int(trial.params.get("train.epochs", trials.base.train.epochs))
     pruner = optuna.pruners.MedianPruner(TRIALS_BEFORE_PRUNING, n_warmup_steps=planned // 4)

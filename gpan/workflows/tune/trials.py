@@ -73,6 +73,8 @@ class Trials:
     """How much of a full training a config gets in the first round."""
     has_verdict: bool = True
     """False for a search begun in format 1 or 2, which ran all trials in full and kept no measurements."""
+    prunes: bool = True
+    """False for a search begun before format 4, whose first trials' epochs were measured with the ranker."""
     repeats_start: bool = False
     """Whether the start also runs with other seeds, to measure what they change."""
     default: dict[str, Value] | None = None

@@ -74,6 +74,7 @@ def tune(
         with active_run(parent, config.flat(), data.report, params):
             parent.log(tags={"gpan.resources": resources, SPACE: json.dumps(space)})
             trials.has_verdict = has_verdict = format_of(parent) > 2
+            trials.prunes = format_of(parent) > 3
             budget = Budget(search.count(trials.distinct_configs, has_verdict=has_verdict), deadline)
             memory = model_class(config.qualified_name).training_memory(config, data)
             room = cluster.runs_that_fit(resources, memory)
