@@ -1,7 +1,8 @@
 """From a name to its task, its model class and its default config."""
 
+import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pkgutil import resolve_name
 from typing import Any, cast
@@ -9,7 +10,7 @@ from typing import Any, cast
 import gpan.catalog.plugins as plugins
 from gpan.catalog.names import CLASSES, TASKS, qualified, tasks_of
 from gpan.catalog.own_code import running_digest
-from gpan.core.config import RunConfig
+from gpan.core.config import MEMBERS, Member, RunConfig
 from gpan.core.errors import InputError, unknown
 from gpan.core.migrations import FORMAT, defaults_of_format
 from gpan.core.model import Model
@@ -82,4 +83,22 @@ def configure(
         raise unknown(f"{name} preset", preset, presets)
     task, _, plain = (name if plugins.is_import_path(name) else name.lower()).rpartition("/")
     defaults = defaults_of_format(replace(model.defaults, name=plain, task=task), format)
-    return defaults.override({**presets[preset or DEFAULT_PRESET], **overrides})
+    members = overrides.pop(MEMBERS, "[]")
+    config = defaults.override({**presets[preset or DEFAULT_PRESET], **overrides})
+    try:
+        others = [configure(own["model"], own, format=format) for own in json.loads(str(members))]
+    except (json.JSONDecodeError, KeyError, TypeError):
+        raise InputError(f"{MEMBERS} must be a JSON list of settings, each with its model.") from None
+    return with_members(config, others) if others else config
+
+
+def with_members(config: RunConfig, others: Iterable[RunConfig]) -> RunConfig:
+    """`config` with the networks of the `others` under its ranker."""
+    task = model_class(config.qualified_name).task
+    members = []
+    for own in others:
+        own_class = model_class(own.qualified_name)
+        if own_class.task is not task:
+            raise InputError(f"The member {own.name} is not a model for {task.name}.")
+        members.append(Member(own_class, replace(own, data=own_class.defaults.data, members=())))
+    return replace(config, members=tuple(members))

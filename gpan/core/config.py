@@ -1,5 +1,6 @@
 """A run's settings: frozen sections, changed only through flat `section.key` overrides."""
 
+import json
 import math
 import operator
 from collections.abc import Mapping
@@ -11,6 +12,7 @@ from gpan.core.errors import InputError, unknown
 Value = bool | int | float | str
 V = TypeVar("V", bound=Value)
 
+MEMBERS = "members"
 OPTIMIZERS = ("adamw", "adam", "rmsprop")
 _BOUNDS = {"at least": operator.ge, "above": operator.gt, "at most": operator.le, "below": operator.lt}
 _TYPES: dict[str, type] = {"bool": bool, "int": int, "float": float, "str": str}
@@ -63,6 +65,14 @@ class DataConfig(ConfigSection):
 
 
 @dataclass(frozen=True)
+class Member:
+    """A further network under a model's ranker: a model of the same task, on the same data."""
+
+    model_class: type[Any]
+    config: "RunConfig"
+
+
+@dataclass(frozen=True)
 class RunConfig:
     """All settings of a run: the model's name, a section each for model, training and data, and the seed."""
 
@@ -73,6 +83,7 @@ class RunConfig:
     seed: int = setting(0, at_least=0, below=2**32)
     task: str = ""
     """Empty unless the name has a model in several tasks, and this is not the first of them."""
+    members: tuple[Member, ...] = ()
 
     @property
     def qualified_name(self) -> str:
@@ -82,7 +93,12 @@ class RunConfig:
     def flat(self) -> dict[str, Value]:
         """Every key with its value, as `override`, config files and MLflow spell them."""
         names: dict[str, Value] = {"model": self.name, **({"task": self.task} if self.task else {})}
-        return names | {key: getattr(owner, spec.name) for key, (owner, spec) in self._fields().items()}
+        own = {key: getattr(owner, spec.name) for key, (owner, spec) in self._fields().items()}
+        members = [
+            {key: value for key, value in member.config.flat().items() if not key.startswith("data.")}
+            for member in self.members
+        ]
+        return names | own | ({MEMBERS: json.dumps(members)} if members else {})
 
     def parse(self, key: str, value: object) -> Value:
         """`value`, or the text of one, as `key` takes it; an InputError if it does not."""

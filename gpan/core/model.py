@@ -46,6 +46,8 @@ class Model(nn.Module, ABC, Generic[S]):
     bytes_per_example: ClassVar[int] = 200
     """About what a training takes at its peak, for each of its examples."""
 
+    is_member: bool = False
+    """Whether it is only a network under another model's ranker, and so fits no counts and no ranker."""
     window: int | None = None
     """How many of a query's last known ids its scores depend on, if not all."""
     repeats_unknown: bool = False
@@ -121,6 +123,10 @@ class Model(nn.Module, ABC, Generic[S]):
     def has_ranker(self) -> bool:
         """Whether a ranker follows its network. That is fitted after the last epoch, on held-out examples."""
         return False
+
+    def add_member(self, member: "Model[S]") -> None:
+        """Put another model's network under this one's ranker."""
+        raise InputError(f"{self.config.name} has no ranker, so it can have no members.")
 
     def fit_counts(self, train: S) -> None:
         """Count what the ranker reads. The network's training needs none of it."""

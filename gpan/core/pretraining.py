@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any, Protocol, runtime_checkable
 
+from torch import Tensor
+
 from gpan.core.distributed_context import DistributedContext
 
 
@@ -15,7 +17,9 @@ class Pretrains(Protocol):
         train: Any,
         context: DistributedContext,
         on_step: Callable[[int, int], None] | None,
-        *,
-        is_update: bool,
+        only: Tensor | None,
     ) -> float:
-        """Train that part on the training split, which is on the CPU. Returns the seconds that it took."""
+        """Train that part on the training split, which is on the CPU. Returns the seconds that it took.
+
+        An update passes the examples that it fine-tunes on as `only`.
+        """

@@ -35,7 +35,10 @@ def build_model(model_class: type[Model[Any]], config: RunConfig, sizes: Mapping
     """A model whose initial weights depend on the seed alone."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(config.seed)
-        return model_class(config, sizes)
+        model = model_class(config, sizes)
+    for member in config.members:
+        model.add_member(build_model(member.model_class, member.config, sizes))
+    return model
 
 
 def steps_per_epoch(examples: int, config: TrainConfig, workers: int = 1) -> int:
@@ -99,7 +102,7 @@ def fit(
 
     pretraining_seconds = 0.0
     if isinstance(model, Pretrains) and not resume:  # a checkpoint holds the result
-        pretraining_seconds = model.pretrain(data.train, context, on_step, is_update=only is not None)
+        pretraining_seconds = model.pretrain(data.train, context, on_step, only)
     eps = EPS if only is None else update_eps(len(only) / steps_per_epoch(len(only), config))
     optimizer = Optimizer(model, config, 0.0 if model.l2_in_loss else config.l2, eps)
     history, best_weights = None, {}
@@ -131,7 +134,7 @@ def fit(
         history = History((*past, epoch), best, finished)
         if best is epoch:
             best_weights = _copy(weights) if val and not finished else weights
-        if finished and model.has_ranker:
+        if finished and model.has_ranker and not model.is_member:
             model.load_state_dict(best_weights)
             history = _finish(model, history, train, val, context, metric, keeps_ranker=only is not None)
             weights = best_weights = _weights(model)
@@ -139,6 +142,11 @@ def fit(
         yield Checkpoint(history, weights, _on_cpu(optimizer.state()), earlier_best)
     model.load_state_dict(best_weights)
     model.eval()
+
+
+def of_network(metric: str) -> str:
+    """The name of a validation metric of the network alone, in an epoch that has it with the ranker too."""
+    return metric.replace("val/", "val/network_")
 
 
 @torch.no_grad()
@@ -159,11 +167,14 @@ def _finish(
     model.fit_counts(train)
     *earlier, last = history.epochs
     metrics = _validate(model, val, context, metric)
-    if val:
-        metrics[metric.replace("val/", "val/network_")] = history.best.metrics[metric]
     seconds = last.validation_seconds + time.perf_counter() - started
-    last = replace(last, metrics=last.metrics | metrics, validation_seconds=seconds)
-    best = replace(history.best, metrics=history.best.metrics | metrics)
+
+    def ranked(epoch: Epoch) -> Epoch:
+        alone = {of_network(metric): epoch.metrics[metric]} if val else {}
+        return replace(epoch, metrics=epoch.metrics | metrics | alone)
+
+    last = replace(ranked(last), validation_seconds=seconds)
+    best = ranked(history.best)
     return History((*earlier, last), last if best.number == last.number else best, finished=True)
 
 

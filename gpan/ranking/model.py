@@ -1,20 +1,25 @@
 """The base class of every neural recommender: a network, and the ranker behind it."""
 
+import time
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, ClassVar, Generic, Protocol, TypeVar
+from typing import Any, ClassVar, Generic, Protocol, TypeVar, cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from gpan.core.config import RunConfig, Value
-from gpan.core.dataset import CPU, FEATURE_COLUMNS, Queries, S
+from gpan.core.dataset import CPU, FEATURE_COLUMNS, DataReport, Dataset, Queries, S
+from gpan.core.distributed_context import DistributedContext
+from gpan.core.embedding import SparseEmbedding
+from gpan.core.errors import InputError
 from gpan.core.model import ListScorer, Model, Scorer
 from gpan.core.reasons import Explainer
 from gpan.core.scores import Scores, Shortlist
+from gpan.core.trainer import OnStep, build_model, fit
 from gpan.ranking import replay
 from gpan.ranking.arrivals import new_item_offsets
 from gpan.ranking.candidates import Sources
@@ -27,7 +32,8 @@ from gpan.ranking.reasons import explain
 from gpan.ranking.replay import Past, Questions
 from gpan.ranking.scoring import Ranking
 
-NETWORK_ALONE = {"network.log_probability": 1.0}
+NETWORK = "network.log_probability"
+NETWORK_ALONE = {NETWORK: 1.0}
 LIVE_PRIOR = {"popularity.share": 0.3, "trends.span_3": 0.3, "sequence.after_lately": 0.2}
 FREQUENT_EVENTS, MIN_SHORTLIST = 5, 8192
 """The networks score twice as many items as have so many events, and at least so many."""
@@ -78,6 +84,7 @@ class RankedModel(Model[S]):
     """A subclass supplies `embeddings`, and says which events are counted and which are held out.
 
     With its `switch` off and no item table there is no ranker, and the network's scores are the model's.
+    Its `members` are models of the same task, whose networks give the ranker further candidates and signals.
     """
 
     calibrated = ("ranker.", "live_ranker.", "arrivals")
@@ -95,6 +102,7 @@ class RankedModel(Model[S]):
         self.uses_counts = bool(getattr(config.model, self.switch))
         self.uses_content = bool(sizes.get(FEATURE_COLUMNS))
         self.counts = Stored(Counts.of_tensors)
+        self._members = nn.ModuleList()
         self.ranker = Stored(Ranker.of_tensors)
         self.live_ranker = Stored(Ranker.of_tensors)
         self.register_buffer("arrivals", torch.zeros(4) if self.uses_content else None)
@@ -124,7 +132,48 @@ class RankedModel(Model[S]):
     def catalogue_size(self) -> int:
         return len(self.item_features) if self.uses_content and self.item_features else self.sizes["items"]
 
+    @property
+    def members(self) -> list["RankedModel[S]"]:
+        return cast(list[RankedModel[S]], list(self._members))
+
+    def add_member(self, member: Model[S]) -> None:
+        """Models of a task that have a ranker hold out the same examples, so one fit is fair to them all."""
+        if not (self.has_ranker and isinstance(member, RankedModel) and member.has_ranker):
+            raise InputError(
+                f"To be combined, {self.config.name} and {member.config.name} both need a ranker."
+            )
+        for module in member.requires_grad_(False).modules():  # out of this model's optimiser, and out of DDP
+            if isinstance(module, SparseEmbedding):
+                module.sparse = False
+        self._members.append(member)
+
+    def pretrain(
+        self, train: S, context: DistributedContext, on_step: OnStep | None, only: Tensor | None
+    ) -> float:
+        """Train each member, as a model of its own would be, or in an update fine-tune it."""
+        started = time.perf_counter()
+        report = DataReport(self.task.name, "", "", len(train), {}, self.sizes["items"], {})
+        data = Dataset(train, None, None, {}, self.sizes, report, self.item_features)
+        for member in self.members:
+            trainable = build_model(type(member), member.config, self.sizes)
+            trainable.is_member = True
+            trainable.load_state_dict(member.state_dict())
+            own = None if only is None else self.task.update_indices(member, train, only.unique())
+            for _ in fit(trainable, data, context, on_step=on_step, only=own):
+                pass
+            member.load_state_dict(trainable.state_dict())
+        return time.perf_counter() - started
+
+    def take_networks(self, states: Sequence[Mapping[str, Tensor]]) -> None:
+        """Take the weights of trained models: one of its own config, then one for each member."""
+        own, *others = states
+        self.load_state_dict(own, strict=False)
+        for member, state in zip(self.members, others, strict=True):
+            member.load_state_dict({name: state[name] for name in member.state_dict()})
+
     def fit_counts(self, train: S) -> None:
+        for member in self.members:
+            member.fit_statistics(train)
         if self.uses_counts:
             self.counts.value = self.past(train).counts(self.sizes["items"], len(train))
 
@@ -137,8 +186,11 @@ class RankedModel(Model[S]):
         known = is_old & ~simulated
         counts = held_out.past.counts(len(known), len(train), known) if self.uses_counts else None
         prior = {**(self.prior if self.uses_counts else NETWORK_ALONE), **content_prior(self.item_features)}
+        shares = [NETWORK, *(f"{NETWORK}_{number + 1}" for number in range(len(self.members)))]
+        prior |= dict.fromkeys(shares, prior[NETWORK] / len(shares))
+        networks = [held_out.embeddings, *(member.held_out(train).embeddings for member in self.members)]
         ranker, popularity = Ranker.of_prior(prior), held_out.popularity.cpu() * torch.from_numpy(known)
-        ranking = self._ranking(held_out.embeddings, counts, ranker, popularity, known)
+        ranking = self._ranking(networks, counts, ranker, popularity, known)
         asked = ((ranking, questions) for questions in replay.varied(held_out.questions, rng))
         fitted = self._fitted(asked if known.any() else (), ranker, simulated, rng)
         self.ranker.value = fitted.without(replay.SIMULATED)
@@ -149,11 +201,16 @@ class RankedModel(Model[S]):
             )
         if self.uses_counts and held_out.asked_at is not None and len(held_out.asked_at):
             self.live_ranker.value = self._fit_live_ranker(
-                train, held_out, Ranker.of_prior(prior | LIVE_PRIOR), rng
+                train, held_out, networks, Ranker.of_prior(prior | LIVE_PRIOR), rng
             )
 
     def _fit_live_ranker(
-        self, train: S, held_out: HeldOut, prior: Ranker, rng: np.random.Generator
+        self,
+        train: S,
+        held_out: HeldOut,
+        networks: Sequence[Embeddings],
+        prior: Ranker,
+        rng: np.random.Generator,
     ) -> Ranker:
         """Replay the end of the log. The network is taken not to know the items that arrive during it."""
         assert held_out.asked_at is not None
@@ -161,7 +218,7 @@ class RankedModel(Model[S]):
         since = int(np.quantile(asked_at, 0.02, method="lower"))  # a few sessions began long before
         counts = past.before(since).counts(self.sizes["items"], len(train))
         known = (counts.items[:-1, EVENTS] > 0) & (held_out.popularity.cpu().numpy() > 0)
-        frozen = self._ranking(held_out.embeddings, counts, prior, held_out.popularity, known)
+        frozen = self._ranking(networks, counts, prior, held_out.popularity, known)
         steps = replay.in_order_of_time(counts, past, asked_at, since, replay.delay_for(asked_at, since))
         asked = (
             (ranking, questions)
@@ -208,7 +265,8 @@ class RankedModel(Model[S]):
         known, offsets = np.ones(self.sizes["items"], bool), None
         if self.arrivals is not None and self.item_features:
             offsets = new_item_offsets(self.arrivals.tolist(), len(known), self.item_features)
-        return self._ranking(self.embeddings(), self.counts.value, ranker, self.popularity, known, offsets)
+        networks = [model.embeddings() for model in (self, *self.members)]
+        return self._ranking(networks, self.counts.value, ranker, self.popularity, known, offsets)
 
     def live(self, frozen: Ranking, counts: Counts) -> Ranking:
         """Its `ranking`, for `counts` that follow the events as they happen."""
@@ -227,7 +285,7 @@ class RankedModel(Model[S]):
 
     def _ranking(
         self,
-        embeddings: Embeddings,
+        embeddings: Sequence[Embeddings],
         counts: Counts | None,
         ranker: Ranker,
         popularity: Tensor,
@@ -241,7 +299,7 @@ class RankedModel(Model[S]):
         known = np.pad(known, spare)
         if self.uses_content and self.item_features:
             content = Content(self.item_features, known, column_trust(ranker, self.item_features))
-        networks = [Network(embeddings, shortlist)]
+        networks = [Network(own, shortlist) for own in embeddings]
         sources = Sources(networks, counts, content, known, np.pad(popularity.cpu().numpy(), spare))
         return Ranking(sources, ranker, self.window, not self.exclude_seen, self.repeats_unknown, offsets)
 

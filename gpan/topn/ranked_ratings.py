@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from gpan.core.config import RunConfig
 from gpan.core.dataset import CPU, FEATURE_COLUMNS, DataReport, Dataset
@@ -68,8 +69,7 @@ class RankedRatingModel(RatingModel):
         train: Ratings,
         context: DistributedContext,
         on_step: Callable[[int, int], None] | None,
-        *,
-        is_update: bool,
+        only: Tensor | None,
     ) -> float:
         """Train the ranker. An update fine-tunes it on all the ratings, and keeps its calibration."""
         if not self.ranker:
@@ -77,7 +77,7 @@ class RankedRatingModel(RatingModel):
         started, events = time.perf_counter(), _as_interactions(train)
         report = DataReport("topn", "", "", len(train), {}, self.sizes["items"], {})
         data = Dataset(events, None, None, {}, self.ranker.sizes, report)
-        only = self.ranker.update_indices(events, torch.arange(len(events))) if is_update else None
+        only = self.ranker.update_indices(events, torch.arange(len(events))) if only is not None else None
         self.ranker.requires_grad_(True)
         for _ in fit(self.ranker, data, context, on_step=on_step, only=only, has_statistics=True):
             pass

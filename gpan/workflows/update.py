@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gpan.core.config import RunConfig
 from gpan.core.dataset import UNKNOWN, Dataset, Vocabulary
 from gpan.core.errors import TrainingError
 from gpan.core.intervals import MIN_UNITS, PerExampleMetric, paired_gain
@@ -54,7 +55,8 @@ def update_model(
     model.use_features(update.features)
     before, now = trained_ids(trained, plan.data.vocabularies), trained_ids(model, vocabularies)
     new_items = before["items"].encode(now["items"].ids) == UNKNOWN
-    model.initialize_items(update.train, torch.from_numpy(new_items))
+    for own in (model, *getattr(model, "members", ())):
+        own.initialize_items(update.train, torch.from_numpy(new_items))
     inherited = {name: weight.detach().clone() for name, weight in model.named_parameters()}
     candidates = (
         [WEIGHTS, STATISTICS]
@@ -105,13 +107,6 @@ def _fine_tune(
     model: Model[Any], examples: Tensor, plan: TrainingPlan, update: UpdateData, progress: Progress
 ) -> bool:
     """Fit `model`'s statistics and fine-tune it on `examples`, in place. Returns False if training failed."""
-    config = plan.config
-    overrides = {
-        "train.epochs": min(UPDATE_EPOCHS, config.train.epochs),
-        "train.lr": LR_FACTOR * config.train.lr,
-        "train.schedule": "linear",
-        "train.lr_decay": 0.01,
-    }
     data = Dataset(
         update.train, None, None, update.vocabularies, update.sizes, plan.data.report, update.features
     )
@@ -121,7 +116,7 @@ def _fine_tune(
     )
     update_plan = TrainingPlan(
         plan.model_class,
-        config.override(overrides),
+        _for_update(plan.config),
         data,
         plan.metric,
         resources,
@@ -137,6 +132,17 @@ def _fine_tune(
         return False
     model.load_state_dict(weights)
     return True
+
+
+def _for_update(config: RunConfig) -> RunConfig:
+    overrides = {
+        "train.epochs": min(UPDATE_EPOCHS, config.train.epochs),
+        "train.lr": LR_FACTOR * config.train.lr,
+        "train.schedule": "linear",
+        "train.lr_decay": 0.01,
+    }
+    members = tuple(replace(member, config=_for_update(member.config)) for member in config.members)
+    return replace(config.override(overrides), members=members)
 
 
 def _clearly_worse(candidate_scores: PerExampleMetric, reference_scores: PerExampleMetric, sign: int) -> bool:

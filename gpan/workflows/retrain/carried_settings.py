@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Self
 
 from gpan.catalog.models import configure, model_class
-from gpan.core.config import RunConfig, Value
+from gpan.core.config import MEMBERS, RunConfig, Value
 from gpan.core.errors import InputError
 from gpan.workflows.request import Request
 
@@ -59,6 +59,7 @@ class CarriedSettings:
         name = configure(request.model).qualified_name
         preset = request.preset or (self.preset if name == self.model else None)
         given = request.settings()
+        members = given.pop(MEMBERS, None)
         start = configure(name, preset=preset).override(
             {key: given.pop(key) for key in NAMES if key in given}
         )
@@ -76,6 +77,10 @@ class CarriedSettings:
                 chosen[key] = value
             elif value != start.flat()[key]:  # a file that names its model lists the defaults too
                 (tuned if _is_hyperparameter(key) else chosen)[key] = value
+        if members is not None:
+            tuned[MEMBERS] = str(members)
+        if search:  # it chooses them anew
+            tuned.pop(MEMBERS, None)
         keeps_length = keeps_tuned and not search and EPOCHS not in replaced
         epochs = self.refit_epochs if keeps_length else None
         return type(self)(name, preset, chosen, tuned, epochs, request.columns)
@@ -91,8 +96,8 @@ class CarriedSettings:
 
 
 def _changes(before: RunConfig, after: RunConfig) -> dict[str, Value]:
-    return {key: value for key, value in after.flat().items() if value != before.flat()[key]}
+    return {key: value for key, value in after.flat().items() if value != before.flat().get(key)}
 
 
 def _is_hyperparameter(key: str) -> bool:
-    return key.startswith(("model.", "train."))
+    return key.startswith(("model.", "train.", MEMBERS))

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import gpan.workflows.retrain.gate as gate
+from gpan.catalog.models import configure
 from gpan.core.config import RunConfig
 from gpan.core.dataset import Dataset
 from gpan.core.model import Model
@@ -62,7 +63,7 @@ class ChallengerEvaluation:
         self.run.log(tags={MODEL: address})
         self.run.store.flush()
         if search:
-            winner = config.override(result.config)
+            winner = configure(config.qualified_name, result.config)
             settings = settings.with_search_results(config, winner, challenger.model.config)
         passed = verdict.code == DecisionCode.PROMOTED
         tags = {
