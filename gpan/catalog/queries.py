@@ -2,14 +2,14 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 import pandas as pd
 
+from gpan.catalog.live_events import columns_of
 from gpan.catalog.models import task_named
 from gpan.catalog.tables import event_table, strictness
-from gpan.core.dataset import UNKNOWN
 from gpan.core.errors import InputError
 from gpan.core.model import Model
 from gpan.core.task import Vocabularies
@@ -19,11 +19,23 @@ from gpan.events.task import TableQueries
 from gpan.ingest.events import Data, read_events, source_name
 from gpan.ingest.parse import NO_NUMBER
 
+if TYPE_CHECKING:
+    from gpan.ranking.live import Live
+
 
 def read_queries(
-    data: Data, model: Model[Any], known: Vocabularies, columns: str | None, on_note: Callable[[str], None]
+    data: Data,
+    model: Model[Any],
+    known: Vocabularies,
+    until: int,
+    live: "Live | None",
+    columns: str | None,
+    on_note: Callable[[str], None],
 ) -> TableQueries:
-    """One query for each session or user in `data`. `on_note` gets a message about dropped rows."""
+    """One query for each session or user in `data`. `on_note` gets a message about dropped rows.
+
+    `until` is the time of the latest event that the model has learned, and `live` has any later ones.
+    """
     task = task_named(model.task.name)
     settings = cast(CleaningConfig, model.config.data)
     options: dict[str, Any] = {"cached": False, **strictness(settings)}
@@ -34,7 +46,7 @@ def read_queries(
     names: pd.Index[Any] = pd.Index(owners, dtype="str", name=table.owner_role)
     if isinstance(data, pd.DataFrame) and (label := events.labels.get(table.owner_role)) in data.columns:
         names = _as_in_frame(names, data[label])
-    if (kind := task.history_columns(model)) and (known["users"].encode(owners) == UNKNOWN).any():
+    if kind := task.history_columns(model):
         with suppress(InputError):  # it names users, and no items of theirs
             options["most_bad"] = 1.0  # a row may only name its user
             events = read_events(data, kind, columns, **options)
@@ -44,9 +56,11 @@ def read_queries(
     for reason, (rows, note) in dropped.items():
         on_note(f"Dropped as {reason}, {rows:,} rows: {note}.")
     table.sort_by_time()
+    if live:
+        return TableQueries(names, live.lookup(columns_of(table, model), str(names.name), owners))
     if settings.rules > 3 and "item" in table.columns and (model.sizes.get(SETS) or has_moments(table)):
         sort_moments(table)
-    return TableQueries(names, task.queries_in(model, known, table, owners))
+    return TableQueries(names, task.queries_in(model, known, table, owners, until))
 
 
 def _as_in_frame(ids: "pd.Index[Any]", column: "pd.Series[Any]") -> "pd.Index[Any]":

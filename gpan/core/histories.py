@@ -4,10 +4,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from gpan.core.dataset import NO_TIME, UNKNOWN, Queries
+from gpan.core.sorting import among, occurrences
 
 _MISSING = {"values": UNKNOWN, "time": NO_TIME, "type": UNKNOWN, "moment": UNKNOWN, "liked": True}
 
@@ -36,22 +39,40 @@ class Histories(Queries):
         found = self[users.clamp(min=0)]
         return replace(found, end=found.end.where(users != UNKNOWN, found.start), user=users)
 
-    def with_lists(self, lists: Queries) -> Self:
-        """With each query's list in place of its history, where that list is not empty."""
-        if not len(lists.values):
+    def followed_by(self, later: Queries) -> Self:
+        """With each query's `later` events after its own."""
+        if not len(later.values):
             return self
-        stored = torch.from_numpy(self.positions()[1])
+        row, position, _ = self.positions()
+        later_row, later_position, _ = later.positions()
+        order = torch.from_numpy(np.append(row, later_row).argsort(kind="stable"))
         columns: dict[str, Any] = {}
         for name, missing in _MISSING.items():
-            own, given = getattr(self, name), getattr(lists, name, None)
-            if own is not None:
-                given = own.new_full(lists.values.shape, missing) if given is None else given
-                columns[name] = torch.cat([own[stored], given])
-            elif given is not None:
-                columns[name] = torch.cat([given.new_full(stored.shape, missing), given])
-        listed = lists.lengths > 0
-        end = torch.where(listed, len(stored) + lists.end, self.lengths.cumsum(0))
-        return replace(self, start=end - torch.where(listed, lists.lengths, self.lengths), end=end, **columns)
+            own: Any = getattr(self, name)
+            given: Any = getattr(later, name, None)
+            if own is None and given is None:
+                continue
+            own = given.new_full(row.shape, missing) if own is None else own[position]
+            given = own.new_full(later_row.shape, missing) if given is None else given[later_position]
+            if name == "moment" and len(own):
+                given = given.where(given == UNKNOWN, given + own.max() + 1)
+            columns[name] = torch.cat([own, given])[order]
+        lengths = self.lengths + later.lengths
+        end = lengths.cumsum(0)
+        return replace(self, start=end - lengths, end=end, **columns)
+
+    def lacks(self, later: Queries, is_old: NDArray[np.bool_], *, repeats: bool) -> NDArray[np.bool_]:
+        """For each of the `later` events, whether it adds to its query's history.
+
+        With `repeats` all do, but for those that `is_old` flags and that the history has. Else an item counts
+        once.
+        """
+        own, given = ((row << 32) + item for row, item, _ in (self.host_entries(), later.host_entries()))
+        if not repeats:
+            return np.asarray((occurrences(given) == 0) & ~np.isin(given, own))
+        is_new = ~is_old
+        is_new[is_old] = ~among(given[is_old], own)
+        return is_new
 
 
 def is_list(query: object) -> bool:

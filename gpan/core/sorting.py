@@ -81,6 +81,20 @@ def ranges(starts: NDArray[Any], lengths: NDArray[Any]) -> NDArray[np.int64]:
     return np.asarray(np.arange(lengths.sum()) + offsets.repeat(lengths))
 
 
+def occurrences(keys: NDArray[Any]) -> NDArray[np.int64]:
+    """For each key, how many equal ones come before it."""
+    order = keys.argsort(kind="stable")
+    found = np.empty(len(keys), np.int64)
+    found[order] = np.arange(len(keys)) - keys[order].searchsorted(keys[order])
+    return found
+
+
+def among(keys: NDArray[Any], others: NDArray[Any]) -> NDArray[np.bool_]:
+    """As `np.isin`, where each of the `others` matches just one of the `keys`, the first that is left."""
+    others = np.sort(others)
+    return np.asarray(occurrences(keys) < others.searchsorted(keys, "right") - others.searchsorted(keys))
+
+
 def last_indices(keys: NDArray[Any], count: int) -> NDArray[np.int32]:
     """The index of the last occurrence of each key in `range(count)`, or -1."""
     last = np.full(count, -1, np.int32)

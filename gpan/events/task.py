@@ -46,10 +46,13 @@ class EventTask(Task[S, M]):
 
     @abstractmethod
     def queries_in(
-        self, model: M, vocabularies: Vocabularies, table: Events, owners: NDArray[np.object_]
+        self, model: M, vocabularies: Vocabularies, table: Events, owners: NDArray[np.object_], until: int
     ) -> Callable[[slice], EncodedQueries]:
-        """The lookup of a query for each of the sessions or users `owners`. `table` is oldest first."""
+        """The lookup of a query for each of the sessions or users `owners`.
+
+        `table` is oldest first, and the model has learned no event that is later than `until`.
+        """
 
     def history_columns(self, model: M) -> str | None:
-        """As `query_columns`, for the events of users whom the model does not know, if it can use them."""
+        """As `query_columns`, for the events of the users, if the model can use them."""
         return None

@@ -62,12 +62,12 @@ def read_frame(frame: pd.DataFrame) -> Table:
     if named or (isinstance(frame.index, pd.DatetimeIndex) and frame.index.name is None):
         frame = frame.reset_index(allow_duplicates=True, names=None if named else "datetime")
     names = list(map(str, frame.columns))
-    whole = pa.table([_column(frame.iloc[:, n]) for n in range(len(names))], names=names)
+    whole = pa.table([arrow_column(frame.iloc[:, n]) for n in range(len(names))], names=names)
     table = _arrow("the DataFrame", whole[:SAMPLE], lambda _: [whole])
     return replace(table, header=None) if all(isinstance(name, int) for name in frame.columns) else table
 
 
-def _column(values: "pd.Series[Any]") -> Column:
+def arrow_column(values: "pd.Series[Any]") -> Column:
     if isinstance(values.dtype, pd.PeriodDtype):  # Arrow would keep only a period's number
         values = values.dt.start_time
     try:

@@ -142,6 +142,24 @@ class Counts:
             rows[name] = np.pad(own, [(0, items - len(self)), (0, 0)][: own.ndim])
         return replace(self, **rows)
 
+    def renumbered(self, numbers: Integers, items: int) -> Self:
+        """For so many `items`, where item i is now `numbers[i]`, or is dropped if that is negative."""
+        compact = self._compacted(0)
+        partners = numbers[compact.pool.partners]
+        kept = partners >= 0
+        dropped = np.append(0, (~kept).cumsum())
+        start, end = compact.row_offset, compact.row_offset + compact.row_size
+        compact = replace(
+            compact,
+            row_offset=start - dropped[start],
+            row_size=(compact.row_size - dropped[end] + dropped[start]).astype(np.int32),
+            pool=PairPool(partners[kept].astype(np.int32), compact.pool.values[kept], int(kept.sum())),
+        )
+        source = np.full(items + 1, len(self))
+        source[numbers[numbers >= 0]] = np.flatnonzero(numbers >= 0)
+        rows: dict[str, Any] = {name: getattr(compact, name)[source] for name in _PER_ITEM}
+        return replace(compact, **rows)
+
     def tensors(self) -> dict[str, Tensor]:
         """What is stored."""
         compact = self._compacted(0)

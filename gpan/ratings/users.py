@@ -52,9 +52,9 @@ class UserTask(EventTask[S, M]):
         return "histories" if self.liked_from(model) is None else "rated histories"
 
     def queries_in(
-        self, model: M, vocabularies: Vocabularies, table: Events, owners: NDArray[np.object_]
+        self, model: M, vocabularies: Vocabularies, table: Events, owners: NDArray[np.object_], until: int
     ) -> Callable[[slice], EncodedQueries]:
-        """A known user is asked for by their stored history, and a new one by their events in `table`."""
+        """Each user's stored history, if any, and then those of their events in `table` that it lacks."""
         scorer = cast(Model[Any], model)
         if "item" in table.columns and scorer.exclude_seen:  # an item counts once, with its latest rating
             table = table[~repeated(table.pairs(), keep_last="rating" in table.columns)]
@@ -62,7 +62,7 @@ class UserTask(EventTask[S, M]):
         starts = counts.cumsum() - counts
         numbers = Vocabulary(table.owner_texts()).encode(owners)
         is_new = vocabularies["users"].encode(owners) == UNKNOWN
-        lengths = counts[numbers] * (is_new & (numbers != UNKNOWN) & ("item" in table.columns))
+        lengths = counts[numbers] * ((numbers != UNKNOWN) & ("item" in table.columns))
         liked_from = self.liked_from(model)
 
         def lookup(rows: slice) -> EncodedQueries:
@@ -80,7 +80,9 @@ class UserTask(EventTask[S, M]):
             given = Histories(
                 lists.values, lists.start, lists.end, torch.from_numpy(liked), stored.user, **columns
             )
-            histories = stored.with_lists(given.known(scorer.catalogue_size))
+            is_old = np.ones(len(own), bool) if own.times is None else own.times <= until
+            is_used = stored.lacks(given, is_old, repeats=not scorer.exclude_seen)
+            histories = stored.followed_by(given.only(is_used & (items < scorer.catalogue_size)))
             return replace(
                 encoded, queries=histories, fallback=histories.is_empty, unknown_ids=[*strangers, *unknown]
             )
@@ -115,4 +117,6 @@ def encode_histories(
         lists = list(map(as_set, lists))
     numbers = items.extend(list(chain.from_iterable(lists)))[0]
     moment = torch.zeros(len(numbers), dtype=torch.int32) if sets else None
-    return histories.with_lists(replace(Queries.of(numbers, map(len, lists)), moment=moment).known(catalogue))
+    return histories.followed_by(
+        replace(Queries.of(numbers, map(len, lists)), moment=moment).known(catalogue)
+    )

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import repeat
 from typing import TYPE_CHECKING, Self, cast
 
 import numpy as np
@@ -30,6 +31,7 @@ class ItemFilter:
         self._allows_rest = allow is None
         self._catalogue = np.full(len(items), not self._allows_rest)
         self._others: dict[str, bool] = {}
+        self._latest = np.zeros(0, object), np.zeros(0, bool)
         self._prepared: dict[int, tuple[Shortlist, Shortlist, Tensor]] = {}
         for name, ids in (("allow", allow), ("exclude", exclude)):
             if ids is not None:
@@ -57,8 +59,12 @@ class ItemFilter:
 
     def excluded(self, unknown: NDArray[np.object_]) -> Tensor:
         """A flag for each item of the catalogue, and then for each of the `unknown` ids."""
-        flags = [self._others.get(item, not self._allows_rest) for item in unknown]
-        return torch.from_numpy(np.append(self._catalogue, flags) if flags else self._catalogue)
+        ids, flags = self._latest  # a model with live events asks for the same ids again and again
+        if ids is not unknown:
+            others = map(self._others.get, unknown, repeat(not self._allows_rest))
+            flags = np.fromiter(others, bool, len(unknown))
+            self._latest = unknown, flags
+        return torch.from_numpy(np.append(self._catalogue, flags) if len(flags) else self._catalogue)
 
     def apply(self, scores: Ranked, unknown: NDArray[np.object_]) -> Ranked:
         """`scores` without the excluded items, which are overwritten.

@@ -8,7 +8,7 @@ from functools import reduce
 from itertools import compress
 from numbers import Real
 from pathlib import Path
-from typing import Any, Self, Unpack
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
 import numpy as np
 import pandas as pd
@@ -16,11 +16,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gpan.core.dataset import UNKNOWN, Queries, Vocabulary
+from gpan.core.dataset import NO_TIME, UNKNOWN, Queries, Vocabulary
 from gpan.core.errors import InputError, UnknownIdWarning
 from gpan.core.histories import is_list
 from gpan.core.ids import Columns, as_ids, as_list, columns_text
-from gpan.core.model import Model
+from gpan.core.model import ListScorer, Model
 from gpan.core.task import EncodedQueries
 from gpan.events.task import TableQueries
 from gpan.items.catalogue import ItemCatalogue
@@ -33,6 +33,9 @@ from gpan.recommender.prepared import Prepared
 from gpan.recommender.record import TrainingRecord
 from gpan.recommender.selection import Lists, Seen, Selection
 from gpan.recommender.stock import listed_ids
+
+if TYPE_CHECKING:
+    from gpan.ranking.live import Live
 
 LONGEST_TITLE = 80
 
@@ -54,6 +57,7 @@ class Recommender:
         self.vocabularies = vocabularies
         self.trained_on = trained_on
         self.record = record
+        self.live: Live | None = None
         self._filters: tuple[ItemFilter, ...] = ()
         self._filter_keywords: tuple[dict[str, Any], ...] = ()
         self._prepared = Prepared(self.model, vocabularies["items"], items)
@@ -62,6 +66,21 @@ class Recommender:
         sizes = ", ".join(f"{len(ids):,} {name}" for name, ids in self.vocabularies.items())
         return f"<Recommender {self.model.config.name}: {sizes}>"
 
+    @property
+    def until(self) -> int:
+        """The time of the latest event that training had, in nanoseconds; or NO_TIME."""
+        until = self.trained_on.get("until")
+        return pd.Timestamp(until).value if until else NO_TIME
+
+    @property
+    def takes_events(self) -> bool:
+        """False for a model that only predicts ratings, which cannot read a history."""
+        return self.model.task.ranks(self.model)
+
+    @property
+    def scorer(self) -> ListScorer:
+        return (self.live and self.live.ranking) or self._prepared.scorer
+
     @classmethod
     def load(cls, path: str | Path) -> Self:
         """Open a saved folder."""
@@ -69,6 +88,11 @@ class Recommender:
 
     def save(self, path: str | Path) -> None:
         """Write the model to a folder. An earlier model there stays whole until this one is."""
+        if self.live:
+            raise InputError(
+                "A folder holds no live events. Save the model that you called with_events on, and give it "
+                "the events again after loading; or add them to the log and retrain."
+            )
         write_model(Path(path), self.model, self.vocabularies, self.trained_on, self.record, self.items)
 
     @with_rules()
@@ -83,7 +107,8 @@ class Recommender:
     ) -> pd.DataFrame:
         """The best `k` items for each session (a list of item ids, oldest first) or each user.
 
-        A user is an id or, for one that training never met, a list of items.
+        A user is an id or, for one that training never met, a list of items. A query may also be a dict
+        with any of the keys user, session and items, which draws on what `with_events` has added.
         Returns the columns query (its position), rank (from 1), item, score and fallback (true where
         nothing in the query is known). An item of the query can come back as a repeat even if training never
         saw it. The `Rules` apply before the top k, so a list is short only when they leave fewer items.
@@ -123,7 +148,7 @@ class Recommender:
         encoded = queries
         if not isinstance(encoded, EncodedQueries):
             in_full = selection.exclude_seen or selection.only_seen
-            encoded = self.model.task.encode_queries(self.model, self.vocabularies, encoded, in_full=in_full)
+            encoded = self._encoded(encoded, in_full=in_full)
         lists = self.lists(encoded.queries, k, selection, encoded.unknown_items)
         rows = self._rows(lists, encoded.fallback, encoded.unknown_items)
         catalogue = self.model.catalogue_size
@@ -132,18 +157,19 @@ class Recommender:
             ratings = self._rating_predictor()(encoded.raters[lists.query], torch.from_numpy(rated))
             rows["rating"] = ratings.numpy().astype(float)
         if explain:
-            reasons, sources = self._prepared.explainer(encoded.queries, lists.query, lists.item)
+            explainer = (self.live and self.live.explainer) or self._prepared.explainer
+            reasons, sources = explainer(encoded.queries, lists.query, lists.item)
             if lists.rule is not None:
                 by_rule = lists.rule != ""
                 reasons[by_rule] = lists.rule[by_rule]
                 sources[by_rule] = UNKNOWN
             rows["reason"] = reasons
-            rows["because"] = np.where(sources == UNKNOWN, "", self.vocabularies["items"].ids[sources])
+            rows["because"] = np.where(sources == UNKNOWN, "", self._ids(sources, encoded.unknown_items))
         return with_fields(rows, selection.fields, lists.item)
 
     def lists(self, queries: Queries, k: int, selection: Selection, unknown: NDArray[np.object_]) -> Lists:
         """`recommend` in the model's numbers. `unknown` are the ids of those past its items."""
-        return selection.lists(self._prepared.scorer, queries, k, self._seen(queries), unknown)
+        return selection.lists(self.scorer, queries, k, self._seen(queries), unknown)
 
     @with_rules()
     def similar(self, items: Iterable[Any], k: int = 20, **rules: Unpack[Rules]) -> pd.DataFrame:
@@ -181,11 +207,11 @@ class Recommender:
                 return parts[0]
         others = np.flatnonzero(~has_vector)
         alone = self.model.task.item_queries(self.model, ids[others].tolist())
-        encoded = self.model.task.encode_queries(self.model, self.vocabularies, alone, in_full=True)
+        encoded = self._encoded(alone, in_full=True)
         unknown = encoded.unknown_items
         past = Vocabulary(unknown).encode(ids[others])
         own = np.where(past == UNKNOWN, numbers[others], len(self.vocabularies["items"]) + past)
-        lists = selection.lists(self._prepared.scorer, encoded.queries, k, self._own_variants(own), unknown)
+        lists = selection.lists(self.scorer, encoded.queries, k, self._own_variants(own), unknown)
         rows = self._rows(lists, encoded.fallback, unknown) | {"query": others[lists.query]}
         parts.append(with_fields(rows, selection.fields, lists.item))
         order = np.concatenate([part["query"] for part in parts]).argsort(kind="stable")
@@ -193,7 +219,17 @@ class Recommender:
 
     def selection(self, *rules: Rules) -> Selection:
         """Rules, checked and looked up. Of several sets all filters apply, and else the last one's rule."""
-        return self._prepared.selection(rules, self._filters)
+        selection = self._prepared.selection(rules, self._filters)
+        if not self.live:
+            return selection
+        new, unknown, notes = self.live.listed_items, dict(selection.unknown), selection.notes
+        for name in unknown.keys() & {"allow", "exclude"}:  # they hold for items that came with events too
+            given = unknown.pop(name)
+            if others := _unknown(new, given):
+                unknown[name] = others
+            if len(others) < len(given):
+                notes = [note for note in notes if not note.startswith(name)]
+        return replace(selection, live_items=len(new), unknown=unknown, notes=notes)
 
     def with_titles(self, rows: pd.DataFrame) -> pd.DataFrame:
         """For people to read: after the column item, the start of its title, if the item table has any."""
@@ -210,11 +246,14 @@ class Recommender:
         return titled
 
     def unknown_items(self, items: Iterable[Any]) -> list[str]:
-        """Those that neither training nor the item table had, each once."""
-        return _unknown(self.vocabularies["items"], items)
+        """Those that neither training nor the item table nor live events had, each once."""
+        unknown = _unknown(self.vocabularies["items"], items)
+        return _unknown(self.live.listed_items, unknown) if self.live else unknown
 
     def unknown_ids(self, queries: Sequence[Any]) -> list[str]:
         """The unknown users in valid `queries`, and the unknown items in the part that the model reads."""
+        if live := self._live_for(queries):
+            return live.unknown_ids(queries)
         start = -(self.model.window or 0)
         items = [item for query in queries if is_list(query) for item in as_list(query, "A query")[start:]]
         users = [query for query in queries if not is_list(query)]
@@ -232,6 +271,24 @@ class Recommender:
                 f"{self.model.config.name} has no item vectors. Train gpan, gat or another neural model."
             )
         return self.vocabularies["items"].ids[: len(similarity.vectors)], similarity.vectors.numpy()
+
+    def with_events(self, events: pd.DataFrame, *, columns: Columns = None) -> Self:
+        """This model with later events in its counts, sessions and histories. This one stays as it is.
+
+        `events` has the columns item, session or user, and any of time, type and id; any other frame is read
+        as a log is. The two models share their networks and filters, and the cost follows the frame.
+        """
+        from gpan.catalog.live_events import read_live_events  # lists of ids need no reader
+
+        if not isinstance(events, pd.DataFrame):
+            raise InputError(f"events must be a DataFrame, not {type(events).__name__}.")
+        live = self.live or self._without_events()
+        found = read_live_events(events, self.model, self.vocabularies, columns_text(columns), warnings.warn)
+        return self._with_live(live.add(found)) if len(found["item"]) else self
+
+    def idle(self) -> Self:
+        """This model for when events have stopped: it ranks as it did before them, and keeps histories."""
+        return self._with_live(self.live and replace(self.live, is_idle=True))
 
     def with_items(self, table: str | Path | pd.DataFrame) -> Self:
         """This model with the rows of an item table added to its own. It needs no training.
@@ -251,6 +308,7 @@ class Recommender:
         model = self.model.with_features(items.features)
         vocabularies = {**self.vocabularies, "items": items.items}
         grown = type(self)(model, vocabularies, self.trained_on, self.record, items)
+        grown.live = self.live and self.live.moved_to(grown._without_events())
         return reduce(lambda view, keywords: view.filtered(**keywords), self._filter_keywords, grown)
 
     def filtered(self, *, allow: Ids = None, exclude: Ids = None, where: Where | None = None) -> Self:
@@ -275,7 +333,8 @@ class Recommender:
         """The sessions or users in a file or a DataFrame, for `recommend_for`."""
         from gpan.catalog.queries import read_queries  # lists of ids need no reader
 
-        return read_queries(events, self.model, self.vocabularies, columns_text(columns), on_note)
+        named = columns_text(columns)
+        return read_queries(events, self.model, self.vocabularies, self.until, self.live, named, on_note)
 
     def recommend_for(
         self, queries: TableQueries, rows: slice, k: int, selection: Selection, *, explain: bool = False
@@ -299,12 +358,44 @@ class Recommender:
         user, item = self._pairs(users, items)
         return np.asarray((user != UNKNOWN) & (item != UNKNOWN) & (item < self.model.sizes["items"]))
 
-    def _rows(self, lists: Lists, fallback: NDArray[np.bool_], unknown: NDArray[np.object_]) -> Rows:
+    def _without_events(self) -> "Live":
+        from gpan.ranking.live import Live  # a model that counts nothing does not need Numba
+
+        if not self.takes_events:
+            raise InputError(
+                f"This {self.model.config.name} predicts ratings for the users of its training. It takes no "
+                "events, and no query that is a dict. Train a model with --task topn."
+            )
+        return Live.of(self.model, self.vocabularies, self.until, self._prepared.scorer)
+
+    def _with_live(self, live: "Live | None") -> Self:
+        view = copy.copy(self)
+        view.live = live
+        return view
+
+    def _live_for(self, queries: Sequence[Any]) -> "Live | None":
+        """What reads these queries, if the task alone cannot."""
+        if not self.live and any(isinstance(query, Mapping) for query in queries):
+            return self._without_events()
+        return self.live
+
+    def _encoded(self, queries: Iterable[Any], *, in_full: bool) -> EncodedQueries:
+        queries = as_list(queries, "queries")
+        if live := self._live_for(queries):
+            return live.encode(queries)
+        return self.model.task.encode_queries(self.model, self.vocabularies, queries, in_full=in_full)
+
+    def _ids(self, numbers: NDArray[np.int64], unknown: NDArray[np.object_]) -> NDArray[np.object_]:
+        """`unknown` are the ids of the numbers past the vocabulary."""
         known = self.vocabularies["items"]
-        ids = known.ids.take(lists.item, mode="clip")
+        ids = known.ids.take(numbers, mode="clip")
         if len(unknown):
-            is_unknown = lists.item >= len(known)
-            ids[is_unknown] = unknown[lists.item[is_unknown] - len(known)]
+            is_unknown = numbers >= len(known)
+            ids[is_unknown] = unknown[numbers[is_unknown] - len(known)]
+        return ids
+
+    def _rows(self, lists: Lists, fallback: NDArray[np.bool_], unknown: NDArray[np.object_]) -> Rows:
+        ids = self._ids(lists.item, unknown)
         return rows_of(lists.query, lists.place + 1, ids, lists.score, fallback[lists.query])
 
     def _seen(self, queries: Queries) -> Seen:

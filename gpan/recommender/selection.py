@@ -79,6 +79,8 @@ class Selection:
     unknown: Unknown = field(default_factory=dict)
     notes: Sequence[str] = ()
     """What in the rules matches nothing, or is overruled by another."""
+    live_items: int = 0
+    """How many items past `items` came with live events. Any query may get those."""
 
     def lists(
         self, scorer: ListScorer, queries: Queries, k: int, seen: Seen, unknown: NDArray[np.object_] = NO_IDS
@@ -141,7 +143,7 @@ class _Ranking:
     def longest(self) -> int:
         """No list can be longer."""
         own = int(self.queries.lengths.max()) if len(self.unknown) else 0
-        return len(self.selection.items) + min(len(self.unknown), own)
+        return len(self.selection.items) + min(len(self.unknown), own + self.selection.live_items)
 
     def best(
         self, first: int, end: int, count: int, allowed: NDArray[np.bool_] | None = None
@@ -181,9 +183,9 @@ class _Ranking:
             yield _Start(query, scores[:count], items[:count], is_all or count < depth, seen)
 
     def flags(self, items: Numbers) -> NDArray[np.bool_]:
-        """For each item of the catalogue, whether it is among `items`."""
-        found = np.zeros(len(self.selection.items), bool)
-        found[items[items < len(found)]] = True
+        """For each item of the catalogue and each `unknown` one, whether it is among `items`."""
+        found = np.zeros(len(self.selection.items) + len(self.unknown), bool)
+        found[items] = True
         return found
 
     def _seen_by_query(self) -> list[Numbers]:

@@ -73,6 +73,7 @@ class SessionTask(EventTask[Examples, Model[Examples]]):
         vocabularies: Vocabularies,
         table: Events,
         owners: NDArray[np.object_],
+        until: int,
     ) -> Callable[[slice], EncodedQueries]:
         idle_minutes = cast(SessionDataConfig, model.config.data).idle_minutes
         return encode_table(model, vocabularies, table, owners, idle_minutes)
