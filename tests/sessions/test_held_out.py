@@ -1,8 +1,10 @@
 """The sessions that the ranker is fitted on."""
 
+import numpy as np
 import torch
 from hypothesis import given
 
+from gpan.ranking.signals import signals_of
 from gpan.sessions.data import Sessions
 from gpan.sessions.held_out import held_out_examples, held_out_sessions
 from gpan.sessions.log import SessionLog
@@ -53,4 +55,8 @@ def test_the_ranker_rescues_a_network_that_has_learned_nothing():
         model, data, _ = trained(small(model__blend=blended, train__lr=1e-9), toy_log(1200))
         found[blended] = model.evaluate(data.test).metrics["new_mrr_at_20"]
     assert found[False] < 0.1 < 0.5 < found[True]
-    assert abs(model.ranker.value.slope("network.log_probability")) < 0.2
+    candidates = next(model.ranking().chunks(data.test.prefixes)).candidates(with_own=True)
+    signals = {name: own[~candidates.is_own] for name, own in signals_of(candidates, ["network"]).items()}
+    # The network's signals rise together, so only their sum says how much it counts.
+    its_part = sum(model.ranker.value.slope(name) * own for name, own in signals.items())
+    assert abs(np.polyfit(signals["network.log_probability"], its_part, 1)[0]) < 0.2

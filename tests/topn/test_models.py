@@ -46,12 +46,14 @@ def test_what_is_served_is_what_was_measured(shop):
     assert recommender.model.evaluate(data.val).metrics["recall_at_20"] == pytest.approx(recall)
 
 
-def test_a_new_user_gets_the_list_of_a_known_one_with_the_same_items(shop):
+def test_a_new_user_gets_the_list_of_a_known_one_with_the_same_events(shop):
     recommender = shop[0]
     history = history_of(recommender, "u3")
     answer = recommender.recommend(["u3", [*history, "unknown"], ["unknown"], [], "nobody"], k=5)
     lists = answer.groupby("query")["item"].agg(list)
-    assert lists[0] == lists[1] != lists[2] == lists[3] == lists[4]
+    events = purchases().query("user == 'u3' and item in @history").assign(user="new")
+    assert lists[0] == recommender.recommend(events, k=5)["item"].tolist() != lists[2] == lists[3] == lists[4]
+    assert lists[1] == recommender.recommend([history], k=5)["item"].tolist() != lists[2]
     assert answer.groupby("query")["fallback"].all().tolist() == [False, False, True, True, True]
     topics = recommender.recommend([["i51", "i52"]], k=5)["item"].str[1:].astype(int) // 25
     assert (topics == 2).all()
