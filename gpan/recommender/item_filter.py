@@ -28,6 +28,7 @@ class ItemFilter:
         self.unknown: Unknown = {}
         self.note = ""
         """A warning, if a list or a value matches no item."""
+        self._size = len(items)
         self._allows_rest = allow is None
         self._catalogue = np.full(len(items), not self._allows_rest)
         self._others: dict[str, bool] = {}
@@ -48,7 +49,7 @@ class ItemFilter:
 
     @classmethod
     def of_flags(cls, items: Vocabulary, allowed: NDArray[np.bool_], *, allows_unknown: bool) -> Self:
-        """Allows just the flagged items of the catalogue, and perhaps those that only a query knows."""
+        """Allows just the flagged items. `allows_unknown` is for those past the last flag."""
         found = cls(items, None if allows_unknown else (), None)
         found._catalogue = ~allowed
         return found
@@ -59,6 +60,8 @@ class ItemFilter:
 
     def excluded(self, unknown: NDArray[np.object_]) -> Tensor:
         """A flag for each item of the catalogue, and then for each of the `unknown` ids."""
+        if len(self._catalogue) > self._size:
+            return torch.from_numpy(self._catalogue)
         ids, flags = self._latest  # a model with live events asks for the same ids again and again
         if ids is not unknown:
             others = map(self._others.get, unknown, repeat(not self._allows_rest))
