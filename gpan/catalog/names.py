@@ -20,6 +20,7 @@ MODELS = {
         "gru4rec": "gpan.sessions.models.gru4rec:GRU4Rec",
         "narm": "gpan.sessions.models.narm:NARM",
         "gpan": "gpan.sessions.models.gpan:GPAN",
+        "sasrec": "gpan.sessions.models.sasrec:SASRec",
         "srgnn": "gpan.sessions.models.srgnn:SRGNN",
         "fgnn": "gpan.sessions.models.fgnn:FGNN",
     },
@@ -40,6 +41,7 @@ MODELS = {
         "gcn": "gpan.topn.models.gcn:LightGCN",
         "gpan": "gpan.topn.models.gpan:HistoryGPAN",
         "gat": "gpan.topn.models.gat:ListGAT",
+        "sasrec": "gpan.topn.models.sasrec:HistorySASRec",
     },
 }
 """By task, cheapest first. A line here also puts a model in the `baselines` study and the contract tests."""

@@ -5,7 +5,7 @@ import math
 import operator
 from collections.abc import Mapping
 from dataclasses import Field, dataclass, field, fields, replace
-from typing import Any, Self, TypeVar, cast
+from typing import Any, ClassVar, Self, TypeVar, cast
 
 from gpan.core.errors import InputError, unknown
 
@@ -55,6 +55,8 @@ class TrainConfig(ConfigSection):
     patience: int = setting(2, at_least=1)
     precision: str = setting("auto", choices=("auto", "fp32", "bf16"))
     update: bool = True
+    min_bf16_dim: ClassVar[int] = 96
+    """Narrower layers lose more to conversions than they gain from bf16."""
 
 
 @dataclass(frozen=True)

@@ -48,6 +48,10 @@ class Model(nn.Module, ABC, Generic[S]):
 
     is_member: bool = False
     """Whether it is only a network under another model's ranker, and so fits no counts and no ranker."""
+    passes: int = 1
+    """How often an epoch goes through the training examples. An update's does so once."""
+    run_length: int = 1
+    """So many consecutive examples stay together when they are shuffled, to share their computation."""
     window: int | None = None
     """How many of a query's last known ids its scores depend on, if not all."""
     repeats_unknown: bool = False

@@ -14,6 +14,8 @@ from gpan.core.dataset import Tensors
 
 CPU_LOGITS, GPU_LOGITS = 1 << 17, 1 << 27
 """Logits in a chunk. On a CPU they fit the core's cache."""
+FAR_BELOW = -1e4
+"""Added to a logit, it leaves no probability."""
 MIN_ROWS = 192
 """In a chunk. Every chunk adds to the gradient of all candidates, which must not outweigh its products."""
 
@@ -30,6 +32,8 @@ class SoftmaxLayout(Tensors):
     """[shared]: added to the logits of sampled candidates."""
     weights: Tensor | None = None
     """[n]: how much each example counts, if not 1. All are positive."""
+    excluded: Tensor | None = None
+    """[n, shared]: the further candidates that each example leaves out."""
 
 
 def softmax_loss(queries: Tensor, shared: Tensor, own_logits: Tensor, layout: SoftmaxLayout) -> Tensor:
@@ -65,6 +69,8 @@ class _Loss(torch.autograd.Function):
                 products.copy_(queries[batch] @ shared.T)
             if layout.log_weights is not None:
                 products += layout.log_weights
+            if layout.excluded is not None:  # several times as fast as masked_fill_
+                products.add_(layout.excluded[batch].view(torch.uint8), alpha=FAR_BELOW)
             chunk.scatter_(1, duplicates[batch], -torch.inf)
             chunk[:, count:] = own_logits[batch]
             torch.softmax(chunk, 1, out=chunk)

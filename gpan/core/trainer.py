@@ -19,14 +19,13 @@ from gpan.core.metrics import Metrics
 from gpan.core.model import Model
 from gpan.core.optimizer import EPS, Optimizer, learning_rate, update_eps
 from gpan.core.pretraining import Pretrains
+from gpan.core.sorting import stable_order
 from gpan.core.task import BatchIndices
 
 OnStep = Callable[[int, int], None]
 """Called with the steps done and the steps planned, over all epochs."""
 
 MIN_BATCH = 256
-MIN_BF16_DIM = 96
-"""Narrower layers lose more to conversions than they gain from bf16."""
 CHECK_LOSS_EVERY = 100
 """Steps between checks for a non-finite loss. Each check makes the host wait for a GPU."""
 
@@ -59,7 +58,7 @@ def uses_bf16(config: RunConfig, device: torch.device) -> bool:
     """Whether to train in bf16. `auto` needs hardware support: emulation is far slower than fp32."""
     if (precision := config.train.precision) != "auto":
         return precision == "bf16"
-    if getattr(config.model, "dim", 0) < MIN_BF16_DIM:
+    if getattr(config.model, "dim", 0) < config.train.min_bf16_dim:
         return False
     if device.type == "cuda":
         return bool(torch.cuda.is_bf16_supported(including_emulation=False))
@@ -110,6 +109,8 @@ def fit(
     if screen is not None:
         train_indices = _latest(train_indices, data.train.time_order(), screen)
     collate = model.task.collator(model, data.train)
+    passes = model.passes if only is None else 1
+    examples = passes * len(train_indices)
     if resume:
         model.load_state_dict(resume.weights)
         optimizer.restore(resume.optimizer)
@@ -119,14 +120,16 @@ def fit(
     while not (history and history.finished):
         past = history.epochs if history else ()
         number, started = len(past) + 1, time.perf_counter() - (0 if past else pretraining_seconds)
-        loss = _train_epoch(model, loss_fn, optimizer, collate, train_indices, number, context, on_step)
+        loss = _train_epoch(
+            model, loss_fn, optimizer, collate, train_indices, passes, number, context, on_step
+        )
         seconds = time.perf_counter() - started
         if screen is not None and number < config.epochs:
-            epoch = Epoch(number, {"train/loss": loss}, len(train_indices), seconds)
+            epoch = Epoch(number, {"train/loss": loss}, examples, seconds)
             history = History((*past, epoch), epoch, finished=False)
             continue
         metrics = _validate(model, val, context, metric) | {"train/loss": loss}
-        epoch = Epoch(number, metrics, len(train_indices), seconds, time.perf_counter() - started - seconds)
+        epoch = Epoch(number, metrics, examples, seconds, time.perf_counter() - started - seconds)
         best, weights = epoch, _weights(model)
         if history and val and screen is None:
             best = max(history.best, epoch, key=lambda e: model.task.objectives[metric] * e.metrics[metric])
@@ -183,21 +186,31 @@ def _latest(indices: Tensor, time_order: Tensor, share: float) -> Tensor:
     return indices[places >= places.kthvalue(1 + int((1 - share) * len(places))).values]
 
 
+def shuffled(indices: Tensor, run_length: int, rng: np.random.Generator) -> Tensor:
+    """In a random order, but for runs of `run_length` consecutive numbers, which are cut anew each time."""
+    if run_length == 1:
+        return indices[torch.from_numpy(rng.permutation(len(indices)))]
+    ascending = np.sort(indices.numpy())
+    run = (ascending + rng.integers(run_length)) // run_length
+    return torch.from_numpy(ascending[stable_order(rng.permutation(run[-1] + 1)[run])])
+
+
 def _train_epoch(
     model: Model[Any],
     loss_fn: Callable[[Any], Tensor],
     optimizer: Optimizer,
     collate: Callable[[BatchIndices], Tensors],
     train_indices: Tensor,
+    passes: int,
     number: int,
     context: DistributedContext,
     on_step: OnStep | None,
 ) -> float:
-    """One pass over the `train_indices`; returns the mean loss."""
+    """Go through the `train_indices` `passes` times; returns the mean loss."""
     config, device = model.config.train, context.device
-    steps = steps_per_epoch(len(train_indices), config, context.size)
     rng = np.random.default_rng([model.config.seed, number])
-    order = train_indices[torch.from_numpy(rng.permutation(len(train_indices)))]
+    order = torch.cat([shuffled(train_indices, model.run_length, rng) for _ in range(passes)])
+    steps = steps_per_epoch(len(order), config, context.size)
     batches = order.tensor_split(steps)
     autocast = torch.autocast(device.type, torch.bfloat16, enabled=uses_bf16(model.config, device))
     total = torch.zeros((), dtype=torch.float64, device=device)
@@ -215,7 +228,7 @@ def _train_epoch(
                 _require_finite(context.sum_(total.clone()), number)
             if on_step:
                 on_step(step + 1, config.epochs * steps)
-    return _require_finite(context.sum_(total), number) / len(train_indices)
+    return _require_finite(context.sum_(total), number) / len(order)
 
 
 def _require_finite(loss: Tensor, epoch: int) -> float:

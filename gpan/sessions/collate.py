@@ -37,12 +37,29 @@ class TrainingBatch(Tensors):
     layout: SoftmaxLayout
 
 
-class SessionCollator:
-    """Turns the indices of a step into a `TrainingBatch`, on the CPU."""
+@dataclass(frozen=True)
+class Candidates:
+    """The items of one step. `items` and `shared` are as in `TrainingBatch`."""
+
+    place: Integers
+    """[catalogue]: each one's place in `items`, for those that are there."""
+    column: Integers
+    """[catalogue]: each one's place in `shared`, or -1."""
+    count: int
+    """Of the shared ones."""
+    items: Tensor | None = None
+    shared: Tensor | None = None
+    log_weights: Tensor | None = None
+
+    def places(self, items: Integers) -> Tensor:
+        return torch.from_numpy(self.place[items])
+
+
+class CandidateSampler:
+    """Draws the candidates of each step. A call reuses the memory of the last one's."""
 
     def __init__(self, config: RunConfig, items: int, train: Examples) -> None:
         settings = cast(SoftmaxTrainConfig, config.train)
-        self.window, self.train = cast(NeuralConfig, config.model).window, train
         self.sampler: Sampler | None = None
         if settings.negatives and settings.sampler == "uniform":
             self.sampler = UniformSampler(items, settings.negatives)
@@ -50,22 +67,40 @@ class SessionCollator:
             counts = counts_of(train.prefixes.values.numpy(), items)
             self.sampler = PopularitySampler(counts, settings.negatives, settings.sampler_power)
         # Maps from an item, of which a step writes and reads only the entries of its own items.
-        self._place, self._column = np.arange(items), np.full(items, -1) if self.sampler else np.arange(items)
+        self._place, self._column, self._drawn = np.arange(items), np.arange(items), np.arange(items)
+
+    def __call__(self, clicked: Integers, targets: Integers, rng: np.random.Generator) -> Candidates:
+        """From the clicks and targets of all workers."""
+        if not self.sampler:
+            return Candidates(self._place, self._column, len(self._column))
+        batch_items = _distinct(clicked, targets)
+        sample = self.sampler(batch_items, rng)
+        items = _distinct(batch_items, sample.items)
+        self._place[items] = np.arange(len(items))
+        self._column[self._drawn] = -1
+        self._drawn = sample.items
+        self._column[self._drawn] = np.arange(len(self._drawn))
+        shared = torch.from_numpy(self._place[self._drawn])
+        log_weights = torch.from_numpy(sample.log_weights).float()
+        return Candidates(
+            self._place, self._column, len(shared), torch.from_numpy(items), shared, log_weights
+        )
+
+
+class SessionCollator:
+    """Turns the indices of a step into a `TrainingBatch`, on the CPU."""
+
+    def __init__(self, config: RunConfig, items: int, train: Examples) -> None:
+        self.window, self.train = cast(NeuralConfig, config.model).window, train
+        self.sample = CandidateSampler(config, items, train)
 
     def __call__(self, indices: BatchIndices) -> TrainingBatch:
         prefixes = self.train.prefixes[indices.examples].last(self.window)
         all_targets = self.train.targets.numpy()[indices.examples.numpy()].astype(np.int64)
         batch, targets = SessionBatch.of(prefixes[indices.share]), all_targets[indices.share]
-        clicked, items, sample = batch.item.numpy(), None, None
-        if self.sampler:
-            all_clicked = clicked if len(targets) == len(all_targets) else prefixes.host_entries()[1]
-            batch_items = _distinct(all_clicked, all_targets)
-            sample = self.sampler(batch_items, indices.rng)
-            items = _distinct(batch_items, sample.items)
-            self._place[items], self._column[sample.items] = (
-                np.arange(len(items)),
-                np.arange(len(sample.items)),
-            )
+        clicked = batch.item.numpy()
+        all_clicked = clicked if len(targets) == len(all_targets) else prefixes.host_entries()[1]
+        candidates = self.sample(all_clicked, all_targets, indices.rng)
 
         own = np.full((len(targets), int(batch.lengths.max()) + 1), -1)
         own[batch.prefix.numpy(), batch.back.numpy()], own[:, -1] = (
@@ -74,21 +109,19 @@ class SessionCollator:
         )
         target_place = (own == targets[:, None]).argmax(1)
         own[target_place < own.shape[1] - 1, -1] = -1  # a repeat is scored as a click, with any bonus
-        duplicates = np.where(own < 0, -1, self._column[own])
-        if sample:
-            self._column[sample.items] = -1
+        duplicates = np.where(own < 0, -1, candidates.column[own])
         tensor = torch.from_numpy
         return TrainingBatch(
             batch,
-            None if items is None else tensor(items),
-            tensor(self._place[clicked]),
-            tensor(self._place[targets]),
-            tensor(self._place[sample.items]) if sample else None,
+            candidates.items,
+            candidates.places(clicked),
+            candidates.places(targets),
+            candidates.shared,
             tensor(np.where(own < 0, np.float32(-np.inf), np.float32(0))),
             SoftmaxLayout(
                 tensor(target_place),
                 tensor(duplicates),
-                tensor(sample.log_weights).float() if sample else None,
+                candidates.log_weights,
                 self.train.weights(indices.examples[indices.share]),
             ),
         )

@@ -1,16 +1,18 @@
 """The base class of session models."""
 
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from gpan.core.config import RunConfig
-from gpan.core.dataset import Queries
+from gpan.core.dataset import Queries, Tensors
 from gpan.core.model import ListScorer, Model, Scorer
 from gpan.core.scores import Scores
+from gpan.core.task import BatchIndices
+from gpan.sessions.collate import SessionCollator
 from gpan.sessions.data import Examples
 from gpan.sessions.task import SESSIONS
 
@@ -38,6 +40,10 @@ class SessionModel(Model[Examples]):
 
     def item_counts(self) -> Tensor:
         return self.popularity * self.sizes["clicks"] if self.click_counts is None else self.click_counts
+
+    def collator(self, train: Examples) -> Callable[[BatchIndices], Tensors]:
+        """For a model with parameters: a function that assembles what `forward` takes, on the CPU."""
+        return SessionCollator(self.config, self.sizes["items"], train)
 
     @abstractmethod
     def session_scorer(self) -> Scorer:

@@ -26,6 +26,7 @@ from gpan.sessions.config import NeuralConfig, SessionDataConfig, SoftmaxTrainCo
 from gpan.sessions.data import Examples
 from gpan.sessions.held_out import held_out_examples, held_out_sessions
 from gpan.sessions.model import SessionModel
+from gpan.sessions.windows import WindowBatch
 
 CONTEXT_OFFSETS = (-3, -2, -1, 1, 2, 3)
 RANKER_WINDOW = 200
@@ -140,10 +141,7 @@ class NeuralSessionModel(RankedModel[Examples], SessionModel):
 
     def forward(self, batch: TrainingBatch) -> Tensor:
         prefixes = batch.prefixes
-        rows = self.items.all() if batch.items is None else self.items(batch.items)
-        # One lookup for all three, so that their gradients are added up in one pass.
-        places = [batch.clicks, batch.targets, *([] if batch.shared is None else [batch.shared])]
-        clicked, targets, *shared = rows.index_select(0, torch.cat(places)).split([len(p) for p in places])
+        clicked, targets, shared = self.look_up(batch)
         clicks = clicked
         if self.inputs is not None:
             clicks = (self.inputs.all() if batch.items is None else self.inputs(batch.items)).index_select(
@@ -156,7 +154,15 @@ class NeuralSessionModel(RankedModel[Examples], SessionModel):
             (prefixes.prefix, prefixes.back), of_clicks, accumulate=True
         )
         own[:, -1] += of_targets
-        return softmax_loss(queries, shared[0] if shared else rows, own, batch.layout)
+        return softmax_loss(queries, shared, own, batch.layout)
+
+    def look_up(self, batch: TrainingBatch | WindowBatch) -> tuple[Tensor, Tensor, Tensor]:
+        """The vectors of a batch's clicks, targets and shared candidates."""
+        rows = self.items.all() if batch.items is None else self.items(batch.items)
+        # One lookup for all three, so that their gradients are added up in one pass.
+        places = [batch.clicks, batch.targets, *([] if batch.shared is None else [batch.shared])]
+        clicked, targets, *shared = rows.index_select(0, torch.cat(places)).split([len(p) for p in places])
+        return clicked, targets, shared[0] if shared else rows
 
     def session_scorer(self) -> Scorer:
         return self.network_scorer()
@@ -178,5 +184,11 @@ class NeuralSessionModel(RankedModel[Examples], SessionModel):
 
     def _queries(self, batch: SessionBatch, clicks: Tensor) -> tuple[Tensor, Tensor | None]:
         """`encode`, between the input dropout and the cosine's scale."""
-        vectors, bonus = self.encode(self.dropout(clicks) if self.hparams.input_dropout else clicks, batch)
-        return unit_length(vectors) * self.hparams.cosine if self.hparams.cosine else vectors, bonus
+        vectors, bonus = self.encode(self.dropped(clicks), batch)
+        return self.scaled(vectors), bonus
+
+    def dropped(self, clicks: Tensor) -> Tensor:
+        return self.dropout(clicks) if self.hparams.input_dropout else clicks
+
+    def scaled(self, vectors: Tensor) -> Tensor:
+        return unit_length(vectors) * self.hparams.cosine if self.hparams.cosine else vectors

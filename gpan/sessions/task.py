@@ -1,23 +1,22 @@
 """The task `sessions`: predict the next click. A query is a session's items, oldest first."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, cast
+from typing import Any, Protocol, cast
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gpan.core.dataset import Dataset, Queries
+from gpan.core.dataset import Dataset, Queries, Tensors
 from gpan.core.distributed_context import DistributedContext
 from gpan.core.metrics import RANK_METRICS
 from gpan.core.model import Model
-from gpan.core.task import EncodedQueries, Evaluation, Vocabularies
+from gpan.core.task import BatchIndices, EncodedQueries, Evaluation, Vocabularies
 from gpan.events.cleaning.rules import RULES
 from gpan.events.events import Events
 from gpan.events.log import Log
 from gpan.events.task import EventTask
-from gpan.sessions.collate import SessionCollator
 from gpan.sessions.config import SessionDataConfig
 from gpan.sessions.data import Examples
 from gpan.sessions.demo import demo_log
@@ -25,6 +24,10 @@ from gpan.sessions.evaluation import evaluate_next_item
 from gpan.sessions.held_out import held_out_examples
 from gpan.sessions.prepare import prepare
 from gpan.sessions.queries import encode_lists, encode_table
+
+
+class Collates(Protocol):
+    def collator(self, train: Examples) -> Callable[[BatchIndices], Tensors]: ...
 
 
 class SessionTask(EventTask[Examples, Model[Examples]]):
@@ -50,8 +53,8 @@ class SessionTask(EventTask[Examples, Model[Examples]]):
             return (~held_out_examples(train)).nonzero()[:, 0].cpu()
         return super().train_indices(model, train)
 
-    def collator(self, model: Model[Examples], train: Examples) -> SessionCollator:
-        return SessionCollator(model.config, model.sizes["items"], train)
+    def collator(self, model: Model[Examples], train: Examples) -> Callable[[BatchIndices], Tensors]:
+        return cast(Collates, model).collator(train)
 
     def evaluate(self, model: Model[Examples], split: Examples, context: DistributedContext) -> Evaluation:
         return evaluate_next_item(model, split, context)

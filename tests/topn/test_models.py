@@ -125,7 +125,7 @@ def test_ease_refuses_a_catalogue_that_it_cannot_hold(monkeypatch):
 
 def outcomes(context):
     found = {}
-    for name in ("gat", "gcn", "gpan"):
+    for name in ("gat", "gcn", "gpan", "sasrec"):
         config = config_of(name, model__dropout=0, train__epochs=1, model__rerank=False)
         data = load(reviews(), config).split(config)
         *_, last = fit(model := new_model(config, data), data, context)

@@ -47,7 +47,9 @@ def test_an_update_brings_in_new_items(name):
     assert "i52" in gpan.load(result.model).recommend([["i50", "i51"]])["item"].tolist()
 
 
-@pytest.mark.parametrize("name", ["topn/gat", "topn/gcn", "topn/gpan", "ease", "topn/itemknn", "gat"])
+@pytest.mark.parametrize(
+    "name", ["topn/gat", "topn/gcn", "topn/gpan", "topn/sasrec", "ease", "topn/itemknn", "gat"]
+)
 def test_a_tiny_log_trains(name):
     table = reviews()[lambda t: t["user"].isin(["u1", "u2", "u3"])]
     recommender, data = fitted(configure(name, {"train.epochs": 1}), table)
