@@ -90,7 +90,7 @@ def data(
 
 @_command
 def train(
-    model: ModelSpec,
+    model: ModelSpec | None = None,
     data: Data = "demo",
     *,
     task: str | None = None,
@@ -113,20 +113,21 @@ def train(
     """Train one model, test it, bring it up to the end of the log, and save it.
 
     `model` is a name such as "gpan" or "gat", a class of your own, or its "package.module:Class".
+    Without one, the data decides the task and the model.
     `task="topn"` asks for lists for users, and `items` is a table of items to learn from and to filter by.
     `gpan.load(result.model)` opens what was saved.
     """
     from gpan.workflows.console import progress_display
     from gpan.workflows.train import train as run
 
-    request = _request(locals(), model).in_its_task()
+    request = _request(locals(), model or "")
     with progress_display(progress) as display:
-        return run(request, display)
+        return run(request.with_model(display), display)
 
 
 @_command
 def tune(
-    model: ModelSpec,
+    model: ModelSpec | None = None,
     data: Data = "demo",
     *,
     task: str | None = None,
@@ -158,9 +159,9 @@ def tune(
     from gpan.workflows.tune.options import SearchOptions
     from gpan.workflows.tune.workflow import tune as run
 
-    request = _request(locals(), model).in_its_task()
+    request = _request(locals(), model or "")
     with progress_display(progress) as display:
-        return run(request, SearchOptions(trials, time_budget, space, parallel), display)
+        return run(request.with_model(display), SearchOptions(trials, time_budget, space, parallel), display)
 
 
 @_command

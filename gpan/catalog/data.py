@@ -81,6 +81,11 @@ def load(
     return task.prepare(tables, settings).cleaned_as(summary)
 
 
+def is_prepared(data: Data) -> bool:
+    """Whether it is the demo or a benchmark, and not a user's own log."""
+    return _prepared(data, next(iter(TASKS))) is not None
+
+
 def _prepared(data: Data, task_of_demo: str) -> PreparedData | None:
     """None for a user's own log."""
     if name := _name(data):

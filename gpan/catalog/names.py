@@ -6,7 +6,7 @@ TASKS = {
     "topn": "gpan.topn.task:TOPN",
 }
 MAIN_MODEL = {"sessions": "gpan", "ratings": "gat", "topn": "topn/gat"}
-"""By task: the qualified name of the model that is used where none is named."""
+"""By task: the qualified name of its usual model. `choose_model` knows the exception."""
 FALLBACK_TASK = {"ratings": "topn"}
 """By task: the one that its models turn to where a user's log lacks the columns for it."""
 MODELS = {

@@ -67,7 +67,7 @@ def describe(
 
 @app.command()
 def train(
-    model: o.Model,
+    model: o.ModelOrNone = None,
     data: o.Data = "demo",
     task: o.Task = None,
     test: o.Test = None,
@@ -93,7 +93,7 @@ def train(
 
 @app.command()
 def tune(
-    model: o.Model,
+    model: o.ModelOrNone = None,
     data: o.Data = "demo",
     task: o.Task = None,
     test: o.Test = None,
@@ -299,9 +299,7 @@ def serve(
 @app.command()
 def retrain(
     name: o.Registered,
-    model: Annotated[
-        str | None, Option(help="Default: the champion's, else gpan or gat by the data.")
-    ] = None,
+    model: Annotated[str | None, Option(help="Default: the champion's, else chosen by the data.")] = None,
     data: o.Data = "demo",
     task: o.Task = None,
     items: o.Items = None,

@@ -11,13 +11,10 @@ from gpan.catalog.names import MODELS
 from gpan.core.errors import InputError
 from gpan.items.rules import RULES, with_rules
 
-Model = Annotated[
-    str,
-    Argument(
-        help=" ".join(f"{task.capitalize()}: {', '.join(models)}." for task, models in MODELS.items())
-        + " Your own: package.module:Class."
-    ),
-]
+_MODELS = " ".join(f"{task.capitalize()}: {', '.join(models)}." for task, models in MODELS.items())
+_MODEL_HELP = f"{_MODELS} Your own: package.module:Class."
+Model = Annotated[str, Argument(help=_MODEL_HELP)]
+ModelOrNone = Annotated[str | None, Argument(help=f"{_MODEL_HELP} Default: chosen by the data.")]
 Ref = Annotated[str, Argument(help="A saved folder, an MLflow run id, or models:/NAME@champion.")]
 
 DATA_HELP = "demo, a benchmark's name or folder, or your own file, folder or glob."

@@ -21,7 +21,7 @@ from gpan.core.errors import InputError
 from gpan.core.memory import memory_limit
 from gpan.core.redaction import redact_url
 from gpan.ingest import cache
-from gpan.ingest.columns import QUERY_KINDS, has_ratings
+from gpan.ingest.columns import QUERY_KINDS, find_roles, has_ratings
 from gpan.ingest.dates import settled_order
 from gpan.ingest.files import File, holds_no_data, list_files
 from gpan.ingest.forgotten import FORGOTTEN, Forgotten
@@ -41,6 +41,7 @@ from gpan.ingest.parse import (
     tables_of,
 )
 from gpan.ingest.parsed import BYTES_AN_EVENT, Facts, Parsed
+from gpan.ingest.table import Table
 from gpan.ingest.times import COUNTED, period, settled_counts
 
 Data = str | Path | pd.DataFrame
@@ -95,14 +96,32 @@ def source_name(data: Data) -> str:
 def guess_task(data: Data, columns: str | None = None) -> str:
     """`ratings` where one of the first tables has a rating column, else `sessions`."""
     choice = Choice.parse(columns)
+    return "ratings" if _first_answer(data, choice, partial(has_ratings, choice=choice)) else "sessions"
+
+
+def is_by_user(data: Data, columns: str | None = None) -> bool:
+    """Whether the first table of events has users, and no column that cuts their events into sessions."""
+    choice = Choice.parse(columns)
+
+    def ask(table: Table) -> bool | None:
+        with suppress(InputError):
+            roles = find_roles(table, "sessions", choice)
+            return "user" in roles and "session" not in roles
+        return None
+
+    return _first_answer(data, choice, ask)
+
+
+def _first_answer(data: Data, choice: Choice, ask: Callable[[Table], bool | None]) -> bool:
+    """What the first of a few tables says, of those that can tell."""
     if isinstance(data, pd.DataFrame):
-        return "ratings" if has_ratings(read_frame(data.head(200)), choice) else "sessions"
+        return bool(ask(read_frame(data.head(200))))
     files = [file for file in list_files(data) if not holds_no_data(file.inside, choice.files)]
     with suppress(Exception):  # reading them in full then says what is wrong, with all that it knows
         for table in islice(chain.from_iterable(tables_of(file, choice) for file in files), 8):
-            if not isinstance(table, str) and (found := has_ratings(table, choice)) is not None:
-                return "ratings" if found else "sessions"
-    return "sessions"
+            if not isinstance(table, str) and (found := ask(table)) is not None:
+                return found
+    return False
 
 
 def read_events(

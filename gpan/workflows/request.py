@@ -10,12 +10,15 @@ from typing import Any, Self
 
 import pandas as pd
 
+from gpan.catalog.choice import choose_model
 from gpan.catalog.data import Data, model_for
 from gpan.catalog.items import load_items
 from gpan.catalog.models import configure, model_class, short_name
+from gpan.catalog.names import MAIN_MODEL
 from gpan.core.config import RunConfig
 from gpan.core.errors import InputError, unknown
 from gpan.core.migrations import FORMAT
+from gpan.core.progress import Progress
 from gpan.core.task import Task
 from gpan.distributed.parsing import load_log
 from gpan.distributed.resources import Resources
@@ -32,6 +35,7 @@ class Request:
     """The arguments that `train`, `tune` and `study` share. Each is the flag of the same name."""
 
     model: str
+    """Empty until `with_model`, if the user named none."""
     data: Data = "demo"
     test: Data | None = None
     columns: str | None = None
@@ -81,6 +85,24 @@ class Request:
     def settings(self) -> dict[str, object]:
         """What the user has set: the config file, then the overrides and the seed."""
         return self.file_settings() | self.explicit_settings()
+
+    def with_model(self, progress: Progress) -> Self:
+        """`in_its_task`. Where neither the user nor a config file names a model, the data decides."""
+        settings = self.settings()
+        if model := self.model or settings.get("model"):
+            return replace(self, model=str(model)).in_its_task()
+
+        def histories() -> Log:
+            config = configure(MAIN_MODEL["topn"])
+            own = {key: settings[key] for key in config.flat() if key.startswith("data.") and key in settings}
+            return load_log(self.data, config.override(own), test=self.test, columns=self.columns)
+
+        task = self.task_name or settings.get("task")
+        model, reason = choose_model(self.data, self.columns, task, histories)
+        progress.message(
+            f"Chose {short_name(model)} for the task {model_class(model).task.name}, since {reason}."
+        )
+        return replace(self, model=model)
 
     def in_its_task(self, default: str | None = None) -> Self:
         """With the model's qualified name: by --task, a config file's task, the `default`, or the data."""

@@ -5,9 +5,8 @@ import re
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 
-from gpan.catalog.data import infer_task
 from gpan.catalog.models import model_class, short_name
-from gpan.catalog.names import MAIN_MODEL, tasks_of
+from gpan.catalog.names import tasks_of
 from gpan.core.config import RunConfig, Value
 from gpan.core.errors import InputError
 from gpan.core.progress import Progress
@@ -32,7 +31,7 @@ from gpan.workflows.tune.options import SearchOptions
 def retrain(
     name: str, request: Request, search: SearchOptions | None, policy: RetrainPolicy, progress: Progress
 ) -> Decision:
-    """Run `gpan retrain`. An empty `request.model` means the champion's, or else the task's main model."""
+    """Run `gpan retrain`. An empty `request.model` means the champion's, or else one that suits the data."""
     with run_lock(f"retrain-{validate_name(name)}", None) as store:
         _close_abandoned(store, name)
         registry = Registry(store, name)
@@ -41,6 +40,8 @@ def retrain(
         if request.columns is None and champion and champion.settings and champion.settings.columns:
             request = replace(request, columns=champion.settings.columns)
             progress.message(f"Kept from version {champion.number}: --columns {request.columns}")
+        if not (request.model or (champion and champion.settings)):
+            request = request.with_model(progress)
         settings, config = _resolve_settings(request, champion, search)
         log = load_log(
             request.data, without_test_part(config), columns=request.columns, forgotten=registry.forgotten()
@@ -113,11 +114,7 @@ def _resolve_settings(
     """The champion's settings with the request's on top, and their config. Only a search has validation."""
     inherited = champion and champion.settings
     task = model_class(inherited.model).task.name if inherited else None
-    model = request.model or (
-        inherited.model
-        if inherited
-        else MAIN_MODEL[infer_task(request.data, request.columns, request.task_name)]
-    )
+    model = inherited.model if inherited and not request.model else request.model
     model = replace(request, model=model).in_its_task(task if task in tasks_of(model) else None).model
     if task and model_class(model).task.name != task:
         raise InputError(f"The champion is a model for {task}, and {short_name(model)} is not.")

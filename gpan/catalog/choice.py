@@ -1,0 +1,53 @@
+"""The task and the model for a log, where the user names none."""
+
+from collections.abc import Callable
+from typing import cast
+
+import numpy as np
+
+from gpan.catalog.data import Data, infer_task, is_prepared
+from gpan.catalog.names import MAIN_MODEL
+from gpan.events.events import MINUTE, Events
+from gpan.events.log import Log
+from gpan.events.splits import RANDOM
+from gpan.ingest.events import is_by_user
+from gpan.topn.log import InteractionLog
+
+LONG_HISTORY = 50
+"""Events for each user, on average."""
+PAUSE_MINUTES = 30
+SAMPLE_ROWS = 1_000_000
+_BY_TASK = {"sessions": "the data has clicks in sessions", "ratings": "the data has ratings"}
+
+
+def choose_model(
+    data: Data, columns: str | None, task: object, histories: Callable[[], Log]
+) -> tuple[str, str]:
+    """A model's qualified name, and the reason for it. `histories` reads the data for the task `topn`."""
+    found = infer_task(data, columns, str(task or ""))
+    may_be_histories = found == "sessions" and not (task or is_prepared(data)) and is_by_user(data, columns)
+    if found != "topn" and not may_be_histories:
+        return MAIN_MODEL[found], "it is that task's main model" if task else _BY_TASK[found]
+    log = cast(InteractionLog, histories())
+    if may_be_histories and _come_in_visits(log.rows[:SAMPLE_ROWS]):
+        return MAIN_MODEL[
+            "sessions"
+        ], f"most of a user's events come within {PAUSE_MINUTES} minutes of the last"
+    if log.repeats:
+        return MAIN_MODEL["topn"], "users return to items that they have had"
+    if log.order == RANDOM or log.rows.mostly_sets:
+        return MAIN_MODEL["topn"], "most of a user's items are in no order"
+    length = len(log.rows) / len(log.rows.distinct_owners())
+    if length < LONG_HISTORY:
+        return MAIN_MODEL["topn"], f"users have short histories, of {length:.0f} events on average"
+    return "topn/sasrec", f"users have long histories in order, of {length:,.0f} events on average"
+
+
+def _come_in_visits(events: Events) -> bool:
+    """Whether users' events follow one another as clicks do. An order's lines and bare dates do not."""
+    if events.times is None or events.mostly_sets:
+        return False
+    order = np.lexsort((events.times, events.owners))
+    gaps = np.diff(events.times[order])[np.diff(events.owners[order]) == 0]
+    is_close = gaps <= PAUSE_MINUTES * MINUTE
+    return bool(2 * is_close.sum() > len(gaps) and gaps[is_close].any())
