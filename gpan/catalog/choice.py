@@ -1,12 +1,14 @@
 """The task and the model for a log, where the user names none."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import cast
 
 import numpy as np
 
 from gpan.catalog.data import Data, infer_task, is_prepared
+from gpan.catalog.models import configure
 from gpan.catalog.names import MAIN_MODEL
+from gpan.core.config import RunConfig
 from gpan.events.events import MINUTE, Events
 from gpan.events.log import Log
 from gpan.events.splits import RANDOM
@@ -21,14 +23,21 @@ _BY_TASK = {"sessions": "the data has clicks in sessions", "ratings": "the data 
 
 
 def choose_model(
-    data: Data, columns: str | None, task: object, histories: Callable[[], Log]
+    data: Data,
+    columns: str | None,
+    task: str | None,
+    settings: Mapping[str, object],
+    read: Callable[[RunConfig], Log],
 ) -> tuple[str, str]:
-    """A model's qualified name, and the reason for it. `histories` reads the data for the task `topn`."""
-    found = infer_task(data, columns, str(task or ""))
+    """A model's qualified name, and the reason for it. `read` loads the data if its columns do not tell."""
+    task = task or str(settings.get("task") or "")
+    found = infer_task(data, columns, task)
     may_be_histories = found == "sessions" and not (task or is_prepared(data)) and is_by_user(data, columns)
     if found != "topn" and not may_be_histories:
         return MAIN_MODEL[found], "it is that task's main model" if task else _BY_TASK[found]
-    log = cast(InteractionLog, histories())
+    config = configure(MAIN_MODEL["topn"])
+    own = {key: settings[key] for key in config.flat() if key.startswith("data.") and key in settings}
+    log = cast(InteractionLog, read(config.override(own)))
     if may_be_histories and _come_in_visits(log.rows[:SAMPLE_ROWS]):
         return MAIN_MODEL[
             "sessions"

@@ -5,6 +5,7 @@ import secrets
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,7 +15,6 @@ from gpan.catalog.choice import choose_model
 from gpan.catalog.data import Data, model_for
 from gpan.catalog.items import load_items
 from gpan.catalog.models import configure, model_class, short_name
-from gpan.catalog.names import MAIN_MODEL
 from gpan.core.config import RunConfig
 from gpan.core.errors import InputError, unknown
 from gpan.core.migrations import FORMAT
@@ -23,6 +23,7 @@ from gpan.core.task import Task
 from gpan.distributed.parsing import load_log
 from gpan.distributed.resources import Resources
 from gpan.events.log import Log
+from gpan.ingest.forgotten import Forgotten
 from gpan.items.catalogue import ItemCatalogue
 from gpan.locations import read_yaml
 from gpan.workflows.data_source import DataSource
@@ -86,19 +87,13 @@ class Request:
         """What the user has set: the config file, then the overrides and the seed."""
         return self.file_settings() | self.explicit_settings()
 
-    def with_model(self, progress: Progress) -> Self:
+    def with_model(self, progress: Progress, forgotten: Forgotten | None = None) -> Self:
         """`in_its_task`. Where neither the user nor a config file names a model, the data decides."""
         settings = self.settings()
         if model := self.model or settings.get("model"):
             return replace(self, model=str(model)).in_its_task()
-
-        def histories() -> Log:
-            config = configure(MAIN_MODEL["topn"])
-            own = {key: settings[key] for key in config.flat() if key.startswith("data.") and key in settings}
-            return load_log(self.data, config.override(own), test=self.test, columns=self.columns)
-
-        task = self.task_name or settings.get("task")
-        model, reason = choose_model(self.data, self.columns, task, histories)
+        read = partial(load_log, self.data, columns=self.columns, forgotten=forgotten)
+        model, reason = choose_model(self.data, self.columns, self.task_name, settings, read)
         progress.message(
             f"Chose {short_name(model)} for the task {model_class(model).task.name}, since {reason}."
         )

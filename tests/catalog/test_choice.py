@@ -87,7 +87,9 @@ def test_a_log_that_cannot_be_read_says_why():
 
 def test_train_and_retrain_need_no_model(cli, tmp_path):
     histories().to_csv(log := tmp_path / "log.csv", index=False)
-    status, _, said = cli.run("train", "--data", log, "--set=train.epochs=2", "--cpus=1", "--out", tmp_path / "m")
+    status, _, said = cli.run(
+        "train", "--data", log, "--set=train.epochs=2", "--cpus=1", "--out", tmp_path / "m"
+    )
     assert status == 0 and "Chose sasrec for the task topn, since users have long histories" in said
     items = histories()["item"].astype(str).tolist()
     assert items[20] in gpan.load(tmp_path / "m").recommend([items[:20]], k=10)["item"].tolist()

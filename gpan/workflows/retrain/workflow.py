@@ -41,7 +41,7 @@ def retrain(
             request = replace(request, columns=champion.settings.columns)
             progress.message(f"Kept from version {champion.number}: --columns {request.columns}")
         if not (request.model or (champion and champion.settings)):
-            request = request.with_model(progress)
+            request = request.with_model(progress, registry.forgotten())
         settings, config = _resolve_settings(request, champion, search)
         log = load_log(
             request.data, without_test_part(config), columns=request.columns, forgotten=registry.forgotten()
