@@ -1,8 +1,9 @@
 """`gpan serve` against `mlflow models serve` of the same model, with the load from this process on loopback.
 
-python benchmarks/serving.py RUN_ID [--seconds 5]
+python benchmarks/serving.py RUN_ID [--seconds 5] [--workers 2]
 
 RUN_ID is a run of `gpan train gpan --data diginetica`. Each request is one of its test prefixes, with k=20.
+A second table is for live events: how soon every worker answers with one, and how many a second are counted.
 """
 
 import argparse
@@ -23,6 +24,7 @@ from contextlib import ExitStack, asynccontextmanager, contextmanager
 from pathlib import Path
 
 import numpy as np
+import requests
 import uvloop
 from timing import print_table
 
@@ -34,6 +36,7 @@ from gpan.tracking.settings import MLFLOW_VARIABLES, tracking_uri
 
 BIN = Path(sys.executable).parent
 CLIENTS, RATE, STOCK, SESSIONS, ROUNDS = 32, 500, 20_000, 20_000, 15
+EVENT_RATES, EVENT_BATCH, PROBES = (10_000, 25_000, 50_000), 1000, 20
 Connection = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
 
@@ -90,11 +93,11 @@ async def open_loop(target: Target, seconds: float) -> list[float]:
     async with target.connections(200) as connections:
         for connection in connections:
             idle.put_nowait(connection)
-        started, requests = time.perf_counter(), []
+        started, sent = time.perf_counter(), []
         for due in sorted(random.uniform(0, seconds) for _ in range(int(RATE * seconds))):
             await asyncio.sleep(max(0, started + due - time.perf_counter()))
-            requests.append(asyncio.create_task(request()))
-        return await asyncio.gather(*requests)
+            sent.append(asyncio.create_task(request()))
+        return await asyncio.gather(*sent)
 
 
 @contextmanager
@@ -148,10 +151,56 @@ async def measure(targets: dict[str, Target], seconds: float) -> Iterator[list[s
     )
 
 
+def event_delay(port: int, item: str) -> float:
+    """Seconds from an accepted event to the first of PROBES answers in a row that have it."""
+    url, visitor = f"http://127.0.0.1:{port}", {"session": f"probe{random.random()}"}
+    requests.post(f"{url}/events", json={"events": [visitor | {"item": item}]}).raise_for_status()
+    accepted = first_good = time.perf_counter()
+    good = 0
+    while good < PROBES:  # each on a new connection, so that any worker may answer
+        answer = requests.post(f"{url}/recommend", json={"queries": [visitor], "k": 1}).json()
+        good = 0 if "unknown" in answer else good + 1
+        if good == 1:
+            first_good = time.perf_counter()
+    return first_good - accepted
+
+
+async def measure_events(target: Target, sessions: Sequence[list[str]], seconds: float) -> list[list[str]]:
+    """A row for each rate of events beside RATE requests a second. The wait for the last one is included."""
+    clicks = [(number, item) for number, items in enumerate(sessions) for item in items]
+    item = clicks[0][1]
+
+    def send(rate: int, bodies: Sequence[str]) -> tuple[float, float]:
+        started = time.perf_counter()
+        for number, body in enumerate(bodies):
+            time.sleep(max(0, started + number * EVENT_BATCH / rate - time.perf_counter()))
+            requests.post(f"http://127.0.0.1:{target.port}/events", body).raise_for_status()
+        sent = time.perf_counter() - started
+        delay = event_delay(target.port, item)
+        return len(bodies) * EVENT_BATCH / (sent + delay), delay
+
+    event_delay(target.port, item)
+    rows = [["0", "", f"{np.median([event_delay(target.port, item) for _ in range(ROUNDS)]):.2f} s", ""]]
+    for rate in EVENT_RATES:
+        events = [
+            {"session": f"{rate}-{place // len(clicks)}-{session}", "item": clicked}
+            for place, (session, clicked) in zip(range(int(rate * seconds)), itertools.cycle(clicks))
+        ]
+        bodies = [
+            json.dumps({"events": events[n : n + EVENT_BATCH]}) for n in range(0, len(events), EVENT_BATCH)
+        ]
+        sending = asyncio.to_thread(send, rate, bodies)
+        (counted, delay), times = await asyncio.gather(sending, open_loop(target, seconds))
+        latency = " / ".join(f"{t * 1e3:.1f}" for t in np.percentile(times, [50, 90, 99]))
+        rows.append([f"{rate:,}", f"{counted:,.0f}", f"{delay:.2f} s", f"{latency} ms"])
+    return rows
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("run_id")
     parser.add_argument("--seconds", type=float, default=5, help="of each kind of load, for each server")
+    parser.add_argument("--workers", type=int, default=2, help="of the server that takes events")
     arguments = parser.parse_args()
     random.seed(0)
     recommender = gpan.load(arguments.run_id)
@@ -183,6 +232,15 @@ def main() -> None:
         f"p50 / p90 / p99 at {RATE} a second",
     ]
     print_table(["server", *header], rows)
+    with (
+        tempfile.TemporaryDirectory() as stream,
+        server(
+            "gpan", "serve", arguments.run_id, f"--events={stream}", f"--workers={arguments.workers}"
+        ) as port,
+    ):
+        target = Target(port, "/recommend", [{"queries": [session]} for session in sessions])
+        rows = uvloop.run(measure_events(target, sessions, arguments.seconds))
+    print_table(["events a second: sent", "counted", "until every worker answers with one", header[2]], rows)
 
 
 if __name__ == "__main__":

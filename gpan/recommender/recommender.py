@@ -327,6 +327,13 @@ class Recommender:
         view._filter_keywords += (dict(rules),)
         return view
 
+    def filtered_as(self, other: Self) -> Self:
+        """This model with the filters of `other`, which has the same items. Nothing is looked up again."""
+        view = copy.copy(self)
+        view._filters = other._filters
+        view._filter_keywords = other._filter_keywords
+        return view
+
     def read_queries(
         self, events: str | Path | pd.DataFrame, columns: Columns, on_note: Callable[[str], None]
     ) -> TableQueries:

@@ -35,11 +35,23 @@ _ID = [
     core_schema.int_schema(strict=True),
     core_schema.float_schema(strict=True, allow_inf_nan=False),
 ]
-_LIST_OF_IDS = core_schema.list_schema(core_schema.union_schema(list(_ID)), fail_fast=True)
+_ANY_ID = core_schema.union_schema(list(_ID))
+_LIST_OF_IDS = core_schema.list_schema(_ANY_ID, fail_fast=True)
 Id = Annotated[str | int | float, _one_of(_ID, "An id is text or a number")]
 Ids = Annotated[list[Id], Field(fail_fast=True)]
+_VISITOR = core_schema.typed_dict_schema(
+    {
+        key: core_schema.typed_dict_field(core_schema.nullable_schema(kind), required=False)
+        for key, kind in {"user": _ANY_ID, "session": _ANY_ID, "items": _LIST_OF_IDS}.items()
+    },
+    extra_behavior="forbid",
+)
 Query = Annotated[
-    Any, _one_of([_LIST_OF_IDS, *_ID], "A query is an id or a list of ids, and an id is text or a number")
+    Any,
+    _one_of(
+        [_LIST_OF_IDS, *_ID, _VISITOR],
+        "A query is an id, a list of ids, or an object of user, session and items. An id is text or a number",
+    ),
 ]
 
 
@@ -117,7 +129,7 @@ class RecommendRequest(ListRequest):
 
     queries: list[Query] = Field(
         max_length=MAX_QUERIES,
-        description="Each is a list of items, oldest first, or a user: as the model takes.",
+        description="Each is a list of items, oldest first; a user; or any of `user`, `session` and `items`.",
     )
     explain: bool = Field(
         False, description="Give each row its `reason`, and the item that it is `because` of."

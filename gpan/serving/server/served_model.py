@@ -1,9 +1,11 @@
 """A model that is loaded and warmed for serving."""
 
 import os
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 import pandas as pd
@@ -15,10 +17,12 @@ from gpan.items.rules import Rules
 from gpan.recommender import Recommender
 from gpan.recommender.folder import MANIFEST
 from gpan.serving.loading import load_recommender
+from gpan.stream import Batch, events_in, parse
 
 WARM_UP_QUERIES = (32, 1)
-OVERLAP_SECONDS = 60
-"""Clocks differ, so a model is also given the last events that it has learned. It passes over those."""
+IDLE_SECONDS = 30 * 60
+OVERLAP_SECONDS = 60 * 60
+"""A model also gets the end of what it has learned, which it does not count again: sessions run on."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,10 @@ class ServedModel:
     """When it was registered, or saved to its folder, in Unix seconds."""
     rule_sets: Mapping[str, Rules] = field(default_factory=dict)
     """Those of the rules file, by name."""
+    position: int = 0
+    """That of the last batch that it has read from the stream."""
+    last_event_at: float | None = None
+    """When its latest event arrived, in Unix seconds, unless it is idle."""
 
     @property
     def stream_start(self) -> int:
@@ -38,6 +46,21 @@ class ServedModel:
         until = self.recommender.trained_on.get("until")
         seconds = pd.Timestamp(until).timestamp() - OVERLAP_SECONDS if until else self.created_at or 0
         return max(0, int(min(seconds, self.created_at or seconds) * 10**9))
+
+    def with_batches(self, batches: Sequence[Batch]) -> Self:
+        """With the events of the stream's next batches."""
+        model = replace(self, position=batches[-1][0])
+        events = events_in(parse(batches))
+        if events.empty:
+            return model
+        arrived = next(position for position, lines in reversed(batches) if b'"item":' in lines)
+        return replace(model, recommender=self.recommender.with_events(events), last_event_at=arrived / 10**9)
+
+    def checked_for_idleness(self) -> Self:
+        """Once events have stopped, it ranks as it did before them. A model has no clock to tell that by."""
+        if self.last_event_at is None or time.time() - self.last_event_at < IDLE_SECONDS:
+            return self
+        return replace(self, recommender=self.recommender.idle(), last_event_at=None)
 
 
 def load_fixed(ref: str, shared: Path | None = None) -> ServedModel:

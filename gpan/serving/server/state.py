@@ -3,8 +3,9 @@
 import gc
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -18,8 +19,11 @@ from gpan.serving.server.rules_file import read_rule_sets
 from gpan.serving.server.served_model import ServedModel, load_fixed, warmed
 from gpan.serving.server.settings import ServerSettings
 from gpan.serving.server.watched import WatchedFiles, kept
+from gpan.stream import Stream, StreamError
 
-REGISTRY_POLL_SECONDS, STOCK_POLL_SECONDS = 2, 0.5
+REGISTRY_POLL_SECONDS, STOCK_POLL_SECONDS, STREAM_POLL_SECONDS = 2, 0.5, 0.05
+CATCH_UP_SECONDS = 60
+"""How long a new model may read the stream before it answers. It reads the rest in service."""
 STOP_SECONDS = 10
 PROBLEMS = ("registry", "model", "copy", "stock", "items", "rules", "events", "stream", "challenger")
 
@@ -38,24 +42,24 @@ class _Table:
 
 
 class ServerState:
-    """The model with its lists and table, and what is wrong. `current` is replaced whole, never changed."""
+    """The model with its events, lists and table, and what is wrong. `current` is replaced, never changed."""
 
     def __init__(self, model: ServedModel, settings: ServerSettings) -> None:
         self._settings = settings
         self.open_stream = settings.stream
         self._lock = threading.Lock()
-        self._items_lock = threading.Lock()
+        self._model_lock = threading.Lock()
         self.problems: dict[str, str] = {}
         self.loads = 0
         """How many times the model has been changed."""
-        self._trained = self._extended = self.current = model
+        self._extended = self.current = model
         self._items: WatchedFiles[_Table] | None = None
         if settings.items:
             copy = _shared_path(settings, "items")
             if earlier := kept(copy):  # a new worker has the rows of the file's earlier versions too
-                self._extend(earlier)
+                self._extend(model, earlier)
             self._items = WatchedFiles([settings.items], lambda: self._read_items(self._extended), copy)
-            self._extend(self._items.content)
+            self._extend(self._extended, self._items.content)
         files = [file for source in (settings.allow, settings.exclude) if source for file in source.files]
         self._stock = WatchedFiles(files, self._read_stock, _shared_path(settings, "stock"))
         rules_files = [settings.rules] if settings.rules else []
@@ -70,14 +74,15 @@ class ServerState:
 
     def change_model(self, model: ServedModel) -> None:
         """Answer from now on with a newly loaded `model`. If it cannot take the item file, it has its own."""
-        with self._items_lock:
-            self._trained = model
+        with closing(self.open_stream()) as stream:
+            model = self._with_events(model, stream, CATCH_UP_SECONDS)
+        with self._model_lock:
             table = _Table(model.version, None, None)
             if self._items:
                 with suppress(InputError):  # the next refresh reports it
                     table = self._read_items(model)
                 self._items.replace(table)
-            self._extend(table)
+            self._extend(model, table)
             self._stock.expire()  # the new model may know other ids
             self._rules.expire()
             self._swap()
@@ -85,14 +90,24 @@ class ServerState:
 
     def refresh_items(self) -> None:
         """Take in the item table if its file has changed. Answers go on meanwhile."""
-        with self._items_lock:
+        with self._model_lock:
             if self._items and self._items.refresh():
-                self._extend(self._items.content)
+                self._extend(self._extended, self._items.content)
                 self._stock.expire()
                 self._rules.expire()
                 self._swap()
                 gc.collect()  # as after a change of model
             self.report(items=self._items.error if self._items else None)
+
+    def refresh_events(self, stream: Stream, seconds: float = 0) -> None:
+        """Count the stream's next chunk, and for up to `seconds` those after it. Answers go on meanwhile."""
+        with self._model_lock:
+            model = self._with_events(self._extended, stream, seconds)
+            if model is not self._extended:
+                with self._lock:
+                    self._extended = model
+                    filtered = model.recommender.filtered_as(self.current.recommender)
+                    self.current = replace(model, recommender=filtered, rule_sets=self.current.rule_sets)
 
     def refresh_stock(self) -> None:
         """Take in the stock list and the rules, if their files have changed."""
@@ -114,6 +129,24 @@ class ServerState:
                     log(f"The {kind} problem is over.")
             self.problems = problems
 
+    def _with_events(self, model: ServedModel, stream: Stream, seconds: float) -> ServedModel:
+        if not model.recommender.takes_events:
+            return model
+        deadline = time.monotonic() + seconds
+        try:
+            for chunk in stream.chunks(model.position or model.stream_start):
+                try:
+                    model = model.with_batches(chunk)
+                except Exception as error:  # trying them again would hold up all later events
+                    log(f"Some events are stored, but could not be counted: {describe_error(error)}")
+                    model = replace(model, position=chunk[-1][0])
+                if time.monotonic() > deadline:
+                    break
+            self.report(stream=None)
+        except StreamError as error:
+            self.report(stream=str(error))
+        return model.checked_for_idleness()
+
     def _read_items(self, model: ServedModel) -> _Table:
         extended = model.recommender.with_items(str(self._settings.items))
         digest = extended.items.digest if extended.items else None
@@ -133,8 +166,7 @@ class ServerState:
         file = self._settings.rules
         return read_rule_sets(file, self._extended.recommender) if file else {}
 
-    def _extend(self, table: _Table) -> None:
-        model = self._trained
+    def _extend(self, model: ServedModel, table: _Table) -> None:
         if table.items and table.version == model.version:
             model = replace(model, recommender=warmed(model.recommender.with_catalogue(table.items)))
         self._extended = model
@@ -153,7 +185,7 @@ def _shared_path(settings: ServerSettings, name: str) -> Path | None:
 
 @contextmanager
 def running_state(settings: ServerSettings) -> Iterator[ServerState]:
-    """Load the stock list, the model and the item table, and keep them current during the block."""
+    """Load the model, its stock list, item table and events, and keep them current during the block."""
     with ExitStack() as stack:
         if is_registered(settings.ref):
             state = stack.enter_context(_following(settings))
@@ -161,6 +193,9 @@ def running_state(settings: ServerSettings) -> Iterator[ServerState]:
             stack.enter_context(_frozen_heap())
             state = ServerState(load_fixed(settings.ref, _shared_path(settings, "model")), settings)
         stack.enter_context(repeating(state.refresh_stock, STOCK_POLL_SECONDS))
+        stream = stack.enter_context(closing(settings.stream()))
+        state.refresh_events(stream, CATCH_UP_SECONDS)
+        stack.enter_context(repeating(lambda: state.refresh_events(stream), STREAM_POLL_SECONDS))
         if settings.items:
             stack.enter_context(repeating(state.refresh_items, STOCK_POLL_SECONDS))
         yield state
