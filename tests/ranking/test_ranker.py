@@ -28,9 +28,10 @@ def test_the_slopes_are_the_weights_that_made_the_choices():
     assert (ranker.slopes * torch.from_numpy(SCALES)).tolist() == pytest.approx([1, -1, 1], abs=0.15)
 
 
-def test_a_few_examples_leave_the_prior_nearly_as_it_is():
-    ranker = fit_ranker(choices(2, linear), Ranker.of_prior({"a.first": -3.0}), [], 0)
-    assert ranker.slope("a.first") == pytest.approx(-3, abs=0.5)
+def test_a_few_examples_that_follow_the_prior_leave_it_nearly_as_it_is():
+    prior = Ranker.of_prior(dict(zip(NAMES, (1, -0.1, 2), strict=True)))
+    moved = fit_ranker(choices(5, linear), prior, [], 0).slopes - prior.slopes
+    assert (moved * torch.from_numpy(SCALES)).abs().max() < 0.5
 
 
 def test_it_learns_what_no_sum_can_and_is_stored_whole():
