@@ -138,6 +138,9 @@ class Model(nn.Module, ABC, Generic[S]):
     def fit_ranker(self, train: S) -> None:
         """Fit the ranker on the training examples that got no gradient step."""
 
+    def drop_ranker(self) -> None:
+        """From now on, score with the network alone."""
+
     def initialize_items(self, train: S, new: Tensor) -> None:
         """In an update, give the items that `new` flags a better start than random weights."""
 

@@ -38,6 +38,12 @@ class Evaluation:
     per_example: dict[str, PerExampleMetric]
     """The metrics that get confidence intervals, before averaging."""
 
+    def beside(self, prefix: str, other: "Evaluation") -> "Evaluation":
+        """With those of `other`'s metrics that get intervals, under a `prefix`."""
+        added = {prefix + name: own for name, own in other.per_example.items()}
+        metrics = {name: own.metric for name, own in added.items()}
+        return Evaluation(self.metrics | metrics, self.per_example | added)
+
 
 @dataclass(frozen=True)
 class GateScores:

@@ -40,6 +40,8 @@ class TrialSpec:
     """As in a TrainingPlan."""
     validation_examples: int | None = None
     """The most to validate on."""
+    network_alone: bool = False
+    """Whether the evaluation also has the figures without a ranker, as `network_*`."""
 
     def data(self, shared: Dataset[Any]) -> Dataset[Any]:
         """What it reads of its dataset. No key bears on the features, so screening saves their fit."""
@@ -122,6 +124,10 @@ class TrialActor(tune.Trainable):
         with torch.no_grad():
             split = getattr(data, str(spec.evaluate_on)).to(context.device)
             evaluation = evaluate(model.to(context.device), split, context)
+            if spec.network_alone:
+                model.drop_ranker()
+                alone = evaluate(model, split, context) if model.has_ranker else evaluation
+                evaluation = evaluation.beside("network_", alone)
         yield EpochReport(checkpoint.history, evaluation)
 
 

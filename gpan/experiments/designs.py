@@ -48,6 +48,8 @@ class Study:
     """What the variants' levels are."""
     by_epoch: bool = False
     """Whether the figure shows validation curves."""
+    network_alone: bool = False
+    """Whether it also tests each variant without its ranker, which would hide how networks differ."""
 
     @property
     def model(self) -> str:
@@ -100,6 +102,7 @@ def _gat_studies(task: str) -> tuple[Study, ...]:
             thinned,
             full="gat",
             axis="sparsity",
+            network_alone=task == "topn",  # no ranker changes a rating
         ),
         Study(
             "updates",
@@ -143,6 +146,7 @@ STUDIES = (
             for name in ("GPAN-N", "GPAN-S", "GPAN")
         ),
         full="GPAN",
+        network_alone=True,
     ),
     Study(
         "depth",
@@ -151,6 +155,7 @@ STUDIES = (
         tuple(Variant(f"K{k}", "gpan", {"model.layers": k}, k) for k in range(1, 6)),
         full="K4",
         axis="K",
+        network_alone=True,
     ),
     Study(
         "baselines",
@@ -175,5 +180,6 @@ STUDIES = (
             Variant("both", "topn/gat"),
         ),
         full="both",
+        network_alone=True,
     ),
 )

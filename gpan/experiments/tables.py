@@ -54,6 +54,7 @@ def sections(study: Study, rows: Sequence[Row], baselines: Mapping[str, Metrics]
             if any(f"{kind}/{name}" in row for name in names)
         )
 
+    alone = [f"network_{name}" for name in style.drawn]
     results = table(style.main, "test", mean)
     for title, key in (("seeds", "seeds"), ("epochs", "epochs"), ("training s", "train_seconds")):
         results[title] = [f"{round(row[key], 1):,g}" if key in row else "-" for row in every]
@@ -70,6 +71,12 @@ def sections(study: Study, rows: Sequence[Row], baselines: Mapping[str, Metrics]
             "not that of the seeds. One that holds 0 shows no difference.",
             table((*style.main, *style.lists), "gap", gap),
         ),
+        Section(
+            "The networks alone",
+            "The same runs without the ranker, whose counts make up for much of what a network lacks.",
+            table(alone, "test", mean),
+        ),
+        Section(f"Each network alone minus that of {study.full}", "", table(alone, "gap", gap)),
         Section(
             "Lists",
             "Each user's top 20, against the test items that they liked.",

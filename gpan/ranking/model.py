@@ -237,6 +237,9 @@ class RankedModel(Model[S]):
         lists = replay.examples(asked, np.append(simulated, False), rng)
         return fit_ranker(lists, prior, [replay.SIMULATED], self.config.seed) if lists else prior
 
+    def drop_ranker(self) -> None:
+        self.ranker.value = None
+
     @torch.no_grad()
     def scorer(self) -> ListScorer:
         return self.ranking() if self.ranker.value else self.network_scorer()

@@ -11,6 +11,7 @@ from gpan.catalog.models import configure
 from gpan.core.checkpoint import Epoch, History
 from gpan.core.errors import InputError
 from gpan.core.intervals import PerExampleMetric, paired_gain
+from gpan.core.task import Evaluation
 from gpan.experiments.answer import answer
 from gpan.experiments.configs import variant_configs
 from gpan.experiments.designs import STUDIES
@@ -90,6 +91,21 @@ def test_an_interval_needs_twenty_sessions(sessions):
     first, *_ = rows = summarise(ABLATION, runs, "other data")
     assert ("gap/hit_at_20" in first, "gap_low/hit_at_20" in first) == (True, sessions == 20)
     assert ("no interval" in sections(ABLATION, rows, {})[1].markdown()) == (sessions < 20)
+
+
+@pytest.mark.parametrize("stored", [0, 1, 6])
+def test_the_networks_alone_have_tables_of_their_own_where_the_runs_have_those_figures(stored):
+    runs = made_up(ABLATION)
+    for at, run in list(enumerate(runs))[stored:]:
+        halved = {name: replace(own, values=own.values / 2) for name, own in run.outcomes.items()}
+        both = Evaluation(run.tested, run.outcomes).beside("network_", Evaluation({}, halved))
+        runs[at] = replace(run, tested=both.metrics, outcomes=both.per_example)
+    rows = summarise(ABLATION, runs, "other data")
+    tables = {section.title: section.cells for section in sections(ABLATION, rows, {})}
+    assert len(tables.get("The networks alone", ())) == {0: 3, 1: 2, 6: 0}[stored]
+    assert ("Each network alone minus that of GPAN" in tables) == (not stored)
+    for key in ("test", "gap", "gap_low") * (not stored):
+        assert rows[0][f"{key}/network_mrr_at_20"] == pytest.approx(rows[0][f"{key}/mrr_at_20"] / 2)
 
 
 def test_a_baseline_is_compared_with_the_gat_at_its_own_sparsity():

@@ -11,8 +11,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpan.core.dataset import NO_TIME, UNKNOWN, Queries
+from gpan.core.trainer import fit
 from gpan.ranking.signals import GROUPS
-from tests.items.shop import fitted, log, table, with_table
+from tests.items.shop import fitted, log, source_of, table, with_table
+from tests.toys import new_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::gpan.core.errors.UnknownIdWarning")
 KINDS = ["sessions", "users", "new items"]
@@ -102,3 +104,16 @@ def test_a_new_item_takes_no_score_from_the_known_ones():
         own.recommend([["i1", "i9"]], 10, allow=known) for own in (model, model.with_items(table(240, 250)))
     ]
     pd.testing.assert_frame_equal(*lists, atol=1e-4)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_without_its_ranker_a_model_measures_as_its_network_did_in_training(kind):
+    name = "topn/gat" if kind == "users" else "gpan"
+    config, source = source_of(name, table() if kind == "new items" else None, **{"train.epochs": 1})
+    data = source.split(config)
+    *_, last = fit(model := new_model(config, data), data)
+    metric, whole = model.task.metric.removeprefix("val/"), model.evaluate(data.val)
+    model.drop_ranker()
+    both = whole.beside("network_", model.evaluate(data.val)).metrics
+    for key in (metric, f"network_{metric}"):
+        assert both[key] == pytest.approx(last.history.best.metrics[f"val/{key}"])

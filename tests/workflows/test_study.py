@@ -60,13 +60,15 @@ def test_a_study_is_a_parent_with_a_child_for_each_variant_and_seed(cli, clicks,
     for row in result["rows"]:
         figures = [runs[row["variant"], seed].data.metrics["test/mrr_at_20"] for seed in "01"]
         assert row["test/mrr_at_20"] == pytest.approx(sum(figures) / 2)
+        assert 0 < row["test/network_mrr_at_20"] < row["test/mrr_at_20"]
     assert set(result["baselines"]) == {"pop", "recent"}
     client, files = open_client(), {"report.html", "table.csv", "table.md", "figure.png"}
     assert client.get_run(result["run_id"]).data.tags["gpan.role"] == "study"
     assert {path.name for path in tmp_path.iterdir()} == files
     assert {found.path for found in client.list_artifacts(result["run_id"])} >= files
     assert cli.json(*command)["rows"] == result["rows"]
-    assert "Each variant minus GPAN" in cli.text(*command)
+    page = cli.text(*command)
+    assert "Each variant minus GPAN" in page and "Each network alone minus that of GPAN" in page
     assert "other settings" in cli.refusal(*command, "--set=train.lr=0.1")
 
 

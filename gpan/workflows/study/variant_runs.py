@@ -100,6 +100,7 @@ class VariantRuns:
             config,
             list(self._data_configs).index(config.data),
             "test",
+            network_alone=self.study.network_alone,
         )
 
     def on_epoch(self, spec: TrialSpec, report: EpochReport) -> bool:
