@@ -7,7 +7,7 @@ import torch
 
 from gpan.ranking.counts import EVENTS
 from gpan.recommender import Recommender
-from gpan.sessions.data import Sessions
+from gpan.sessions.data import sessions_of
 from gpan.sessions.log import SessionLog
 from tests.items.shop import START, fitted
 from tests.topn.toys import groceries
@@ -84,7 +84,7 @@ def assert_answers(recommender, queries):
 @pytest.mark.filterwarnings("ignore::gpan.core.errors.UnknownIdWarning", "error::RuntimeWarning")
 @pytest.mark.parametrize("name", TINY)
 def test_a_tiny_log_of_sessions_gives_full_lists(name):
-    log = SessionLog(name, Sessions.of(TINY[name]), Sessions.of([]))
+    log = SessionLog.of(name, sessions_of(TINY[name]), sessions_of([]))
     model, data, _ = trained(small(data__validation=0, train__epochs=1), log)
     assert_answers(Recommender(model, data.vocabularies, {}), [TINY[name][0], [], ["nowhere"]])
 

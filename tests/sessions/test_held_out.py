@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 
 from gpan.ranking.signals import signals_of
-from gpan.sessions.data import Sessions
+from gpan.sessions.data import sessions_of
 from gpan.sessions.held_out import held_out_examples, held_out_sessions
 from gpan.sessions.log import SessionLog
 from tests.sessions.test_baselines import LOGS
@@ -17,7 +17,7 @@ def test_the_sessions_that_choose_the_weights_are_in_neither_the_gradient_nor_th
     config, log = small(data__validation=0), walks(900)
     held = held_out_sessions(whole(log, 300)).tolist()
     logs = log, [session[::-1] if out else session for session, out in zip(log, held, strict=True)]
-    runs = [trained(config, SessionLog("x", Sessions.of(own), Sessions.of([]))) for own in logs]
+    runs = [trained(config, SessionLog.of("x", sessions_of(own), sessions_of([]))) for own in logs]
     one, other = (model for model, _, _ in runs)
     torch.testing.assert_close(dict(one.named_parameters()), dict(other.named_parameters()), rtol=0, atol=0)
     known = [
@@ -41,7 +41,7 @@ def test_items_that_only_the_latest_sessions_have_are_learned():
     def launched(count, seed):
         return [[str(1000 + int(item)) for item in session] for session in walks(count, 20, seed)]
 
-    log = SessionLog("launch", Sessions.of(walks(1200) + launched(100, 1)), Sessions.of(launched(50, 2)))
+    log = SessionLog.of("launch", sessions_of(walks(1200) + launched(100, 1)), sessions_of(launched(50, 2)))
     found = {}
     for blended in (False, True):
         model, data, _ = trained(small(model__blend=blended, data__validation=0, train__lr=0.01), log)
