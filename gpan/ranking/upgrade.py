@@ -160,9 +160,10 @@ def _reranker(x: State, state: State) -> tuple[Tensor, Tensor]:
     mean_likes = state["statistics.of_items"][:, 0].mean()
     bias = state.get("popularity_weight", 0) * (x["popularity.likes"] - mean_likes * x["one"])
     own_count = math.log(2) * x["repeats.own"] + 0.75 * x["repeats.count"]  # about log(1 + count)
+    two_steps = 1.15 * x["nearby.two_step_walk"] + 0.15 * x["one"]  # the old walk set out from other items
     signals = [x["logit"] - bias, bias, x["nearby.walk"], x["repeats.fading_slowly"]]
     signals += [x["popularity.likes"], x["trends.span_1"], x["popularity.liked_share"], x["query.length"]]
-    signals += [x["nearby.recent_walk"], x["nearby.disliked_walk"], x["nearby.two_step_walk"]]
+    signals += [x["nearby.recent_walk"], x["nearby.disliked_walk"], two_steps]
     signals += [x["nearby.shared"], x["nearby.cosine"], x["nearby.recent_cosine"], x["sequence.cosine"]]
     signals += [x["network.like_nearest"], x["network.like_last"], own_count, x["repeats.fading_fast"]]
     mean, std = state["reranker.moments"][:, :, None]

@@ -9,6 +9,7 @@ import torch
 import gpan
 from gpan.core.checkpoint import Checkpoint
 from gpan.core.dataset import UNKNOWN, Queries
+from gpan.core.histories import Histories
 from gpan.core.trainer import fit
 from gpan.ranking.events import FlatEvents
 from tests.commands import ROOT
@@ -46,7 +47,7 @@ def test_the_counts_of_a_model_of_format_3_follow_new_events(name):
     before, frozen = model.counts.value, model.ranking()
     query = Queries.of(np.array([0]), [1])
     if name == "topn-gat":
-        query = model.histories.of_users(torch.tensor([UNKNOWN])).with_lists(query)
+        query = Histories(query.values, query.start, query.end, torch.tensor([True]), torch.tensor([UNKNOWN]))
 
     def top(ranking, k):
         return next(ranking(query)).best(k)[1][0].tolist()
