@@ -4,7 +4,6 @@ job [FLAGS]         `ray job submit -- python jobs/tune_gpan.py FLAGS`, beside `
 plain MODEL DATA    against plain Ray Tune with OptunaSearch and ASHA, on the same trainer and space
 null MODEL DATA     how often it claims a gain over a space that does nothing
 gain MODEL DATA     its verdict, and its test figure beside the default's; --start gives a --config file
-ranks MODEL DATA    how well screening ranks configs that are then all trained in full
 """
 
 import argparse
@@ -22,7 +21,6 @@ from typing import Any
 
 import psutil
 import torch
-from scipy.stats import spearmanr
 from timing import print_table
 
 from gpan.catalog.models import model_class
@@ -31,13 +29,9 @@ from gpan.core.dataset import Dataset
 from gpan.core.progress import Progress
 from gpan.core.trainer import build_model, fit
 from gpan.distributed.cluster import connect
-from gpan.distributed.trial_actor import TrialSpec
 from gpan.workflows.request import Request
 from gpan.workflows.tune.options import SearchOptions
-from gpan.workflows.tune.sampling import propose
-from gpan.workflows.tune.screening import screening_share, screening_spec
 from gpan.workflows.tune.space import read_space
-from gpan.workflows.tune.trials import Trials
 from gpan.workflows.tune.workflow import tune
 
 ROOT, BIN = Path(__file__).parents[1], Path(sys.executable).parent
@@ -115,7 +109,9 @@ def plain(request: Request, seeds: range) -> None:
 def null(request: Request, seeds: range) -> None:
     """The rate moves by a hundredth, which changes a model about as a seed does."""
     rate = request.run_config().train.lr
-    options = SearchOptions(8, space={"train.lr": {"low": 0.99 * rate, "high": 1.01 * rate}}, parallel=1)
+    options = SearchOptions(
+        8, space={"train.lr": {"low": 0.99 * rate, "high": 1.01 * rate}}, parallel=1, networks=1
+    )
     verdicts = [tune(replace(request, seed=seed), options, Progress()).verdict or {} for seed in seeds]
     rows = [(seed, v["improved"], *_interval(v)) for seed, v in zip(seeds, verdicts, strict=True)]
     print_table(("seed", "improved", "gain", "interval"), rows)
@@ -127,26 +123,10 @@ def gain(request: Request, seeds: range) -> None:
         found = tune(replace(request, seed=seed), SearchOptions(parallel=1), Progress())
         assert found.verdict
         print(found.verdict["text"], file=sys.stderr, flush=True)
-        default = found
-        if found.verdict["improved"] or request.config:  # else the search's own model is the default
-            default = tune(replace(request, seed=seed, config=None), SearchOptions(1), Progress())
+        default = tune(replace(request, seed=seed, config=None), SearchOptions(1), Progress())
         tested = (f"{result.metrics[metric]:.4f}" for result in (found, default))
         rows.append((seed, found.verdict["improved"], *_interval(found.verdict), *tested))
     print_table(("seed", "improved", "gain", "interval", metric, "the default's"), rows)
-
-
-def ranks(request: Request, configs: range) -> None:
-    base, data = _prepared(request)
-    trials = Trials(base, read_space(None, base), request.objective(), 1, screening_share(len(data.train)))
-    rows = []
-    for number in configs:
-        config = base.override(propose(trials).params)
-        spec = screening_spec(TrialSpec("", model_class(request.model), config), trials, data)
-        runs = (spec.config, spec.data(data), spec.screen), (config, data, None)
-        rows.append((number, *(list(_figures(*run))[-1] for run in runs)))
-        print(rows[-1], file=sys.stderr, flush=True)
-    print_table(("config", "screened", "in full"), [(n, f"{a:.4f}", f"{b:.4f}") for n, a, b in rows])
-    print(f"\nSpearman's correlation: {spearmanr([row[1:] for row in rows]).statistic:.2f}")
 
 
 def _our_curve(request: Request) -> Curve:
@@ -173,7 +153,7 @@ def _plain_curve(request: Request) -> Curve:
             curve.append((CLOCK.now() - started, result["value"]))
 
     def objective(params: dict[str, Any], data: Dataset[Any]) -> None:
-        for value in _figures(base.override(params), data, None):
+        for value in _figures(base.override(params), data):
             ray.tune.report({"value": value})
 
     curve: Curve = []
@@ -200,11 +180,11 @@ def _prepared(request: Request) -> tuple[RunConfig, Dataset[Any]]:
     return config, request.source(config).split(config).without_test()
 
 
-def _figures(config: RunConfig, data: Dataset[Any], screen: float | None) -> Any:
+def _figures(config: RunConfig, data: Dataset[Any]) -> Any:
     """The best validation figure so far, after each epoch."""
     torch.set_num_threads(1)
     model = build_model(model_class(config.qualified_name), config, data.sizes)
-    return (c.history.best.metrics[model.task.metric] for c in fit(model, data, screen=screen))
+    return (c.history.best.metrics[model.task.metric] for c in fit(model, data))
 
 
 def _interval(verdict: dict[str, Any]) -> tuple[str, str]:
@@ -218,7 +198,7 @@ def _last_json(command: list[Any]) -> Any:
 
 if __name__ == "__main__":
     CLOCK, parser = CpuClock(), argparse.ArgumentParser(usage=__doc__)
-    parser.add_argument("part", choices=("job", "plain", "null", "gain", "ranks"))
+    parser.add_argument("part", choices=("job", "plain", "null", "gain"))
     if sys.argv[1:2] == ["job"]:
         job(sys.argv[2:])
         sys.exit()
@@ -226,11 +206,8 @@ if __name__ == "__main__":
     parser.add_argument("data")
     parser.add_argument("--task")
     parser.add_argument("--start")
-    parser.add_argument("--runs", type=int, default=3, help="seeds, or for ranks configs")
+    parser.add_argument("--runs", type=int, default=3, help="seeds")
     given = parser.parse_args()
     asked = Request(given.model, given.data, task_name=given.task, config=given.start, cpus=1).in_its_task()
-    if given.part == "ranks":
-        ranks(asked, range(given.runs))
-    else:
-        with connect():
-            {"plain": plain, "null": null, "gain": gain}[given.part](asked, range(given.runs))
+    with connect():
+        {"plain": plain, "null": null, "gain": gain}[given.part](asked, range(given.runs))

@@ -21,7 +21,7 @@ from gpan.core.metrics import ACTIVITY, metric_label
 from gpan.core.trainer import build_model, fit
 from gpan.workflows.tune.sampling import propose
 from gpan.workflows.tune.space import read_space
-from gpan.workflows.tune.trials import Trials
+from gpan.workflows.tune.trials import Kind, Trials
 
 METRICS = ("recall_at_10", "ndcg_at_10", "recall_at_20", "ndcg_at_20")
 
@@ -34,7 +34,7 @@ def trained(config, data):
 
 def tuned(config, data, count):
     """The best of `count` trials, proposed as `gpan tune` proposes them."""
-    trials = Trials(config, read_space(None, config), "val/ndcg_at_20", 1)
+    trials = Trials([Kind(config, read_space(None, config))], "val/ndcg_at_20", 1)
     for _ in range(count):
         trial = propose(trials)
         trial.history, trial.outcome = trained(config.override(trial.params), data)[1], "finished"

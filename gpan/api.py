@@ -138,6 +138,7 @@ def tune(
     time_budget: str | float | None = None,
     space: Location | Mapping[str, Any] | None = None,
     parallel: int | None = None,
+    networks: int | None = None,
     overrides: Mapping[str, object] | None = None,
     config: Location | None = None,
     preset: str | None = None,
@@ -151,7 +152,7 @@ def tune(
     storage: Location | None = None,
     progress: bool | None = None,
 ) -> Result:
-    """Search settings on validation, then refit the winner, test it once and save it.
+    """Search settings, combine the best trials' networks, then refit the winner, test it once and save it.
 
     `space` is a search space file, or a dict such as the one that `gpan.space(model)` returns.
     """
@@ -160,8 +161,10 @@ def tune(
     from gpan.workflows.tune.workflow import tune as run
 
     request = _request(locals(), model or "")
+    any_model = not (model or request.settings().get("model"))
+    search = SearchOptions(trials, time_budget, space, parallel, networks, any_model)
     with progress_display(progress) as display:
-        return run(request.with_model(display), SearchOptions(trials, time_budget, space, parallel), display)
+        return run(request.with_model(display), search, display)
 
 
 @_command
@@ -374,6 +377,7 @@ def retrain(
     time_budget: str | float | None = None,
     space: Location | Mapping[str, Any] | None = None,
     parallel: int | None = None,
+    networks: int | None = None,
     overrides: Mapping[str, object] | None = None,
     config: Location | None = None,
     preset: str | None = None,
@@ -395,7 +399,7 @@ def retrain(
     from gpan.workflows.tune.options import SearchOptions
 
     request = _request(locals() | {"name": None}, model or "")
-    search = SearchOptions(trials, time_budget, space, parallel)
+    search = SearchOptions(trials, time_budget, space, parallel, networks)
     policy = RetrainPolicy(window, holdout, margin, warm, accept_change, max_age)
     with progress_display(progress) as display:
         return run(name, request, search if search != SearchOptions() else None, policy, display)

@@ -12,3 +12,5 @@ train.lr_decay: {low: 0.003, high: 0.5, log: true} # the last step's rate, as a 
 model.dropout: {low: 0.0, high: 0.5}
 train.l2: {low: 1, high: 100, log: true}           # on node vectors; dense data wants less
 train.lr: {low: 0.003, high: 0.03, log: true}
+train.epochs: {low: 5, high: 30}
+model.dim: {choices: [16, 24, 32, 48]}

@@ -13,3 +13,6 @@ model.dropout: {low: 0.0, high: 0.5}
 train.l2: {low: 0.003, high: 0.5, log: true}       # weight decay
 train.lr: {low: 0.003, high: 0.03, log: true}
 model.cosine: {low: 6, high: 15}                   # the scale of the scores
+train.epochs: {low: 2, high: 12}
+model.dim: {choices: [32, 48, 72, 96, 128]}
+model.window: {choices: [4, 8, 16, 32]}             # the last clicks that the network reads

@@ -80,7 +80,13 @@ Json = Annotated[
     bool, Option("--json", help="Print one JSON object and nothing else.", rich_help_panel="Results")
 ]
 
-Trials = Annotated[int | None, Option(help="How many configs. Default 24.", rich_help_panel="Search")]
+Trials = Annotated[
+    int | None,
+    Option(help="How many configs. Default: as eight trainings' time allows.", rich_help_panel="Search"),
+]
+Networks = Annotated[
+    int | None, Option(help="Combine up to so many trials' networks. Default 2.", rich_help_panel="Search")
+]
 TimeBudget = Annotated[
     str | None, Option(help="Start no trial after this long, as in 30m or 2h.", rich_help_panel="Search")
 ]

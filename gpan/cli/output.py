@@ -37,13 +37,12 @@ def print_report(report: "DataReport") -> None:
 
 def print_result(result: "Result") -> None:
     from gpan.tracking.ui import LOCAL_UI
-    from gpan.workflows.result import readable
 
     if result.verdict:
         print(printable(result.verdict["text"]))
     if result.trials:
         names = [name for name in result.trials[0] if name not in ("run_id", "error", "seconds")]
-        shown = list(map(readable, result.trials[:LEADERBOARD_ROWS]))
+        shown = result.trials[:LEADERBOARD_ROWS]
         of_all = f" (the best {len(shown)} of {len(result.trials)})" * (len(shown) < len(result.trials))
         cells = [[_cell(row[n], ".4f" if "val/" in n else ".3g") for n in names] for row in shown]
         _print_table(f"Leaderboard{of_all}", list(map(metric_label, names)), cells)

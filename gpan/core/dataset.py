@@ -256,10 +256,6 @@ class Dataset(Generic[S]):
     def without_test(self) -> Self:
         return replace(self, test=None)
 
-    def without_features(self) -> Self:
-        sizes = {name: size for name, size in self.sizes.items() if name != FEATURE_COLUMNS}
-        return replace(self, sizes=sizes, features=None)
-
 
 def fingerprint(*arrays: NDArray[Any] | tuple[NDArray[Any], NDArray[Any]]) -> str:
     """A digest of numeric arrays. A pair stands for `values[codes]`, which is then never held whole.

@@ -2,7 +2,7 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Set
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar, Generic, Protocol, Self, final, runtime_checkable
 
 import torch
@@ -68,11 +68,6 @@ class Model(nn.Module, ABC, Generic[S]):
     @classmethod
     def check_sizes(cls, sizes: Mapping[str, int]) -> None:
         """Raise an InputError if the model cannot be fitted on data of these sizes."""
-
-    @classmethod
-    def screening_overrides(cls, searched: Set[str]) -> Mapping[str, Value]:
-        """Settings that turn off what would hide the differences between briefly trained networks."""
-        return {}
 
     @classmethod
     def floats_per_id(cls, config: RunConfig, sizes: Mapping[str, int]) -> int:

@@ -75,7 +75,6 @@ def fit(
     on_step: OnStep | None = None,
     only: Tensor | None = None,
     has_statistics: bool = False,
-    screen: float | None = None,
 ) -> Generator[Checkpoint]:
     """Train, yielding a checkpoint after each epoch; at the end `model` holds the best epoch's weights.
 
@@ -84,7 +83,6 @@ def fit(
     Epochs are compared by the network alone, and a ranker is fitted once, after the last.
     With `only`, the gradient sees just those training examples. None are held out, so no ranker is fitted.
     A model that `has_statistics` of this training split already does not fit them again.
-    With `screen`, it sees that share of them, the latest, and only the last epoch is validated and yielded.
     """
     config, metric = model.config.train, metric or model.task.metric
     started = time.perf_counter()
@@ -106,8 +104,6 @@ def fit(
     optimizer = Optimizer(model, config, 0.0 if model.l2_in_loss else config.l2, eps)
     history, best_weights = None, {}
     train_indices = model.task.train_indices(model, train) if only is None else only
-    if screen is not None:
-        train_indices = _latest(train_indices, data.train.time_order(), screen)
     collate = model.task.collator(model, data.train)
     passes = model.passes if only is None else 1
     examples = passes * len(train_indices)
@@ -124,14 +120,10 @@ def fit(
             model, loss_fn, optimizer, collate, train_indices, passes, number, context, on_step
         )
         seconds = time.perf_counter() - started
-        if screen is not None and number < config.epochs:
-            epoch = Epoch(number, {"train/loss": loss}, examples, seconds)
-            history = History((*past, epoch), epoch, finished=False)
-            continue
         metrics = _validate(model, val, context, metric) | {"train/loss": loss}
         epoch = Epoch(number, metrics, examples, seconds, time.perf_counter() - started - seconds)
         best, weights = epoch, _weights(model)
-        if history and val and screen is None:
+        if history and val:
             best = max(history.best, epoch, key=lambda e: model.task.objectives[metric] * e.metrics[metric])
         finished = number >= config.epochs or number - best.number >= config.patience
         history = History((*past, epoch), best, finished)
@@ -179,11 +171,6 @@ def _finish(
     last = replace(ranked(last), validation_seconds=seconds)
     best = ranked(history.best)
     return History((*earlier, last), last if best.number == last.number else best, finished=True)
-
-
-def _latest(indices: Tensor, time_order: Tensor, share: float) -> Tensor:
-    places = time_order[indices]
-    return indices[places >= places.kthvalue(1 + int((1 - share) * len(places))).values]
 
 
 def shuffled(indices: Tensor, run_length: int, rng: np.random.Generator) -> Tensor:

@@ -33,8 +33,6 @@ class TrainingPlan:
     """Weights to start from, in place of random ones."""
     only: Tensor | None = None
     """Indices of the training examples to use; None means all. An update sets it."""
-    screen: float | None = None
-    """In a search's screening, the share of the training examples to use."""
 
     def __post_init__(self) -> None:
         assert self.data.test is None, "training never sees the test part"
@@ -73,12 +71,5 @@ class TrainingPlan:
         self.check_memory()
         model = self.model()
         return fit(
-            model,
-            self.data,
-            context,
-            metric=self.metric,
-            resume=resume,
-            on_step=on_step,
-            only=self.only,
-            screen=self.screen,
+            model, self.data, context, metric=self.metric, resume=resume, on_step=on_step, only=self.only
         )

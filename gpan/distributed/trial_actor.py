@@ -5,7 +5,7 @@ from collections.abc import Generator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Any, Literal, cast
+from typing import Any, cast
 
 import ray
 import torch
@@ -13,7 +13,6 @@ from ray import cloudpickle, tune
 
 from gpan.core.checkpoint import History
 from gpan.core.config import RunConfig
-from gpan.core.dataset import Dataset, Queries
 from gpan.core.errors import describe_error
 from gpan.core.model import Model
 from gpan.core.task import Evaluation
@@ -34,18 +33,10 @@ class TrialSpec:
     config: RunConfig
     dataset: int = 0
     """Its index among the shared datasets."""
-    evaluate_on: Literal["val", "test"] | None = None
-    """The split to score example by example at the end."""
-    screen: float | None = None
-    """As in a TrainingPlan."""
-    validation_examples: int | None = None
-    """The most to validate on."""
+    is_tested: bool = False
+    """Whether to score the test split at the end, example by example."""
     network_alone: bool = False
     """Whether the evaluation also has the figures without a ranker, as `network_*`."""
-
-    def data(self, shared: Dataset[Any]) -> Dataset[Any]:
-        """What it reads of its dataset. No key bears on the features, so screening saves their fit."""
-        return sampled(shared.without_features() if self.screen else shared, self.validation_examples)
 
 
 @dataclass(frozen=True)
@@ -54,7 +45,7 @@ class EpochReport:
 
     history: History
     evaluation: Evaluation | None = None
-    """Only in the last report, and only if the trial has a split to `evaluate_on`."""
+    """Only in the last report, and only if the trial `is_tested`."""
 
 
 @dataclass(frozen=True)
@@ -102,7 +93,7 @@ class TrialActor(tune.Trainable):
 
     def _run(self, config: dict[str, Any]) -> Generator[EpochReport]:
         spec, shared = cast(TrialSpec, decode_message(config["spec"])), self._shared
-        data, resources = spec.data(self._dataset(spec.dataset)), shared.resources
+        data, resources = self._dataset(spec.dataset), shared.resources
         plan = TrainingPlan(
             spec.model_class,
             spec.config,
@@ -110,31 +101,19 @@ class TrialActor(tune.Trainable):
             shared.metric,
             resources,
             resources.workers > 1,
-            screen=spec.screen,
         )
         checkpoints = reachable_store(shared.checkpoints.child(spec.name), shared.driver_node)
         with closing(run_epochs(plan, checkpoints)) as stream:
             for checkpoint in stream:
-                if checkpoint.history.finished and spec.evaluate_on:
+                if checkpoint.history.finished and spec.is_tested:
                     break
                 yield EpochReport(checkpoint.history)
         torch.set_num_threads(resources.threads)
         model, context = replace(plan, initial=checkpoint.best_weights).model().eval(), plan.local_context
-        evaluate = model.task.evaluate_objectives if spec.evaluate_on == "val" else model.task.evaluate
-        with torch.no_grad():
-            split = getattr(data, str(spec.evaluate_on)).to(context.device)
-            evaluation = evaluate(model.to(context.device), split, context)
-            if spec.network_alone:
-                model.drop_ranker()
-                alone = evaluate(model, split, context) if model.has_ranker else evaluation
-                evaluation = evaluation.beside("network_", alone)
+        test = data.test.to(context.device)
+        evaluation = model.to(context.device).evaluate(test, context)
+        if spec.network_alone:
+            model.drop_ranker()
+            alone = model.evaluate(test, context) if model.has_ranker else evaluation
+            evaluation = evaluation.beside("network_", alone)
         yield EpochReport(checkpoint.history, evaluation)
-
-
-def sampled(data: Dataset[Any], count: int | None) -> Dataset[Any]:
-    """With at most `count` validation examples, taken at even steps."""
-    if not count or not data.val or len(data.val) <= count:
-        return data
-    chosen = torch.arange(count) * len(data.val) // count
-    columns = {name: own for name, own in vars(data.val).items() if isinstance(own, torch.Tensor | Queries)}
-    return replace(data, val=replace(data.val, **{name: column[chosen] for name, column in columns.items()}))

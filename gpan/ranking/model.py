@@ -2,7 +2,7 @@
 
 import time
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, ClassVar, Generic, Protocol, TypeVar, cast
@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from gpan.core.config import RunConfig, Value
+from gpan.core.config import RunConfig
 from gpan.core.dataset import CPU, FEATURE_COLUMNS, DataReport, Dataset, Queries, S
 from gpan.core.distributed_context import DistributedContext
 from gpan.core.embedding import SparseEmbedding
@@ -106,11 +106,6 @@ class RankedModel(Model[S]):
         self.ranker = Stored(Ranker.of_tensors)
         self.live_ranker = Stored(Ranker.of_tensors)
         self.register_buffer("arrivals", torch.zeros(4) if self.uses_content else None)
-
-    @classmethod
-    def screening_overrides(cls, searched: Set[str]) -> Mapping[str, Value]:
-        key = f"model.{cls.switch}"
-        return {key: False} if searched.isdisjoint((key, "model.shortlist", "model.repeat_unknown")) else {}
 
     @abstractmethod
     def embeddings(self) -> Embeddings:

@@ -29,6 +29,7 @@ class FinalModel:
     """The model to save, with its test metrics, those of the baselines, and a summary of its update."""
 
     recommender: Recommender
+    test: Evaluation
     test_metrics: Metrics
     baselines: dict[str, Metrics]
     note: str
@@ -91,7 +92,7 @@ def finalize(
     items = source.items and source.items.for_items(vocabularies["items"])
     if not is_user_data:
         recommender = Recommender(saved, vocabularies, trained_on, items=items)
-        return FinalModel(recommender, test_metrics, baseline_metrics, note, summary, versus)
+        return FinalModel(recommender, evaluation, test_metrics, baseline_metrics, note, summary, versus)
 
     events = holdout.events if holdout else log.events
     learned = LearnedEvents.of(events, with_test=changed, and_all_earlier=bool(plan.initial))
@@ -117,7 +118,7 @@ def finalize(
         (holdout.positions, trained.task.gate_scores(evaluation)) if holdout else None,
     )
     recommender = Recommender(saved, vocabularies, trained_on, record, items)
-    return FinalModel(recommender, test_metrics, baseline_metrics, note, summary, versus)
+    return FinalModel(recommender, evaluation, test_metrics, baseline_metrics, note, summary, versus)
 
 
 def _evaluate(model: Model[Any], test: Split | None) -> Evaluation:

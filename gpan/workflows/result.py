@@ -25,6 +25,8 @@ class Result:
     examples_per_second: float | None = None
     trials: list[dict[str, Any]] = field(default_factory=list)
     """A search's leaderboard, best first."""
+    members: list[dict[str, Any]] = field(default_factory=list)
+    """The networks that a search tried under one ranker, each with its `gain` and whether it was `kept`."""
     winner: str | None = None
     """Where a search's best config is, as a file that --config takes."""
     figures: str | None = None
@@ -52,14 +54,5 @@ class Result:
             if (key := f"{split}/{name}") in self.metrics
         ]
         scores = "".join(f", {metric_label(key)} {self.metrics[key]:.4f}" for key in keys[:2])
-        found = ("start kept, ", "improved, ")[self.verdict["improved"]] if self.verdict else ""
+        found = ("no clear gain, ", "improved, ")[self.verdict["improved"]] if self.verdict else ""
         return f"<Result {self.config['model']}, {found}run {self.run_id}{scores}>"
-
-
-def readable(trial: dict[str, Any]) -> dict[str, Any]:
-    """A leaderboard's row for people: a trial that was only screened says so, and has no other figure."""
-    if trial["outcome"] != "pruned" or trial["epochs"]:
-        return trial
-    return (
-        trial | {"outcome": "screened"} | {key: None for key in trial if key.startswith(("val/", "epochs"))}
-    )

@@ -3,7 +3,7 @@
 import json
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict, replace
 from functools import partial
@@ -17,6 +17,7 @@ from gpan.catalog.own_code import needed_files
 from gpan.core.dataset import Dataset
 from gpan.core.errors import InputError
 from gpan.core.progress import Progress
+from gpan.core.task import Evaluation
 from gpan.core.trainer import steps_per_epoch
 from gpan.core.warm_start import warm_start
 from gpan.distributed.checkpoint_store import CheckpointStore
@@ -120,6 +121,7 @@ def run_training(
     source: DataSource,
     storage: CheckpointStore,
     progress: Progress,
+    on_test: Callable[[Evaluation], None] = lambda _: None,
 ) -> Result:
     """Train or resume `run`, then test, update and log its model. A finished run returns its result."""
     if run.outcome == "finished":
@@ -137,6 +139,7 @@ def run_training(
         del checkpoint  # the optimiser's state is twice the model's size
         torch.set_num_threads(free_cores() if plan.on_workers else plan.resources.threads)
         final = finalize(model.eval(), history.best.metrics, plan, data, source, run.id, progress)
+        on_test(final.test)
         address, location = log_model(run, final.recommender)
         run.log_text(EXAMPLES_PAGE, examples_page(final.recommender, data))
         if own_code := needed_files(plan.model_class):

@@ -7,3 +7,5 @@ model.cosine: {low: 5, high: 16}
 train.lr: {low: 0.002, high: 0.02, log: true}
 train.lr_decay: {low: 0.003, high: 0.5, log: true}
 train.l2: {low: 0.005, high: 0.5, log: true}
+train.epochs: {low: 3, high: 18}
+model.dim: {choices: [32, 64, 96, 128]}

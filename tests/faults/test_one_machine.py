@@ -57,7 +57,7 @@ def test_a_search_survives_a_killed_trial_a_killed_driver_and_ctrl_c(folder):
     result = finished(log, *search)
     assert statuses("hardy") == ["FINISHED"] * 4
     assert runs("hardy", "trial")[0].info.end_time == first.info.end_time
-    assert [logged_steps(run) for run in runs("hardy", "trial")] == [[1, 2, 3], [0, 1, 2, 3]]
+    assert [logged_steps(run) for run in runs("hardy", "trial")] == [[1, 2, 3]] * 2
     assert "Traceback" not in log.read_text()
     undisturbed = gpan.train("gpan", overrides=first.data.params, cpus=1).metrics["val/mrr_at_20"]
     assert [row["val/mrr_at_20"] for row in result["trials"] if row["trial"] == 0] == [undisturbed]

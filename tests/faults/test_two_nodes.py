@@ -186,8 +186,4 @@ def test_mlflow_down_for_a_minute_loses_no_metric(site):
         run.result()
     trials = runs("outage", "trial")
     assert [run.info.status for run in trials] == ["FINISHED"] * 3
-    steps = {"finished": [0, 1, 2, 3], "pruned": [0]}
-    assert list(map(logged_steps, trials)) == [
-        [1, 2, 3],
-        *(steps[r.data.tags["gpan.outcome"]] for r in trials[1:]),
-    ]
+    assert list(map(logged_steps, trials)) == [[1, 2, 3]] * 3

@@ -18,6 +18,7 @@ from gpan.distributed import cluster
 from gpan.distributed.resources import Resources
 from gpan.tracking.store import open_client
 from gpan.workflows.request import Request
+from gpan.workflows.tune import trials as trials_module
 from gpan.workflows.tune.options import SearchOptions
 from gpan.workflows.tune.workflow import tune
 from tests.commands import until
@@ -27,7 +28,7 @@ from tests.toys import SMALL
 QUICK = SMALL | {"train.batch_size": 512, "train.lr": 0.02}
 UNBLENDED = QUICK | {"model.blend": False}  # on generated clicks, the counts make up for any network
 BAD_START = {"train.l2": 40, "model.dropout": 0.8}
-SEARCHED = {"model.layers", "train.lr_decay", "model.dropout", "train.l2", "model.cosine"}
+SEARCHED = {"model.layers", "train.lr_decay", "model.dropout", "train.l2", "model.cosine", "model.window"}
 OBJECTIVE = "val/mrr_at_20"
 
 
@@ -45,7 +46,7 @@ def options(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def search(options):
-    return gpan.tune("gpan", trials=9, parallel=1, name="nine", **options)
+    return gpan.tune("gpan", trials=5, parallel=1, name="five", **options)
 
 
 def children(run_id, role):
@@ -55,23 +56,17 @@ def children(run_id, role):
     return sorted(found, key=lambda run: run.info.start_time)
 
 
-def test_each_config_is_a_child_run_and_only_the_start_and_the_finalists_run_in_full(search, options):
+def test_each_config_is_a_child_run_from_the_start_and_the_default_on(search, options):
     trials = children(search.run_id, "trial")
     outcomes = [run.data.tags["gpan.outcome"] for run in trials]
-    assert (len(trials), {run.info.status for run in trials}) == (9, {"FINISHED"})
+    assert (len(trials), {run.info.status for run in trials}) == (5, {"FINISHED"})
     assert outcomes[:2] == ["finished"] * 2
-    assert outcomes.count("pruned") >= 5
     start = gpan.train("gpan", cpus=1, **options)
     assert trials[0].data.params == {key: str(value) for key, value in start.config.items()}
     assert (trials[1].data.params["model.dropout"], trials[1].data.params["train.l2"]) == ("0.1", "0.05")
     assert trials[0].data.metrics[f"best/{OBJECTIVE}"] == pytest.approx(start.metrics[OBJECTIVE])
     assert {key for key in start.config if len({run.data.params[key] for run in trials}) > 1} <= SEARCHED
-    for run, outcome in zip(trials[1:], outcomes[1:], strict=True):
-        steps = [m.step for m in open_client().get_metric_history(run.info.run_id, OBJECTIVE)]
-        assert steps == ([0] if outcome == "pruned" else [0, 1, 2])
-    for run in (*trials, *children(search.run_id, "seed")):
-        assert not [name for name in run.data.metrics if "test/" in name]
-    assert len({run.data.params["seed"] for run in children(search.run_id, "seed")}) == 3
+    assert not [name for run in trials for name in run.data.metrics if "test/" in name]
 
 
 def test_a_bad_start_is_clearly_beaten_and_the_winner_refitted_on_everything(search):
@@ -79,7 +74,9 @@ def test_a_bad_start_is_clearly_beaten_and_the_winner_refitted_on_everything(sea
     best, (refit,) = trials[verdict["trial"]], children(search.run_id, "refit")
     assert verdict["improved"]
     assert 0 < verdict["low"] < verdict["gain"] < verdict["high"]
-    figures = [run.data.metrics[f"best/{OBJECTIVE}"] for run in (best, trials[0])]
+    start = children(search.run_id, "start")[0]
+    figures = [run.data.metrics["test/mrr_at_20"] for run in (refit, start)]
+    assert (start.data.params["train.l2"], start.data.params["data.validation"]) == ("40.0", "0.0")
     assert verdict["gain"] == pytest.approx(figures[0] - figures[1])
     assert all(refit.data.params[key] == best.data.params[key] for key in SEARCHED)
     assert refit.data.params["data.validation"] == "0.0"
@@ -94,12 +91,12 @@ def test_a_bad_start_is_clearly_beaten_and_the_winner_refitted_on_everything(sea
 
 def test_mlflow_and_the_report_open_on_the_answer(search):
     folder, trials = Path(search.winner).parent, children(search.run_id, "trial")
-    assert sorted(pd.read_csv(folder / "trials.csv")["trial"]) == list(range(9))
+    assert sorted(pd.read_csv(folder / "trials.csv")["trial"]) == list(range(5))
     for plot in ("search_history.png", "parameter_importance.png"):
         assert (folder / plot).read_bytes().startswith(b"\x89PNG")
     page = BeautifulSoup(Path(search.report).read_text(), "html.parser")
     assert page.select_one(".answer").text == search.verdict["text"]
-    assert [tag["src"][:5] for tag in page.select("[src], [href], script")] == ["data:"] * 3
+    assert [tag["src"][:5] for tag in page.select("[src], [href], script")] == ["data:"] * 2
     description = open_client().get_run(search.run_id).data.tags["mlflow.note.content"]
     assert description.startswith(search.verdict["text"])
     compared = json.loads(parse_qs(search.compare.partition("?")[2])["runs"][0])
@@ -110,7 +107,7 @@ def test_mlflow_and_the_report_open_on_the_answer(search):
 
 def test_a_finished_search_says_the_same_again_and_the_verdict_comes_first(cli, search, options):
     flags = [f"--set={key}={value}" for key, value in UNBLENDED.items()]
-    printed = cli.text("tune", "gpan", "--trials=9", "--name=nine", "--config", options["config"], *flags)
+    printed = cli.text("tune", "gpan", "--trials=5", "--name=five", "--config", options["config"], *flags)
     assert printed.splitlines()[0] == search.verdict["text"]
     assert search.compare in printed
 
@@ -119,18 +116,18 @@ def test_an_interrupted_search_resumes_and_extends_to_the_same_end(search, optio
     class Impatient(Progress):
         def advance(self, what, done, total):
             calls.append(done)
-            if calls.count(3) == 2:  # trial 2 has been screened, and trial 3 begins
+            if calls.count(3) == 2:  # trial 2 has ended, and trial 3 begins
                 raise KeyboardInterrupt
 
     calls, request = [], Request("gpan", name="again", **options)
     with pytest.raises(KeyboardInterrupt):
-        tune(request, SearchOptions(5, parallel=1), Impatient())
+        tune(request, SearchOptions(4, parallel=1), Impatient())
     until(lambda: ray.available_resources().get("CPU") == ray.cluster_resources()["CPU"], 20)
     client = open_client()
     (stopped,) = client.search_runs([client.get_run(search.run_id).info.experiment_id], "run_name = 'again'")
     family = [stopped, *children(stopped.info.run_id, "trial")]
     assert [run.info.status for run in family] == ["KILLED", *["FINISHED"] * 3, "KILLED"]
-    resumed = tune(request, SearchOptions(9, parallel=1), Progress())
+    resumed = tune(request, SearchOptions(5, parallel=1), Progress())
     assert [run.data.params for run in children(resumed.run_id, "trial")] == [
         run.data.params for run in children(search.run_id, "trial")
     ]
@@ -147,20 +144,38 @@ def test_a_data_key_is_searched_only_if_validation_stays_the_same():
     assert gpan.load(result.model).model.config.data.min_item_count == 1
 
 
-def test_without_a_clear_gain_the_start_is_kept():
-    space = {"train.lr": {"low": 0.0099, "high": 0.0101}}
-    result = gpan.tune(
-        "gpan", days(2), trials=4, parallel=1, space=space, overrides=SMALL | {"model.blend": False}
+def test_networks_are_combined_only_while_they_add_something(monkeypatch):
+    space, options = {"train.l2": [0.06, 0.07]}, {"overrides": QUICK, "parallel": 1}
+    monkeypatch.setattr(trials_module, "COST_PENALTY", -50)  # so that any network is worth its cost
+    result = gpan.tune("gpan", days(2), space=space, name="pair", **options)
+    first, second = result.members
+    (run,) = children(result.run_id, "combination")
+    assert second["kept"] and second["query_time"] < 2
+    assert second["gain"] == run.data.metrics["gain"] == second[OBJECTIVE] - first[OBJECTIVE]
+    assert result.metrics[OBJECTIVE] == second[OBJECTIVE]
+    assert "Networks under one ranker" in Path(result.report).read_text()
+    (member,) = gpan.load(result.model).model.members
+    assert member.config.train.l2 == next(
+        t["train.l2"] for t in result.trials if t["trial"] == second["trial"]
     )
-    assert (result.verdict["improved"], result.config["train.lr"]) == (False, 0.01)
-    assert result.verdict["low"] < 0 < result.verdict["high"]
-    assert all(row["epochs"] for row in result.trials)  # so small a log is not screened
+    assert Request("gpan", config=result.winner).run_config().flat() == result.config
+    monkeypatch.setattr(trials_module, "COST_PENALTY", 50)
+    again = gpan.tune("gpan", days(2), space=space, name="pair", **options)
+    assert [row["kept"] for row in again.members] == [True, False, False]
+    assert gpan.load(again.model).model.members == []
+
+
+def test_where_no_model_is_named_another_kind_is_tried_and_can_join():
+    result = gpan.tune(data=days(2), trials=2, parallel=1, overrides=QUICK)
+    assert {row["trial"]: row["model"] for row in result.trials} == {0: "gpan", 1: "sasrec"}
+    assert {row["model"] for row in result.members} == {"gpan", "sasrec"}
+    assert gpan.load(result.model).model.config.name == result.config["model"] == result.members[0]["model"]
 
 
 def test_a_name_is_refused_with_another_space(search, options, tmp_path):
     (tmp_path / "space.yaml").write_text("model.layers: [1, 2]")
     with pytest.raises(gpan.InputError, match="another search space"):
-        gpan.tune("gpan", name="nine", space=tmp_path / "space.yaml", **options)
+        gpan.tune("gpan", name="five", space=tmp_path / "space.yaml", **options)
 
 
 def test_failed_trials_do_not_end_a_search_unless_all_fail(cli, tmp_path):

@@ -129,7 +129,7 @@ def _resolve_settings(
 def _search_identity(search: SearchOptions | None) -> object:
     """The search options that count towards a retraining's input digest."""
     space = search and search.space and space_entries(search.space, "")
-    return search and [search.trials, search.time_budget, space]
+    return search and [search.trials, search.time_budget, space, *filter(None, [search.networks])]
 
 
 def _retrainings(store: TrackingStore, name: str, status: str) -> list[Run]:

@@ -99,7 +99,7 @@ class VariantRuns:
             model_class(config.qualified_name),
             config,
             list(self._data_configs).index(config.data),
-            "test",
+            is_tested=True,
             network_alone=self.study.network_alone,
         )
 

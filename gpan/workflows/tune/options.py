@@ -10,8 +10,8 @@ from gpan.core.config import Value
 from gpan.core.errors import InputError
 from gpan.workflows.request import parse_duration
 
-DEFAULT_TRIALS, MAX_TRIALS = 24, 10_000
-DEFAULT_TRIALS_BEFORE_FORMAT_3 = 12
+MAX_TRIALS = 10_000
+DEFAULT_NETWORKS, MAX_NETWORKS = 2, 8
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,9 @@ class SearchOptions:
     time_budget: str | float | None = None
     space: str | Path | Mapping[str, Any] | None = None
     parallel: int | None = None
+    networks: int | None = None
+    any_model: bool = False
+    """Whether no model was named, so that other kinds of network may be tried."""
     suggestions: Sequence[Mapping[str, Value]] = ()
     """Settings to try before any are sampled. A retraining passes the best of its last search."""
 
@@ -29,11 +32,8 @@ class SearchOptions:
         for flag, value in (("--trials", self.trials), ("--parallel", self.parallel)):
             if value is not None and not 1 <= value <= MAX_TRIALS:
                 raise InputError(f"{flag} must be from 1 to {MAX_TRIALS:,}, not {value}.")
-
-    def count(self, distinct_configs: float, *, has_verdict: bool) -> int:
-        """How many trials to run. A search from before verdicts keeps the default that it began with."""
-        default = DEFAULT_TRIALS if has_verdict else DEFAULT_TRIALS_BEFORE_FORMAT_3
-        return self.trials or int(min(distinct_configs, default if self.time_budget is None else MAX_TRIALS))
+        if self.networks is not None and not 1 <= self.networks <= MAX_NETWORKS:
+            raise InputError(f"--networks must be from 1 to {MAX_NETWORKS}, not {self.networks}.")
 
     def seconds(self) -> float:
         """The time budget in seconds; infinite if there is none."""

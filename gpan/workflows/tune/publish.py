@@ -18,9 +18,10 @@ from gpan.tracking.ui import compare_page, ui_address
 from gpan.workflows.baselines import flatten_baseline_metrics
 from gpan.workflows.outputs import Output
 from gpan.workflows.result import Result
-from gpan.workflows.tune.noise import Noise
+from gpan.workflows.tune.combination import Winner
 from gpan.workflows.tune.report import write_report
-from gpan.workflows.tune.trials import FAILED, Trial, Trials
+from gpan.workflows.tune.trials import FAILED, Trials
+from gpan.workflows.tune.verdict import SearchVerdict
 
 WINNER = "winner.yaml"
 
@@ -28,30 +29,27 @@ WINNER = "winner.yaml"
 def publish(
     parent: Run,
     trials: Trials,
-    noise: Noise | None,
-    winner: Trial,
+    winner: Winner,
+    verdict: SearchVerdict,
     result: Result,
     data: DataReport,
     resources: str,
     out: Output | None,
 ) -> Result:
     """Log the winner, the verdict, the leaderboard and the report. Returns `result` with their addresses."""
-    tags = {f"winner.{key}": value for key, value in {"trial": winner.number, **winner.params}.items()}
-    verdict = (
-        {f"verdict/{key}": float(result.verdict[key]) for key in ("improved", "gain", "low", "high")}
-        if result.verdict
-        else {}
-    )
+    first = winner.trials[0]
+    about = {"trial": first.number, "trials": winner.label, "model": first.kind.base.name, **first.params}
+    tags = {f"winner.{key}": value for key, value in about.items()}
+    figures = {f"verdict/{key}": float(getattr(verdict, key)) for key in ("improved", "gain", "low", "high")}
     parent.log(
-        result.metrics | verdict | flatten_baseline_metrics(result.baselines),
+        result.metrics | figures | flatten_baseline_metrics(result.baselines),
         tags=tags | {MODEL: result.model_uri},
     )
     # Compare opens on a metric that all its runs have, and a failed trial has none.
     page = compare_page(
         parent.store.experiment_id, [row["run_id"] for row in result.trials if row["outcome"] != FAILED]
     )
-    answer = result.verdict["text"] if result.verdict else f"Trial {winner.number} is the best on validation."
-    parent.describe(answer, {"Compare the trials": page})
+    parent.describe(verdict.text, {"Compare the trials": page})
     facts = facts_of(
         f"{parent.name} ({parent.id})", data, [parent.snapshot.data.tags | {"gpan.resources": resources}]
     )
@@ -61,7 +59,7 @@ def publish(
         folder = Path(scratch)
         (folder / WINNER).write_text(yaml.safe_dump(result.config, sort_keys=False))
         pd.DataFrame(result.trials).to_csv(folder / "trials.csv", index=False)
-        write_report(folder, trials, noise, winner, result, answer, facts)
+        write_report(folder, trials, first, result, verdict.text, facts)
         parent.log_folder(folder)
         for name in () if local else (WINNER, PAGE):
             with atomic_write(kept / name) as copy:

@@ -1,7 +1,8 @@
 """A search's report: the verdict, the plots and the leaderboard on one page."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
@@ -9,38 +10,27 @@ from gpan.catalog.models import task_of
 from gpan.core.metrics import metric_label
 from gpan.experiments.page import PAGE, Section, render_page
 from gpan.experiments.tables import number
-from gpan.workflows.result import Result, readable
-from gpan.workflows.tune.noise import Noise
-from gpan.workflows.tune.plots import gains_plot, history_plot, importance_plot
+from gpan.workflows.result import Result
+from gpan.workflows.tune.plots import history_plot, importance_plot
 from gpan.workflows.tune.trials import Trial, Trials
-from gpan.workflows.tune.verdict import intervals
 
 MAX_ROWS = 200
 
 
 def write_report(
-    folder: Path,
-    trials: Trials,
-    noise: Noise | None,
-    winner: Trial,
-    result: Result,
-    answer: str,
-    facts: Mapping[str, str],
+    folder: Path, trials: Trials, winner: Trial, result: Result, answer: str, facts: Mapping[str, str]
 ) -> None:
-    """Write the page, and two of its plots as files of their own."""
-    gains = intervals(trials, noise) if noise else []
-    shows_importance = not (noise and noise.explains_first_round())
-    history, importance = history_plot(trials), importance_plot(trials, shows_importance)
+    """Write the page, and its plots as files of their own."""
+    history, importance = history_plot(trials), importance_plot(trials)
     (folder / "search_history.png").write_bytes(history)
     (folder / "parameter_importance.png").write_bytes(importance)
-    pictures = {"The gain of each full run over the start": gains_plot(trials, gains)} if gains else {}
-    pictures |= {"Every config in the order tried": history, "What each key explains": importance}
+    start = trials.kinds[0].base.name
     page = render_page(
         f"gpan search: {result.name}",
-        f"Does any setting of {', '.join(trials.space)} beat the starting config of {trials.base.name}?",
+        f"Does any setting of {', '.join(trials.searched)} beat the starting config of {start}?",
         answer,
-        pictures,
-        [*_test_figures(result), _settings(trials, winner), _leaderboard(trials)],
+        {"Every config in the order tried": history, "What each key explains": importance},
+        [*_test_figures(result), *_members(result), _settings(trials, winner), _leaderboard(trials)],
         facts,
     )
     (folder / PAGE).write_text(page, "utf-8")
@@ -57,29 +47,31 @@ def _test_figures(result: Result) -> list[Section]:
     return [Section("Test figures", note, cells)] if names else []
 
 
+def _members(result: Result) -> list[Section]:
+    note = "Each row adds a network to those kept above it. A query's time is against the first alone."
+    return [Section("Networks under one ranker", note, _cells(result.members))] if result.members else []
+
+
 def _settings(trials: Trials, winner: Trial) -> Section:
-    cells = pd.DataFrame(
-        {"key": key, "start": _cell(value), "winner": _cell(winner.params[key])}
-        for key, value in trials.start.items()
-    )
+    start, found = trials.row(trials.all[0]), trials.row(winner)
+    cells = _cells({"key": key, "start": start[key], "winner": found[key]} for key in trials.searched)
     return Section("Settings", "winner.yaml, in the search's run, has every key.", cells)
 
 
 def _leaderboard(trials: Trials) -> Section:
-    ranked, rows = trials.ranked(), []
-    for trial in ranked[:MAX_ROWS]:
-        row = readable(trials.row(trial))
-        rows.append(
-            {
-                metric_label(k): number(v) if v and k.endswith(trials.metric) else _cell(v)
-                for k, v in row.items()
-            }
-        )
-    cells = pd.DataFrame(rows)
-    note = "Screened figures compare with one another, and not with those of full runs. " * trials.screens
-    note += f"These are the best {MAX_ROWS}; trials.csv has all." * (len(ranked) > MAX_ROWS)
+    ranked = trials.ranked()
+    cells = _cells(map(trials.row, ranked[:MAX_ROWS]))
+    note = "A pruned trial's figure is that of its network, without a ranker."
+    note += f" These are the best {MAX_ROWS}; trials.csv has all." * (len(ranked) > MAX_ROWS)
     return Section(
         "Trials", note, cells if any(trial.error for trial in ranked) else cells.drop(columns="error")
+    )
+
+
+def _cells(rows: Iterable[Mapping[str, Any]]) -> pd.DataFrame:
+    return pd.DataFrame(
+        {metric_label(k): number(v) if v and k.startswith("val/") else _cell(v) for k, v in row.items()}
+        for row in rows
     )
 
 

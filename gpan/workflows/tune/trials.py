@@ -1,92 +1,29 @@
 """A search's trials. They are its only state, so a search that resumes has nothing else to restore."""
 
-import json
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any
 
+from gpan.catalog.models import model_class
 from gpan.core.checkpoint import History
 from gpan.core.config import RunConfig, Value
-from gpan.core.intervals import PerExampleMetric
+from gpan.core.task import Task
+from gpan.core.trainer import of_network
 from gpan.workflows.tune.cost import relative_cost
 from gpan.workflows.tune.space import Space, contains, size_of
 
 RUNNING, FINISHED, PRUNED, FAILED = "running", "finished", "pruned", "failed"
+COST_PENALTY = 0.25
+"""What a model must gain to be worth twice the time, as a share of the task's margin."""
 
 
 @dataclass(frozen=True)
-class Measurement:
-    """A trained model's objective on validation, with what its uncertainty is worked out from."""
-
-    value: float
-    per_example: PerExampleMetric
-    """The objective example by example; for one that has no such form, the task's default objective."""
-
-    def as_json(self) -> str:
-        return json.dumps(
-            {"value": self.value, "per_example": self.per_example.as_dict()}, separators=(",", ":")
-        )
-
-    @classmethod
-    def of(cls, saved: Mapping[str, Any]) -> Self:
-        """The reverse of `as_json`, once parsed."""
-        return cls(saved["value"], PerExampleMetric.of(saved["per_example"]))
-
-
-@dataclass
-class Trial:
-    """One set of hyper-parameters, and how its training went."""
-
-    number: int
-    params: dict[str, Value]
-    outcome: str = RUNNING
-    """A trial that was only screened is PRUNED."""
-    screened: float | None = None
-    """The objective after screening."""
-    history: History | None = None
-    """Of its full run."""
-    measurement: Measurement | None = None
-    """Of its full run, once that has finished."""
-    screen_seconds: float = 0.0
-    error: str = ""
-
-    @property
-    def name(self) -> str:
-        return f"trial-{self.number}"
-
-    @property
-    def status(self) -> str:
-        """Its outcome as messages and reports spell it."""
-        return "screened" if self.outcome == PRUNED and not self.history else self.outcome
-
-
-@dataclass
-class Trials:
-    """The state of a search: its base config, its space, its objective and the trials so far."""
+class Kind:
+    """A kind of model in a search: the config that it starts from, and its space."""
 
     base: RunConfig
     space: Space
-    metric: str
-    sign: int
-    """1 if more of the metric is better, -1 if less is."""
-    share: float = 1.0
-    """How much of a full training a config gets in the first round."""
-    has_verdict: bool = True
-    """False for a search begun in format 1 or 2, which ran all trials in full and kept no measurements."""
-    prunes: bool = True
-    """False for a search begun before format 4, whose first trials' epochs were measured with the ranker."""
-    repeats_start: bool = False
-    """Whether the start also runs with other seeds, to measure what they change."""
-    default: dict[str, Value] | None = None
-    """The model's default, as a trial's params."""
-    all: list[Trial] = field(default_factory=list)
-    seeds: dict[int, Measurement] = field(default_factory=dict)
-    """The start's first-round figure with each of a few seeds, by their offset from its own."""
-
-    @property
-    def screens(self) -> bool:
-        """Whether configs are first screened, so that only the start and the finalists run in full."""
-        return self.share < 1
 
     @property
     def start(self) -> dict[str, Value]:
@@ -95,9 +32,8 @@ class Trials:
     @property
     def distinct_configs(self) -> float:
         """How many there are to try, the start included."""
-        return size_of(self.space) + any(
-            not contains(self.space[k], value) for k, value in self.start.items()
-        )
+        is_outside = any(not contains(self.space[key], value) for key, value in self.start.items())
+        return size_of(self.space) + is_outside
 
     def with_start(self, settings: Mapping[str, Value]) -> dict[str, Value]:
         """A trial's params: those of `settings` that lie in the space, and for the other keys the start's."""
@@ -106,55 +42,130 @@ class Trials:
             key: settings[key] for key in searched if contains(self.space[key], settings[key])
         }
 
-    def add(self, params: dict[str, Value]) -> Trial:
-        self.all.append(trial := Trial(max((t.number for t in self.all), default=-1) + 1, params))
+
+@dataclass
+class Trial:
+    """One set of hyper-parameters, and how its training went."""
+
+    number: int
+    kind: Kind
+    params: dict[str, Value]
+    outcome: str = RUNNING
+    history: History | None = None
+    error: str = ""
+    is_outdated: bool = False
+    """Whether an earlier release trained it, without today's ranker. Its figures then decide nothing."""
+
+    @property
+    def name(self) -> str:
+        return f"trial-{self.number}"
+
+    @property
+    def config(self) -> RunConfig:
+        """The config that it trains."""
+        config = self.kind.base.override(self.params)
+        cheaper = model_class(config.qualified_name).trial_overrides
+        return config.override({key: value for key, value in cheaper.items() if key in config.flat()})
+
+    @property
+    def planned_epochs(self) -> int:
+        return int(self.params.get("train.epochs", self.kind.base.train.epochs))
+
+    @property
+    def cost(self) -> float:
+        """Of all its epochs, where the start of its kind costs 1."""
+        return relative_cost(self.params, self.kind.start)
+
+
+@dataclass
+class Trials:
+    """The state of a search: its kinds of model, of which the first is the start's, and the trials so far."""
+
+    kinds: Sequence[Kind]
+    metric: str
+    sign: int
+    """1 if more of the metric is better, -1 if less is."""
+    all: list[Trial] = field(default_factory=list)
+
+    @property
+    def task(self) -> Task[Any, Any]:
+        return model_class(self.kinds[0].base.qualified_name).task
+
+    @property
+    def searched(self) -> list[str]:
+        """The keys in which trials may differ."""
+        keys = dict.fromkeys(key for kind in self.kinds for key in kind.space)
+        return ["model"] * (len(self.kinds) > 1) + list(keys)
+
+    @property
+    def spent(self) -> float:
+        """What they cost in all, in trainings. One that has ended counts by the epochs that it ran."""
+
+        def share(trial: Trial) -> float:
+            epochs = len(trial.history.epochs) if trial.history else 0
+            return 1 if trial.outcome == RUNNING else epochs / trial.planned_epochs
+
+        return sum(trial.cost * share(trial) for trial in self.all)
+
+    def add(self, kind: Kind, params: dict[str, Value]) -> Trial:
+        trial = Trial(max((t.number for t in self.all), default=-1) + 1, kind, params)
+        self.all.append(trial)
         return trial
 
-    def cost(self, trial: Trial) -> float:
-        return relative_cost(trial.params, self.start)
-
     def value(self, trial: Trial) -> float | None:
-        """The objective at the best epoch of the trial's full run; without one, after screening."""
-        return trial.history.best.metrics[self.metric] if trial.history else trial.screened
+        """The objective at its best epoch: with the ranker if it has finished, and else without."""
+        return trial.history.best.metrics[self.metric] if trial.history else None
 
-    def first_round_value(self, trial: Trial) -> float | None:
-        """The figure on which the trial compares with all the others."""
-        if not self.screens:
-            return self.value(trial)
-        if trial.number == 0 and 0 in self.seeds:  # the seed that all trials have, so that its luck cancels
-            return self.seeds[0].value
-        return trial.screened
+    def curve(self, trial: Trial) -> list[float]:
+        """The objective after each epoch, by the network alone."""
+        epochs = trial.history.epochs if trial.history else ()
+        return [epoch.metrics.get(of_network(self.metric), epoch.metrics[self.metric]) for epoch in epochs]
 
-    def epochs_to_refit(self, trial: Trial, tolerance: float) -> int:
-        """The trial's last epoch whose metric is within the relative `tolerance` of its best.
+    def merit(self, value: float, cost: float) -> float:
+        """A figure of the objective, where more is better, less a penalty for the cost of its model."""
+        return self.sign * value - COST_PENALTY * self.task.margin * abs(value) * math.log2(cost)
+
+    def merits(self) -> dict[int, float]:
+        """Those of the trials that can win, by their numbers."""
+        return {
+            trial.number: self.merit(trial.history.best.metrics[self.metric], trial.cost)
+            for trial in self.all
+            if trial.history and trial.outcome == FINISHED and not trial.is_outdated
+        }
+
+    def contenders(self) -> list[Trial]:
+        """The trials that can win, best first. Of two that are as good, the cheaper comes first."""
+        merits = self.merits()
+        return sorted((t for t in self.all if t.number in merits), key=lambda t: -merits[t.number])
+
+    def epochs_to_refit(self, trial: Trial) -> int:
+        """Its last epoch that is within half the task's margin of its best.
 
         An early epoch often leads by chance, and a refit of that length would be undertrained.
         """
-        assert trial.history
-        best = trial.history.best.metrics[self.metric]
-        gaps = {e.number: self.sign * (best - e.metrics[self.metric]) for e in trial.history.epochs}
-        return max(number for number, gap in gaps.items() if gap <= tolerance * abs(best))
+        curve = [self.sign * value for value in self.curve(trial)]
+        bar = max(curve) - self.task.margin / 2 * abs(max(curve))
+        return max(number for number, value in enumerate(curve, 1) if value >= bar)
 
     def ranked(self) -> list[Trial]:
         """Finished trials first, each group from best to worst, the earlier trial winning a tie."""
 
-        def order(trial: Trial) -> tuple[bool, bool, float, int]:
-            value = self.value(trial) or 0
-            return trial.outcome != FINISHED, trial.outcome == FAILED, -self.sign * value, trial.number
+        def order(trial: Trial) -> tuple[bool, bool, bool, float]:
+            value = self.sign * (self.value(trial) or 0)
+            return trial.outcome != FINISHED, trial.outcome == FAILED, not trial.history, -value
 
         return sorted(self.all, key=order)
 
     def row(self, trial: Trial) -> dict[str, Any]:
         """The trial's row of the leaderboard."""
         epochs = trial.history.epochs if trial.history else ()
-        screened = {f"screen/{self.metric}": self.first_round_value(trial)} if self.screens else {}
+        settings = trial.kind.base.flat() | trial.params
         return {
             "trial": trial.number,
             "outcome": trial.outcome,
             self.metric: self.value(trial),
-            **screened,
-            **trial.params,
+            **{key: settings.get(key) for key in self.searched},
             "epochs": len(epochs),
-            "seconds": trial.screen_seconds + sum(e.seconds + e.validation_seconds for e in epochs),
+            "seconds": sum(epoch.seconds + epoch.validation_seconds for epoch in epochs),
             "error": trial.error,
         }

@@ -1,11 +1,20 @@
-"""Whether a search found anything: its best trial against the start, beyond what luck would give."""
+"""Whether a search found anything: the saved model against the start, on events that chose neither."""
 
+import math
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any, Self
 
-from gpan.core.intervals import CONFIDENCE, MIN_UNITS
+import numpy as np
+
+from gpan.core.intervals import CONFIDENCE, MIN_UNITS, Gain, PerExampleMetric, resampled
 from gpan.core.metrics import metric_label
-from gpan.workflows.tune.noise import Noise
-from gpan.workflows.tune.trials import FINISHED, Trial, Trials
+from gpan.core.task import Evaluation
+from gpan.workflows.tune.combination import Winner
+from gpan.workflows.tune.trials import Trial, Trials
+
+STAND_IN_FACTOR = 2.0
+"""On the relative error of a metric that stands in for the objective. AUC's is about twice RMSE's."""
 
 
 @dataclass(frozen=True)
@@ -14,80 +23,86 @@ class SearchVerdict:
 
     improved: bool
     gain: float
-    """Of the winner over the start; where the start is kept, of the best other trial."""
     low: float
     high: float
     trial: int
-    """The winner."""
+    """The winner; of a combination, its first."""
     text: str
 
 
 @dataclass(frozen=True)
-class Interval:
-    """One finished trial's gain over the start."""
+class Measurement:
+    """A model's objective on the test part, with what its uncertainty is worked out from."""
 
-    trial: Trial
-    gain: float
-    reach: float
-    """How far the interval goes either way."""
+    value: float
+    per_example: PerExampleMetric
+    """The objective example by example; for one that has no such form, the task's default objective."""
+
+    @classmethod
+    def of(cls, saved: Mapping[str, Any] | None) -> Self | None:
+        """The reverse of `measured`."""
+        return cls(saved["value"], PerExampleMetric.of(saved["per_example"])) if saved else None
 
 
-def decide(trials: Trials, noise: Noise) -> SearchVerdict:
-    """Keep the start, unless a trial clearly beats it. Of those as good as the best, the cheapest wins."""
-    finished = [trial for trial in trials.ranked() if trial.outcome == FINISHED]
-    best, label = finished[0], metric_label(trials.metric)
-    found = intervals(trials, noise)
-    configs = f"{len(trials.all)} configs"
-    if all(trial.number for trial in finished):
-        text = (
-            f"The starting config failed, so trial {best.number}, the best of {configs}, wins unchallenged."
-        )
-        return SearchVerdict(True, 0.0, 0.0, 0.0, best.number, text)
-    start = next(trial for trial in finished if trial.number == 0)
-    if not found:
+def measured(evaluation: Evaluation, trials: Trials) -> dict[str, Any] | None:
+    """A Measurement as JSON takes it, unless the objective is undefined on the test part."""
+    name, default = (key.removeprefix("val/") for key in (trials.metric, trials.task.metric))
+    per_example = evaluation.per_example.get(name) or evaluation.per_example.get(default)
+    if name not in evaluation.metrics or not per_example:
+        return None
+    return {"value": evaluation.metrics[name], "per_example": per_example.as_dict()}
+
+
+def decide(
+    trials: Trials,
+    winner: Winner,
+    saved: Measurement | None,
+    test_start: Callable[[Trial, int], Measurement | None],
+) -> SearchVerdict:
+    """`test_start` refits the start, with its seed plus an offset, and tests it.
+
+    A gain that is narrowly clear may be a seed's luck, so it must also hold against a second seed.
+    """
+    number, count = winner.trials[0].number, len(trials.all)
+    start = next((trial for trial in trials.contenders() if trial.number == 0), None)
+    chosen = f"trial {number}" if len(winner.trials) == 1 else f"the combination of trials {winner.label}"
+    chosen = f"of {count} configs, {chosen} is saved as the best bet on validation"
+
+    def without_figures(text: str) -> SearchVerdict:
+        return SearchVerdict(not start, 0.0, 0.0, 0.0, number, text)
+
+    if not start:
+        return without_figures(f"The starting config failed: {chosen}.")
+    if winner.label == "0":
         cause = (
-            f"validation has under {MIN_UNITS} sessions or users, too few to show a gain"
-            if len(finished) > 1
-            else "no other config ran in full"
+            f"of {count} configs, none is a better bet on validation" if count > 1 else "no other was tried"
         )
-        return SearchVerdict(False, 0.0, 0.0, 0.0, 0, f"The starting config is kept: {cause}.")
-    clear = [interval for interval in found if interval.gain > interval.reach]
-    top = shown = max(clear or found, key=lambda interval: interval.gain)
-    if clear:
-        equals = [c for c in clear if top.gain - c.gain <= noise.standard_error(top.trial, c.trial)]
-        shown = min(equals, key=lambda interval: (trials.cost(interval.trial), -interval.gain))
-    gain, low, high, number = (
-        shown.gain,
-        shown.gain - shown.reach,
-        shown.gain + shown.reach,
-        shown.trial.number,
+        return without_figures(f"The starting config is kept: {cause}.")
+    if not saved or saved.per_example.unit_count < MIN_UNITS:
+        return without_figures(f"No clear gain: {chosen}, but the test part is too small to show one.")
+    first = test_start(start, 0)
+    if not first or not np.array_equal(first.per_example.units, saved.per_example.units):
+        return without_figures(f"No clear gain: {chosen}, but its test examples are not the start's.")
+    gain = _gain(saved, first, trials.sign)
+    if 0 < gain.low < gain.value / 2 and (second := test_start(start, 1)):
+        again = _gain(saved, second, trials.sign)
+        gain = Gain(gain.value, min(gain.low, again.low), max(gain.high, again.high))
+    label = metric_label(trials.metric.replace("val/", "test/"))
+    finding = "Improved" if gain.low > 0 else "Worse than the start" if gain.high < 0 else "No clear gain"
+    text = (
+        f"{finding}: {chosen}. It has {label} {saved.value:.4f} "
+        f"against the start's {first.value:.4f}, a gain of {gain.value:+.4f} "
+        f"({CONFIDENCE:.0%} interval {gain.low:+.4f} to {gain.high:+.4f})."
     )
-    assert start.measurement
-    before = start.measurement.value
-    figures = (
-        f"{label} {before + trials.sign * gain:.4f} against the start's {before:.4f}, "
-        f"a gain of {gain:+.4f} ({CONFIDENCE:.0%} interval {low:+.4f} to {high:+.4f})"
-    )
-    if not clear:
-        text = f"No clear gain: the starting config is kept. Of {configs}, trial {number} came closest to one"
-        return SearchVerdict(False, gain, low, high, 0, f"{text}, with {figures}.")
-    cheaper = f" It is cheaper than trial {top.trial.number}, and as good." * (shown is not top)
-    return SearchVerdict(
-        True, gain, low, high, number, f"Improved: of {configs}, trial {number} has {figures}.{cheaper}"
-    )
+    return SearchVerdict(gain.low > 0, gain.value, gain.low, gain.high, number, text)
 
 
-def intervals(trials: Trials, noise: Noise) -> list[Interval]:
-    """Each finished trial against the start, if that was measured on enough sessions or users."""
-    start, *others = sorted(trials.all, key=lambda trial: trial.number)
-    if not start.measurement or start.measurement.per_example.unit_count < MIN_UNITS:
-        return []
-    return [
-        Interval(
-            trial,
-            trials.sign * (trial.measurement.value - start.measurement.value),
-            noise.reach(trial, start),
-        )
-        for trial in others
-        if trial.measurement and trial.outcome == FINISHED
-    ]
+def _gain(saved: Measurement, start: Measurement, sign: int) -> Gain:
+    """By a paired bootstrap over sessions or users."""
+    ours, theirs = resampled([saved.per_example, start.per_example])
+    errors = ours - theirs - (saved.per_example.metric - start.per_example.metric)
+    scale = saved.value / (saved.per_example.metric or 1)
+    if not math.isclose(scale, 1, rel_tol=1e-4) and saved.value:
+        errors *= scale * STAND_IN_FACTOR
+    gain = sign * (saved.value - start.value)
+    return Gain.of(gain, gain + sign * errors)
