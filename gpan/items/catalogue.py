@@ -102,7 +102,7 @@ class ItemCatalogue:
 
     def merged(self, table: ItemTable) -> Self:
         """With the cells of `table` in place of its own, and that table's new items at the end."""
-        digest = table.digest()
+        digest = table.digest(with_unused=True)
         if digest == self.last_merged:
             return self
         columns = {

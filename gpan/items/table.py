@@ -46,13 +46,14 @@ class ItemTable:
     unused: Mapping[str, NDArray[np.object_]] = field(default_factory=dict)
     """The columns that give no features, such as web addresses, as text for `fields` to show."""
 
-    def digest(self) -> str:
-        """A fingerprint of the ids, the columns' names and the cells."""
+    def digest(self, *, with_unused: bool = False) -> str:
+        """A fingerprint of the ids, the columns' names and the cells. A training does not read the unused."""
         parts = [hash_ids(self.ids), hash_ids(np.array([spec.name for spec in self.columns], object))]
         for spec, cells in self.columns.items():
             own = cells.to_numpy(zero_copy_only=False) if spec.kind == TEXT else cells
             parts.append(own if spec.kind == VECTOR else pd.util.hash_array(own, categorize=False))
-        parts += [pd.util.hash_array(cells, categorize=False) for cells in self.unused.values()]
+        if with_unused:
+            parts += [pd.util.hash_array(cells, categorize=False) for cells in self.unused.values()]
         return fingerprint(*parts)
 
     def texts(self) -> dict[str, NDArray[np.object_]]:

@@ -128,7 +128,9 @@ def test_an_empty_category_has_no_features_also_in_a_later_table():
 def test_a_later_table_is_read_in_the_encoding_that_training_was_given(tmp_path):
     frame = TABLE.assign(category="Игрушки")
     frame.to_csv(path := tmp_path / "items.csv", index=False, encoding="cp1251")
-    first = load_items(path, SimpleNamespace(item_ids=frame["item"]), "log.csv", "encoding=cp1251")
+    first = load_items(
+        path, SimpleNamespace(rows=SimpleNamespace(item_ids=frame["item"])), "log.csv", "encoding=cp1251"
+    )
     grown, _ = with_table(ItemCatalogue.from_stored(*first.stored(), first.items), path)
     assert torch.equal(grown.features.values, first.features.values)
 

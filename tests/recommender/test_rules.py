@@ -218,6 +218,14 @@ def test_fields_are_the_tables_cells_after_saving_and_with_later_rows(tmp_path):
     pd.testing.assert_frame_equal(rows[names].sort_index(), expected.sort_index(), check_dtype=False)
 
 
+def test_a_later_table_that_changes_only_an_unused_column_counts():
+    first = goods(1, 2)
+    model = shop("pop").with_items(first).with_items(first.assign(image="https://shop.example/new"))
+    assert model.similar("i2", allow=["i1"], fields=["image"])["image"].tolist() == [
+        "https://shop.example/new"
+    ]
+
+
 def test_a_field_never_replaces_a_column_of_the_answer():
     model = fitted("pop", table().rename(columns={"price": "score"}))[0]
     rows = model.recommend(SESSIONS, 3, fields=["score"])
