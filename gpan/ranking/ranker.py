@@ -28,6 +28,8 @@ BATCH_ROWS, MIN_STEPS, MAX_STEPS, PASSES = 4096, 150, 2000, 8
 RATE = 0.01
 PENALTIES = (10.0, 6.0, 2.0, 2.0)
 """For each layer, the weight of the prior against the sum of all losses. So it decides on a small log."""
+FEW_TARGETS = 400
+"""With fewer, the penalties rise in proportion: there are then more signals than the targets can weigh."""
 
 
 @dataclass(frozen=True)
@@ -159,7 +161,7 @@ def fit_ranker(lists: Lists, prior: Ranker, linear_only: Sequence[str], seed: in
                 _softmax_gradient(scores.detach(), number[rows], target[rows]) * (len(batches) / total)
             )
             for weight, penalty in zip(weights, PENALTIES, strict=True):
-                weight.grad.add_(weight.detach(), alpha=penalty / total)
+                weight.grad.add_(weight.detach(), alpha=penalty * max(1, FEW_TARGETS / total) / total)
             optimizer.step(RATE * min(1, (step + 1) / 20) * (1 - step / steps), SINGLE_PROCESS)
         weights.requires_grad_(False)
         fitted, rows = correction(), slice(edges[min(len(batches), 8)])
