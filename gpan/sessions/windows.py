@@ -84,8 +84,8 @@ def cut_windows(prefixes: Queries, size: int) -> tuple[Queries, Integers]:
     end_of_run = end[np.roll(begins_run, -1)][begins_run.cumsum() - 1]
     begins = begins_run | (np.diff((end_of_run - end) // size, prepend=0) != 0)
     last = prefixes[torch.from_numpy(np.roll(begins, -1))].last(size)
-    start = torch.maximum(last.start, torch.from_numpy(end[begins] - CONTEXT))
-    return replace(last, start=start), begins.cumsum() - 1
+    earliest = torch.from_numpy(end[begins] - CONTEXT)
+    return replace(last, start=last.start.maximum(earliest)), begins.cumsum() - 1
 
 
 def _seen(prefixes: Queries, window: Integers, candidates: Candidates) -> Tensor:
