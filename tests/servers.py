@@ -41,7 +41,7 @@ class Client:
         return reply.json()
 
     def health(self):
-        with suppress(requests.ConnectionError):
+        with suppress(requests.ConnectionError, requests.Timeout):
             return self.get("/health").json()
 
     def metric(self, name, **labels):

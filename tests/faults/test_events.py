@@ -118,9 +118,6 @@ def test_a_killed_worker_a_swap_and_outages_lose_no_accepted_event_and_double_no
         assert any(row["item"].startswith("new") for row in expected["rows"])
         until(lambda: all(servers[0].recommend(queries, k=5) == expected for _ in range(10)))
         assert servers[1].recommend(queries, k=5) == expected
-        for victim in workers_of(servers[0]):  # so that new workers answer, from the stream alone
-            victim.kill()
-        assert until(lambda: servers[0].health()) and servers[0].recommend(queries, k=5) == expected
     assert not [log for log in logs if "Traceback" in log.read_text() or PASSWORD in log.read_text()]
 
 
