@@ -116,8 +116,10 @@ class Chunk:
     def candidates(self, *, with_own: bool) -> "Candidates":
         """The union of what each source proposes. It depends on no filter."""
         sources, rows = self.sources, np.arange(len(self))[:, None] << 32
-        keys = [(rows + items)[logits > -np.inf] for logits, items in self.best]
+        keys = [(rows + items)[(logits > -np.inf) & ~self.is_empty[:, None]] for logits, items in self.best]
         keys.append((rows + sources.trending)[~self.is_empty].ravel())
+        if self.is_empty.any():
+            keys.append((rows + sources.by_popularity[:FROM_NETWORK])[self.is_empty].ravel())
         if sources.counts:
             partners, strengths = self.partners
             keys.append((rows + partners)[strengths > 0])
@@ -132,12 +134,16 @@ class Chunk:
             keys.append(_most_used(self.events, np.ones(len(self.keys), bool), FROM_HISTORY))
         return Candidates(self, distinct(np.concatenate(keys)))
 
-    def more_candidates(self, count: int, excluded: Flags) -> Integers:
-        """The keys of at least `count` items for each query that are not `excluded`, if there are so many."""
+    def more_candidates(self, wanted: Flags, count: int, excluded: Flags, seen: Integers) -> Integers:
+        """The keys of at least `count` items for each `wanted` query, if so many are left.
+
+        Those are the items that are not `excluded`, and not among its keys in `seen`.
+        """
         sources, rows = self.sources, np.arange(len(self))[:, None] << 32
-        popular = sources.by_popularity[~excluded[sources.by_popularity]]
-        keys = [self.keys, (rows + popular[:count]).ravel()]
-        if len(popular) > count:
+        left = sources.by_popularity[~excluded[sources.by_popularity]]
+        seen_by_row = np.bincount(seen >> 32, minlength=len(self))
+        keys = [self.keys, *(rows[row] + left[: count + seen_by_row[row]] for row in np.flatnonzero(wanted))]
+        if len(left) > count:
             for own in self.encoded:
                 dense, items = own.scores.dense, own.scores.shortlist.items
                 barred = torch.from_numpy(excluded).to(dense.device)[items]
@@ -145,13 +151,11 @@ class Chunk:
                 keys.append((rows + items[columns].cpu().numpy()).ravel())
             if sources.content:
                 keys += sources.content.search(self.profiles, count, excluded)
-        return distinct(np.concatenate(keys))
+        found = np.concatenate(keys)
+        return distinct(found[wanted[found >> 32]])
 
     def _best_of(self, encoded: Encoded) -> tuple[Floats, Integers]:
         dense, shortlist = encoded.scores.dense, encoded.scores.shortlist
-        if self.is_empty.any():
-            popularity = torch.from_numpy(self.sources.popularity).to(dense)[shortlist.items]
-            dense[torch.from_numpy(np.flatnonzero(self.is_empty)).to(dense.device)] = popularity
         column = shortlist.column(torch.from_numpy(self.events.item).to(dense.device)).cpu().numpy()
         own = torch.from_numpy((self.events.row * dense.shape[1] + column)[column >= 0]).to(dense.device)
         flat = dense.view(-1)

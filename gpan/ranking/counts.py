@@ -5,6 +5,7 @@ and follows new events. Their clock is the number of events counted, which needs
 the traffic.
 """
 
+import threading
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from functools import cached_property, lru_cache
@@ -32,6 +33,8 @@ BY_TYPE = slice(FADING.stop, FADING.stop + TYPES)
 """The columns of `Counts.items`."""
 MIN_PARTNERS, MAX_PARTNERS, MAX_PAIRS = 24, 96, 8_000_000
 """An item keeps its strongest partners: fewer in a catalogue that would otherwise pass MAX_PAIRS."""
+_APPENDING = threading.Lock()
+"""Counts share their pool, so only one at a time may check for room in it and write."""
 _PER_ITEM = ("items", "row_offset", "row_size", "row_totals", "row_clock")
 
 
@@ -130,7 +133,8 @@ class Counts:
         if events.seconds is not None:
             clock[2] = np.fmax.reduce(events.seconds, initial=self.latest_time)
         added = replace(self, clock=clock, items=self._item_counts(events, age, weight, is_first))
-        added = added._with_pairs(events, age, is_first)
+        with _APPENDING:
+            added = added._with_pairs(events, age, is_first)
         return added if self.clock[0] else replace(added, units=added._mean_cosines())
 
     def grown(self, items: int) -> Self:

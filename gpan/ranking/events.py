@@ -37,7 +37,7 @@ class FlatEvents:
         row, position, back = queries.positions()
 
         def column(values: Tensor | None) -> Any:
-            return None if values is None else values.cpu().numpy().take(position)
+            return None if values is None else values.cpu().numpy()[position]
 
         time = column(queries.time)
         liked = column(getattr(queries, "liked", None))

@@ -20,6 +20,7 @@ from gpan.core.model import ListScorer, Model, Scorer
 from gpan.core.reasons import Explainer
 from gpan.core.scores import Scores, Shortlist
 from gpan.core.trainer import OnStep, build_model, fit
+from gpan.events.moments import SETS
 from gpan.ranking import replay
 from gpan.ranking.arrivals import new_item_offsets
 from gpan.ranking.candidates import Sources
@@ -186,7 +187,9 @@ class RankedModel(Model[S]):
         networks = [held_out.embeddings, *(member.held_out(train).embeddings for member in self.members)]
         ranker, popularity = Ranker.of_prior(prior), held_out.popularity.cpu() * torch.from_numpy(known)
         ranking = self._ranking(networks, counts, ranker, popularity, known)
-        asked = ((ranking, questions) for questions in replay.varied(held_out.questions, rng))
+        asked = (
+            (ranking, questions) for questions in replay.varied(held_out.questions, rng, SETS in self.sizes)
+        )
         fitted = self._fitted(asked if known.any() else (), ranker, simulated, rng)
         self.ranker.value = fitted.without(replay.SIMULATED)
         if self.arrivals is not None:
@@ -218,7 +221,7 @@ class RankedModel(Model[S]):
         asked = (
             (ranking, questions)
             for ranking, rows in ((frozen.following(counts), rows) for counts, rows in steps)
-            for questions in replay.varied(held_out.questions[rows], rng)
+            for questions in replay.varied(held_out.questions[rows], rng, SETS in self.sizes)
         )
         return self._fitted(asked if known.any() else (), prior, known[:0], rng).without(replay.SIMULATED)
 
@@ -291,8 +294,9 @@ class RankedModel(Model[S]):
         offsets: Any = None,
     ) -> Ranking:
         spare, content = (0, self.catalogue_size + 1 - len(known)), None
+        unknown = torch.from_numpy(~known)
         shortlist = self._shortlist(
-            (popularity.cpu() + torch.from_numpy(known)).to(self.popularity), known.sum()
+            popularity.cpu().masked_fill(unknown, -1).to(self.popularity), known.sum()
         )
         known = np.pad(known, spare)
         if self.uses_content and self.item_features:

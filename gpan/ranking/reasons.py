@@ -15,6 +15,9 @@ from gpan.ranking.pairs import PAIRED, pair_sums
 from gpan.ranking.scoring import Ranking
 from gpan.ranking.signals import COMPARED, GROUPS, signals_of
 
+MAX_PAIRS = 8192
+"""Explained at once, since each is compared with all of its query's events."""
+
 
 def explain(
     ranking: Ranking, queries: Queries, row: Integers, item: Integers
@@ -25,24 +28,26 @@ def explain(
     reasons, sources = np.empty(len(keys), object), np.full(len(keys), UNKNOWN)
     done = 0
     for chunk in ranking.chunks(queries):
-        rows = order[slice(*row[order].searchsorted([done, done + len(chunk)]))]
-        asked = Candidates(chunk, keys[rows] - (done << 32))
+        first, end = row[order].searchsorted([done, done + len(chunk)])
+        for rows in np.split(order[first:end], range(MAX_PAIRS, end - first, MAX_PAIRS)):
+            reasons[rows], sources[rows] = _strongest(ranking, Candidates(chunk, keys[rows] - (done << 32)))
         done += len(chunk)
-        strengths, links = _strengths(ranking, asked), _links(asked)
-        is_known = asked.known | (asked.item_counts[:, 0] > 0 if chunk.sources.counts else False)
-        applies = {why.POPULAR: is_known, why.TRENDING: is_known, why.NEW: ~asked.known}
-        applies |= {reason: link != UNKNOWN for reason, link in links.items()}
-        if earlier := chunk.earlier:
-            applies[why.EARLIER] = np.isin(asked.keys, (earlier.row << 32) + earlier.item)
-        strengths[why.NEW] = np.zeros(len(asked), np.float32)
-        table = [np.where(flags, strengths.get(reason, 0), -np.inf) for reason, flags in applies.items()]
-        best = np.array(list(applies), object)[np.argmax(table, 0)]
-        best[chunk.is_empty[asked.row]] = why.POPULAR
-        best[asked.is_own] = why.REPEAT
-        reasons[rows] = best
-        for reason, link in links.items():
-            sources[rows[best == reason]] = link[best == reason]
     return reasons, sources
+
+
+def _strongest(ranking: Ranking, asked: Candidates) -> tuple[NDArray[np.object_], Integers]:
+    chunk, strengths, links = asked.chunk, _strengths(ranking, asked), _links(asked)
+    is_known = asked.known | (asked.item_counts[:, 0] > 0 if chunk.sources.counts else False)
+    applies = {why.POPULAR: is_known, why.TRENDING: is_known, why.NEW: ~asked.known}
+    applies |= {reason: link != UNKNOWN for reason, link in links.items()}
+    if earlier := chunk.earlier:
+        applies[why.EARLIER] = np.isin(asked.keys, (earlier.row << 32) + earlier.item)
+    strengths[why.NEW] = np.zeros(len(asked), np.float32)
+    table = [np.where(flags, strengths.get(reason, 0), -np.inf) for reason, flags in applies.items()]
+    best = np.array(list(applies), object)[np.argmax(table, 0)]
+    best[chunk.is_empty[asked.row]] = why.POPULAR
+    best[asked.is_own] = why.REPEAT
+    return best, np.select([best == reason for reason in links], list(links.values()), UNKNOWN)
 
 
 def _strengths(ranking: Ranking, asked: Candidates) -> dict[str, Floats]:

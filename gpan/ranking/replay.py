@@ -72,12 +72,16 @@ class Questions:
         return type(self)(self.queries[torch.from_numpy(rows)], targets)
 
 
-def varied(questions: Questions, rng: np.random.Generator) -> Iterator[Questions]:
-    """The `questions`, of which some lose their times, types and earlier sessions."""
+def varied(questions: Questions, rng: np.random.Generator, are_sets: bool) -> Iterator[Questions]:
+    """The `questions`, of which some are plain lists: without times, types, moments and earlier sessions.
+
+    For a log whose events mostly `are_sets`, a plain list is one set.
+    """
     queries = questions.queries
     has_more = queries.time is not None or queries.type is not None or queries.earlier is not None
-    is_bare = rng.random(len(queries)) < BARE_SHARE * has_more
-    bare = replace(questions, queries=replace(queries, time=None, type=None, earlier=None))
+    is_bare = rng.random(len(queries)) < BARE_SHARE * (has_more or are_sets)
+    moment = torch.zeros(1, dtype=torch.int32).expand(len(queries.values)) if are_sets else None
+    bare = replace(questions, queries=replace(queries, time=None, type=None, moment=moment, earlier=None))
     for own, rows in ((questions, np.flatnonzero(~is_bare)), (bare, np.flatnonzero(is_bare))):
         if len(rows):
             yield own[rows]

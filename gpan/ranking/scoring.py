@@ -109,8 +109,10 @@ class RankedScores:
         if is_short.any():
             listed = self.ranking.sources.listed
             excluded = np.zeros_like(listed) if self.excluded is None else self.excluded
-            more = chunk.more_candidates(k + FROM_NETWORK + int(chunk.events.lengths.max()), excluded)
-            more = more[is_short[more >> 32] & (candidates.places(more) == len(candidates))]
+            more = chunk.more_candidates(
+                is_short, k + FROM_NETWORK, excluded, keys[:0] if barred is None else barred
+            )
+            more = more[candidates.places(more) == len(candidates)]
             more = more[self._allowed(more, barred)]
             keys = np.concatenate([keys, more])
             values = np.concatenate([values, self._below(Candidates(chunk, more), candidates, scores)])
@@ -127,7 +129,7 @@ class RankedScores:
     def _below(self, more: Candidates, candidates: Candidates, scores: Floats) -> Floats:
         """The scores of `more`, pressed in their order below each query's lowest of the `candidates`.
 
-        So a longer list starts as a shorter one does, and a filter leaves the others in their order.
+        So neither `k` nor a filter changes the order of those.
         """
         floor = np.full(len(self), np.inf, np.float32)
         np.minimum.at(floor, candidates.row, scores)

@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import gpan.core.reasons as why
+from gpan.core.errors import InputError
 from gpan.ranking import kernels
 from gpan.ranking.candidates import OWN_FADE, Candidates, Chunk, distinct
 from gpan.ranking.content import PROFILES
@@ -55,6 +56,8 @@ def signals(reason: str | None) -> Callable[[Callable[[Candidates], Values]], Ca
 
 def signals_of(candidates: Candidates, groups: Collection[str] = GROUPS) -> Values:
     """By names such as `repeats.count`: the group's, and then the signal's own."""
+    if missing := [group for group in groups if group not in GROUPS]:
+        raise InputError(f"The model reads the signals {missing[0]!r}. Use the gpan that trained it.")
     return {
         f"{group}.{name}": values
         for group in groups

@@ -94,7 +94,10 @@ def examples_of(sessions: Events, known: Vocabularies, visits: Sequence[Events] 
 
     list(map_chunks(fill, lengths))
     earlier = earlier_events(visits, known, sessions)
-    earlier = None if earlier is None else earlier[torch.from_numpy(session)]
+    if earlier is not None:
+        earlier = earlier[torch.from_numpy(session)]
+        is_anonymous = torch.from_numpy(sessions.columns["user"][end - 1] < 0)  # they sign in only later
+        earlier = replace(earlier, end=earlier.end.where(~is_anonymous, earlier.start))
     prefixes = Queries(
         *map(torch.from_numpy, (values, start, end)), earlier=earlier, **details(sessions, known)
     )

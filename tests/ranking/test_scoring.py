@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpan.core.dataset import NO_TIME, UNKNOWN, Queries
+from gpan.core.errors import InputError
 from gpan.core.trainer import fit
 from gpan.ranking.signals import GROUPS
 from tests.items.shop import fitted, log, source_of, table, with_table
@@ -117,3 +118,33 @@ def test_without_its_ranker_a_model_measures_as_its_network_did_in_training(kind
     both = whole.beside("network_", model.evaluate(data.val)).metrics
     for key in (metric, f"network_{metric}"):
         assert both[key] == pytest.approx(last.history.best.metrics[f"val/{key}"])
+
+
+def test_a_long_list_does_not_depend_on_a_long_query_beside_it():
+    model = trained("sessions")[0]
+    ids = model.vocabularies["items"].ids.tolist()
+    alone = model.recommend([ids[:2]], 120)
+    beside = model.recommend([ids[:2], ids[:200]], 120)
+    assert beside["item"][:120].tolist() == alone["item"].tolist()
+
+
+def test_a_list_is_full_although_the_session_has_seen_more_than_the_ranker_reads():
+    model = trained("sessions")[0]
+    popular = model.recommend([[]], 999)["item"].tolist()
+    session = popular[:-10] + popular[:1] * 200
+    assert set(model.recommend([session], 10, exclude_seen=True)["item"]) == set(popular[-10:])
+
+
+def test_the_live_fallback_starts_with_a_new_item_that_everyone_clicks():
+    latest = log(600, "user", people=100)["time"].max()
+    clicks = pd.DataFrame({"session": [f"new {n}" for n in range(300)], "item": "hot", "time": latest})
+    clicks["time"] = pd.to_datetime(clicks["time"], unit="s" if clicks["time"].dtype.kind == "i" else None)
+    model = trained("sessions")[0].with_events(clicks.assign(time=clicks["time"] + pd.Timedelta("1min")))
+    assert model.recommend([[]], 5)["item"][0] == "hot"
+
+
+def test_a_model_whose_signals_are_missing_says_so(monkeypatch):
+    model = trained("sessions")[0]
+    monkeypatch.delitem(GROUPS, "trends")
+    with pytest.raises(InputError, match="signals 'trends'"):
+        model.recommend([["i1"]])
