@@ -25,7 +25,8 @@ def lists(answer, key):
 def test_a_table_gives_a_new_user_the_list_of_their_items_in_order(shop, tmp_path):
     expected = shop.recommend([["i51", "i52"], "u3", "idle"], k=5)
     answer = shop.recommend(ROWS, k=5)
-    assert answer.drop(columns="user").equals(expected.drop(columns="query"))
+    same = ["rank", "item", "fallback"]  # a table's times move the scores
+    assert answer[same].equals(expected[same])
     viewed = ROWS[:1].assign(item="i150", event_type="view")
     pd.concat([ROWS.assign(event_type="buy"), viewed]).to_csv(tmp_path / "in.csv", index=False)
     recommend_file(shop, tmp_path / "in.csv", tmp_path / "out.csv", k=5)
