@@ -1,5 +1,7 @@
 """`--items` through the commands, the saved model and the server."""
 
+from contextlib import closing
+
 import mlflow.pyfunc
 import pandas as pd
 import pytest
@@ -11,6 +13,7 @@ from gpan.serving.server.state import ServerState
 from tests.commands import until
 from tests.items.shop import ITEMS, log, table, topic, with_table
 from tests.servers import rows_of, serving
+from tests.streams import lines
 from tests.toys import SMALL
 
 NEW = table(ITEMS + 20, ITEMS + 21)
@@ -102,15 +105,19 @@ def test_a_server_keeps_its_table_through_a_bad_file_and_a_change_of_model(tmp_p
         return sorted(state.current.recommender.recommend([["i4"]], allow=["i260", "x"])["item"])
 
     NEW.to_csv(file := tmp_path / "items.csv", index=False)
-    settings = ServerSettings("toy", items=str(file), shared=tmp_path)
+    settings = ServerSettings("toy", items=str(file), shared=tmp_path, events=str(tmp_path / "events"))
     state = ServerState(ServedModel(with_table("gpan")[0], 1, None), settings)
     assert offered() == ["i260"]
     pd.concat([NEW, NEW.assign(price=0)]).to_csv(file, index=False)
     assert (offered(), "listed twice" in state.problems["items"]) == (["i260"], True)
     state = ServerState(ServedModel(with_table("gpan")[0], 1, None), settings)  # a worker that replaces it
     assert (offered(), "listed twice" in state.problems["items"]) == (["i260"], True)
+    with closing(state.open_stream()) as stream:
+        stream.append(lines({"session": "s", "item": "x"}))
+        state.refresh_events(stream)
     NEW.assign(item="x").to_csv(file, index=False)
     assert (offered(), state.problems) == (["i260", "x"], {})
+    assert not state.current.recommender.unknown_ids([{"session": "s"}])
     state = ServerState(ServedModel(with_table("gpan")[0], 1, None), settings)
     served = state.current
     file.write_text(file.read_text() + "\n")
