@@ -16,6 +16,7 @@ from gpan.api import (
     similar,
     space,
     study,
+    together,
     train,
     tune,
 )
@@ -41,6 +42,7 @@ __all__ = [
     "similar",
     "space",
     "study",
+    "together",
     "train",
     "tune",
 ]

@@ -271,6 +271,15 @@ def similar(
 
 
 @_command
+@with_rules()
+def together(
+    ref: Location, carts: Iterable[Any], k: int = 20, *, items: Data | None = None, **rules: Unpack[Rules]
+) -> pd.DataFrame:
+    """Open a saved model and call its `together`."""
+    return load(ref, items=items).together(carts, k, **rules)
+
+
+@_command
 def export(ref: Location, output: Location, *, items: Data | None = None) -> int:
     """Write a saved model's item vectors to a Parquet file. Returns the number of rows."""
     from gpan.serving.export import export_vectors

@@ -245,6 +245,23 @@ def similar(
 
 
 @app.command()
+@o.rule_flags
+def together(
+    ref: o.Ref,
+    cart: Annotated[list[str], Argument(help="The items in the cart.", metavar="ITEM...")],
+    user: Annotated[str | None, Option(help="Whose cart it is.", metavar="ID")] = None,
+    k: o.K = 20,
+    items: o.NewItems = None,
+    json: o.Json = False,
+    **flags: Any,
+) -> None:
+    """The items that best complete a cart."""
+    rules = o.rules(flags)
+    recommender = gpan.load(ref, items=items)
+    _print_rows(recommender.together([{"user": user, "items": cart}], k, **rules), recommender, json)
+
+
+@app.command()
 def export(
     ref: o.Ref,
     target: Annotated[str, Option("--output", help="The Parquet file to write.", metavar="FILE")],

@@ -27,7 +27,7 @@ class Histories(Queries):
     per_event = (*Queries.per_event, "liked")
 
     def __getitem__(self, index: slice | Tensor) -> Self:
-        return replace(self, start=self.start[index], end=self.end[index], user=self.user[index])
+        return replace(super().__getitem__(index), user=self.user[index])
 
     def events(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """`entries`, and for each whether it is liked."""

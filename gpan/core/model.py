@@ -118,6 +118,10 @@ class Model(nn.Module, ABC, Generic[S]):
     def scorer(self) -> ListScorer:
         """A scorer for the present weights, with everything that queries share worked out once."""
 
+    def cart_scorer(self) -> ListScorer:
+        """A scorer for what completes a cart. By default a cart is a query like any other."""
+        return self.scorer()
+
     @property
     def has_ranker(self) -> bool:
         """Whether a ranker follows its network. That is fitted after the last epoch, on held-out examples."""

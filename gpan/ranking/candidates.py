@@ -22,7 +22,7 @@ from gpan.ranking.pairs import PAIRED, pair_signals
 
 FROM_NETWORK, FROM_PAIRS, FROM_HISTORY, FROM_CONTENT, FROM_TRENDS = 64, 48, 160, 16, 8
 """How many candidates each source gives a query. Only FROM_HISTORY are items that it holds."""
-FROM_LIVE_TRENDS = 48
+FROM_LIVE_TRENDS, FROM_EARLIER_ORDERS = 48, 48
 OWN_FADE = 300.0
 """A decay constant, counted in the query's events."""
 ITEM_BITS = 0xFFFFFFFF
@@ -41,6 +41,8 @@ class Sources:
     """[catalogue + 1]: each item's share of the events."""
     is_live: bool = False
     """Whether the counts are at most minutes old."""
+    baskets: Counts | None = None
+    """Where queries are carts: the counts of the log's baskets, if those are not its histories."""
 
     @cached_property
     def known_count(self) -> int:
@@ -101,7 +103,7 @@ class Chunk:
     @cached_property
     def partners(self) -> tuple[Integers, Floats]:
         """[queries, FROM_PAIRS]: the other items most strongly paired with each query's, and how strongly."""
-        counts, events = self.sources.counts, self.events
+        counts, events = self.sources.baskets or self.sources.counts, self.events
         assert counts
         item = np.minimum(events.item, len(counts))
         recency = 1 / (1 + events.steps_back)
@@ -129,7 +131,8 @@ class Chunk:
             ]
         if self.earlier:
             listed = sources.listed.take(self.earlier.item, mode="clip") & ~self.is_empty[self.earlier.row]
-            keys.append(_most_used(self.earlier, listed, FROM_CONTENT))
+            count = FROM_EARLIER_ORDERS if self.of_users else FROM_CONTENT
+            keys.append(_most_used(self.earlier, listed, count))
         if with_own:
             keys.append(_most_used(self.events, np.ones(len(self.keys), bool), FROM_HISTORY))
         return Candidates(self, distinct(np.concatenate(keys)))

@@ -21,7 +21,7 @@ from gpan.core.reasons import Explainer
 from gpan.core.scores import Scores, Shortlist
 from gpan.core.trainer import OnStep, build_model, fit
 from gpan.events.moments import SETS
-from gpan.ranking import replay
+from gpan.ranking import carts, replay
 from gpan.ranking.arrivals import new_item_offsets
 from gpan.ranking.candidates import Sources
 from gpan.ranking.content import Content, column_trust, content_prior, joint_vectors
@@ -47,6 +47,8 @@ class HeldOut:
     """Events that the network has not learned, and what was known without them."""
 
     questions: Questions
+    histories: Queries
+    """The events, by session or user. `earlier` has what each one's visitor did before."""
     past: Past
     embeddings: Embeddings
     popularity: Tensor
@@ -88,7 +90,7 @@ class RankedModel(Model[S]):
     Its `members` are models of the same task, whose networks give the ranker further candidates and signals.
     """
 
-    calibrated = ("ranker.", "live_ranker.", "arrivals")
+    calibrated = ("ranker.", "live_ranker.", "cart_ranker.", "arrivals")
     prior: ClassVar[Mapping[str, float]]
     """The weights of the signals before any fit."""
     switch: ClassVar[str]
@@ -106,6 +108,8 @@ class RankedModel(Model[S]):
         self._members = nn.ModuleList()
         self.ranker = Stored(Ranker.of_tensors)
         self.live_ranker = Stored(Ranker.of_tensors)
+        self.cart_ranker = Stored(Ranker.of_tensors)
+        self.baskets = Stored(Counts.of_tensors)
         self.register_buffer("arrivals", torch.zeros(4) if self.uses_content else None)
 
     @abstractmethod
@@ -171,7 +175,10 @@ class RankedModel(Model[S]):
         for member in self.members:
             member.fit_statistics(train)
         if self.uses_counts:
-            self.counts.value = self.past(train).counts(self.sizes["items"], len(train))
+            past = self.past(train.to(CPU))
+            self.counts.value = past.counts(self.sizes["items"], len(train))
+            baskets = carts.counted_apart(past, carts.has_orders(past.histories))
+            self.baskets.value = baskets and baskets.counts(self.sizes["items"], len(train))
 
     def fit_ranker(self, train: S) -> None:
         """Fit the ranker on the held-out events, scored with what was known without them."""
@@ -201,6 +208,23 @@ class RankedModel(Model[S]):
             self.live_ranker.value = self._fit_live_ranker(
                 train, held_out, networks, Ranker.of_prior(prior | LIVE_PRIOR), rng
             )
+        if self.uses_counts and known.any():
+            self.cart_ranker.value = self._fit_cart_ranker(train, held_out, ranking, simulated, rng)
+
+    def _fit_cart_ranker(
+        self, train: S, held_out: HeldOut, ranking: Ranking, simulated: Flags, rng: np.random.Generator
+    ) -> Ranker | None:
+        """Ask for the other half of each held-out basket."""
+        by_moment = carts.has_orders(self.past(train.to(CPU)).histories)
+        asked = carts.baskets_of(held_out.histories, by_moment)
+        if len(asked) < carts.MIN_BASKETS:
+            return None
+        past = carts.counted_apart(held_out.past, by_moment)
+        baskets = past and past.counts(len(simulated), len(train), ranking.sources.known)
+        pairs = {"baskets.walk" if baskets else "nearby.walk": 1.0}
+        prior = Ranker.of_prior(carts.CART_PRIOR | pairs | content_prior(self.item_features))
+        questions = [(ranking.for_carts(prior, baskets), carts.halves(asked, rng))]
+        return self._fitted(questions, prior, simulated, rng).without(replay.SIMULATED)
 
     def _fit_live_ranker(
         self,
@@ -241,6 +265,15 @@ class RankedModel(Model[S]):
     @torch.no_grad()
     def scorer(self) -> ListScorer:
         return self.ranking() if self.ranker.value else self.network_scorer()
+
+    def cart_scorer(self) -> ListScorer:
+        """Without a head for carts, it is the usual ranker that leans away from best sellers."""
+        if not self.ranker.value:
+            return self.scorer()
+        ranking = self.ranking()
+        offsets = -carts.popularity_discount(ranking.sources.popularity)
+        ranking = replace(ranking, offsets=offsets if ranking.offsets is None else offsets + ranking.offsets)
+        return ranking.for_carts(self.cart_ranker.value or ranking.ranker, self.baskets.value)
 
     @torch.no_grad()
     def network_scorer(self) -> Scorer:

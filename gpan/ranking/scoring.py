@@ -54,6 +54,10 @@ class Ranking:
         sources = replace(self.sources, counts=counts, known=known, popularity=popularity, is_live=is_live)
         return replace(self, sources=sources, offsets=offsets)
 
+    def for_carts(self, ranker: Ranker, baskets: Counts | None) -> Self:
+        """With another head, for queries whose own items are never wanted."""
+        return replace(self, sources=replace(self.sources, baskets=baskets), ranker=ranker, repeats=False)
+
     def chunks(self, queries: Queries) -> Iterator[Chunk]:
         sources, queries = self.sources, queries.to(CPU)
         queries = queries.last(self.window) if self.window else queries

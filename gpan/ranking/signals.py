@@ -21,7 +21,7 @@ from gpan.ranking.content import PROFILES
 from gpan.ranking.counts import BY_TYPE, EVENTS, FADING, FIRST_SEEN, HISTORIES, LIKES, TYPES
 from gpan.ranking.events import Floats, Integers
 from gpan.ranking.kernels import NEAR, WALK
-from gpan.ranking.pairs import pair_sums
+from gpan.ranking.pairs import pair_signals, pair_sums
 
 Values = dict[str, NDArray[Any]]
 
@@ -161,6 +161,16 @@ def nearby(c: Candidates) -> Values:
         weights = strengths[best].ravel() * counts.rarity[seeds] / partners.shape[1]
         found["two_step_walk"] = _cosine(c, start, seeds, WALK, weights)
     return found
+
+
+@signals(why.WITH)
+def baskets(c: Candidates) -> Values:
+    """For a cart: how often the item is in one basket with its items, and in any."""
+    if not (counts := c.chunk.sources.baskets):
+        return {}
+    pairs = pair_signals(counts, c.events, c.chunk.listed, c.start, c.item)
+    held = counts.items[:, HISTORIES].take(c.item, mode="clip")
+    return _of_group(pairs, "nearby.") | {"count": np.log1p(held)}
 
 
 @signals(why.AFTER)
@@ -303,7 +313,7 @@ def _of_group(signals: dict[str, Floats], prefix: str) -> Values:
 
 def _cosine(c: Candidates, start: Integers, item: Integers, channel: int, weights: NDArray[Any]) -> Floats:
     """As a `PairSignal` that is a cosine, from other lists of items than the queries'."""
-    counts = c.chunk.sources.counts
+    counts = c.chunk.sources.baskets or c.chunk.sources.counts
     assert counts
     weights = weights * counts.inverse_root.take(item, mode="clip") / counts.units[channel]
     sums = pair_sums(counts, (start, item, weights[:, None]), [channel], (c.start, c.item))[0]

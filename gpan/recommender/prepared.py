@@ -47,6 +47,10 @@ class Prepared:
         return self._model.scorer()
 
     @cached_property
+    def cart_scorer(self) -> ListScorer:
+        return self._model.cart_scorer()
+
+    @cached_property
     def predictor(self) -> Callable[[Tensor, Tensor], Tensor] | None:
         with torch.no_grad():
             return self._model.predictor() if isinstance(self._model, RatingPredictor) else None

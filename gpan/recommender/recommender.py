@@ -4,7 +4,7 @@ import copy
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 from itertools import compress
 from numbers import Real
 from pathlib import Path
@@ -31,7 +31,7 @@ from gpan.recommender.folder import read_model, write_model
 from gpan.recommender.item_filter import ItemFilter
 from gpan.recommender.prepared import Prepared
 from gpan.recommender.record import TrainingRecord
-from gpan.recommender.selection import Lists, Seen, Selection
+from gpan.recommender.selection import NO_IDS, Lists, Seen, Selection
 from gpan.recommender.stock import listed_ids
 
 if TYPE_CHECKING:
@@ -216,6 +216,47 @@ class Recommender:
         parts.append(with_fields(rows, selection.fields, lists.item))
         order = np.concatenate([part["query"] for part in parts]).argsort(kind="stable")
         return {name: np.concatenate([part[name] for part in parts])[order] for name in parts[0]}
+
+    @with_rules()
+    def together(self, carts: Iterable[Any], k: int = 20, **rules: Unpack[Rules]) -> pd.DataFrame:
+        """The `k` items that best complete each cart, never its own or their variants; as `recommend`'s rows.
+
+        A cart is a list of items in any order, or a dict with the key items and its user or session.
+        `exclude_seen` leaves out what that visitor had before.
+        """
+        carts = [list(own) if isinstance(own, Iterator) else own for own in as_list(carts, "carts")]
+        selection = self.selection(rules)
+        warn_of(selection.notes)
+        rows = self.together_rows(carts, k, selection)
+        return _warned_of_ids(as_frame(rows, {"carts": self.unknown_in_carts(carts), **selection.unknown}), "carts")
+
+    @torch.inference_mode()
+    def together_rows(self, carts: Sequence[Any], k: int = 20, selection: Selection | None = None) -> Rows:
+        """`together` as arrays, and without warnings."""
+        from gpan.recommender.carts import encode_carts  # a model that counts nothing does not need Numba
+
+        selection = selection or self.selection()
+        if selection.only_seen:
+            raise InputError("only_seen contradicts together, which never gives what is in the cart.")
+        queries = encode_carts(carts, self.vocabularies["items"], partial(self._encoded, in_full=True))
+        earlier = queries.earlier if selection.exclude_seen else None
+
+        def seen(rows: slice) -> tuple[Tensor, Tensor]:
+            row, item = self._prepared.with_variants(*queries[rows].entries()[:2])
+            if earlier is None:
+                return row, item
+            had_row, had_item, _ = earlier[rows].entries()
+            return torch.cat([row, had_row]), torch.cat([item, had_item])
+
+        scored = queries.known(self.model.catalogue_size)
+        lists = replace(selection, exclude_seen=True).lists(self._prepared.cart_scorer, scored, k, seen)
+        return with_fields(self._rows(lists, scored.is_empty, NO_IDS), selection.fields, lists.item)
+
+    def unknown_in_carts(self, carts: Sequence[Any]) -> list[str]:
+        """The items of valid `carts` that neither training nor the item table had."""
+        from gpan.recommender.carts import items_in
+
+        return _unknown(self.vocabularies["items"], [item for cart in carts for item in items_in(cart)])
 
     def selection(self, *rules: Rules) -> Selection:
         """Rules, checked and looked up. Of several sets all filters apply, and else the last one's rule."""

@@ -135,9 +135,8 @@ class NeuralSessionModel(RankedModel[Examples], SessionModel):
         popularity = clicks / clicks.sum().clamp(min=1)
         time = train.prefixes.time
         asked_at = None if time is None else time[questions.queries.end]
-        return HeldOut(
-            questions, replace(past, histories=others), self.embeddings(), popularity, season, asked_at
-        )
+        own, past = past.histories[sessions], replace(past, histories=others)
+        return HeldOut(questions, own, past, self.embeddings(), popularity, season, asked_at)
 
     def forward(self, batch: TrainingBatch) -> Tensor:
         prefixes = batch.prefixes

@@ -102,6 +102,7 @@ class NeuralListModel(RankedModel[Interactions], ListModel):
         likes = (likes + 1e-6) * (earlier.item.bincount(minlength=len(likes)) > 0)
         return HeldOut(
             Questions(histories[users], wanted),
+            replace(targets.histories(self.sizes["users"])[users], earlier=histories[users]),
             self.past(earlier),
             self.embeddings_of(histories.to(self.popularity.device)),
             likes / likes.sum().clamp(min=1e-30),

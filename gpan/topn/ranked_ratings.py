@@ -87,6 +87,9 @@ class RankedRatingModel(RatingModel):
     def scorer(self) -> ListScorer:
         return self.ranker.scorer() if self.ranker else super().scorer()
 
+    def cart_scorer(self) -> ListScorer:
+        return self.ranker.cart_scorer() if self.ranker else super().scorer()
+
 
 def _as_interactions(train: Ratings) -> Interactions:
     position = train.time_order()

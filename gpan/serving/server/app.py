@@ -42,6 +42,13 @@ ROUTES: list[tuple[str, str, type[schemas.RequestBody], scoring.ScoreBatch, type
         scoring.similar,
         schemas.Recommendations,
     ),
+    (
+        "/together",
+        "The items that best complete each cart",
+        schemas.TogetherRequest,
+        scoring.together,
+        schemas.Recommendations,
+    ),
     ("/predict", "A rating for each pair", schemas.PredictRequest, scoring.predict, schemas.Predictions),
 ]
 REFUSALS = {

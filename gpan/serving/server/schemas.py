@@ -147,6 +147,17 @@ class SimilarRequest(ListRequest):
     )
 
 
+class TogetherRequest(ListRequest):
+    """Carts as `queries`, and the keywords of a model's `together`."""
+
+    model_config = ConfigDict(json_schema_extra={"examples": [{"queries": [["00731", "00268"]], "k": 5}]})
+    subject = "queries"
+
+    queries: list[Query] = Field(
+        max_length=MAX_QUERIES, description="Each is a cart: a list of items, or `items` and whose they are."
+    )
+
+
 class PredictRequest(RequestBody):
     """Pairs of a user and an item, as two lists of the same length."""
 

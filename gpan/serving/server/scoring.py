@@ -14,6 +14,7 @@ from gpan.serving.server.schemas import (
     PredictRequest,
     RecommendRequest,
     SimilarRequest,
+    TogetherRequest,
 )
 from gpan.serving.server.served_model import ServedModel
 
@@ -41,6 +42,10 @@ def recommend(model: ServedModel, requests: Sequence[RecommendRequest]) -> list[
 
 def similar(model: ServedModel, requests: Sequence[SimilarRequest]) -> list[Answer]:
     return _lists(model, model.recommender.similar_rows, model.recommender.unknown_items, requests)
+
+
+def together(model: ServedModel, requests: Sequence[TogetherRequest]) -> list[Answer]:
+    return _lists(model, model.recommender.together_rows, model.recommender.unknown_in_carts, requests)
 
 
 def _lists(
