@@ -2,6 +2,7 @@
 
 python benchmarks/pages.py together online-retail.tar.xz --set data.max_bad_rows=0.3
 python benchmarks/pages.py together ta-feng.csv.xz
+python benchmarks/pages.py goal store-events.csv.xz
 """
 
 import argparse
@@ -94,12 +95,67 @@ def together(args: argparse.Namespace) -> None:
     print(cart_figures(model, orders))
 
 
+def purchase_questions(events: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """As sessions of their own: each one's first ten views before any cart or purchase, and earlier events."""
+    frames, asked, visitors = [], [], events.groupby("user")
+    buys = (events["event"] == "purchase").groupby(events["session"]).transform("any")
+    for session, own in events[events["is_asked"] & buys].groupby("session"):
+        bought = set(own["item"][own["event"] == "purchase"])
+        views = int((own["event"] == "view").cummin().sum())
+        for count in range(1, min(views, 10) + 1):
+            name = f"q{len(asked)}"
+            visitor = visitors.get_group(own["user"].iloc[0])
+            earlier = visitor[visitor["time"] < own["time"].iloc[0]]
+            frames.append(earlier.assign(user=name, session=name + "-" + earlier["session"]))
+            frames.append(own[:count].assign(user=name, session=name))
+            asked.append((name, session, own["item"][:count].tolist(), bought))
+    columns = ["name", "session", "views", "bought"]
+    return pd.concat(frames).drop(columns="is_asked"), pd.DataFrame(asked, columns=columns)
+
+
+def purchase_figures(model: Recommender, frame: pd.DataFrame, asked: pd.DataFrame) -> dict[str, Any]:
+    """Recall and NDCG, as means over sessions."""
+    discounts, found = 1 / np.log2(np.arange(K) + 2), {}
+    answers = {
+        "lists of ids": model.recommend(asked["views"].tolist(), K),
+        "events": model.recommend(frame[frame["session"] == frame["user"]], K),
+        "with earlier sessions": model.recommend(frame, K),
+    }
+    for name, rows in answers.items():
+        owners = rows["session"] if "session" in rows else asked["name"].to_numpy()[rows["query"]]
+        lists = rows["item"].groupby(owners).agg(list)[asked["name"]]
+        hits = np.array(
+            [[item in own for item in top] for top, own in zip(lists, asked["bought"], strict=True)]
+        )
+        sizes = asked["bought"].map(len).to_numpy()
+        ideal = discounts.cumsum()[sizes.clip(max=K) - 1]
+        values = pd.DataFrame({"recall": hits.sum(1) / sizes, "ndcg": hits @ discounts / ideal})
+        found[name] = values.groupby(asked["session"]).mean().mean().round(3).to_dict()
+    return found
+
+
+def store_events(path: str) -> pd.DataFrame:
+    names = ["user", "session", "time", "event", "item"]
+    return pd.read_csv(path, header=0, names=names, dtype="str", parse_dates=["time"])
+
+
+def goal(args: argparse.Namespace) -> None:
+    events = store_events(args.data)
+    is_late = events.groupby("session")["time"].transform("min") >= args.cut
+    frame, asked = purchase_questions(events.assign(is_asked=is_late))
+    args.data = events[~is_late]
+    for kind in ("", "purchase"):
+        model, _ = trained("gpan", args, **{"data.goal": kind, "data.test": 0, "data.validation": 0})
+        print(f"goal={kind}", asked["session"].nunique(), "sessions", purchase_figures(model, frame, asked))
+
+
 if __name__ == "__main__":
-    pages = {page.__name__: page for page in (together,)}
+    pages = {page.__name__: page for page in (together, goal)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("page", choices=pages)
     parser.add_argument("data")
     parser.add_argument("--items")
+    parser.add_argument("--cut", default="2021-01-12")
     parser.add_argument("--set", action="append", default=[])
     arguments = parser.parse_args()
     warnings.simplefilter("ignore", UnknownIdWarning)

@@ -22,6 +22,8 @@ from gpan.ingest.names import is_basket
 from gpan.ingest.parse import BAD
 from gpan.ingest.table import as_text, encode, tidy
 
+PURCHASES = {"purchase", "purchased", "buy", "bought", "order", "orders", "order completed", "transaction"}
+
 
 @dataclass(frozen=True)
 class Input:
@@ -56,6 +58,10 @@ def read_tables(
             tables[-1].columns["weight"] = _type_weights(tables[-1], weights)
         if weights and not prefix:
             found |= _check_weights(tables[-1], weights, config)
+        if goal := config.goal_type:
+            tables[-1].columns["goal"] = _is_goal(tables[-1], goal)
+        if hasattr(config, "goal") and not prefix:
+            found |= _goal_note(tables[-1], goal)
         if config.rules == 3:
             tables[-1].columns.pop("type", None)
         dropped.update({**events.dropped, **cleaned})
@@ -80,10 +86,35 @@ def _type_weights(table: Events, weights: Mapping[str, float]) -> NDArray[np.flo
     return of_types.take(table.columns["type"])
 
 
+def _is_goal(table: Events, goal: str) -> NDArray[np.bool_]:
+    """For each event, whether it has that type."""
+    if "type" not in table.columns:
+        raise InputError(f"--goal needs a column of types in {table.name}. Name it with --columns type=NAME.")
+    kinds = _kept_types(table)
+    check_types("--goal", f"what is kept of {table.name}", [goal], kinds, ", ".join(sorted(kinds)[:12]))
+    return np.asarray(table.columns["type"] == table.type_names.index(goal))
+
+
+def _goal_note(table: Events, goal: str) -> dict[str, str]:
+    if goal:
+        return {"goal": f"{goal}: only these events are ranked for and measured (data.goal)"}
+    kinds = _kept_types(table) if "type" in table.columns else set()
+    bought = sorted(kinds & PURCHASES)
+    return (
+        {"goal": f"none; to rank for purchases, add --goal {bought[0]}"}
+        if bought and kinds - PURCHASES
+        else {}
+    )
+
+
+def _kept_types(table: Events) -> set[str]:
+    counts = np.bincount(table.columns["type"], minlength=len(table.type_names))
+    return {kind for kind, count in zip(table.type_names, counts, strict=True) if count}
+
+
 def _check_weights(table: Events, weights: Mapping[str, float], config: CleaningConfig) -> dict[str, str]:
     """A weight for a type whose rows were all dropped matches nothing either."""
-    counts = np.bincount(table.columns["type"], minlength=len(table.type_names))
-    kinds = {kind for kind, count in zip(table.type_names, counts, strict=True) if count or config.rules < 4}
+    kinds = _kept_types(table) if config.rules > 3 else set(table.type_names)
     name = f"what is kept of {table.name}"
     return check_types("data.event_weights", name, list(weights), kinds, ", ".join(sorted(kinds)[:12]))
 
@@ -94,7 +125,7 @@ def strictness(config: CleaningConfig) -> dict[str, Any]:
         "rules": config.rules,
         "marks_are_ids": config.missing_ids == KEEP,
         "most_bad": config.max_bad_rows,
-        "weighted": list(config.weights),
+        "weighted": [*config.weights, *filter(None, [config.goal_type])],
         "types": config.types,
     }
 

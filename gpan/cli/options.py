@@ -52,6 +52,14 @@ Preset = Annotated[
     str | None, Option(help="paper: the model as printed; or default.", rich_help_panel="Settings")
 ]
 Seed = Annotated[int | None, Option(help="Seeds everything random. Default 0.", rich_help_panel="Settings")]
+Goal = Annotated[
+    str | None,
+    Option(
+        help="Rank for a later event of this type, as in purchase.",
+        metavar="EVENT",
+        rich_help_panel="Settings",
+    ),
+]
 Metric = Annotated[
     str | None,
     Option(

@@ -72,7 +72,8 @@ def print_scores(result: "Result") -> None:
                 [model_name, *(_cell(m.get(f"{split}/{n}"), ".4f") for n in names)]
                 for model_name, m in rows.items()
             ]
-            _print_table(title, ["model", *(metric_label(name) for name in names)], cells)
+            goal = f", for the goal {result.config['data.goal']}" if result.config.get("data.goal") else ""
+            _print_table(title + goal, ["model", *(metric_label(name) for name in names)], cells)
     _print_item_groups(result.metrics)
     if share := result.metrics.get("test/unknown_targets"):
         print(f"{share:.1%} of the test targets are unknown to the model, and count as misses.")

@@ -68,6 +68,7 @@ CHANGES = (
         for key, before in old.items()
     ),
     Change(4, "data.rules", 3),
+    Change(4, "data.goal", ""),
 )
 
 

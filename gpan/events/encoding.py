@@ -18,13 +18,16 @@ MAX_TYPES = 100
 
 
 def type_vocabulary(events: Events) -> dict[str, Vocabulary]:
-    """The vocabulary TYPES, the most frequent first; or nothing."""
+    """The vocabulary TYPES, the most frequent first and then the goal; or nothing."""
     if "type" not in events.columns:
         return {}
     counts = dict(
         zip(events.type_names, counts_of(events.columns["type"], len(events.type_names)), strict=True)
     )
     names = sorted((name for name in counts if counts[name]), key=lambda name: (-counts[name], name))
+    if "goal" in events.columns and events.columns["goal"].any():
+        goal = events.type_names[events.columns["type"][events.columns["goal"].argmax()]]
+        names[1:] = sorted(names[1:], key=lambda name: name != goal)
     return {TYPES: Vocabulary(names[:MAX_TYPES])}
 
 

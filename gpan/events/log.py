@@ -14,12 +14,20 @@ from torch import Tensor
 
 from gpan.core.config import RunConfig
 from gpan.core.dataset import DataReport, Dataset, Ids, ItemFeatures, Split, Vocabulary
+from gpan.core.errors import InputError
 from gpan.core.task import Vocabularies
 from gpan.events.encoding import type_vocabulary
 from gpan.events.events import CleaningSummary, Events
 from gpan.events.learned import EventKeys, LearnedEvents
 from gpan.events.moments import SETS
-from gpan.events.splits import are_examples, capped, group_starts, possible_examples, start_of_group
+from gpan.events.splits import (
+    are_examples,
+    capped,
+    group_starts,
+    measurable,
+    possible_examples,
+    start_of_group,
+)
 
 CHECK_EXAMPLES = 2000
 
@@ -136,6 +144,12 @@ class Log(ABC):
         val = self.past[edge:]
         before_test = self.past.without(*left_out.values()) if val and self.tests_after_validation else None
         self._check(train, val, config)
+        for name, part in {"training": train, "validation": val, "test": self.test}.items():
+            if "goal" in part.columns and part and not measurable(part).any():
+                raise InputError(
+                    f"{self.name}: the {name} part has no event of the goal's type to rank for (data.goal). "
+                    "Give more data, or a more frequent type."
+                )
         known, sizes = self._vocabularies(train, train, listed, config)
         scored = self._scored(val, train, config)
         splits = {
@@ -158,7 +172,7 @@ class Log(ABC):
         )
         data = Dataset(splits["train"], splits["val"] or None, splits["test"] or None, known, sizes, report)
         report = self._described(data, val, scored, config)
-        unscored = sum((possible_examples(part) & ~are_examples(part)).sum() for part in (scored, self.test))
+        unscored = sum((measurable(part) & ~are_examples(part)).sum() for part in (scored, self.test))
         if unscored and (self.raw or self.max_share < 1):
             why = f"so that no one {self.rows.owner_role} decides a figure (data.max_share)"
             report = replace(report, notes={**report.notes, "not scored": f"{unscored:,} {self.noun}, {why}"})
@@ -183,7 +197,7 @@ class Log(ABC):
             return whole[: row - sum(int((indices < row).sum()) for indices in left_out)]
 
         new = self.rows[edge:]
-        checked = np.flatnonzero(possible_examples(new))[-CHECK_EXAMPLES:]
+        checked = np.flatnonzero(measurable(new))[-CHECK_EXAMPLES:]
         first = edge + start_of_group(new, int(checked.min(initial=len(new))))
         latest = capped(self.rows[first:], self.max_share)
         return UpdateData(
@@ -205,7 +219,7 @@ class Log(ABC):
 
     @cached_property
     def groups(self) -> EventGroups:
-        columns: Any = group_starts(self.rows).cumsum() - 1, self.rows.owners, possible_examples(self.rows)
+        columns: Any = group_starts(self.rows).cumsum() - 1, self.rows.owners, measurable(self.rows)
         return EventGroups(*(column[self._timeline] for column in columns))
 
     def with_test(

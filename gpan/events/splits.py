@@ -50,6 +50,17 @@ def possible_examples(events: Events) -> NDArray[np.bool_]:
     return ~group_starts(events) if events.owner_role == "session" else np.ones(len(events), bool)
 
 
+def measurable(events: Events) -> NDArray[np.bool_]:
+    """The `possible_examples` that are of the goal's type, if there is one. Another must lead up to it."""
+    if "goal" not in events.columns:
+        return possible_examples(events)
+    goal = events.columns["goal"]
+    if events.owner_role != "session":
+        return goal
+    others = (~goal).cumsum() - ~goal
+    return np.asarray(goal & (others > np.maximum.accumulate(others * group_starts(events))))
+
+
 def are_examples(events: Events) -> NDArray[np.bool_]:
     """The column `example`, or else all that can be."""
     return events.columns["example"] if "example" in events.columns else possible_examples(events)

@@ -66,7 +66,7 @@ class UserLog(Log):
 
 def users_events(events: Events, *roles: str) -> Events:
     """`events` with only the columns that all users' logs read and these `roles`, and their ids as text."""
-    kept = ("user", "item", "time", "rating", "weight", *roles)
+    kept = ("user", "item", "time", "rating", "weight", "goal", *roles)
     columns = {role: column for role, column in events.columns.items() if role in kept}
     if events.times is None:
         columns["row"] = np.arange(len(events))

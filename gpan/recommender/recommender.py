@@ -228,7 +228,9 @@ class Recommender:
         selection = self.selection(rules)
         warn_of(selection.notes)
         rows = self.together_rows(carts, k, selection)
-        return _warned_of_ids(as_frame(rows, {"carts": self.unknown_in_carts(carts), **selection.unknown}), "carts")
+        return _warned_of_ids(
+            as_frame(rows, {"carts": self.unknown_in_carts(carts), **selection.unknown}), "carts"
+        )
 
     @torch.inference_mode()
     def together_rows(self, carts: Sequence[Any], k: int = 20, selection: Selection | None = None) -> Rows:

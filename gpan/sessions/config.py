@@ -16,6 +16,7 @@ class SessionDataConfig(CleaningConfig):
     min_item_count: int = setting(1, at_least=1)
     event_types: str = setting("")
     event_weights: str = setting("")
+    goal: str = setting("")
     sample_validation: bool = True
 
 

@@ -15,7 +15,7 @@ from gpan.core.sorting import map_chunks, stable_order
 from gpan.core.task import Vocabularies
 from gpan.events.encoding import details, earlier_events
 from gpan.events.events import Events
-from gpan.events.splits import are_examples, group_lengths
+from gpan.events.splits import are_examples, group_lengths, measurable
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,8 @@ class Examples(Split):
     session: Tensor
     weight: Tensor | None = None
     """How much each example counts (`data.event_weights`), if not 1."""
+    goal: Tensor | None = None
+    """With `data.goal`: whether the target is `measurable`."""
 
     numbered = ("prefixes", "targets")
 
@@ -103,8 +105,9 @@ def examples_of(sessions: Events, known: Vocabularies, visits: Sequence[Events] 
     )
     visit = sessions.columns["visit"][end] if "visit" in sessions.columns else session
     weight = torch.from_numpy(sessions.columns["weight"][end]) if "weight" in sessions.columns else None
+    goal = torch.from_numpy(measurable(sessions)[end]) if "goal" in sessions.columns else None
     return Examples(
-        prefixes, torch.from_numpy(targets), torch.from_numpy(repeated), torch.from_numpy(visit), weight
+        prefixes, torch.from_numpy(targets), torch.from_numpy(repeated), torch.from_numpy(visit), weight, goal
     )
 
 

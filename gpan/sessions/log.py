@@ -17,9 +17,17 @@ from gpan.events.encoding import fingerprinted
 from gpan.events.events import SECOND, Events
 from gpan.events.learned import EventKeys
 from gpan.events.log import Log
-from gpan.events.splits import are_examples, capped, group_lengths, group_starts, start_of_last_groups
+from gpan.events.splits import (
+    are_examples,
+    capped,
+    group_lengths,
+    group_starts,
+    measurable,
+    start_of_last_groups,
+)
 from gpan.sessions.config import SessionDataConfig
 from gpan.sessions.data import Examples, examples_of
+from gpan.sessions.goal import asked_earlier
 
 MIN_VALIDATION = 2000
 """Examples. Fewer could not tell two epochs apart."""
@@ -85,7 +93,7 @@ class SessionLog(Log):
         """With `data.sample_validation`, whole sessions at even steps."""
         val = capped(val, self.max_share)
         budget = validation_budget(len(train) - _count(train), len(train.distinct_items()))
-        share = budget / max(1, are_examples(val).sum())
+        share = budget / max(1, (are_examples(val) & measurable(val)).sum())
         if share >= 1 or not _data(config).sample_validation:
             return val
         chosen = np.diff(np.ceil(np.arange(_count(val) + 1) * share)) > 0
@@ -98,7 +106,11 @@ class SessionLog(Log):
         self, events: Events, known: Vocabularies, config: RunConfig, before: Events | None
     ) -> Examples:
         is_given = self.test_is_given and events is self.test
-        return examples_of(events, known, self.test_visits if is_given else self.visits)
+        visits = self.test_visits if is_given else self.visits
+        if "goal" not in events.columns or not events:
+            return examples_of(events, known, visits)
+        events = events.with_columns(example=are_examples(events) & measurable(events))
+        return asked_earlier(examples_of(events, known, visits), events)
 
     def _sizes(self, events: Events, train: Events, config: RunConfig) -> dict[str, int]:
         return {"clicks": len(events)} | ({"weighted": 1} if "weight" in events.columns else {})

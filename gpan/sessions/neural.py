@@ -24,6 +24,7 @@ from gpan.sessions.batch import SessionBatch
 from gpan.sessions.collate import TrainingBatch
 from gpan.sessions.config import NeuralConfig, SessionDataConfig, SoftmaxTrainConfig
 from gpan.sessions.data import Examples
+from gpan.sessions.goal import goal_questions
 from gpan.sessions.held_out import held_out_examples, held_out_sessions
 from gpan.sessions.model import SessionModel
 from gpan.sessions.windows import WindowBatch
@@ -132,6 +133,8 @@ class NeuralSessionModel(RankedModel[Examples], SessionModel):
         targets, weights = train.targets[examples].long(), train.weights(examples)
         weights = torch.ones(len(targets)) if weights is None else weights / weights.mean()
         questions = Questions(train.prefixes[examples], Entries(torch.arange(len(targets)), targets, weights))
+        if train.goal is not None:
+            questions = Questions(*goal_questions(train, examples))
         popularity = clicks / clicks.sum().clamp(min=1)
         time = train.prefixes.time
         asked_at = None if time is None else time[questions.queries.end]

@@ -15,3 +15,4 @@ class ListDataConfig(UserDataConfig):
     repeats: str = setting(AUTO, choices=(AUTO, KEEP, DROP))
     event_types: str = setting("")
     event_weights: str = setting("")
+    goal: str = setting("")

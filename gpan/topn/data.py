@@ -12,7 +12,7 @@ from gpan.core.histories import Histories
 
 TREND_SPAN = 0.1
 """The share of a log over which an event's weight in what is popular lately falls by a factor of e."""
-_COLUMNS = ("user", "item", "liked", "position", "weight", "time", "type", "moment")
+_COLUMNS = ("user", "item", "liked", "position", "weight", "time", "type", "moment", "goal")
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,8 @@ class Interactions(Split):
     type: Tensor | None = None
     moment: Tensor | None = None
     """In training, these three are as `Queries` has them."""
+    goal: Tensor | None = None
+    """In training, with `data.goal`: whether the event has that type."""
 
     numbered = ("user", "item", "earlier")
 

@@ -55,9 +55,8 @@ class InteractionLog(UserLog):
         dropped = {SAME_MOMENT: len(read[0]) - len(rows)}
         # Only the earliest events decide, since the later ones will be held out.
         share = repeated(rows.pairs()[: max(1, round((1 - 2 * TEST_SHARE) * len(rows)))]).mean()
-        repeats = config.repeats == KEEP or (
-            config.repeats == AUTO and not rated and share >= MIN_REPEAT_SHARE
-        )
+        returns = share >= MIN_REPEAT_SHARE or "goal" in rows.columns  # what was viewed may yet be bought
+        repeats = config.repeats == KEEP or (config.repeats == AUTO and not rated and returns)
         if not repeats:  # a later rating replaces an earlier one
             rows = _one_of_each(rows, rows.pairs(), keep_last=rated)
             given = [_new_pairs(test, rows) for test in given]
@@ -104,7 +103,7 @@ class InteractionLog(UserLog):
         self, events: Events, known: Vocabularies, config: RunConfig, before: Events | None
     ) -> Interactions:
         """Users' histories come from `before`, if there is one, and else from the model."""
-        events = events[splits.are_examples(events)]
+        events = events[splits.are_examples(events) & splits.measurable(events)]
         item = known["items"].encode(events.item_ids)
         item = np.where(item == UNKNOWN, UNKNOWN - np.arange(len(item)), item)[events.items]
         user = torch.from_numpy(known["users"].encode(events.owner_texts())[events.owners])
@@ -143,6 +142,7 @@ class InteractionLog(UserLog):
             torch.from_numpy(order),
             self.order == TIME,
             weight=_weights(events),
+            goal=torch.tensor(events.columns["goal"]) if "goal" in events.columns else None,
             **details(events, known),
         )
 
@@ -215,8 +215,8 @@ def _one_of_each(events: Events, keys: NDArray[np.uint64], *, keep_last: bool = 
 
     It keeps its own time, or a later purchase would reach training through an earlier view.
     """
-    if "weight" in events.columns and not keep_last:
-        weights = events.columns["weight"]
+    weights = events.columns.get("goal", events.columns.get("weight"))
+    if weights is not None and not keep_last:
         heaviest = weights == pd.Series(weights).groupby(keys).transform("max").to_numpy()
         events = events[heaviest]
         keys = keys[heaviest]

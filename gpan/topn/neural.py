@@ -91,7 +91,8 @@ class NeuralListModel(RankedModel[Interactions], ListModel):
     def held_out(self, train: Interactions) -> HeldOut:
         """They are scored from a graph and counts that end before them."""
         train = train.to(CPU)
-        earlier, targets = train[~_is_latest(train)], train[self.is_held_out(train) & train.liked]
+        earlier, later = train[~_is_latest(train)], train[self.is_held_out(train) & train.liked]
+        targets = later if later.goal is None else later[later.goal]
         histories = earlier.histories(self.sizes["users"])
         users, row = targets.user.unique(return_inverse=True)
         share = row.bincount()[row] ** -0.5  # so that no user with many events decides
@@ -102,7 +103,7 @@ class NeuralListModel(RankedModel[Interactions], ListModel):
         likes = (likes + 1e-6) * (earlier.item.bincount(minlength=len(likes)) > 0)
         return HeldOut(
             Questions(histories[users], wanted),
-            replace(targets.histories(self.sizes["users"])[users], earlier=histories[users]),
+            replace(later.histories(self.sizes["users"]), earlier=histories),
             self.past(earlier),
             self.embeddings_of(histories.to(self.popularity.device)),
             likes / likes.sum().clamp(min=1e-30),

@@ -45,6 +45,7 @@ class Request:
     config: str | Path | None = None
     preset: str | None = None
     seed: int | None = None
+    goal: str | None = None
     metric: str | None = None
     workers: int = 1
     cpus: float | None = None
@@ -80,8 +81,9 @@ class Request:
         return _flatten_keys(read_yaml(self.config, "config file")) if self.config else {}
 
     def explicit_settings(self) -> dict[str, object]:
-        """The settings given with --set and --seed."""
-        return {**self.overrides, **({} if self.seed is None else {"seed": self.seed})}
+        """The settings given with --set, --seed and --goal."""
+        flags = {"seed": self.seed, "data.goal": self.goal}
+        return {**self.overrides, **{key: value for key, value in flags.items() if value is not None}}
 
     def settings(self) -> dict[str, object]:
         """What the user has set: the config file, then the overrides and the seed."""

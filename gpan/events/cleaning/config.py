@@ -35,6 +35,11 @@ class CleaningConfig(DataConfig):
         return [kind for part in parts if (kind := part.strip(" []'\""))]
 
     @property
+    def goal_type(self) -> str:
+        """A task's `goal`, as types are spelt; or empty."""
+        return str(getattr(self, "goal", "")).lower()
+
+    @property
     def weights(self) -> dict[str, float]:
         """How much each type counts, by a task's `event_weights`. Any other counts 1."""
         return parse_event_weights(getattr(self, "event_weights", ""))
