@@ -96,7 +96,7 @@ def together(args: argparse.Namespace) -> None:
 
 
 def purchase_questions(events: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """As sessions of their own: each one's first ten views before any cart or purchase, and earlier events."""
+    """As queries: each session's first ten views before any cart or purchase, and earlier events."""
     frames, asked, visitors = [], [], events.groupby("user")
     buys = (events["event"] == "purchase").groupby(events["session"]).transform("any")
     for session, own in events[events["is_asked"] & buys].groupby("session"):

@@ -1,6 +1,7 @@
 """Tune, train and ship graph-attention recommenders. Every command is a function here."""
 
 from gpan.api import (
+    audience,
     data,
     evaluate,
     export,
@@ -27,6 +28,7 @@ __all__ = [
     "InputError",
     "TrainingError",
     "__version__",
+    "audience",
     "data",
     "evaluate",
     "export",

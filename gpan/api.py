@@ -282,6 +282,14 @@ def together(
 
 
 @_command
+def audience(
+    ref: Location, item: Any, k: int = 20, *, exclude_seen: bool | None = None, items: Data | None = None
+) -> pd.DataFrame:
+    """Open a saved model and call its `audience`, for one item or for each of a list."""
+    return load(ref, items=items).audience(item, k, exclude_seen=exclude_seen)
+
+
+@_command
 def export(ref: Location, output: Location, *, items: Data | None = None) -> int:
     """Write a saved model's item vectors to a Parquet file. Returns the number of rows."""
     from gpan.serving.export import export_vectors

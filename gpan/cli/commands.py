@@ -264,6 +264,26 @@ def together(
 
 
 @app.command()
+def audience(
+    ref: o.Ref,
+    item: Annotated[str, Argument(help="The item's id.")],
+    k: Annotated[int, Option("-k", help="How many users.")] = 20,
+    exclude_seen: Annotated[
+        bool | None, Option("--exclude-seen/--include-seen", help="Leave out the users who have had it.")
+    ] = None,
+    items: o.NewItems = None,
+    json: o.Json = False,
+) -> None:
+    """The users most likely to want one item, for a mailing."""
+    recommender = gpan.load(ref, items=items)
+    if recommender.unknown_items([item]):
+        raise InputError(
+            f"The model does not know the item {item!r}. Give a new one's row with --items FILE."
+        )
+    _print_rows(recommender.audience(item, k, exclude_seen=exclude_seen), recommender, json)
+
+
+@app.command()
 def export(
     ref: o.Ref,
     target: Annotated[str, Option("--output", help="The Parquet file to write.", metavar="FILE")],

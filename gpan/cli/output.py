@@ -129,13 +129,13 @@ def print_recommendations(recommendations: "pd.DataFrame") -> None:
             names = ", ".join(repr(text[:60]) for text in ids[:5]) + " and more" * (len(ids) > 5)
             print(f"The model does not know {names}{place}.")
     if recommendations.empty:
-        print("The filters leave no item.")
+        print(f"The filters leave no {'item' if 'item' in recommendations else 'user'}.")
         return
-    shown = recommendations.drop(columns=["query", "fallback"])
+    shown = recommendations.drop(columns=["query", "fallback"], errors="ignore")
     formats = [".4f" if name in ("score", "rating") else ".10g" for name in shown]
     rows = [list(map(_cell, row, formats)) for row in shown.itertuples(index=False)]
     _print_table("Recommendations", list(shown.columns), rows, list(shown.select_dtypes("str")))
-    if recommendations["fallback"].any():
+    if "fallback" in recommendations and recommendations["fallback"].any():
         print("Fallback: the model knows none of the ids given, so this list is the same for everyone.")
 
 

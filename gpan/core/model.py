@@ -5,7 +5,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar, Generic, Protocol, Self, final, runtime_checkable
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from gpan.core.config import RunConfig, Value
@@ -14,7 +16,7 @@ from gpan.core.distributed_context import SINGLE_PROCESS, DistributedContext
 from gpan.core.errors import InputError
 from gpan.core.intervals import PerExampleMetric
 from gpan.core.reasons import Explainer
-from gpan.core.scores import Ranked, Scores
+from gpan.core.scores import Entries, Ranked, Scores
 from gpan.core.task import Evaluation, Task
 
 Scorer = Callable[[Queries], Iterator[Scores]]
@@ -25,6 +27,8 @@ task's fallback.
 """
 ListScorer = Callable[[Queries], Iterator[Ranked]]
 """A `Scorer`, or a ranker that scores only what is asked of it."""
+AudienceScorer = Callable[[NDArray[np.int64], int, bool], Entries]
+"""(items, k, exclude_seen) -> for each of the items in turn its best users: its place, the user, the score."""
 BYTES_PER_ID = 350
 """What a training takes for each item and user besides its vectors: its name and its counts."""
 
@@ -105,6 +109,12 @@ class Model(nn.Module, ABC, Generic[S]):
     def explainer(self) -> Explainer:
         """A function that gives the reasons for the scores of `scorer`."""
         raise InputError(f"{self.config.name} gives no reasons. For explain, train gpan, gat or the like.")
+
+    def audience_scorer(self) -> AudienceScorer:
+        """A function that ranks the training users for items."""
+        raise InputError(
+            f"This {self.config.name} cannot rank users. For audience, train gat with --task topn."
+        )
 
     @abstractmethod
     def fit_statistics(self, train: S) -> None:

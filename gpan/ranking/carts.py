@@ -50,7 +50,7 @@ def counted_apart(past: Past, by_moment: bool) -> Past | None:
 
 
 def as_carts(keys: Integers, count: int, earlier: Queries | None, *, of_users: bool) -> Queries:
-    """`count` queries from the `distinct` keys of their items. So the order of a cart's lines cannot matter."""
+    """`count` queries from the `distinct` keys of their items. So a cart's order cannot matter."""
     carts = Queries.of(keys & ITEM_BITS, np.bincount(keys >> 32, minlength=count))
     if of_users:
         liked = torch.ones(len(keys), dtype=torch.bool)

@@ -15,7 +15,7 @@ from gpan.core.embedding import unit_length
 from gpan.core.errors import InputError, unknown
 from gpan.core.ids import as_list
 from gpan.core.metrics import RARE_BELOW
-from gpan.core.model import ListScorer, Model, RatingPredictor
+from gpan.core.model import AudienceScorer, ListScorer, Model, RatingPredictor
 from gpan.core.reasons import Explainer
 from gpan.items.catalogue import ItemCatalogue
 from gpan.items.rules import RULES, Rules
@@ -49,6 +49,10 @@ class Prepared:
     @cached_property
     def cart_scorer(self) -> ListScorer:
         return self._model.cart_scorer()
+
+    @cached_property
+    def audience_scorer(self) -> AudienceScorer:
+        return self._model.audience_scorer()
 
     @cached_property
     def predictor(self) -> Callable[[Tensor, Tensor], Tensor] | None:

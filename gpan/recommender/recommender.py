@@ -31,7 +31,7 @@ from gpan.recommender.folder import read_model, write_model
 from gpan.recommender.item_filter import ItemFilter
 from gpan.recommender.prepared import Prepared
 from gpan.recommender.record import TrainingRecord
-from gpan.recommender.selection import NO_IDS, Lists, Seen, Selection
+from gpan.recommender.selection import NO_IDS, Lists, Seen, Selection, checked_k
 from gpan.recommender.stock import listed_ids
 
 if TYPE_CHECKING:
@@ -260,6 +260,29 @@ class Recommender:
 
         return _unknown(self.vocabularies["items"], [item for cart in carts for item in items_in(cart)])
 
+    @torch.inference_mode()
+    def audience(
+        self, items: Iterable[Any], k: int = 20, *, exclude_seen: bool | None = None
+    ) -> pd.DataFrame:
+        """The `k` training users most likely to want each of `items`: the columns query, rank, user and score.
+
+        `exclude_seen` leaves out those who have had it, and its default is that of `recommend`.
+        An item that the model does not know gets no rows.
+        """
+        ids = as_ids([items] if isinstance(items, str | Real) else items, "items")
+        numbers = self.vocabularies["items"].encode(ids)
+        asked = np.flatnonzero(numbers != UNKNOWN)
+        exclude_seen = self.model.exclude_seen if exclude_seen is None else exclude_seen
+        best = self._prepared.audience_scorer(numbers[asked], checked_k(k), exclude_seen)
+        query = asked[best.row.numpy()]
+        rows = {
+            "query": query,
+            "rank": np.arange(len(query)) - query.searchsorted(query) + 1,
+            "user": self.vocabularies["users"].ids[best.item.numpy()],
+            "score": best.value.numpy(),
+        }
+        return _warned_of_ids(as_frame(rows, {"items": _unknown(self.vocabularies["items"], ids)}), "items")
+
     def selection(self, *rules: Rules) -> Selection:
         """Rules, checked and looked up. Of several sets all filters apply, and else the last one's rule."""
         selection = self._prepared.selection(rules, self._filters)
@@ -276,7 +299,7 @@ class Recommender:
 
     def with_titles(self, rows: pd.DataFrame) -> pd.DataFrame:
         """For people to read: after the column item, the start of its title, if the item table has any."""
-        if not (self.items and self.items.title) or self.items.title in rows:
+        if not (self.items and self.items.title) or self.items.title in rows or "item" not in rows:
             return rows
         known = self.items.items.encode(rows["item"].tolist())
         titles = self.items.texts[self.items.title][known]

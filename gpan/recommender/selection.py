@@ -86,10 +86,8 @@ class Selection:
         self, scorer: ListScorer, queries: Queries, k: int, seen: Seen, unknown: NDArray[np.object_] = NO_IDS
     ) -> Lists:
         """Up to `k` items for each query. `unknown` are the ids that the queries number past `items`."""
-        if not isinstance(k, int | np.integer) or k < 1:
-            raise InputError(f"k must be a whole number of at least 1, not {k!r}.")
         ranking = _Ranking(self, scorer, queries, seen, unknown)
-        k = min(int(k), ranking.longest)
+        k = min(checked_k(k), ranking.longest)
         if not (self.only_seen or self.caps or len(self.pins) or self.boost or len(self.new_items)):
             scores, items = ranking.best(0, len(queries), k)
             query, place = np.nonzero(scores > -np.inf)
@@ -112,6 +110,13 @@ class Selection:
             np.array(columns[1], float),
             np.array(columns[2], object),
         )
+
+
+def checked_k(k: object) -> int:
+    """A caller's `k`, or an InputError."""
+    if not isinstance(k, int | np.integer) or k < 1:
+        raise InputError(f"k must be a whole number of at least 1, not {k!r}.")
+    return int(k)
 
 
 _Row = tuple[int, float, str, list[int]]

@@ -36,7 +36,7 @@ def asked_earlier(examples: Examples, sessions: Events) -> Examples:
 
 
 def goal_questions(train: Examples, held_out: torch.Tensor) -> tuple[Queries, Entries]:
-    """Prefixes of the `held_out` examples' sessions, up to the first goal. All their goals are the targets."""
+    """Prefixes of the `held_out` examples' sessions, up to the first goal. Its goals are the targets."""
     assert train.goal is not None
     session, goals = train.session.numpy(), (held_out & train.goal).nonzero()[:, 0].numpy()
     _, first, counts = np.unique(session[goals], return_index=True, return_counts=True)

@@ -12,8 +12,10 @@ from gpan.core.buffers import resize_on_load
 from gpan.core.config import ConfigSection, RunConfig, setting
 from gpan.core.dataset import CPU
 from gpan.core.histories import Histories
+from gpan.core.model import AudienceScorer
 from gpan.core.scores import Entries, pair_keys, pairs_of
 from gpan.ranking.arrivals import season_offset
+from gpan.ranking.audience import Audience
 from gpan.ranking.model import HeldOut, RankedModel
 from gpan.ranking.network import Embeddings
 from gpan.ranking.replay import Past, Questions
@@ -72,6 +74,9 @@ class NeuralListModel(RankedModel[Interactions], ListModel):
 
     def history_scorer(self) -> HistoryScorer:
         raise NotImplementedError("its scores come from `scorer`")
+
+    def audience_scorer(self) -> AudienceScorer:
+        return Audience(self.ranking(), self.histories)
 
     def is_held_out(self, train: Interactions) -> Tensor:
         """For each event, whether it is kept from the gradient, to fit the ranker on."""

@@ -13,7 +13,7 @@ from gpan.core.config import RunConfig
 from gpan.core.dataset import CPU, FEATURE_COLUMNS, DataReport, Dataset
 from gpan.core.distributed_context import DistributedContext
 from gpan.core.histories import Histories
-from gpan.core.model import ListScorer
+from gpan.core.model import AudienceScorer, ListScorer
 from gpan.core.trainer import build_model, fit
 from gpan.events.moments import run_starts
 from gpan.ratings.data import Ratings
@@ -86,6 +86,9 @@ class RankedRatingModel(RatingModel):
 
     def scorer(self) -> ListScorer:
         return self.ranker.scorer() if self.ranker else super().scorer()
+
+    def audience_scorer(self) -> AudienceScorer:
+        return self.ranker.audience_scorer() if self.ranker else super().audience_scorer()
 
     def cart_scorer(self) -> ListScorer:
         return self.ranker.cart_scorer() if self.ranker else super().scorer()
