@@ -24,6 +24,14 @@ def items_in(cart: Any) -> list[str]:
     return [item for item in as_ids(items, _EACH_CART) if item]
 
 
+def owners_of(carts: Sequence[Any]) -> list[dict[str, Any]]:
+    """Each cart as a query for its user or session alone."""
+    given = (cart if isinstance(cart, Mapping) else {} for cart in carts)
+    return [
+        {key: value for key, value in cart.items() if value is not None} | {"items": []} for cart in given
+    ]
+
+
 def encode_carts(
     carts: Sequence[Any], items: Vocabulary, encode: Callable[[list[Any]], EncodedQueries]
 ) -> Queries:
@@ -36,9 +44,11 @@ def encode_carts(
     keys = (np.arange(len(lists)).repeat(list(map(len, lists))) << 32) + numbers
     of_users = isinstance(encode([[]]).queries, Histories)
     earlier = None
-    if any(isinstance(cart, Mapping) for cart in carts):
-        owners = [cart if isinstance(cart, Mapping) else {"items": []} for cart in carts]
-        found = encode([{**owner, "items": []} for owner in owners] if of_users else owners).queries
+    owners = owners_of(carts)
+    if any(owner.keys() - {"items"} for owner in owners):
+        if not of_users:  # the items tell whether a visitor's latest session is this one
+            owners = [owner | {"items": ids} for owner, ids in zip(owners, lists, strict=True)]
+        found = encode(owners).queries
         earlier = found if of_users else found.earlier
     earlier = earlier and earlier.known(len(items))
     return as_carts(np.unique(keys[numbers != UNKNOWN]), len(lists), earlier, of_users=of_users)

@@ -255,10 +255,12 @@ class Recommender:
         return with_fields(self._rows(lists, scored.is_empty, NO_IDS), selection.fields, lists.item)
 
     def unknown_in_carts(self, carts: Sequence[Any]) -> list[str]:
-        """The items of valid `carts` that neither training nor the item table had."""
-        from gpan.recommender.carts import items_in
+        """The unknown visitors of valid `carts`, and the items that neither training nor the table had."""
+        from gpan.recommender.carts import items_in, owners_of
 
-        return _unknown(self.vocabularies["items"], [item for cart in carts for item in items_in(cart)])
+        items = _unknown(self.vocabularies["items"], [item for cart in carts for item in items_in(cart)])
+        named = [owner for owner in owners_of(carts) if owner.keys() - {"items"}]
+        return (self.unknown_ids(named) if named else []) + items
 
     @torch.inference_mode()
     def audience(
