@@ -8,7 +8,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from gpan.core.metrics import ITEM_GROUPS, RARE_BELOW, Metrics, metric_label
+from gpan.core.metrics import ITEM_GROUPS, PAGES, RARE_BELOW, Metrics, metric_label
 from gpan.core.redaction import printable
 
 if TYPE_CHECKING:
@@ -74,6 +74,11 @@ def print_scores(result: "Result") -> None:
             ]
             goal = f", for the goal {result.config['data.goal']}" if result.config.get("data.goal") else ""
             _print_table(title + goal, ["model", *(metric_label(name) for name in names)], cells)
+    for page, title in PAGES.items():
+        if keys := [key for key in result.metrics if key.startswith(f"test/{page}_")]:
+            cells = [[name, *(_cell(own.get(key), ".4f") for key in keys)] for name, own in rows.items()]
+            labels = [metric_label(key.removeprefix(f"test/{page}_")) for key in keys]
+            _print_table(f"Test, {title}", ["model", *labels], cells)
     _print_item_groups(result.metrics)
     if share := result.metrics.get("test/unknown_targets"):
         print(f"{share:.1%} of the test targets are unknown to the model, and count as misses.")

@@ -52,14 +52,23 @@ class HeldOutEvents:
 
 @torch.no_grad()
 def best_items(
-    scorer: ListScorer, queries: Queries, seen: SeenItems | None, context: DistributedContext
+    scorer: ListScorer,
+    queries: Queries,
+    seen: SeenItems | None,
+    context: DistributedContext,
+    *,
+    only_seen: bool = False,
 ) -> NDArray[np.int64]:
-    """[queries, CUTOFF]: each one's list as `recommend` gives it, padded with UNKNOWN."""
+    """[queries, CUTOFF]: each one's list as `recommend` gives it, padded with UNKNOWN.
+
+    It leaves out the `seen` items or, with `only_seen`, all others.
+    """
     own, done = queries[context.share(len(queries))], 0
     lists = torch.full((len(own), CUTOFF), UNKNOWN, device=queries.start.device)
     for chunk in scorer(own) if len(own) else ():
         rows = slice(done, done := done + len(chunk))
-        scores, items = chunk.best(CUTOFF, seen(own[rows]) if seen else None)
+        pairs = seen(own[rows]) if seen else None
+        scores, items = chunk.best_seen(CUTOFF, pairs) if pairs and only_seen else chunk.best(CUTOFF, pairs)
         lists[rows, : items.shape[1]] = items.where(scores > -torch.inf, UNKNOWN)
     return np.asarray(context.gather(lists, len(queries)).cpu().numpy())
 

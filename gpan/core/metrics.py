@@ -7,6 +7,8 @@ ACTIVITY = {"0": 0, "1_to_4": 1, "5_to_9": 5, "10_to_19": 10, "20_up": 20}
 """Groups of users, each with the fewest earlier events that a user in it has."""
 ITEM_GROUPS, RARE_BELOW = ("unseen", "rare", "known"), 5
 """Groups of items: with no event in training, with fewer than this many, and with more."""
+PAGES = {"again": "buy again (only_seen)", "discover": "discover (exclude_seen)"}
+"""Where users repeat: the lists that are also measured apart, each on its own kind of target."""
 
 
 def metric_label(key: str) -> str:

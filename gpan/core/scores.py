@@ -61,6 +61,8 @@ class Ranked(Protocol):
 
     def best(self, k: int, seen: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, Tensor]: ...
 
+    def best_seen(self, k: int, seen: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]: ...
+
 
 @dataclass(frozen=True)
 class Scores:
@@ -104,6 +106,15 @@ class Scores:
         if len(shortlist.rest) and (best[0].shape[1] < k or best[0][:, -1].isinf().any()):
             return self._fill_with_popular(*best, k, seen)
         return best
+
+    def best_seen(self, k: int, seen: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+        """As `best`, of just those (row, item) pairs in `seen` that are on the shortlist."""
+        column = self.shortlist.column(seen[1])
+        pairs = seen[0][column != NO_COLUMN], column[column != NO_COLUMN]
+        scores, columns = top_k(
+            torch.full_like(self.dense, -torch.inf).index_put_(pairs, self.dense[pairs]), k
+        )
+        return scores, self.shortlist.items.take(columns)
 
     def _fill_with_popular(
         self, scores: Tensor, items: Tensor, k: int, seen: tuple[Tensor, Tensor] | None

@@ -126,6 +126,13 @@ class RankedScores:
         best_scores, best_items = best_of(*_padded(keys, values, len(chunk)), k)
         return best_scores.to(device), best_items.to(device)
 
+    def best_seen(self, k: int, seen: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+        """As `Scores.best_seen`."""
+        keys = pair_keys(*seen).unique().cpu().numpy()
+        values = self.ranking.scores(Candidates(self.chunk, keys))
+        scores, items = best_of(*_padded(keys, values, len(self)), k)
+        return scores.to(seen[0].device), items.to(seen[0].device)
+
     def _allowed(self, keys: Integers, barred: Integers | None) -> Flags:
         allowed = np.ones(len(keys), bool) if barred is None else ~np.isin(keys, barred, kind="sort")
         return allowed if self.excluded is None else allowed & ~self.excluded[keys & ITEM_BITS]

@@ -14,8 +14,9 @@ from gpan.core.distributed_context import DistributedContext
 from gpan.core.errors import InputError
 from gpan.core.histories import Histories
 from gpan.core.list_metrics import MAX_USERS, Catalogue, HeldOutEvents, best_items, evaluate_lists
-from gpan.core.metrics import LIST_METRICS
+from gpan.core.metrics import LIST_METRICS, PAGES
 from gpan.core.model import ListScorer, Model
+from gpan.core.scores import pair_keys
 from gpan.core.sorting import stable_order
 from gpan.core.task import BatchIndices, EncodedQueries, Evaluation, Vocabularies
 from gpan.events.cleaning.config import AUTO, DROP, KEEP
@@ -29,7 +30,8 @@ from gpan.topn.data import Interactions
 from gpan.topn.demo import generated
 from gpan.topn.log import LIKED, InteractionLog
 
-VALIDATION_USERS = 10_000
+VALIDATION_USERS, PAGE_USERS = 10_000, 2000
+PAGE_METRICS = ("recall_at_10", "ndcg_at_10", "coverage_at_20")
 
 
 class FittedLists(Catalogue, Protocol):
@@ -85,7 +87,11 @@ class TopNTask(UserTask[Interactions, FittedLists]):
         return model.collator(train)
 
     def evaluate(self, model: FittedLists, split: Interactions, context: DistributedContext) -> Evaluation:
-        return self._evaluate(model, split, context, MAX_USERS)
+        found = self._evaluate(model, split, context, MAX_USERS)
+        for page in () if model.exclude_seen else PAGES:
+            own = self._evaluate(model, split, context, PAGE_USERS, page).metrics
+            found.metrics.update({f"{page}_{name}": own[name] for name in PAGE_METRICS if own})
+        return found
 
     def evaluate_objectives(
         self, model: FittedLists, split: Interactions, context: DistributedContext
@@ -124,7 +130,12 @@ class TopNTask(UserTask[Interactions, FittedLists]):
         return list(words) if item and not user else super().parse_query(vocabularies, words)
 
     def _evaluate(
-        self, model: FittedLists, split: Interactions, context: DistributedContext, max_users: int
+        self,
+        model: FittedLists,
+        split: Interactions,
+        context: DistributedContext,
+        max_users: int,
+        page: str = "",
     ) -> Evaluation:
         stored = model.histories
         split = split.to(stored.start.device)
@@ -132,13 +143,22 @@ class TopNTask(UserTask[Interactions, FittedLists]):
         assert split.unit is not None
 
         def lists_of(events: Tensor) -> NDArray[np.int64]:
-            seen = (lambda queries: self.seen_items(model, queries)) if model.exclude_seen else None
+            seen = (lambda queries: self.seen_items(model, queries)) if model.exclude_seen or page else None
             queries = earlier[events.to(split.user.device)].known(model.catalogue_size)
-            return best_items(model.scorer(), queries, seen, context)
+            return best_items(model.scorer(), queries, seen, context, only_seen=page == "again")
 
-        columns = split.unit, split.item, split.liked, earlier.lengths, split.weight
+        liked = split.liked & (_is_repeat(split, earlier) == (page == "again")) if page else split.liked
+        columns = split.unit, split.item, liked, earlier.lengths, split.weight
         events = HeldOutEvents(*(column.cpu().numpy() for column in columns if column is not None))
         return evaluate_lists(events, lists_of, model, max_users)
+
+
+def _is_repeat(split: Interactions, earlier: Histories) -> Tensor:
+    """For each event, whether its item is in its user's history, which `earlier` has beside it."""
+    assert split.unit is not None
+    _, first, user = np.unique(split.unit.cpu().numpy(), return_index=True, return_inverse=True)
+    row, item, _ = earlier[torch.from_numpy(first).to(split.item.device)].entries()
+    return torch.isin(pair_keys(torch.from_numpy(user).to(row.device), split.item), pair_keys(row, item))
 
 
 TOPN = TopNTask()

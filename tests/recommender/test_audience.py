@@ -53,4 +53,4 @@ def test_what_cannot_be_answered_is_named(tmp_path, cli):
     best = gpan.audience(tmp_path, "i1", 3)["user"].tolist()
     assert [row["user"] for row in cli.json("audience", tmp_path, "i1", "-k", 3)["rows"]] == best
     assert best[0] in cli.text("audience", tmp_path, "i1")
-    assert "does not know the item 'tea'" in cli.run("audience", tmp_path, "tea")[2]
+    assert "does not know the item 'tea'" in cli.refusal("audience", tmp_path, "tea")

@@ -111,7 +111,7 @@ def test_the_saved_model_answers_alike_in_python_the_command_and_the_server(tmp_
 
 @pytest.mark.parametrize("name", MODELS_3)
 def test_a_model_of_an_earlier_release_answers_or_says_why_not(name):
-    model = format_3(name)
+    model = gpan.load(format_3(name))
     cart = list(model.vocabularies["items"].ids[:2])
     if not model.model.task.ranks(model.model):
         with pytest.raises(InputError):
