@@ -3,6 +3,8 @@
 python benchmarks/pages.py together online-retail.tar.xz --set data.max_bad_rows=0.3
 python benchmarks/pages.py together ta-feng.csv.xz
 python benchmarks/pages.py goal store-events.csv.xz
+python benchmarks/pages.py similar amazon-toys --items amazon-toys.csv
+python benchmarks/pages.py audience online-retail.tar.xz --set data.max_bad_rows=0.3
 """
 
 import argparse
@@ -149,8 +151,40 @@ def goal(args: argparse.Namespace) -> None:
         print(f"goal={kind}", asked["session"].nunique(), "sessions", purchase_figures(model, frame, asked))
 
 
+def similar(args: argparse.Namespace) -> None:
+    model, _ = trained("topn/gat", args)
+    second = pd.read_csv(args.items, dtype="str", index_col=0)["categories"].str.split(" > ").str[1]
+    asked = second[::12]
+    rows = model.similar(asked.index, K)
+    print(
+        "in the item's second-level category",
+        (second[rows["item"]].array == asked.array[rows["query"]]).mean(),
+    )
+
+
+def audience_figures(model: Recommender, train: pd.DataFrame, later: pd.DataFrame) -> dict[str, float]:
+    """For 100 items: the share of 100 users who then have the item."""
+    items = later["item"][later["item"].isin(train["item"])].sample(100, random_state=0).tolist()
+    active = train["user"].value_counts()
+    own = (
+        train["user"][train["item"] == item].value_counts().add(active / 1e6, fill_value=0) for item in items
+    )
+    lists = {
+        "audience": model.audience(items, 100)["user"].to_numpy().reshape(100, -1),
+        "most active": [active.index[:100]] * 100,
+        "had it most often": [counts.nlargest(100).index for counts in own],
+    }
+    buyers = later.groupby("item")["user"].agg(set)[items]
+    return {name: sum(map(len, map(set.intersection, buyers, users))) / 1e4 for name, users in lists.items()}
+
+
+def audience(args: argparse.Namespace) -> None:
+    model, (train, val, _) = trained("topn/gat", args)
+    print(audience_figures(model, train, val))
+
+
 if __name__ == "__main__":
-    pages = {page.__name__: page for page in (together, goal)}
+    pages = {page.__name__: page for page in (together, goal, similar, audience)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("page", choices=pages)
     parser.add_argument("data")

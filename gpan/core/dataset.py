@@ -235,6 +235,8 @@ class ItemFeatures:
     """[items]: groups of items with similar values, so that a search need not read them all."""
     added: int = 0
     """How many items, at the end, were added after training."""
+    kinds: tuple[int, ...] = ()
+    """The columns that may say what kind of thing an item is."""
 
     def __len__(self) -> int:
         return len(self.values)

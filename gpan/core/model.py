@@ -28,7 +28,7 @@ task's fallback.
 ListScorer = Callable[[Queries], Iterator[Ranked]]
 """A `Scorer`, or a ranker that scores only what is asked of it."""
 AudienceScorer = Callable[[NDArray[np.int64], int, bool], Entries]
-"""(items, k, exclude_seen) -> for each of the items in turn its best users: its place, the user, the score."""
+"""(items, k, exclude_seen) -> for each item in turn its best users: its place, the user, the score."""
 BYTES_PER_ID = 350
 """What a training takes for each item and user besides its vectors: its name and its counts."""
 

@@ -54,7 +54,7 @@ class ItemCatalogue:
         """Fit a featurizer on `table`, and apply it."""
         featurizer = Featurizer.fit(table)
         values, items = featurizer.transform(table), Vocabulary(table.ids)
-        features = ItemFeatures(values, featurizer.widths, cluster(values))
+        features = ItemFeatures(values, featurizer.widths, cluster(values), kinds=featurizer.kinds)
         attributes = {spec: cells for spec, cells in table.columns.items() if spec.kind in (CATEGORY, NUMBER)}
         has_row = np.ones(len(items), bool)
         own = cls(table.name, table.digest(), items, featurizer, features, attributes, has_row, table.notes)
@@ -149,7 +149,7 @@ class ItemCatalogue:
             grown,
             digest=digest_of_texts(self.digest, digest),
             last_merged=digest,
-            features=ItemFeatures(values, before.widths, clusters, added),
+            features=ItemFeatures(values, before.widths, clusters, added, before.kinds),
             attributes=attributes,
             texts=texts,
         )
@@ -187,7 +187,9 @@ class ItemCatalogue:
                 names = pd.Index(column.get("categories", []), dtype="str")
                 attributes[spec] = pd.Categorical.from_codes(cells, names) if spec.kind == CATEGORY else cells
         featurizer, has_row = Featurizer(about["id_column"], arrays), tensors["has_row"].numpy()
-        features = ItemFeatures(tensors["values"], featurizer.widths, tensors["cluster"], about["added"])
+        features = ItemFeatures(
+            tensors["values"], featurizer.widths, tensors["cluster"], about["added"], featurizer.kinds
+        )
         return cls(
             about["name"],
             about["digest"],
@@ -230,7 +232,7 @@ class ItemCatalogue:
         return replace(
             self,
             items=items,
-            features=ItemFeatures(values, self.features.widths, clusters),
+            features=ItemFeatures(values, self.features.widths, clusters, kinds=self.features.kinds),
             attributes={
                 s: pd.api.extensions.take(c, rows, allow_fill=True) for s, c in self.attributes.items()
             },

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from gpan.core.dataset import splitmix64
-from gpan.items.labels import label_keys
+from gpan.items.labels import PATH_MARKS, label_keys
 from gpan.items.table import CATEGORY, NUMBER, TEXT, VECTOR, ColumnSpec, ItemTable
 
 Floats = NDArray[np.float32]
@@ -21,6 +21,7 @@ MIN_WIDTH = SPARE_WIDTH = 8
 """A column with few categories has spare dimensions, for those that come later."""
 WIDE, NARROW, MAX_WIDE_ITEMS = 512, 128, 200_000
 """About the most for all columns together. Each query is multiplied by them, so a long table is narrow."""
+KIND_NAMES = ("categor", "kategor", "type", "class", "commodity", "aisle", "department", "genre")
 SAMPLE_ROWS, CHUNK_ROWS, MAX_TOKENS = 100_000, 50_000, 30_000
 
 
@@ -47,6 +48,17 @@ class Featurizer:
     @property
     def widths(self) -> tuple[int, ...]:
         return tuple(own["projection"].shape[1] for own in self.arrays.values())
+
+    @property
+    def kinds(self) -> tuple[int, ...]:
+        """The categories that are paths or have one of the KIND_NAMES; or else all of them."""
+        categories = {place: spec for place, spec in enumerate(self.arrays) if spec.kind == CATEGORY}
+        named = (
+            place
+            for place, spec in categories.items()
+            if set(spec.separators) & set(PATH_MARKS) or any(word in spec.name.lower() for word in KIND_NAMES)
+        )
+        return tuple(named) or tuple(categories)
 
     def places(self) -> Iterator[tuple[ColumnSpec, slice]]:
         """Each column, and where its vector stands among the features."""

@@ -27,6 +27,8 @@ PRIOR_COSINE = 4.0
 """The weight of the cosines, shared among the columns, where nothing else is known of an item or a query."""
 NETWORK_COSINE = 3.0
 """In `joint_vectors`: the weight of the network's cosine, beside the fitted weights of the columns'."""
+KIND_SHARE = 0.7
+"""There, an item's category weighs at least as much as the network, and this share of the heaviest column."""
 
 
 class Content:
@@ -109,14 +111,29 @@ def column_trust(ranker: Ranker, features: ItemFeatures) -> Floats:
     return np.asarray(np.sum(slopes, 2, np.float32).clip(min=1e-3))
 
 
-def joint_vectors(learned: torch.Tensor, features: ItemFeatures, ranker: Ranker) -> torch.Tensor:
+def kind_bonus(ranker: Ranker, features: ItemFeatures) -> Floats:
+    """[columns]: what `joint_vectors` adds to the weight of the most trusted of the `kinds`.
+
+    The ranker's weights say what comes next. A substitute must above all be the same kind of thing.
+    """
+    trust = column_trust(ranker, features).sum(0)
+    bonus = np.zeros_like(trust)
+    if features.kinds:
+        best = max(features.kinds, key=lambda column: trust[column])
+        bonus[best] = max(0, max(NETWORK_COSINE, KIND_SHARE * trust.max()) - trust[best])
+    return bonus
+
+
+def joint_vectors(
+    learned: torch.Tensor, features: ItemFeatures, ranker: Ranker, bonus: Floats
+) -> torch.Tensor:
     """[known items, dim] -> [items, dim + width], whose cosines weigh the network and the columns.
 
     A new item's `learned` vector is a ridge regression from its features.
     """
     learned = unit_length(learned.cpu())
     predicted = fit_ridge(features.values, learned)
-    trust = column_trust(ranker, features).sum(0)
+    trust = column_trust(ranker, features).sum(0) + bonus
     scales = torch.from_numpy(np.sqrt(trust / NETWORK_COSINE).repeat(features.widths))
     vectors = torch.empty(len(features), learned.shape[1] + len(scales))
     for first in range(0, len(features), CHUNK_ROWS):

@@ -24,7 +24,7 @@ from gpan.events.moments import SETS
 from gpan.ranking import carts, replay
 from gpan.ranking.arrivals import new_item_offsets
 from gpan.ranking.candidates import Sources
-from gpan.ranking.content import Content, column_trust, content_prior, joint_vectors
+from gpan.ranking.content import Content, column_trust, content_prior, joint_vectors, kind_bonus
 from gpan.ranking.counts import EVENTS, Counts
 from gpan.ranking.events import Flags
 from gpan.ranking.network import Embeddings, Network
@@ -90,7 +90,7 @@ class RankedModel(Model[S]):
     Its `members` are models of the same task, whose networks give the ranker further candidates and signals.
     """
 
-    calibrated = ("ranker.", "live_ranker.", "cart_ranker.", "arrivals")
+    calibrated = ("ranker.", "live_ranker.", "cart_ranker.", "arrivals", "kind_bonus")
     prior: ClassVar[Mapping[str, float]]
     """The weights of the signals before any fit."""
     switch: ClassVar[str]
@@ -99,6 +99,7 @@ class RankedModel(Model[S]):
     popularity: Tensor
     arrivals: Tensor | None
     """With an item table, what the fit found of new items; see `new_item_offsets`."""
+    kind_bonus: Tensor
 
     def __init__(self, config: RunConfig, sizes: Mapping[str, int]) -> None:
         super().__init__(config, sizes)
@@ -111,6 +112,7 @@ class RankedModel(Model[S]):
         self.cart_ranker = Stored(Ranker.of_tensors)
         self.baskets = Stored(Counts.of_tensors)
         self.register_buffer("arrivals", torch.zeros(4) if self.uses_content else None)
+        self.register_buffer("kind_bonus", torch.zeros(sizes[FEATURE_COLUMNS]) if self.uses_content else None)
 
     @abstractmethod
     def embeddings(self) -> Embeddings:
@@ -199,7 +201,8 @@ class RankedModel(Model[S]):
         )
         fitted = self._fitted(asked if known.any() else (), ranker, simulated, rng)
         self.ranker.value = fitted.without(replay.SIMULATED)
-        if self.arrivals is not None:
+        if self.arrivals is not None and self.item_features:
+            self.kind_bonus.copy_(torch.from_numpy(kind_bonus(fitted, self.item_features)))
             pool, arrived = self.catalogue_size - is_old.sum(), (~is_old).sum()
             self.arrivals.copy_(
                 torch.tensor([fitted.slope(replay.SIMULATED), pool, arrived, held_out.season])
@@ -315,7 +318,7 @@ class RankedModel(Model[S]):
         vectors = self.embeddings().items
         if not (self.uses_content and self.item_features and self.ranker.value):
             return vectors
-        return joint_vectors(vectors, self.item_features, self.ranker.value)
+        return joint_vectors(vectors, self.item_features, self.ranker.value, self.kind_bonus.cpu().numpy())
 
     def _ranking(
         self,

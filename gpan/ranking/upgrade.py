@@ -100,7 +100,7 @@ def _under(prefix: str, state: State) -> dict[str, Tensor]:
 
 def _without_stages(model: RankedModel[Any], state: State) -> dict[str, Tensor]:
     """The buffers that the old formats lack are the model's own."""
-    added = ("arrivals", "history_time", "history_type", "history_moment")
+    added = ("arrivals", "kind_bonus", "history_time", "history_type", "history_moment")
     own = {key: tensor for key, tensor in model.state_dict().items() if key in added}
     return own | {key: tensor for key, tensor in state.items() if not key.startswith(OLD_STAGES)}
 

@@ -266,7 +266,7 @@ class Recommender:
     def audience(
         self, items: Iterable[Any], k: int = 20, *, exclude_seen: bool | None = None
     ) -> pd.DataFrame:
-        """The `k` training users most likely to want each of `items`: the columns query, rank, user and score.
+        """The `k` training users most likely to want each of `items`: as query, rank, user and score.
 
         `exclude_seen` leaves out those who have had it, and its default is that of `recommend`.
         An item that the model does not know gets no rows.

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any, Protocol, cast
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 

@@ -13,7 +13,7 @@ from gpan.core.reasons import AFTER, BEHAVIOUR, CONTENT, POPULAR, REPEAT, WITH
 from gpan.core.trainer import fit
 from gpan.ranking.ranker import Ranker
 from gpan.recommender import Recommender
-from tests.items.shop import ITEMS, table, topic, with_table
+from tests.items.shop import ITEMS, fitted, table, topic, with_table
 from tests.logs import stars
 from tests.toys import new_model, recommender, small
 
@@ -156,3 +156,10 @@ def test_a_rating_model_without_vectors_never_calls_an_item_similar_to_itself():
     rows = Recommender(model, data.vocabularies, {}).similar(np.int64(3), k=999)
     assert sorted([*rows["item"], "3"]) == sorted(data.vocabularies["items"].ids)
     assert rows["rank"].tolist() == list(range(1, len(rows) + 1))
+
+
+def test_similar_keeps_to_a_category_that_behaviour_says_nothing_of():
+    goods = table()[["item"]].assign(category=[f"shelf {n // 8 % 5}" for n in range(240)])
+    model = fitted("topn/gat", goods)[0]
+    rows = model.similar(goods["item"][:80], 3, fields=["category"])
+    assert (rows["category"] == goods["category"].to_numpy()[rows["query"]]).mean() > 0.9

@@ -15,6 +15,7 @@ from gpan.core.errors import InputError
 from gpan.core.trainer import fit
 from gpan.ranking.signals import GROUPS
 from tests.items.shop import fitted, log, source_of, table, with_table
+from tests.recommender.test_together import grocer
 from tests.toys import new_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::gpan.core.errors.UnknownIdWarning")
@@ -86,7 +87,8 @@ def test_a_query_without_times_or_types_scores_the_same_alone_and_among_those_th
 
 
 def test_every_group_of_signals_is_fitted_on_some_log():
-    assert {group for kind in KINDS for group in trained(kind)[0].model.ranker.value.groups} == set(GROUPS)
+    rankers = [trained(kind)[0].model.ranker for kind in KINDS] + [grocer("topn/gat").model.cart_ranker]
+    assert {group for ranker in rankers for group in ranker.value.groups} == set(GROUPS)
 
 
 def test_an_empty_chunk_of_earlier_sessions_changes_nothing():

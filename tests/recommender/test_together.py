@@ -23,7 +23,7 @@ MEALS = 30
 GOODS = pd.DataFrame(
     [(f"{kind}{n}", f"{kind.rstrip('s')}{n}") for n in range(MEALS) for kind in ("main", "mains", "side")],
     columns=["item", "item_group_id"],
-)
+).assign(price=lambda goods: 1.0 + goods.index % 7)
 
 
 def orders():
