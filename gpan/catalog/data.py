@@ -74,6 +74,8 @@ def load(
             )
         if test is not None or columns:
             raise InputError(f"{data} comes prepared and split, so it takes neither --test nor --columns.")
+        if getattr(config.data, "goal", ""):
+            raise InputError(f"{data} has no event types, so it takes no --goal. Give your own log.")
         return prepared.load() if prepared.task == task.name else task.convert(prepared.load(), config.data)
     settings = cast(CleaningConfig, config.data)
     given = Input(data, test, columns, remote_map, forgotten)

@@ -15,11 +15,12 @@ from gpan.ranking.replay import Past, Questions
 
 MIN_ORDER_SHARE = 0.05
 """Moments are the baskets if this share of the events is in one with several items."""
+SAMPLED_HISTORIES = 20_000
 VISIT_PAUSE = 1800
 """Otherwise sessions are, and a user's history is cut at pauses of over so many seconds."""
 MIN_BASKETS, QUESTIONS, MAX_ROUNDS = 100, 5000, 4
 """With fewer held-out baskets there is no head. Up to QUESTIONS, each is asked again with another half."""
-POPULARITY_DISCOUNT = 0.25
+POPULARITY_DISCOUNT = 0.1
 CART_PRIOR = {"network.log_probability": 0.3, "popularity.share": 0.3, "earlier_sessions.count": 1.0}
 
 
@@ -27,7 +28,7 @@ def has_orders(histories: Queries) -> bool:
     """Whether enough events share their moment with another item's."""
     if histories.moment is None:
         return False
-    events = FlatEvents.of(histories)
+    events = FlatEvents.of(histories[:: 1 + len(histories) // SAMPLED_HISTORIES])
     sizes = np.bincount(distinct((_starts(events, True).cumsum() << 32) + events.item) >> 32)
     return bool(sizes[sizes > 1].sum() > MIN_ORDER_SHARE * sizes.sum())
 
@@ -44,6 +45,8 @@ def baskets_of(histories: Queries, by_moment: bool) -> Queries:
 
 def counted_apart(past: Past, by_moment: bool) -> Past | None:
     """The baskets, unless most histories are just one: then the model's own counts are those of baskets."""
+    if not (by_moment or isinstance(past.histories, Histories)):
+        return None
     baskets = baskets_of(past.histories, by_moment)
     whole = torch.isin(baskets.start, past.histories.start) & torch.isin(baskets.end, past.histories.end)
     return replace(past, histories=baskets) if whole.sum() < 0.9 * len(baskets) else None

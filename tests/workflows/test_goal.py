@@ -60,6 +60,7 @@ def test_data_suggests_it_and_a_goal_that_matches_nothing_is_refused():
     assert "--goal purchase" in gpan.data(events).notes["goal"]
     assert "goal" not in gpan.data(events.assign(event="purchase")).notes
     for given, goal, message in (
+        ("demo", "purchase", "has no event types"),
         (events, "purchse", "Did you mean 'purchase'"),
         (events.drop(columns="event"), "purchase", "needs a column of types"),
         (
