@@ -79,6 +79,9 @@ def _make_holdout(
     log: Log, selected: NDArray[np.int64], in_window: NDArray[np.bool_], window: int | None
 ) -> Holdout:
     held_out = np.isin(log.groups.group, log.groups.group[selected])
+    if "goal" in log.rows.columns and len(selected):  # or training would have the events that followed them
+        chosen = log.groups.group[selected]
+        held_out = (chosen.min() <= log.groups.group) & (log.groups.group <= chosen.max())
     cut = log.with_test(in_window & ~held_out, held_out, selected)
     units = len(np.unique(log.groups.unit[selected]))
     return Holdout(cut, replace(log.events, held_out=held_out), selected, units, int(in_window.sum()), window)
