@@ -18,9 +18,8 @@ from gpan.events.cleaning.config import KEEP, CleaningConfig
 from gpan.events.events import Events
 from gpan.ingest.events import Data, read_events, source_name
 from gpan.ingest.formats import arrow_column
-from gpan.ingest.ids import Ids
 from gpan.ingest.names import GUEST_IDS, is_interest
-from gpan.ingest.table import BadCell, as_text, is_missing
+from gpan.ingest.table import BadCell, Column, as_text, encode, is_missing, tidy
 from gpan.ingest.times import parse_times
 from gpan.ratings.users import UserTask
 
@@ -73,23 +72,24 @@ def _of_frame(frame: pd.DataFrame, settings: CleaningConfig) -> Columns:
     for name in frame.columns if len(frame) else ():
         column = arrow_column(frame[name])
         column = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
-        try:
-            if column.null_count == len(column):
-                continue
-            if name == "time":
-                events[name] = _times(column)
-            else:
-                ids = Ids.parse(column, settings.missing_ids == KEEP)[0].without_points()
-                events[name] = as_text(ids.values).to_numpy(zero_copy_only=False)[ids.codes]
-        except BadCell as bad:
-            raise InputError(f"The {name} {frame[name].iloc[bad.row]!r} of event {bad.row} {bad}") from None
+        if column.null_count == len(column):
+            continue
+        if name == "time":
+            events[name] = _times(column)
+            continue
+        codes, texts = encode(tidy(column))
+        ids = texts.to_numpy(zero_copy_only=False)
+        events[name] = (ids if settings.missing_ids == KEEP else np.where(is_missing(texts), "", ids))[codes]
     return events
 
 
-def _times(column: Any) -> NDArray[np.int64]:
-    times = parse_times(column)
-    if times.unusable.any() and (bad := times.unusable & ~is_missing(as_text(column))).any():
-        raise BadCell(bad, "is no time. Write it as 2025-03-01T12:30:00Z, or in Unix seconds.")
+def _times(column: Column) -> NDArray[np.int64]:
+    try:
+        times = parse_times(column)
+        if times.unusable.any() and (bad := times.unusable & ~is_missing(as_text(column))).any():
+            raise BadCell(bad, "is no time. Write it as 2025-03-01T12:30:00Z, or in Unix seconds.")
+    except BadCell as cell:
+        raise InputError(f"The time {str(column[cell.row])!r} of event {cell.row} {cell}") from None
     return np.where(times.unusable, NO_TIME, times.values)
 
 

@@ -86,6 +86,8 @@ def print_scores(result: "Result") -> None:
         print(result.versus_baseline["text"])
     if result.figures:
         print(result.figures)
+    if result.live:
+        _print_live(result.live)
     if result.rules:
         _print_rules_cost(result.rules)
 
@@ -142,6 +144,19 @@ def print_recommendations(recommendations: "pd.DataFrame") -> None:
     _print_table("Recommendations", list(shown.columns), rows, list(shown.select_dtypes("str")))
     if "fallback" in recommendations and recommendations["fallback"].any():
         print("Fallback: the model knows none of the ids given, so this list is the same for everyone.")
+
+
+def _print_live(live: dict[str, Any]) -> None:
+    names = list(live["live"])
+    cells = [
+        [row, *(_cell(live[row][name], ".4f") for name in names)] for row in ("frozen", "live", "trending")
+    ]
+    _print_table("With live events", ["model", *map(metric_label, names)], cells)
+    print(
+        f"Events are counted every {live['delay_seconds'] // 60:,} minutes. These figures are for "
+        f"{live['examples']:,} of the {live['of_examples']:,} test examples."
+    )
+    print(live["text"])
 
 
 def _print_rules_cost(cost: dict[str, Any]) -> None:

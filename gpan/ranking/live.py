@@ -79,14 +79,15 @@ class Live:
         """With no events yet. `scorer` is the model's."""
         frozen = scorer if isinstance(scorer, Ranking) and scorer.sources.counts else None
         recent = RecentEvents((_rows([]).with_columns(key=np.zeros(0, np.uint64)),))
-        return cls(model, vocabularies, until, frozen, recent, np.full(int(until != NO_TIME), until), until)
+        return cls(model, vocabularies, until, frozen, recent, np.full(TIMES_KEPT, until), until)
 
     @cached_property
     def ranking(self) -> Ranking | None:
         """For the live counts, if there are any in use."""
         if self.is_idle or not (self.frozen and self.counts):
             return None
-        return cast(RankedModel[Any], self.model).live(self.frozen, self.counts)
+        ranked = next(own for own in self.model.modules() if isinstance(own, RankedModel))  # or a rater's
+        return ranked.live(self.frozen, self.counts)
 
     @property
     def explainer(self) -> Explainer | None:
@@ -170,7 +171,9 @@ class Live:
     def unknown_ids(self, queries: Sequence[Any]) -> list[str]:
         """The users and sessions of the queries of which nothing is known, and then the unknown items."""
         users, sessions, lists = _parts(queries, takes_ids=self._stored is not None)
-        bare = np.flatnonzero((self._known_users(users) == UNKNOWN) & [not ids for ids in lists])
+        bare = np.flatnonzero(
+            (self._known_users(users) == UNKNOWN) & np.array([not ids for ids in lists], bool)
+        )
         for role, ids in (("session", sessions), ("user", users)):
             if len(bare):
                 bare = bare[~self.recent.holds(_hashes([ids[n] for n in bare], role))]
@@ -182,6 +185,10 @@ class Live:
     def _stored(self) -> Histories | None:
         """The training users' histories, if the model's queries are users."""
         return getattr(self.model, "histories", None)
+
+    @property
+    def _present(self) -> int:
+        return int(np.sort(self.times)[TIMES_KEPT // 2 - 1])
 
     def _known_users(self, ids: Ids) -> Integers:
         return np.full(len(ids), UNKNOWN) if self._stored is None else self.vocabularies["users"].encode(ids)
@@ -242,16 +249,15 @@ class Live:
         is_over = occurrences(rows["key"]) >= COUNTED_PER_ID
         is_over |= occurrences(rows["key"] ^ rows["item_hash"]) >= COUNTED_PER_ITEM
         counted = is_new & ~rows["is_old"] & ~np.isin(rows["number"], rows["number"][is_over])
-        if len(self.times):
-            counted &= rows["order"] >= _median(self.times) - LATE
+        counted &= rows["order"] >= max(NO_TIME, self._present - LATE)
         by_time = np.lexsort((rows["order"], rows["key"]))[::-1]
         is_latest = np.empty(len(rows), bool)  # else a long history that is sent again would displace its end
         is_latest[by_time] = occurrences(rows["key"][by_time]) < KEPT
-        times = np.append(self.times, np.unique(rows["time"][is_new & ~is_over & ~rows["is_old"]]))
+        times = np.unique(rows["time"][is_new & ~is_over & ~rows["is_old"]])
         live = replace(
             self,
             recent=self.recent.add(rows.take(is_new & is_latest), len(new)),
-            times=times[times != NO_TIME][-TIMES_KEPT:],
+            times=np.append(self.times, times[times != NO_TIME])[-TIMES_KEPT:],
             latest=max(self.latest, int(new["order"][-1])),
             is_idle=False,
         )
@@ -286,8 +292,8 @@ class Live:
         at = at[rows["counted"]][rows["number"][rows["counted"]].argsort()]
         age = np.full(len(events.row), -1)
         age[at] = np.arange(len(at))[::-1]
-        if events.seconds is not None and len(self.times):
-            is_early = events.seconds > (_median(self.times) + EARLY) / 1e9
+        if events.seconds is not None:
+            is_early = events.seconds > (self._present + EARLY) / 1e9
             events = replace(events, seconds=np.where(is_early, np.nan, events.seconds))
         return replace(live, counts=live.counts.add(events, age, weight)) if len(at) else self
 
@@ -403,10 +409,6 @@ def _hashes(ids: Ids, role: str) -> NDArray[np.uint64]:
 def _pairs(rows: Rows) -> NDArray[np.uint64]:
     """A hash of each event's query and item."""
     return np.asarray(rows["item_hash"] + rows["row"].astype(np.uint64))
-
-
-def _median(times: Integers) -> int:
-    return int(np.sort(times)[len(times) // 2])
 
 
 def _parts(queries: Sequence[Any], *, takes_ids: bool) -> tuple[list[str], list[str], list[list[str]]]:

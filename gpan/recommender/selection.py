@@ -147,7 +147,7 @@ class _Ranking:
     @property
     def longest(self) -> int:
         """No list can be longer."""
-        own = int(self.queries.lengths.max()) if len(self.unknown) else 0
+        own = int(self.queries.lengths.numpy().max(initial=0)) if len(self.unknown) else 0
         return len(self.selection.items) + min(len(self.unknown), own + self.selection.live_items)
 
     def best(

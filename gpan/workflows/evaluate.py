@@ -31,6 +31,7 @@ from gpan.recommender.selection import Selection
 from gpan.serving.loading import load_recommender
 from gpan.workflows.baselines import evaluate_baselines, evaluate_splits
 from gpan.workflows.examples import list_figures
+from gpan.workflows.live_figures import live_figures
 from gpan.workflows.result import Result
 
 SAVED_MODEL_NOTE = "These are the saved model's own figures."
@@ -60,7 +61,7 @@ def evaluate(
     log = load_log(data, read_config, test=test, columns=columns)
     same_data = log.fingerprint == trained_on["fingerprint"]
     torch.set_num_threads(free_cores())
-    examples = None
+    examples, live = None, None
     if "figures" in trained_on and (
         same_data or (test is None and log.events.digest == trained_on["events"])
     ):
@@ -69,8 +70,13 @@ def evaluate(
             raise InputError("The model has learned all of this data, and had no test part. Give newer data.")
         note = "The model was trained on this data, so these are the test figures that its training recorded."
         note += f" {trained_on['figures']}"
+        live = trained_on.get("live")
     elif saved.record:
-        metrics, baseline_metrics, note, examples = _evaluate_on_unseen(saved, saved.record, log, read_config)
+        unseen = _with_unseen_test(log, saved.record)
+        metrics, baseline_metrics, note, examples = _evaluate_on_unseen(
+            saved, saved.record, unseen, read_config
+        )
+        live = live_figures(saved, unseen, examples)
         if dropped := [f"{rows:,} ({reason})" for reason, rows in log.dropped.items() if rows]:
             note += f" Rows dropped first: {', '.join(dropped)}."
     else:
@@ -91,6 +97,7 @@ def evaluate(
         time.perf_counter() - started,
         redact_url(ref),
         figures=note,
+        live=live,
         rules=cost,
     )
 
@@ -100,25 +107,28 @@ def without_test_part(config: RunConfig) -> RunConfig:
     return config.override({key: 0 for key in ("data.test", "data.test_days") if key in config.flat()})
 
 
-def _evaluate_on_unseen(
-    saved: Recommender, record: TrainingRecord, log: Log, config: RunConfig
-) -> tuple[Metrics, dict[str, Metrics], str, Split]:
-    """Test on what the model has not seen. Returns its metrics, the baselines', a note and the examples."""
-    model, learned, has_history = saved.model, record.learned, True
+def _with_unseen_test(log: Log, record: TrainingRecord) -> Log:
+    """The log whose test split is what the model has not learned."""
     if log.test_is_given:
-        log = log.without_learned_test(learned)
-    elif log.events.timed != learned.timed:
+        return log.without_learned_test(record.learned)
+    if log.events.timed != record.learned.timed:
         raise InputError(
             f"Only one of {log.name} and the model's own data has times, so it cannot be told which events "
             "the model has learned. If it has learned none of them, give them with --test."
         )
-    else:
-        holdout = hold_out_exactly(log, np.flatnonzero(~learned.contains(log.events)))
-        log, has_history = holdout.log, holdout.events.held_out.mean() < 0.5
+    return hold_out_exactly(log, np.flatnonzero(~record.learned.contains(log.events))).log
+
+
+def _evaluate_on_unseen(
+    saved: Recommender, record: TrainingRecord, log: Log, config: RunConfig
+) -> tuple[Metrics, dict[str, Metrics], str, Split]:
+    """Test on the log's test split. Returns the model's metrics, the baselines', a note and the examples."""
+    model = saved.model
     if not (examples := log.test_examples(config, saved.vocabularies)):
         hint = "" if log.test_is_given else ", or other visitors' events of the same period with --test"
         raise InputError(f"The model has learned every event of {log.name}. Give newer data{hint}.")
     stored = {name: record.baseline(name, model) for name in model.task.baselines}
+    has_history = log.test_is_given or 2 * len(log.test) < len(log.rows)
     if "figures" not in saved.trained_on and has_history:  # format 2 stored no baselines
         baseline_metrics = evaluate_baselines(model.task, log.split(config))
     else:

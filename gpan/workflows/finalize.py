@@ -12,7 +12,7 @@ from gpan.core.metrics import Metrics
 from gpan.core.migrations import FORMAT
 from gpan.core.model import Model
 from gpan.core.progress import Progress
-from gpan.core.task import Evaluation
+from gpan.core.task import Evaluation, Vocabularies
 from gpan.core.trainer import build_model
 from gpan.distributed.plan import TrainingPlan
 from gpan.events.learned import LearnedEvents
@@ -21,6 +21,7 @@ from gpan.recommender.record import TrainingRecord
 from gpan.workflows.baselines import fit_baseline, versus_best_baseline
 from gpan.workflows.data_source import DataSource
 from gpan.workflows.evaluate import SAVED_MODEL_NOTE
+from gpan.workflows.live_figures import NextItems, live_figures
 from gpan.workflows.update import NOTHING, update_model
 
 
@@ -36,6 +37,7 @@ class FinalModel:
     """Says which model the metrics belong to: the saved one, or the one before the update."""
     update: dict[str, Any] | None
     versus_baseline: dict[str, Any] | None
+    live: dict[str, Any] | None = None
 
 
 def finalize(
@@ -96,6 +98,10 @@ def finalize(
 
     events = holdout.events if holdout else log.events
     learned = LearnedEvents.of(events, with_test=changed, and_all_earlier=bool(plan.initial))
+    live = None
+    if isinstance(test, NextItems):
+        known, learned_from = (vocabularies, train) if evaluated is saved else (data.vocabularies, data.train)
+        live = live_figures(_frozen(evaluated, known, learned_from, source), log, test)
     trained_on |= {
         "events": events.digest,
         "until": pd.Timestamp(learned.until, tz="UTC").isoformat() if events.timed else None,
@@ -106,6 +112,7 @@ def finalize(
         "figures": note,
         "metrics": val_metrics | test_metrics,
         "baselines": baseline_metrics,
+        "live": live,
     }
     weights = saved.state_dict()
     baseline_weights = {
@@ -118,7 +125,15 @@ def finalize(
         (holdout.positions, trained.task.gate_scores(evaluation)) if holdout else None,
     )
     recommender = Recommender(saved, vocabularies, trained_on, record, items)
-    return FinalModel(recommender, evaluation, test_metrics, baseline_metrics, note, summary, versus)
+    return FinalModel(recommender, evaluation, test_metrics, baseline_metrics, note, summary, versus, live)
+
+
+def _frozen(model: Model[Any], known: Vocabularies, train: NextItems, source: DataSource) -> Recommender:
+    """The model that was tested, which has learned `train` and nothing later."""
+    time = train.prefixes.time
+    until = None if time is None else pd.Timestamp(int(time.max()), tz="UTC").isoformat()
+    items = source.items and source.items.for_items(known["items"])
+    return Recommender(model, known, {"until": until}, items=items)
 
 
 def _evaluate(model: Model[Any], test: Split | None) -> Evaluation:

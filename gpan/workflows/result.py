@@ -36,6 +36,9 @@ class Result:
     versus_baseline: dict[str, Any] | None = None
     """Whether the model `beats` its best `baseline` on the test part's `metric`: the `gain`, its interval
     from `low` to `high`, and a `text`."""
+    live: dict[str, Any] | None = None
+    """Where sessions have times: the test figures of the `frozen` model, of the `live` one, which counts
+    events every `delay_seconds`, and of `trending`, on so many `examples`; `frozen_loses`, and a `text`."""
     verdict: dict[str, Any] | None = None
     """What a search found: `improved`, the `gain` from `low` to `high`, the winning `trial`, and a `text`."""
     report: str | None = None

@@ -34,6 +34,7 @@ from gpan.workflows.baselines import flatten_baseline_metrics
 from gpan.workflows.data_source import DataSource
 from gpan.workflows.examples import EXAMPLES_PAGE, examples_page
 from gpan.workflows.finalize import finalize
+from gpan.workflows.live_figures import flatten_live_figures
 from gpan.workflows.outputs import Output
 from gpan.workflows.request import Request
 from gpan.workflows.result import Result
@@ -157,13 +158,15 @@ def run_training(
             figures=final.note,
             update=final.update,
             versus_baseline=final.versus_baseline,
+            live=final.live,
         )
         if final.versus_baseline:
-            run.describe(final.versus_baseline["text"])
+            run.describe(" ".join(own["text"] for own in (final.versus_baseline, final.live) if own))
         run.log(
             final.test_metrics
             | {"best_epoch": history.best.number}
             | flatten_baseline_metrics(final.baselines)
+            | flatten_live_figures(final.live)
         )
         if final.update:
             update_metrics = {

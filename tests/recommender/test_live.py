@@ -83,6 +83,16 @@ def test_a_new_item_is_recommended_and_the_old_model_stays_as_it_was():
     assert len(listed(first, ["5"], 1000)) == len(frozen.vocabularies["items"]) + 1
 
 
+@pytest.mark.filterwarnings("error")
+def test_rules_hold_for_new_items():
+    model = model_of("gpan").with_events(rush("new"))
+    assert listed(model, ["5"], allow=["new"]) == ["new"]
+    assert listed(model, ["5"], only_seen=True, exclude=["6"]) == ["5"]
+    assert "new" not in listed(model, ["5"], exclude=["new"], pin=["9"])
+    similar = model.similar(["new"], 1000)
+    assert not similar["fallback"].any() and "new" not in similar["item"].tolist()
+
+
 def test_standing_filters_hold_for_new_items():
     stocked = model_of("gpan").filtered(allow=["5", "6", "new"])
     assert set(listed(stocked.with_events(rush("new")).with_events(rush("other")), ["5"])) == {
@@ -185,6 +195,25 @@ def test_a_wrong_clock_does_not_move_the_present(year):
     ahead = model.with_events(events(["7"], user="u1").assign(time=pd.Timestamp(year, 1, 1)))
     assert ahead.live.counts.latest_time == model.live.counts.latest_time == END.timestamp() + 120
     assert counted(ahead.with_events(rush("newer", after=200))) == 241
+    first = model_of("topn/gpan").with_events(events(["7"], user="v").assign(time=pd.Timestamp(year, 1, 1)))
+    assert counted(first.with_events(rush("new"))) == 121
+
+
+def test_any_text_is_an_id_and_no_queries_get_no_rows():
+    model = model_of("gpan").with_events(events(["1.2E+15", "\ufffd", " 7 "], session="s"))
+    assert history(model, {"session": "s"}) == ["1.2E+15", "\ufffd", "7"]
+    assert model.recommend([]).empty
+
+
+def test_a_rating_model_that_ranks_takes_events():
+    config = configure("gat", {"task": "ratings", "train.epochs": 1})
+    log = shop(200).drop(columns="session")
+    model, data, _ = trained(config, load(log.assign(rating=1 + np.arange(len(log)) % 5), config))
+    frozen = Recommender(model, data.vocabularies, {})
+    best = listed(frozen, "u3")[0]
+    answer = frozen.with_events(events([best, "new"], user=["u3", "u4"])).recommend(["u3"], 1000)
+    assert "new" in answer["item"].tolist() and best not in answer["item"].tolist()
+    assert answer["rating"].between(1, 5).all()
 
 
 @pytest.mark.parametrize("ids", [{"session": "bot"}, {"user": "bot", "session": np.arange(3000)}])
@@ -258,6 +287,17 @@ def test_the_store_equals_a_list_of_all_rows(monkeypatch):
             expected = np.flatnonzero(all_keys[:end] == key)[-recent.KEPT :]
             assert found["item"][found["row"] == key].tolist() == expected[expected >= end - 6000].tolist()
         assert store.holds(keys).tolist() == np.isin(keys, found["key"]).tolist()
+
+
+def test_an_item_table_can_take_in_an_item_that_came_with_events():
+    frozen = gpan.load(format_3("sessions-gpan-items"))
+    first = frozen.vocabularies["items"].ids[0]
+    frame = pd.concat([rush("a"), rush("b")]).drop(columns="time").replace("5", first)
+    table = pd.DataFrame({"item": ["c", "b"], "brand": "acme"})
+    before = frozen.with_events(frame).with_items(table)
+    after = frozen.with_items(table).with_events(frame)
+    assert {"a", "b"} <= set(listed(before, [first], 1000))
+    assert_same(before, after, [[first], {"session": "a0"}, ["b"]])
 
 
 def test_refusals(tmp_path):

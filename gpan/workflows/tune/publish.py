@@ -16,6 +16,7 @@ from gpan.tracking.models import MODEL, local_artifact
 from gpan.tracking.store import Run
 from gpan.tracking.ui import compare_page, ui_address
 from gpan.workflows.baselines import flatten_baseline_metrics
+from gpan.workflows.live_figures import flatten_live_figures
 from gpan.workflows.outputs import Output
 from gpan.workflows.result import Result
 from gpan.workflows.tune.combination import Winner
@@ -42,7 +43,10 @@ def publish(
     tags = {f"winner.{key}": value for key, value in about.items()}
     figures = {f"verdict/{key}": float(getattr(verdict, key)) for key in ("improved", "gain", "low", "high")}
     parent.log(
-        result.metrics | figures | flatten_baseline_metrics(result.baselines),
+        result.metrics
+        | figures
+        | flatten_baseline_metrics(result.baselines)
+        | flatten_live_figures(result.live),
         tags=tags | {MODEL: result.model_uri},
     )
     # Compare opens on a metric that all its runs have, and a failed trial has none.
