@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import torch
 from torch import Tensor
@@ -19,6 +19,7 @@ from gpan.ranking.audience import Audience
 from gpan.ranking.model import HeldOut, RankedModel
 from gpan.ranking.network import Embeddings
 from gpan.ranking.replay import Past, Questions
+from gpan.topn.config import ListDataConfig
 from gpan.topn.data import Interactions
 from gpan.topn.model import HistoryScorer, ListModel
 
@@ -84,7 +85,8 @@ class NeuralListModel(RankedModel[Interactions], ListModel):
         if not self.has_ranker:
             return torch.zeros_like(latest)
         users = train.user[latest].unique()  # their numbers are in a random order
-        if not (train.by_time and self.reads_graph):
+        began_earlier = cast(ListDataConfig, self.config.data).rules < 4  # its network has had the others
+        if began_earlier or not (train.by_time and self.reads_graph):
             users = users[1::2]
         return latest & torch.isin(train.user, users[:HELD_OUT_USERS])
 
