@@ -22,8 +22,8 @@ import gpan
 from gpan.catalog.models import model_class
 from gpan.core.intervals import paired_gain
 from gpan.core.metrics import metric_label
-from gpan.core.trainer import build_model, fit
 from gpan.ranking.signals import GROUPS
+from gpan.training.trainer import build_model, fit
 from gpan.workflows.request import Request
 
 DATA = Path(os.environ.get("GPAN_DATA_DIR", "."))

@@ -15,7 +15,7 @@ import pandas as pd
 from timing import print_table
 
 import gpan
-from gpan.core.progress import Progress
+from gpan.training.progress import Progress
 from gpan.workflows.request import Request
 from gpan.workflows.retrain.policy import RetrainPolicy
 from gpan.workflows.retrain.workflow import retrain

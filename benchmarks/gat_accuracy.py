@@ -22,9 +22,9 @@ from gpan.core.dataset import Dataset
 from gpan.core.intervals import PerExampleMetric, paired_gain
 from gpan.core.metrics import ACTIVITY
 from gpan.core.model import Model
-from gpan.core.trainer import build_model, fit
-from gpan.ratings.data import Ratings
-from gpan.ratings.task import RATINGS
+from gpan.tasks.ratings.data import Ratings
+from gpan.tasks.ratings.task import RATINGS
+from gpan.training.trainer import build_model, fit
 
 SPACES = Path(__file__).parents[1] / "search_spaces"
 TUNED = ("bias", "svd", "mf")

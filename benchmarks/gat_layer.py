@@ -13,9 +13,9 @@ from torch.nn import functional as F
 
 from gpan.catalog.data import load
 from gpan.catalog.models import configure
-from gpan.core.trainer import build_model, fit
-from gpan.ratings.layers import LEAK, Layer, Nodes
-from gpan.ratings.models.gat import GAT, Attention
+from gpan.models.rating.layers import LEAK, Layer, Nodes
+from gpan.models.rating.network import GAT, Attention
+from gpan.training.trainer import build_model, fit
 
 REPEATS = 15
 

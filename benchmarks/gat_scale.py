@@ -18,8 +18,8 @@ from training import on_workers, speed_of, speeds_in_turns, with_statistics
 
 from gpan.catalog.models import configure
 from gpan.core.distributed_context import DistributedContext
-from gpan.ratings.demo import generated
-from gpan.ratings.log import RatingLog
+from gpan.tasks.ratings.demo import generated
+from gpan.tasks.ratings.log import RatingLog
 
 CONFIG = configure("gat", {"model.ranking": False})
 RATINGS_A_USER, RATINGS_AN_ITEM = 20, 100

@@ -17,8 +17,8 @@ from gpan.catalog.models import configure
 from gpan.catalog.pickles import read_benchmark
 from gpan.core.distributed_context import DistributedContext
 from gpan.events.events import Events
-from gpan.sessions.data import sessions_from, sessions_of
-from gpan.sessions.log import SessionLog
+from gpan.tasks.sessions.data import sessions_from, sessions_of
+from gpan.tasks.sessions.log import SessionLog
 
 VARIANTS = {
     "default": {},

@@ -18,9 +18,9 @@ import scipy.sparse as sp
 
 from gpan.catalog.models import configure, model_class
 from gpan.core.errors import UnknownIdWarning
-from gpan.core.trainer import build_model, fit
 from gpan.events.events import Events
 from gpan.recommender import Recommender
+from gpan.training.trainer import build_model, fit
 from gpan.workflows.request import Request
 
 K, MAX_ORDERS = 10, 2000

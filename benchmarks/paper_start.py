@@ -22,9 +22,9 @@ from gpan.catalog.models import configure
 from gpan.cli.options import overrides
 from gpan.core.config import RunConfig
 from gpan.core.intervals import paired_gain
-from gpan.core.trainer import build_model, fit
-from gpan.sessions.log import SessionLog
-from gpan.sessions.models.gpan import GPAN
+from gpan.models.sequence.gpan import GPAN
+from gpan.tasks.sessions.log import SessionLog
+from gpan.training.trainer import build_model, fit
 
 METRICS = ("hit_at_20", "mrr_at_20")
 

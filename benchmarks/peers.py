@@ -25,8 +25,8 @@ from gpan.catalog.data import load
 from gpan.catalog.models import configure
 from gpan.core.dataset import Dataset, Queries
 from gpan.core.ranking import rank_metrics
-from gpan.core.trainer import build_model, fit
-from gpan.sessions.models.gpan import GPAN
+from gpan.models.sequence.gpan import GPAN
+from gpan.training.trainer import build_model, fit
 
 HERE = Path(__file__).resolve().parent
 PEERS = {"RecTools SASRec": "rectools", "RecBole STAMP": "recbole"}

@@ -17,7 +17,7 @@ from timing import print_table
 import gpan
 from gpan.catalog.data import load
 from gpan.core.intervals import PerExampleMetric, paired_gain
-from gpan.core.progress import Progress
+from gpan.training.progress import Progress
 from gpan.workflows.request import Request
 from gpan.workflows.retrain.policy import RetrainPolicy
 from gpan.workflows.retrain.workflow import retrain

@@ -16,11 +16,11 @@ from training import examples_per_second, on_workers, speeds_in_turns, with_stat
 
 from gpan.catalog.models import configure
 from gpan.core.distributed_context import DistributedContext
-from gpan.core.trainer import build_model, fit
+from gpan.models.sequence.gpan import GPAN
 from gpan.recommender import Recommender
-from gpan.sessions.data import sessions_from
-from gpan.sessions.log import SessionLog
-from gpan.sessions.models.gpan import GPAN
+from gpan.tasks.sessions.data import sessions_from
+from gpan.tasks.sessions.log import SessionLog
+from gpan.training.trainer import build_model, fit
 
 CONFIG = configure("gpan", {"train.precision": "fp32"})
 SMALL, LARGE, CLICKS = 43_000, 1_000_000, 1_000_000

@@ -26,9 +26,9 @@ from timing import print_table
 from gpan.catalog.models import model_class
 from gpan.core.config import RunConfig
 from gpan.core.dataset import Dataset
-from gpan.core.progress import Progress
-from gpan.core.trainer import build_model, fit
 from gpan.distributed.cluster import connect
+from gpan.training.progress import Progress
+from gpan.training.trainer import build_model, fit
 from gpan.workflows.request import Request
 from gpan.workflows.tune.options import SearchOptions
 from gpan.workflows.tune.space import read_space

@@ -31,7 +31,7 @@ from timing import print_table
 import gpan
 from gpan.catalog.data import load
 from gpan.core.dataset import Vocabulary
-from gpan.sessions.data import examples_of
+from gpan.tasks.sessions.data import examples_of
 from gpan.tracking.settings import MLFLOW_VARIABLES, tracking_uri
 
 BIN = Path(sys.executable).parent

@@ -15,10 +15,10 @@ import torch
 from gpan.catalog.data import load
 from gpan.catalog.models import configure, model_class
 from gpan.cli.options import overrides
-from gpan.core.checkpoint import History
 from gpan.core.intervals import paired_gain
 from gpan.core.metrics import ACTIVITY, metric_label
-from gpan.core.trainer import build_model, fit
+from gpan.training.checkpoint import History
+from gpan.training.trainer import build_model, fit
 from gpan.workflows.tune.sampling import propose
 from gpan.workflows.tune.space import read_space
 from gpan.workflows.tune.trials import Kind, Trials

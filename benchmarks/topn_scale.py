@@ -28,7 +28,7 @@ SHORT = ("train.epochs=2", "train.passes=1", "train.min_steps=4")
 def write_log(events: int, items: int, folder: Path) -> None:
     import pandas as pd
 
-    from gpan.topn.demo import generated
+    from gpan.tasks.topn.demo import generated
 
     rows = generated(events + 2 * HELD_OUT, events // EVENTS_A_USER, items)
     seconds = 1_500_000_000 + 7 * pd.RangeIndex(len(rows))

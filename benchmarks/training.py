@@ -18,7 +18,7 @@ from gpan.core.config import RunConfig
 from gpan.core.dataset import Dataset
 from gpan.core.distributed_context import DistributedContext
 from gpan.core.model import Model
-from gpan.core.trainer import build_model, fit, steps_per_epoch
+from gpan.training.trainer import build_model, fit, steps_per_epoch
 
 WARM_UP = 5
 

@@ -15,8 +15,7 @@ import yaml
 from fsspec.implementations.arrow import ArrowFSWrapper
 from pyarrow import fs
 
-from gpan.core.errors import InputError
-from gpan.core.redaction import redact_url
+from gpan.core.errors import InputError, redact_url
 
 Location = str | Path
 REQUEST_BYTES = 1 << 25

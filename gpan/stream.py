@@ -19,9 +19,8 @@ import pandas as pd
 import pyarrow as pa
 from pyarrow import json as arrow_json
 
-from gpan.core.errors import InputError, describe_error
+from gpan.core.errors import InputError, describe_error, redact_url, redacted
 from gpan.core.files import home
-from gpan.core.redaction import redact_url, redacted
 
 DATABASE, OTHERS = "gpan-events.sqlite", "_other-streams"
 TIMEOUT_SECONDS = 2

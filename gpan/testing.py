@@ -18,9 +18,9 @@ from gpan.core.config import RunConfig
 from gpan.core.dataset import Dataset
 from gpan.core.model import Model
 from gpan.core.task import BatchIndices
-from gpan.core.trainer import build_model, fit
 from gpan.events.log import Log
 from gpan.recommender import Recommender
+from gpan.training.trainer import build_model, fit
 
 
 class ModelContract:

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from gpan.ratings.demo import generated
+from gpan.tasks.ratings.demo import generated
 from tests.toys import walks
 
 DAY, START = 86_400, 1_700_000_000

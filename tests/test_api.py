@@ -18,7 +18,7 @@ import yaml
 import gpan
 from gpan.cli.commands import app
 from gpan.core.config import RunConfig, TrainConfig
-from gpan.sessions.config import NeuralConfig, SessionDataConfig
+from gpan.tasks.sessions.config import NeuralConfig, SessionDataConfig
 from gpan.tracking.store import TrackingStore
 from gpan.workflows.tune.space import read_space
 from tests.toys import SMALL, recommender, small, walks

@@ -10,10 +10,10 @@ from gpan.catalog.data import load
 from gpan.catalog.models import configure, in_task, model_class, model_name
 from gpan.catalog.names import CLASSES, MODELS
 from gpan.core.distributed_context import SINGLE_PROCESS
-from gpan.ratings.demo import generated
-from gpan.ratings.log import RatingLog
 from gpan.recommender import Recommender
-from gpan.sessions.evaluation import rank_targets
+from gpan.tasks.ratings.demo import generated
+from gpan.tasks.ratings.log import RatingLog
+from gpan.tasks.sessions.evaluation import rank_targets
 from gpan.testing import ModelContract
 from gpan.workflows.tune.space import read_space
 from tests.topn.toys import config_of, groceries, purchases

@@ -5,13 +5,13 @@ import torch
 
 from gpan.catalog.models import configure
 from gpan.catalog.names import MODELS, qualified
-from gpan.core.checkpoint import Checkpoint
 from gpan.core.distributed_context import DistributedContext
-from gpan.core.trainer import fit
 from gpan.ranking import content
-from gpan.ratings.demo import generated
-from gpan.ratings.log import RatingLog
-from gpan.topn.task import TOPN
+from gpan.tasks.ratings.demo import generated
+from gpan.tasks.ratings.log import RatingLog
+from gpan.tasks.topn.task import TOPN
+from gpan.training.checkpoint import Checkpoint
+from gpan.training.trainer import fit
 from tests.toys import new_model, small, toy_log, trained, with_random_features
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

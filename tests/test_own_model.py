@@ -14,7 +14,7 @@ import pytest
 import gpan
 from gpan.catalog.models import model_class
 from gpan.catalog.own_code import needed_files
-from gpan.sessions.neural import NeuralSessionModel
+from gpan.models.sequence.base import NeuralSessionModel
 from gpan.tracking.store import open_client
 from tests.commands import BIN, QUICK, ROOT
 from tests.toys import SMALL

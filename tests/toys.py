@@ -9,10 +9,10 @@ from gpan.catalog import names
 from gpan.catalog.models import configure, model_class
 from gpan.core.dataset import ItemFeatures, Vocabulary
 from gpan.core.task import BatchIndices
-from gpan.core.trainer import build_model, fit
 from gpan.recommender import Recommender
-from gpan.sessions.data import examples_of, sessions_of
-from gpan.sessions.log import SessionLog
+from gpan.tasks.sessions.data import examples_of, sessions_of
+from gpan.tasks.sessions.log import SessionLog
+from gpan.training.trainer import build_model, fit
 
 MODELS = {name: model_class(name) for name in names.CLASSES}
 SMALL = {

@@ -11,9 +11,9 @@ from gpan.catalog.download import Pinned
 from gpan.catalog.pickles import read_benchmark
 from gpan.events.events import Events
 from gpan.events.log import Log
-from gpan.ratings.log import RatingLog
-from gpan.sessions.data import sessions_of
-from gpan.sessions.log import SessionLog
+from gpan.tasks.ratings.log import RatingLog
+from gpan.tasks.sessions.data import sessions_of
+from gpan.tasks.sessions.log import SessionLog
 
 _GCE_GNN = (
     "https://raw.githubusercontent.com/CCIIPLab/GCE-GNN/212575302e42d64b8cf0b9ffe1b71b0db398d5be/datasets"

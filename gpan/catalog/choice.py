@@ -13,7 +13,7 @@ from gpan.events.events import MINUTE, Events
 from gpan.events.log import Log
 from gpan.events.splits import RANDOM
 from gpan.ingest.events import is_by_user
-from gpan.topn.log import InteractionLog
+from gpan.tasks.topn.log import InteractionLog
 
 LONG_HISTORY = 50
 """Events for each user, on average."""

@@ -21,7 +21,7 @@ from gpan.ingest.formats import arrow_column
 from gpan.ingest.names import GUEST_IDS, is_interest
 from gpan.ingest.table import BadCell, Column, as_text, encode, is_missing, tidy
 from gpan.ingest.times import parse_times
-from gpan.ratings.users import UserTask
+from gpan.tasks.ratings.users import UserTask
 
 TEXTS = ("item", "session", "user", "type", "id")
 Columns = dict[str, NDArray[Any]]

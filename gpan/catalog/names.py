@@ -1,9 +1,9 @@
 """The built-in tasks and models by name, as import paths, so that only those in use are imported."""
 
 TASKS = {
-    "sessions": "gpan.sessions.task:SESSIONS",
-    "ratings": "gpan.ratings.task:RATINGS",
-    "topn": "gpan.topn.task:TOPN",
+    "sessions": "gpan.tasks.sessions.task:SESSIONS",
+    "ratings": "gpan.tasks.ratings.task:RATINGS",
+    "topn": "gpan.tasks.topn.task:TOPN",
 }
 MAIN_MODEL = {"sessions": "gpan", "ratings": "gat", "topn": "topn/gat"}
 """By task: the qualified name of its usual model. `choose_model` knows the exception."""
@@ -13,37 +13,37 @@ FALLBACK_TASK = {"ratings": "topn"}
 """By task: the one that its models turn to where a user's log lacks the columns for it."""
 MODELS = {
     "sessions": {
-        "pop": "gpan.sessions.models.pop:Pop",
-        "recent": "gpan.sessions.models.recent:Recent",
-        "itemknn": "gpan.sessions.models.itemknn:ItemKNN",
-        "vsknn": "gpan.sessions.models.vsknn:VSKNN",
-        "fpmc": "gpan.sessions.models.fpmc:FPMC",
-        "stamp": "gpan.sessions.models.stamp:STAMP",
-        "gru4rec": "gpan.sessions.models.gru4rec:GRU4Rec",
-        "narm": "gpan.sessions.models.narm:NARM",
-        "gpan": "gpan.sessions.models.gpan:GPAN",
-        "sasrec": "gpan.sessions.models.sasrec:SASRec",
-        "srgnn": "gpan.sessions.models.srgnn:SRGNN",
-        "fgnn": "gpan.sessions.models.fgnn:FGNN",
+        "pop": "gpan.models.counting.session_popularity:Pop",
+        "recent": "gpan.models.counting.session_popularity:Recent",
+        "itemknn": "gpan.models.counting.session_itemknn:ItemKNN",
+        "vsknn": "gpan.models.counting.vsknn:VSKNN",
+        "fpmc": "gpan.models.sequence.fpmc:FPMC",
+        "stamp": "gpan.models.sequence.stamp:STAMP",
+        "gru4rec": "gpan.models.sequence.recurrent:GRU4Rec",
+        "narm": "gpan.models.sequence.recurrent:NARM",
+        "gpan": "gpan.models.sequence.gpan:GPAN",
+        "sasrec": "gpan.models.sequence.sasrec:SASRec",
+        "srgnn": "gpan.models.sequence.srgnn:SRGNN",
+        "fgnn": "gpan.models.sequence.fgnn:FGNN",
     },
     "ratings": {
-        "mean": "gpan.ratings.models.mean:Mean",
-        "pop": "gpan.topn.models.rating_pop:RatingPop",
-        "bias": "gpan.ratings.models.bias:Bias",
-        "svd": "gpan.ratings.models.svd:SVD",
-        "mf": "gpan.ratings.models.mf:MF",
-        "gcn": "gpan.ratings.models.gcn:GCN",
-        "gat": "gpan.topn.models.rating_gat:RankingGAT",
+        "mean": "gpan.models.rating.bias:Mean",
+        "pop": "gpan.models.rating.with_lists:RatingPop",
+        "bias": "gpan.models.rating.bias:Bias",
+        "svd": "gpan.models.rating.svd:SVD",
+        "mf": "gpan.models.rating.mf:MF",
+        "gcn": "gpan.models.rating.network:GCN",
+        "gat": "gpan.models.rating.with_lists:RankingGAT",
     },
     "topn": {
-        "pop": "gpan.topn.models.pop:Pop",
-        "personal": "gpan.topn.models.personal:PersonalPop",
-        "itemknn": "gpan.topn.models.itemknn:ItemKNN",
-        "ease": "gpan.topn.models.ease:EASE",
-        "gcn": "gpan.topn.models.gcn:LightGCN",
-        "gpan": "gpan.topn.models.gpan:HistoryGPAN",
-        "gat": "gpan.topn.models.gat:ListGAT",
-        "sasrec": "gpan.topn.models.sasrec:HistorySASRec",
+        "pop": "gpan.models.counting.list_popularity:Pop",
+        "personal": "gpan.models.counting.list_popularity:PersonalPop",
+        "itemknn": "gpan.models.counting.list_itemknn:ItemKNN",
+        "ease": "gpan.models.counting.ease:EASE",
+        "gcn": "gpan.models.graph.gcn:LightGCN",
+        "gpan": "gpan.models.sequence.histories:HistoryGPAN",
+        "gat": "gpan.models.graph.gat:ListGAT",
+        "sasrec": "gpan.models.sequence.histories:HistorySASRec",
     },
 }
 """By task, cheapest first. A line here also puts a model in the `baselines` study and the contract tests."""

@@ -9,8 +9,7 @@ import warnings
 from collections.abc import Sequence
 
 from gpan.cli.commands import app
-from gpan.core.errors import InputError, TrainingError, UnknownIdWarning
-from gpan.core.redaction import printable
+from gpan.core.errors import InputError, TrainingError, UnknownIdWarning, printable
 from gpan.distributed.local import USER_HOME
 
 GC_ALLOCATIONS = 100_000

@@ -12,8 +12,7 @@ import gpan
 import gpan.cli.options as o
 import gpan.cli.output as output
 from gpan.core.environment import LOOPBACK
-from gpan.core.errors import InputError, TrainingError
-from gpan.core.redaction import printable, redact_url, redacted
+from gpan.core.errors import InputError, TrainingError, printable, redact_url, redacted
 
 if TYPE_CHECKING:
     import pandas as pd

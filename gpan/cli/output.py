@@ -8,8 +8,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from gpan.core.errors import printable
 from gpan.core.metrics import ITEM_GROUPS, PAGES, RARE_BELOW, Metrics, metric_label
-from gpan.core.redaction import printable
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -1,9 +1,9 @@
-"""The two failures that users are told about in plain words."""
+"""The failures that users are told about in plain words, and what such messages must leave out."""
 
+import re
 from collections.abc import Iterable
 from difflib import get_close_matches
-
-from gpan.core.redaction import redacted
+from pathlib import Path
 
 
 class InputError(ValueError):
@@ -36,3 +36,23 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:
 def describe_error(error: Exception) -> str:
     """The message of one of our own errors, or the type and message of any other."""
     return str(error) if isinstance(error, InputError | TrainingError) else f"{type(error).__name__}: {error}"
+
+
+def redact_url(address: str | Path) -> str:
+    """A path or URL without credentials or query. If `a:b?c@d` is ambiguous, only the scheme is kept."""
+    scheme, mark, rest = str(address).partition("://")
+    if scheme in ("s3", "gs") and "@" not in rest:  # there, a `?` without `KEY=` is a wildcard
+        return scheme + mark + re.sub(r"\?[\w-]+=.*", "", rest, flags=re.S)
+    place, query = re.split(r"[?#]|$", rest, maxsplit=1)
+    unclear = ":" in place and "@" in query
+    return scheme + mark + ("..." if unclear else place.rpartition("@")[2])
+
+
+def redacted(text: str) -> str:
+    """`text` with credentials and queries removed from each URL in it."""
+    return re.sub(r"://\S*", lambda url: redact_url(url[0]), text)
+
+
+def printable(text: str) -> str:
+    """`text` with control characters escaped, so that an id or a file name cannot control a terminal."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]", lambda c: ascii(c[0])[1:-1], text)

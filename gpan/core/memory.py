@@ -1,7 +1,9 @@
-"""How much memory this process may use."""
+"""How much memory this process may use, and handing back what it has freed."""
 
+import ctypes
 import os
 import resource
+import sys
 from pathlib import Path
 
 
@@ -20,3 +22,9 @@ def memory_limit(cgroups: Path = Path("/sys/fs/cgroup"), own: Path = Path("/proc
             texts = [file.read_text().strip() for file in files if os.access(file, os.R_OK)]
             limits += [int(text) for text in texts if text.isdigit()]
     return min(limit for limit in limits if limit > 0)
+
+
+def trim_heap() -> None:
+    """Under glibc, release the heap's free pages: it keeps freed blocks of up to 32 MiB."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)

@@ -14,9 +14,9 @@ import torch
 from ray.exceptions import RayError
 
 from gpan.core.errors import InputError, TrainingError, describe_error
-from gpan.core.progress import Progress
 from gpan.distributed.cluster import MAX_RESTARTS, TOO_MANY_RESTARTS, connect, pickle_by_value
 from gpan.distributed.resources import Resources
+from gpan.training.progress import Progress
 
 T = TypeVar("T")
 

@@ -7,8 +7,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gpan.core.checkpoint import Checkpoint
 from gpan.distributed.checkpoint_channel import Message
+from gpan.training.checkpoint import Checkpoint
 
 
 def pack(checkpoint: Checkpoint) -> Message:

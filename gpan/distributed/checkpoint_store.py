@@ -11,11 +11,9 @@ from typing import Self
 
 from pyarrow import fs
 
-from gpan.core.checkpoint import Checkpoint
-from gpan.core.errors import InputError
-from gpan.core.files import home
-from gpan.core.persistence import require_persistent
-from gpan.core.redaction import redacted
+from gpan.core.errors import InputError, redacted
+from gpan.core.files import home, require_persistent
+from gpan.training.checkpoint import Checkpoint
 
 FILE = "checkpoint.safetensors"
 KEEP_DAYS = 14

@@ -19,15 +19,14 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from gpan.catalog.plugins import source_of
 from gpan.core.environment import LOOPBACK, environment
-from gpan.core.errors import InputError, TrainingError
-from gpan.core.progress import Progress
-from gpan.core.redaction import redacted
+from gpan.core.errors import InputError, TrainingError, redacted
 from gpan.core.version import PACKAGE
 from gpan.distributed.checkpoint_store import CheckpointStore
 from gpan.distributed.gpus import gpu_problem
 from gpan.distributed.local import USER_HOME, ray_environment
 from gpan.distributed.ray_internals import is_launching_nodes, keeping_loopback, node_address_option
 from gpan.distributed.resources import MAX_THREADS, Resources
+from gpan.training.progress import Progress
 
 LAUNCH_SECONDS = 20
 """How long to wait for a node launch before concluding that no autoscaler can add one."""

@@ -17,17 +17,17 @@ from ray.exceptions import RayActorError
 from ray.train.torch import TorchTrainer, get_device
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from gpan.core.checkpoint import Checkpoint
 from gpan.core.distributed_context import DistributedContext
 from gpan.core.errors import TrainingError
-from gpan.core.heap import trim_heap
-from gpan.core.trainer import OnStep
+from gpan.core.memory import trim_heap
 from gpan.distributed.checkpoint_channel import CheckpointChannel
 from gpan.distributed.checkpoint_message import pack, unpack
 from gpan.distributed.cluster import MAX_RESTARTS, pickle_by_value
 from gpan.distributed.plan import TrainingPlan
 from gpan.distributed.ray_internals import release_orphaned_workers
 from gpan.distributed.rendezvous import process_group
+from gpan.training.checkpoint import Checkpoint
+from gpan.training.trainer import OnStep
 
 POLL_SECONDS = 0.5
 STOP_SECONDS = 30

@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gpan.core.checkpoint import Checkpoint
 from gpan.core.config import RunConfig
 from gpan.core.dataset import Dataset
 from gpan.core.distributed_context import DistributedContext
 from gpan.core.errors import InputError
 from gpan.core.memory import memory_limit
 from gpan.core.model import Model
-from gpan.core.trainer import OnStep, build_model, fit
 from gpan.distributed.resources import Resources
+from gpan.training.checkpoint import Checkpoint
+from gpan.training.trainer import OnStep, build_model, fit
 
 
 @dataclass(frozen=True)

@@ -3,11 +3,11 @@
 from collections.abc import Generator
 from contextlib import closing
 
-from gpan.core.checkpoint import FORMAT, Checkpoint
-from gpan.core.trainer import OnStep
 from gpan.distributed.checkpoint_store import CheckpointStore
 from gpan.distributed.plan import TrainingPlan
 from gpan.ranking.upgrade import upgraded_checkpoint
+from gpan.training.checkpoint import FORMAT, Checkpoint
+from gpan.training.trainer import OnStep
 
 
 def run_epochs(

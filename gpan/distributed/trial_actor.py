@@ -11,7 +11,6 @@ import ray
 import torch
 from ray import cloudpickle, tune
 
-from gpan.core.checkpoint import History
 from gpan.core.config import RunConfig
 from gpan.core.errors import describe_error
 from gpan.core.model import Model
@@ -21,6 +20,7 @@ from gpan.distributed.cluster import reachable_store
 from gpan.distributed.plan import TrainingPlan
 from gpan.distributed.resources import Resources
 from gpan.distributed.training import run_epochs
+from gpan.training.checkpoint import History
 
 
 @dataclass(frozen=True)

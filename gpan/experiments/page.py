@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import pandas as pd
 
 from gpan.core.dataset import DataReport
-from gpan.core.redaction import redacted
+from gpan.core.errors import redacted
 
 if TYPE_CHECKING:  # a page without pictures does not wait for it
     from matplotlib.figure import Figure

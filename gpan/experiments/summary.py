@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from gpan.core.checkpoint import History
 from gpan.core.config import RunConfig
 from gpan.core.intervals import MIN_UNITS, Gain, PerExampleMetric, resampled
 from gpan.core.metrics import Metrics
 from gpan.experiments.designs import Study, Variant
 from gpan.experiments.published import published
+from gpan.training.checkpoint import History
 
 Row = dict[str, Any]
 

@@ -17,9 +17,8 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gpan.core.errors import InputError
+from gpan.core.errors import InputError, redact_url
 from gpan.core.memory import memory_limit
-from gpan.core.redaction import redact_url
 from gpan.ingest import cache
 from gpan.ingest.columns import QUERY_KINDS, find_roles, has_ratings
 from gpan.ingest.dates import settled_order

@@ -20,9 +20,8 @@ from fsspec.implementations.arrow import ArrowFSWrapper
 from fsspec.utils import glob_translate
 from pyarrow import fs
 
-from gpan.core.errors import InputError
+from gpan.core.errors import InputError, redact_url
 from gpan.core.memory import memory_limit
-from gpan.core.redaction import redact_url
 from gpan.locations import Location, download, is_url, is_web, locate, reporting_io_errors
 from gpan.stream import is_redis
 

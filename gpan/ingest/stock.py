@@ -7,9 +7,8 @@ from contextlib import suppress
 from io import BufferedReader, BytesIO
 
 from gpan.core.dataset import UNKNOWN, Vocabulary
-from gpan.core.errors import InputError
+from gpan.core.errors import InputError, redact_url
 from gpan.core.ids import as_ids
-from gpan.core.redaction import redact_url
 from gpan.ingest.files import members
 from gpan.ingest.formats import HEAD_BYTES, read_table
 from gpan.ingest.ids import Ids

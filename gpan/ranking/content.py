@@ -7,14 +7,14 @@ import torch
 from numpy.typing import NDArray
 
 from gpan.core.dataset import UNKNOWN, ItemFeatures
-from gpan.core.embedding import unit_length
-from gpan.core.item_matrix import ItemMatrix
+from gpan.core.ranking import ItemMatrix
 from gpan.items.clusters import CHUNK_ROWS, MAX_EXACT, ClusterIndex
 from gpan.items.ridge import fit_ridge
 from gpan.ranking import kernels
 from gpan.ranking.events import Flags, FlatEvents, Floats, Integers
 from gpan.ranking.network import best_columns
 from gpan.ranking.ranker import Ranker
+from gpan.training.layers import unit_length
 
 WINDOW, COMPARED = 50, 16
 """The latest items of a query whose features count, and those that are compared one by one."""

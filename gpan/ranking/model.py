@@ -14,12 +14,10 @@ from torch import Tensor, nn
 from gpan.core.config import RunConfig
 from gpan.core.dataset import CPU, FEATURE_COLUMNS, DataReport, Dataset, Queries, S
 from gpan.core.distributed_context import DistributedContext
-from gpan.core.embedding import SparseEmbedding
 from gpan.core.errors import InputError
 from gpan.core.model import ListScorer, Model, Scorer
 from gpan.core.reasons import Explainer
 from gpan.core.scores import Scores, Shortlist
-from gpan.core.trainer import OnStep, build_model, fit
 from gpan.events.moments import SETS
 from gpan.ranking import carts, replay
 from gpan.ranking.arrivals import new_item_offsets
@@ -32,6 +30,8 @@ from gpan.ranking.ranker import Ranker, fit_ranker
 from gpan.ranking.reasons import explain
 from gpan.ranking.replay import Past, Questions
 from gpan.ranking.scoring import Ranking
+from gpan.training.layers import SparseEmbedding
+from gpan.training.trainer import OnStep, build_model, fit
 
 NETWORK = "network.log_probability"
 NETWORK_ALONE = {NETWORK: 1.0}

@@ -10,12 +10,11 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from gpan.core.dataset import Queries
-from gpan.core.item_matrix import ItemMatrix
-from gpan.core.ranking import CHUNK_SCORES, chunk_rows, top_k
+from gpan.core.ranking import CHUNK_SCORES, ItemMatrix, chunk_rows, top_k
 from gpan.core.scores import Entries, Scores, Shortlist
-from gpan.core.softmax import GPU_LOGITS
 from gpan.ranking import kernels
 from gpan.ranking.events import Floats
+from gpan.training.softmax import GPU_LOGITS
 
 ENCODED_QUERIES = 1024
 """Queries that a network encodes at once."""

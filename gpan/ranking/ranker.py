@@ -19,9 +19,9 @@ from torch.nn import functional as F
 
 from gpan.core.config import TrainConfig
 from gpan.core.distributed_context import SINGLE_PROCESS
-from gpan.core.optimizer import Optimizer
-from gpan.core.segments import grouped_softmax
 from gpan.ranking.events import Floats
+from gpan.training.layers import grouped_softmax
+from gpan.training.optimizer import Optimizer
 
 HIDDEN = (48, 16)
 BATCH_ROWS, MIN_STEPS, MAX_STEPS, PASSES = 4096, 150, 2000, 8

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from gpan.core.dataset import Queries
 from gpan.core.scores import Entries, pair_keys
-from gpan.core.segments import grouped_softmax
 from gpan.core.sorting import ranges, stable_order
 from gpan.ranking.candidates import Candidates
 from gpan.ranking.counts import Counts
@@ -18,6 +17,7 @@ from gpan.ranking.events import Flags, FlatEvents, Integers
 from gpan.ranking.ranker import Lists, stacked
 from gpan.ranking.scoring import Ranking
 from gpan.ranking.signals import signals_of
+from gpan.training.layers import grouped_softmax
 
 HARD_NEGATIVES, EASY_SHARE = 16, 0.12
 """For each target, about so many of the likeliest candidates are kept, and this share of the others."""

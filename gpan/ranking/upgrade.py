@@ -15,7 +15,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from gpan.core.checkpoint import Checkpoint
 from gpan.core.dataset import Dataset, Queries
 from gpan.core.distributed_context import SINGLE_PROCESS
 from gpan.core.model import Model
@@ -27,6 +26,7 @@ from gpan.ranking.model import RankedModel
 from gpan.ranking.pairs import AFTER_SHRINK, NEAR_SHRINK
 from gpan.ranking.ranker import Ranker, stacked
 from gpan.ranking.signals import signals_of
+from gpan.training.checkpoint import Checkpoint
 
 State = Mapping[str, Tensor]
 Pairs = tuple[Tensor, Tensor, Tensor]

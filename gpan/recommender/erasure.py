@@ -14,9 +14,9 @@ from torch import Tensor
 
 from gpan.core.dataset import UNKNOWN, Vocabulary
 from gpan.core.model import Model
-from gpan.core.trainer import build_model
 from gpan.recommender.recommender import Recommender
 from gpan.recommender.record import TrainingRecord
+from gpan.training.trainer import build_model
 
 START = "_start"
 EVENT_COUNTS = ("events", "ratings")

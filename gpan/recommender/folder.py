@@ -15,17 +15,17 @@ from safetensors.torch import load_file
 
 from gpan.catalog.models import configure, model_class
 from gpan.catalog.own_code import running_digest
-from gpan.core.checkpoint import save_tensors
 from gpan.core.dataset import Vocabulary
 from gpan.core.errors import InputError
 from gpan.core.files import atomic_write, make_private, make_writable, sha256
 from gpan.core.migrations import FORMAT
 from gpan.core.model import Model
-from gpan.core.trainer import build_model
 from gpan.events.learned import LearnedEvents
 from gpan.items.catalogue import ItemCatalogue
 from gpan.ranking.upgrade import upgraded
 from gpan.recommender.record import TrainingRecord
+from gpan.training.checkpoint import save_tensors
+from gpan.training.trainer import build_model
 
 MANIFEST = "manifest.json"
 Contents = tuple[

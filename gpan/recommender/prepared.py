@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from gpan.core.dataset import UNKNOWN, Queries, Vocabulary
-from gpan.core.embedding import unit_length
 from gpan.core.errors import InputError, unknown
 from gpan.core.ids import as_list
 from gpan.core.metrics import RARE_BELOW
@@ -25,6 +24,7 @@ from gpan.recommender.item_filter import ItemFilter
 from gpan.recommender.selection import NO_ITEMS, Factors, Numbers, Selection
 from gpan.recommender.similarity import ItemSimilarity
 from gpan.recommender.stock import listed_ids
+from gpan.training.layers import unit_length
 
 T = TypeVar("T")
 KEPT_RULES = 32

@@ -13,8 +13,8 @@ from gpan.catalog.models import in_task, model_class
 from gpan.core.intervals import PerExampleMetric
 from gpan.core.model import Model
 from gpan.core.task import GateScores
-from gpan.core.trainer import build_model
 from gpan.events.learned import LearnedEvents
+from gpan.training.trainer import build_model
 
 LISTS = "lists."
 

@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from gpan.core.dataset import Queries
-from gpan.core.item_matrix import ItemMatrix
-from gpan.core.ranking import chunk_rows
+from gpan.core.ranking import ItemMatrix, chunk_rows
 from gpan.core.scores import Scores, Shortlist
 
 

@@ -10,9 +10,8 @@ from typing import TypeVar, Unpack
 import pyarrow as pa
 from fsspec.utils import glob_translate
 
-from gpan.core.errors import InputError
+from gpan.core.errors import InputError, redact_url
 from gpan.core.ids import Columns
-from gpan.core.redaction import redact_url
 from gpan.items.rules import Rules
 from gpan.locations import Location, is_url, reporting_io_errors
 from gpan.recommender.recommender import Recommender, warn_of

@@ -4,8 +4,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from gpan.core.errors import InputError
-from gpan.core.redaction import redact_url
+from gpan.core.errors import InputError, redact_url
 from gpan.locations import Location
 from gpan.recommender import Recommender
 from gpan.serving.output_formats import appending, writing

@@ -10,9 +10,8 @@ import pandas as pd
 import pyarrow as pa
 from pyarrow import parquet
 
-from gpan.core.errors import InputError
+from gpan.core.errors import InputError, redact_url
 from gpan.core.files import atomic_write
-from gpan.core.redaction import redact_url
 from gpan.locations import Location, is_url, uploading
 
 FORMATS = (".csv", ".tsv", ".jsonl", ".parquet")

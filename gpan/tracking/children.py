@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Mapping
 
-from gpan.core.checkpoint import History
 from gpan.core.dataset import DataReport
 from gpan.tracking.store import PARENT, ROLE, Run
+from gpan.training.checkpoint import History
 
 
 class ChildRuns:

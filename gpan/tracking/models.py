@@ -20,9 +20,8 @@ from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema
 from mlflow.types.schema import AnyType
 
 from gpan.catalog.own_code import needed_files
-from gpan.core.errors import InputError, TrainingError
+from gpan.core.errors import InputError, TrainingError, redacted
 from gpan.core.files import make_private
-from gpan.core.redaction import redacted
 from gpan.core.version import PACKAGE
 from gpan.recommender import Recommender
 from gpan.recommender.mlflow_layout import EVERYTHING, SAVED

@@ -8,8 +8,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from gpan.core.environment import environment
-from gpan.core.files import home
-from gpan.core.persistence import require_persistent
+from gpan.core.files import home, require_persistent
 
 MLFLOW_VARIABLES = {
     "MLFLOW_DISABLE_TELEMETRY": "true",  # this one and the next keep it from calling other hosts

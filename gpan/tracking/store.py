@@ -21,12 +21,9 @@ from filelock import FileLock
 from mlflow import MlflowClient, entities
 from mlflow.artifacts import download_artifacts
 
-from gpan.core.checkpoint import Epoch
 from gpan.core.dataset import DataReport
-from gpan.core.errors import InputError, TrainingError
-from gpan.core.files import home
-from gpan.core.persistence import require_persistent
-from gpan.core.redaction import redacted
+from gpan.core.errors import InputError, TrainingError, redacted
+from gpan.core.files import home, require_persistent
 from gpan.tracking.retries import (
     INTERACTIVE_RETRY_SECONDS,
     OUTAGE_SECONDS,
@@ -35,6 +32,7 @@ from gpan.tracking.retries import (
     retrying,
 )
 from gpan.tracking.settings import mlflow_settings, registry_uri, tracking_uri
+from gpan.training.checkpoint import Epoch
 
 T = TypeVar("T")
 

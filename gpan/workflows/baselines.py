@@ -9,7 +9,7 @@ from gpan.core.intervals import MIN_UNITS, Gain, PerExampleMetric, paired_gain
 from gpan.core.metrics import Metrics, metric_label
 from gpan.core.model import Model
 from gpan.core.task import Task
-from gpan.core.trainer import build_model, fit
+from gpan.training.trainer import build_model, fit
 
 
 def evaluate_splits(model: Model[Any], data: Dataset[Any], splits: Iterable[str] = ("test",)) -> Metrics:

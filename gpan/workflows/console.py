@@ -8,11 +8,11 @@ from contextlib import contextmanager
 from rich import progress as bars
 from rich.console import Console
 
-from gpan.core.checkpoint import Epoch
 from gpan.core.dataset import DataReport
+from gpan.core.errors import printable
 from gpan.core.metrics import metric_label
-from gpan.core.progress import Progress
-from gpan.core.redaction import printable
+from gpan.training.checkpoint import Epoch
+from gpan.training.progress import Progress
 
 LOG_EVERY_SECONDS, REDRAW_SECONDS = 60, 0.5
 

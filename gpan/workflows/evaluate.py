@@ -12,12 +12,9 @@ import torch
 from gpan.catalog.data import Data
 from gpan.core.config import RunConfig
 from gpan.core.dataset import Queries, Split
-from gpan.core.errors import InputError
-from gpan.core.list_metrics import CUTOFF
+from gpan.core.errors import InputError, redact_url
 from gpan.core.metrics import Metrics
 from gpan.core.model import Model
-from gpan.core.progress import Progress
-from gpan.core.redaction import redact_url
 from gpan.core.scores import NO_COLUMN, Entries, Scores, Shortlist
 from gpan.distributed.parsing import load_log
 from gpan.distributed.resources import free_cores
@@ -29,6 +26,8 @@ from gpan.recommender.recommender import warn_of
 from gpan.recommender.record import TrainingRecord
 from gpan.recommender.selection import Selection
 from gpan.serving.loading import load_recommender
+from gpan.tasks.list_metrics import CUTOFF
+from gpan.training.progress import Progress
 from gpan.workflows.baselines import evaluate_baselines, evaluate_splits
 from gpan.workflows.examples import list_figures
 from gpan.workflows.live_figures import live_figures

@@ -11,13 +11,13 @@ from gpan.core.dataset import Dataset, Split
 from gpan.core.metrics import Metrics
 from gpan.core.migrations import FORMAT
 from gpan.core.model import Model
-from gpan.core.progress import Progress
 from gpan.core.task import Evaluation, Vocabularies
-from gpan.core.trainer import build_model
 from gpan.distributed.plan import TrainingPlan
 from gpan.events.learned import LearnedEvents
 from gpan.recommender import Recommender
 from gpan.recommender.record import TrainingRecord
+from gpan.training.progress import Progress
+from gpan.training.trainer import build_model
 from gpan.workflows.baselines import fit_baseline, versus_best_baseline
 from gpan.workflows.data_source import DataSource
 from gpan.workflows.evaluate import SAVED_MODEL_NOTE

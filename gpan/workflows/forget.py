@@ -11,10 +11,8 @@ from dataclasses import dataclass, field
 from functools import reduce
 from pathlib import Path
 
-from gpan.core.checkpoint import Checkpoint
-from gpan.core.errors import InputError, TrainingError, describe_error
+from gpan.core.errors import InputError, TrainingError, describe_error, redacted
 from gpan.core.files import atomic_write, home
-from gpan.core.redaction import redacted
 from gpan.events.events import listed
 from gpan.locations import Location
 from gpan.recommender import Recommender
@@ -26,6 +24,7 @@ from gpan.tracking.models import ARTIFACT, MODEL
 from gpan.tracking.registry import REASON, Registry
 from gpan.tracking.settings import tracking_uri
 from gpan.tracking.store import DESCRIPTION, ERROR, PARENT, TrackingStore, as_markdown
+from gpan.training.checkpoint import Checkpoint
 from gpan.workflows.request import validate_name
 from gpan.workflows.runs import run_lock
 

@@ -7,9 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from gpan.core.errors import InputError
-from gpan.core.persistence import require_persistent
-from gpan.core.redaction import redact_url
+from gpan.core.errors import InputError, redact_url
+from gpan.core.files import require_persistent
 from gpan.locations import Location, check_uploads, fetch_folder, is_url, upload
 from gpan.recommender.folder import MANIFEST, check_writable
 

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from itertools import takewhile
 
 from gpan.core.errors import InputError
-from gpan.core.progress import Progress
 from gpan.locations import Location
 from gpan.stream import streams_of
 from gpan.tracking.artifacts import Artifacts
 from gpan.tracking.models import MODEL
 from gpan.tracking.registry import PASSED, Registry, Version
+from gpan.training.progress import Progress
 from gpan.workflows.request import parse_duration, validate_name
 from gpan.workflows.runs import run_lock
 

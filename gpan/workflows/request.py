@@ -18,7 +18,6 @@ from gpan.catalog.models import configure, model_class, short_name
 from gpan.core.config import RunConfig
 from gpan.core.errors import InputError, unknown
 from gpan.core.migrations import FORMAT
-from gpan.core.progress import Progress
 from gpan.core.task import Task
 from gpan.distributed.parsing import load_log
 from gpan.distributed.resources import Resources
@@ -26,6 +25,7 @@ from gpan.events.log import Log
 from gpan.ingest.forgotten import Forgotten
 from gpan.items.catalogue import ItemCatalogue
 from gpan.locations import read_yaml
+from gpan.training.progress import Progress
 from gpan.workflows.data_source import DataSource
 
 _NAME = re.compile(r"\w[\w.-]{0,99}")

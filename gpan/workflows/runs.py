@@ -13,11 +13,9 @@ from gpan.catalog.models import configure, in_task
 from gpan.catalog.names import MODELS
 from gpan.core.config import RunConfig, Value
 from gpan.core.dataset import DataReport
-from gpan.core.errors import InputError, TrainingError
-from gpan.core.files import home
+from gpan.core.errors import InputError, TrainingError, redacted
+from gpan.core.files import home, require_persistent
 from gpan.core.migrations import FORMAT, without_implied
-from gpan.core.persistence import require_persistent
-from gpan.core.redaction import redacted
 from gpan.tracking.models import local_artifact
 from gpan.tracking.provenance import provenance
 from gpan.tracking.store import PARENT, Run, TrackingStore

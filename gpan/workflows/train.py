@@ -16,10 +16,7 @@ from gpan.catalog.models import model_class
 from gpan.catalog.own_code import needed_files
 from gpan.core.dataset import Dataset
 from gpan.core.errors import InputError
-from gpan.core.progress import Progress
 from gpan.core.task import Evaluation
-from gpan.core.trainer import steps_per_epoch
-from gpan.core.warm_start import warm_start
 from gpan.distributed.checkpoint_store import CheckpointStore
 from gpan.distributed.gpus import gpu_problem
 from gpan.distributed.parsing import in_cluster
@@ -30,6 +27,9 @@ from gpan.recommender import Recommender
 from gpan.serving.loading import load_recommender
 from gpan.tracking.models import log_model
 from gpan.tracking.store import Run
+from gpan.training.progress import Progress
+from gpan.training.trainer import steps_per_epoch
+from gpan.training.warm_start import warm_start
 from gpan.workflows.baselines import flatten_baseline_metrics
 from gpan.workflows.data_source import DataSource
 from gpan.workflows.examples import EXAMPLES_PAGE, examples_page

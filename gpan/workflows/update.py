@@ -15,12 +15,12 @@ from gpan.core.dataset import UNKNOWN, Dataset, Vocabulary
 from gpan.core.errors import TrainingError
 from gpan.core.intervals import MIN_UNITS, PerExampleMetric, paired_gain
 from gpan.core.model import Model
-from gpan.core.progress import Progress
-from gpan.core.trainer import build_model
-from gpan.core.warm_start import trained_ids, warm_start
 from gpan.distributed.plan import TrainingPlan
 from gpan.distributed.training import run_epochs
 from gpan.events.log import UpdateData
+from gpan.training.progress import Progress
+from gpan.training.trainer import build_model
+from gpan.training.warm_start import trained_ids, warm_start
 
 WEIGHTS, STATISTICS, NOTHING = "weights", "statistics", "nothing"
 UPDATE_EPOCHS = 2

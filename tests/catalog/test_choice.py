@@ -7,7 +7,7 @@ import yaml
 
 import gpan
 from gpan.core.errors import InputError
-from gpan.core.progress import Progress
+from gpan.training.progress import Progress
 from gpan.workflows.request import Request
 from tests.topn.toys import groceries, purchases, reviews
 

@@ -7,7 +7,7 @@ import torch
 
 from gpan.catalog.models import configure
 from gpan.core.distributed_context import DistributedContext
-from gpan.core.trainer import fit
+from gpan.training.trainer import fit
 from tests.ddp import on_workers
 from tests.toys import SMALL, new_model, toy_log
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from gpan.core.dropout import Dropout
+from gpan.training.layers import Dropout
 
 
 @pytest.mark.parametrize("share", [0.01, 0.2, 0.9])

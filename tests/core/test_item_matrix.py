@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-import gpan.core.item_matrix as item_matrix
+import gpan.core.ranking as item_matrix
 
 
 @pytest.mark.parametrize("onednn", sorted({False, item_matrix.HAS_ONEDNN}))

@@ -3,8 +3,8 @@ import torch
 
 from gpan.core.config import TrainConfig
 from gpan.core.distributed_context import SINGLE_PROCESS, DistributedContext
-from gpan.core.embedding import SparseEmbedding
-from gpan.core.optimizer import RMS_DECAY, Optimizer, RowAdam, RowRMSprop, learning_rate, update_eps
+from gpan.training.layers import SparseEmbedding
+from gpan.training.optimizer import RMS_DECAY, Optimizer, RowAdam, RowRMSprop, learning_rate, update_eps
 
 
 @pytest.mark.parametrize("decoupled", [True, False])

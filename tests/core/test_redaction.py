@@ -1,6 +1,6 @@
 import pytest
 
-from gpan.core.redaction import redact_url, redacted
+from gpan.core.errors import redact_url, redacted
 
 SECRETS = {
     **{f"s3://key:a{mark}b@bucket/log.csv?token=x": "s3://bucket/log.csv" for mark in "/+@"},

@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional as F
 
-from gpan.core import softmax
-from gpan.core.sampling import PopularitySampler, UniformSampler
-from gpan.core.softmax import SoftmaxLayout, softmax_loss
+from gpan.training import softmax
+from gpan.training.sampling import PopularitySampler, UniformSampler
+from gpan.training.softmax import SoftmaxLayout, softmax_loss
 
 
 @pytest.mark.parametrize("rows_a_chunk", [1, 3, 100])

@@ -3,10 +3,10 @@ from itertools import islice
 import pytest
 import torch
 
-from gpan.core.checkpoint import Checkpoint
 from gpan.core.config import TrainConfig
 from gpan.core.errors import InputError, TrainingError
-from gpan.core.trainer import fit, steps_per_epoch
+from gpan.training.checkpoint import Checkpoint
+from gpan.training.trainer import fit, steps_per_epoch
 from tests.toys import new_model, small, toy_log, trained
 
 EXACTLY = {"rtol": 0, "atol": 0}

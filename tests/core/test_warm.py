@@ -1,9 +1,9 @@
 import torch
 
 from gpan.core.dataset import Vocabulary
-from gpan.core.trainer import build_model
-from gpan.core.warm_start import warm_start
-from gpan.sessions.models.gpan import GPAN
+from gpan.models.sequence.gpan import GPAN
+from gpan.training.trainer import build_model
+from gpan.training.warm_start import warm_start
 from tests.toys import small
 
 

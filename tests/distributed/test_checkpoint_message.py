@@ -2,8 +2,8 @@
 
 import torch
 
-from gpan.core.checkpoint import Checkpoint, Epoch, History
 from gpan.distributed.checkpoint_message import pack, unpack
+from gpan.training.checkpoint import Checkpoint, Epoch, History
 
 
 def test_every_kind_of_tensor_comes_back_equal_and_in_memory_of_its_own():

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from gpan.core.errors import InputError
-from gpan.core.persistence import on_a_volume
+from gpan.core.files import on_a_volume
 from gpan.distributed.checkpoint_store import FILE, CheckpointStore
 from gpan.tracking.store import open_client
 from tests.commands import free_port

@@ -8,7 +8,6 @@ from bs4 import BeautifulSoup
 
 from gpan.catalog.data import load
 from gpan.catalog.models import configure
-from gpan.core.checkpoint import Epoch, History
 from gpan.core.errors import InputError
 from gpan.core.intervals import PerExampleMetric, paired_gain
 from gpan.core.task import Evaluation
@@ -19,6 +18,7 @@ from gpan.experiments.published import AMAZON, DIGINETICA, TMALL, published
 from gpan.experiments.report import write_report
 from gpan.experiments.summary import VariantResult, summarise
 from gpan.experiments.tables import sections
+from gpan.training.checkpoint import Epoch, History
 from tests.toys import MODELS
 
 NAMED = {(study.name, study.task): study for study in STUDIES}

@@ -126,7 +126,7 @@ def test_an_autoscalers_node_is_awaited(folder, monkeypatch, version_2):
 
 # Prints what `train` would run on, if torch could use every GPU that Ray counts.
 ALLOCATE = """
-from gpan.core.progress import Progress
+from gpan.training.progress import Progress
 from gpan.distributed import cluster
 from gpan.distributed.resources import Resources
 from gpan.workflows import train

@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 
 from gpan.catalog.models import configure
-from gpan.core.trainer import fit
 from gpan.recommender import Recommender
+from gpan.training.trainer import fit
 from gpan.workflows.request import Request
 from tests.toys import SMALL, new_model
 

@@ -10,9 +10,9 @@ from gpan.catalog.data import load
 from gpan.catalog.models import configure
 from gpan.core.errors import InputError
 from gpan.core.reasons import AFTER, BEHAVIOUR, CONTENT, POPULAR, REPEAT, WITH
-from gpan.core.trainer import fit
 from gpan.ranking.ranker import Ranker
 from gpan.recommender import Recommender
+from gpan.training.trainer import fit
 from tests.items.shop import ITEMS, fitted, table, topic, with_table
 from tests.logs import stars
 from tests.toys import new_model, recommender, small

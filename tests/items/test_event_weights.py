@@ -9,11 +9,11 @@ from gpan.catalog.data import load
 from gpan.catalog.models import configure
 from gpan.core.distributed_context import SINGLE_PROCESS
 from gpan.core.errors import InputError
-from gpan.core.list_metrics import HeldOutEvents, evaluate_lists
-from gpan.core.trainer import fit
 from gpan.events.cleaning.config import parse_event_weights
 from gpan.recommender import Recommender
-from gpan.sessions.evaluation import rank_targets
+from gpan.tasks.list_metrics import HeldOutEvents, evaluate_lists
+from gpan.tasks.sessions.evaluation import rank_targets
+from gpan.training.trainer import fit
 from tests.items.shop import SETTINGS, START
 from tests.toys import loss_of, new_model
 

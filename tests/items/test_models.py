@@ -6,11 +6,11 @@ import torch
 from sklearn.linear_model import Ridge
 
 from gpan.core.dataset import Queries
-from gpan.core.trainer import fit
 from gpan.items import clusters, ridge
 from gpan.ranking import content
 from gpan.ranking import model as ranked
 from gpan.ranking.arrivals import MAX_SEASON, season_offset
+from gpan.training.trainer import fit
 from tests.ddp import on_workers
 from tests.items.shop import ITEMS, fitted, log_for, source_of, table, topic, with_table
 from tests.toys import new_model

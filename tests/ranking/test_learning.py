@@ -7,8 +7,8 @@ import torch
 
 from gpan.ranking.counts import EVENTS
 from gpan.recommender import Recommender
-from gpan.sessions.data import sessions_of
-from gpan.sessions.log import SessionLog
+from gpan.tasks.sessions.data import sessions_of
+from gpan.tasks.sessions.log import SessionLog
 from tests.items.shop import START, fitted
 from tests.topn.toys import groceries
 from tests.toys import small, trained

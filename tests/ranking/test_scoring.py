@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 from gpan.core.dataset import NO_TIME, UNKNOWN, Queries
 from gpan.core.errors import InputError
-from gpan.core.trainer import fit
 from gpan.ranking.signals import GROUPS
+from gpan.training.trainer import fit
 from tests.items.shop import fitted, log, source_of, table, with_table
 from tests.recommender.test_together import grocer
 from tests.toys import new_model

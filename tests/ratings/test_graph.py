@@ -9,11 +9,10 @@ from hypothesis import strategies as st
 from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from gpan.ratings import similarity as similar
-from gpan.ratings.graph import Graph
-from gpan.ratings.layers import LEAK, SHRINK, Layer, Nodes
-from gpan.ratings.models.gat import Attention
-from gpan.ratings.models.gcn import ByDegree
+from gpan.models.rating import similarity as similar
+from gpan.models.rating.layers import LEAK, SHRINK, Layer, Nodes
+from gpan.models.rating.network import Attention, ByDegree
+from gpan.tasks.ratings.graph import Graph
 
 USERS, ITEMS, LEVELS, DIM = 6, 5, 3, 4
 RATINGS = st.dictionaries(

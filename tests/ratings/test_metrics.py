@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn import metrics as sk
 
-from gpan.ratings.metrics import best_cut, by_activity, rating_metrics
+from gpan.tasks.ratings.metrics import best_cut, by_activity, rating_metrics
 
 OUTCOMES = st.lists(st.tuples(st.integers(2, 10), st.integers(1, 5)), min_size=1, max_size=40).map(
     lambda rows: np.array(rows, float).T / [[2], [1]]

@@ -10,11 +10,11 @@ from sklearn.linear_model import Ridge
 
 from gpan.catalog.models import configure
 from gpan.core.errors import InputError
-from gpan.core.trainer import build_model, fit
 from gpan.events.events import DAY
-from gpan.ratings.demo import generated
-from gpan.ratings.log import RatingLog
 from gpan.recommender import Recommender
+from gpan.tasks.ratings.demo import generated
+from gpan.tasks.ratings.log import RatingLog
+from gpan.training.trainer import build_model, fit
 from tests.ratings.toys import MODELS, log_of, settings, table, trained, triples
 from tests.toys import MODELS as CATALOG
 

@@ -7,12 +7,12 @@ import pytest
 import torch
 
 from gpan.catalog.models import configure
-from gpan.core.checkpoint import Checkpoint
 from gpan.core.distributed_context import DistributedContext
-from gpan.core.trainer import build_model, fit
-from gpan.ratings.demo import generated
-from gpan.ratings.log import RatingLog
-from gpan.ratings.models.gat import GAT
+from gpan.models.rating.network import GAT
+from gpan.tasks.ratings.demo import generated
+from gpan.tasks.ratings.log import RatingLog
+from gpan.training.checkpoint import Checkpoint
+from gpan.training.trainer import build_model, fit
 from tests.ddp import on_workers
 from tests.ratings.toys import log_of, settings, table, trained
 from tests.toys import loss_of

@@ -6,10 +6,10 @@ import torch
 from gpan.catalog.benchmarks import ratings_of
 from gpan.catalog.models import configure, model_class
 from gpan.core.distributed_context import SINGLE_PROCESS
-from gpan.core.trainer import build_model, fit
 from gpan.events.events import DAY
-from gpan.ratings.demo import generated
-from gpan.ratings.log import RatingLog
+from gpan.tasks.ratings.demo import generated
+from gpan.tasks.ratings.log import RatingLog
+from gpan.training.trainer import build_model, fit
 
 MODELS = ("gat", "gcn", "mf", "svd", "bias", "mean")
 

@@ -10,8 +10,8 @@ from gpan.core.errors import InputError
 from gpan.core.scores import Shortlist
 from gpan.ranking.ranker import Ranker
 from gpan.recommender import Recommender
-from gpan.sessions.data import sessions_of
-from gpan.sessions.log import SessionLog
+from gpan.tasks.sessions.data import sessions_of
+from gpan.tasks.sessions.log import SessionLog
 from tests.toys import recommender, small
 
 IDS = st.integers(0, 320).map(str)

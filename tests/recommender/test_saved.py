@@ -7,11 +7,11 @@ import pytest
 import torch
 
 import gpan
-from gpan.core.checkpoint import Checkpoint
 from gpan.core.dataset import UNKNOWN, Queries
 from gpan.core.histories import Histories
-from gpan.core.trainer import fit
 from gpan.ranking.events import FlatEvents
+from gpan.training.checkpoint import Checkpoint
+from gpan.training.trainer import fit
 from tests.commands import ROOT
 from tests.stored import ANSWERS_3, FORMAT_2, MODELS_3, assert_same_answers, format_3
 from tests.toys import new_model, toy_log

@@ -8,8 +8,8 @@ from gpan.catalog.models import configure
 from gpan.core.errors import InputError
 from gpan.serving import bulk
 from gpan.serving.bulk import recommend_file
-from gpan.sessions.data import sessions_of
-from gpan.sessions.log import SessionLog
+from gpan.tasks.sessions.data import sessions_of
+from gpan.tasks.sessions.log import SessionLog
 from tests.toys import recommender
 
 ITEMS = ["007", "7", "NA", "=1+1", "-5", "@SUM(A1)", 'a,"b"', "é"]

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from torch.nn import functional as F
 
 from gpan.catalog.models import configure, model_class
-from gpan.core.trainer import build_model
-from gpan.sessions.batch import SessionBatch
-from gpan.sessions.models.fgnn import Edges
+from gpan.models.sequence.fgnn import Edges
+from gpan.tasks.sessions.batch import SessionBatch
+from gpan.training.trainer import build_model
 from tests.sessions.test_gpan import ITEMS, SESSIONS, loss_of
 from tests.toys import all_scores, numbered, whole
 

@@ -7,8 +7,8 @@ from gpan.catalog.models import configure
 from gpan.core.dataset import Vocabulary
 from gpan.core.errors import InputError
 from gpan.core.sorting import stable_order
-from gpan.sessions.data import examples_of, sessions_from, sessions_of
-from gpan.sessions.log import SessionLog, validation_budget
+from gpan.tasks.sessions.data import examples_of, sessions_from, sessions_of
+from gpan.tasks.sessions.log import SessionLog, validation_budget
 from tests.toys import toy_log
 
 LISTS = st.lists(st.lists(st.sampled_from("abcde"), min_size=1, max_size=6), min_size=1, max_size=8)
@@ -99,7 +99,7 @@ def test_ready_made_examples_of_one_visit_are_resampled_together():
 
 
 def test_a_large_validation_part_is_scored_on_an_even_sample_of_whole_sessions(monkeypatch):
-    monkeypatch.setattr("gpan.sessions.log.MIN_VALIDATION", 10)
+    monkeypatch.setattr("gpan.tasks.sessions.log.MIN_VALIDATION", 10)
     log, half = toy_log(1000), {"data.validation": 0.5}
     sampled, whole = (
         log.split(configure("gpan", half | {"data.sample_validation": flag})) for flag in (True, False)

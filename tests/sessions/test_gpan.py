@@ -8,11 +8,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from gpan.catalog.models import configure
 from gpan.core.distributed_context import DistributedContext
-from gpan.core.optimizer import Optimizer, RowRMSprop
 from gpan.core.task import BatchIndices
-from gpan.core.trainer import build_model
-from gpan.sessions.batch import masked_softmax
-from gpan.sessions.models.gpan import GPAN
+from gpan.models.sequence.gpan import GPAN
+from gpan.tasks.sessions.batch import masked_softmax
+from gpan.training.optimizer import Optimizer, RowRMSprop
+from gpan.training.trainer import build_model
 from tests import toys
 from tests.sessions import reference
 from tests.toys import all_scores, numbered

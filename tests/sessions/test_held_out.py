@@ -5,9 +5,9 @@ import torch
 from hypothesis import given
 
 from gpan.ranking.signals import signals_of
-from gpan.sessions.data import sessions_of
-from gpan.sessions.held_out import held_out_examples, held_out_sessions
-from gpan.sessions.log import SessionLog
+from gpan.tasks.sessions.data import sessions_of
+from gpan.tasks.sessions.held_out import held_out_examples, held_out_sessions
+from gpan.tasks.sessions.log import SessionLog
 from tests.sessions.test_baselines import LOGS
 from tests.sessions.test_gpan import ITEMS
 from tests.toys import small, toy_log, trained, walks, whole

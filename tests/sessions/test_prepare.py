@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from gpan.catalog.models import configure
 from gpan.core.errors import InputError
 from gpan.events.events import MINUTE, CleaningSummary, Events
-from gpan.sessions.config import SessionDataConfig
-from gpan.sessions.prepare import prepare, sessionize
+from gpan.tasks.sessions.config import SessionDataConfig
+from gpan.tasks.sessions.prepare import prepare, sessionize
 
 EVENT = st.fixed_dictionaries(
     {

@@ -9,11 +9,11 @@ from gpan.catalog.models import configure
 from gpan.core.distributed_context import SINGLE_PROCESS
 from gpan.core.errors import TrainingError
 from gpan.core.ranking import rank_metrics
-from gpan.sessions.data import sessions_of
-from gpan.sessions.demo import demo_log
-from gpan.sessions.evaluation import rank_targets
-from gpan.sessions.log import SessionLog
-from gpan.sessions.task import SESSIONS
+from gpan.tasks.sessions.data import sessions_of
+from gpan.tasks.sessions.demo import demo_log
+from gpan.tasks.sessions.evaluation import rank_targets
+from gpan.tasks.sessions.log import SessionLog
+from gpan.tasks.sessions.task import SESSIONS
 from tests.toys import small, toy_log, trained, walks
 
 

@@ -12,10 +12,10 @@ from gpan.catalog.data import load
 from gpan.catalog.models import configure, model_class
 from gpan.core.errors import InputError
 from gpan.core.task import BatchIndices
-from gpan.core.trainer import build_model, fit, shuffled
-from gpan.sessions.held_out import held_out_examples
-from gpan.sessions.models.sasrec import default_passes
-from gpan.sessions.windows import CONTEXT, cut_windows
+from gpan.models.sequence.sasrec import default_passes
+from gpan.tasks.sessions.held_out import held_out_examples
+from gpan.tasks.sessions.windows import CONTEXT, cut_windows
+from gpan.training.trainer import build_model, fit, shuffled
 from tests.topn.toys import config_of, groceries, purchases, reviews
 from tests.toys import loss_of, new_model, toy_log, whole
 

@@ -8,9 +8,9 @@ import gpan
 from gpan.catalog.data import load, model_for
 from gpan.catalog.models import configure, in_task
 from gpan.core.errors import InputError
-from gpan.ratings.demo import generated
-from gpan.ratings.log import RatingLog
-from gpan.topn.task import TOPN
+from gpan.tasks.ratings.demo import generated
+from gpan.tasks.ratings.log import RatingLog
+from gpan.tasks.topn.task import TOPN
 from tests.topn.toys import config_of, groceries, purchases, reviews
 
 

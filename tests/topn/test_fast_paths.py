@@ -6,11 +6,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-import gpan.topn.graph as graphs
+import gpan.models.graph.batch as graphs
 from gpan.core.task import BatchIndices
-from gpan.topn.data import Interactions
-from gpan.topn.graph import Bipartite
-from gpan.topn.partition import log_partition
+from gpan.models.graph.batch import Bipartite
+from gpan.models.graph.partition import log_partition
+from gpan.tasks.topn.data import Interactions
 from tests.topn.toys import config_of, fitted, groceries, reviews
 
 USERS, ITEMS = 9, 12

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpan.core.list_metrics import HeldOutEvents, evaluate_lists
+from gpan.tasks.list_metrics import HeldOutEvents, evaluate_lists
 
 EVENTS = st.lists(st.tuples(st.integers(0, 5), st.integers(-3, 39), st.booleans()), min_size=1, max_size=80)
 

@@ -6,12 +6,12 @@ import pandas as pd
 import pytest
 import torch
 
-import gpan.topn.models.ease as ease
+import gpan.models.counting.ease as ease
 from gpan.catalog.data import load
 from gpan.catalog.models import configure
 from gpan.core.distributed_context import DistributedContext
 from gpan.core.errors import InputError
-from gpan.core.trainer import fit
+from gpan.training.trainer import fit
 from tests.ddp import on_workers
 from tests.topn.toys import config_of, fitted, groceries, is_bad, purchases, reviews
 from tests.toys import new_model

@@ -8,10 +8,10 @@ import gpan
 from gpan.catalog.data import load
 from gpan.catalog.models import configure
 from gpan.core.intervals import PerExampleMetric
-from gpan.core.trainer import fit
 from gpan.experiments.configs import variant_configs
 from gpan.experiments.report import write_report
 from gpan.experiments.summary import VariantResult, summarise
+from gpan.training.trainer import fit
 from gpan.workflows.retrain.gate import check_lists
 from gpan.workflows.retrain.policy import DecisionCode, Verdict
 from gpan.workflows.study.workflow import select_study

@@ -6,7 +6,7 @@ import pandas as pd
 from gpan.catalog.data import load
 from gpan.catalog.models import configure
 from gpan.recommender import Recommender
-from gpan.topn.demo import generated
+from gpan.tasks.topn.demo import generated
 from tests.toys import trained
 
 QUICK = {"model.dim": 16, "train.epochs": 2, "train.passes": 3, "train.min_steps": 12}

@@ -8,8 +8,8 @@ import torch
 import gpan
 from gpan.catalog.data import load
 from gpan.catalog.models import configure, with_members
-from gpan.core.trainer import fit
 from gpan.recommender.erasure import without_user
+from gpan.training.trainer import fit
 from tests.logs import day, days
 from tests.topn.toys import purchases
 from tests.toys import SMALL, new_model

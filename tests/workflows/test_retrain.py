@@ -11,7 +11,7 @@ import pytest
 import gpan
 from gpan.catalog.models import configure
 from gpan.core.intervals import PerExampleMetric
-from gpan.sessions.task import SESSIONS
+from gpan.tasks.sessions.task import SESSIONS
 from gpan.tracking.models import log_model
 from gpan.tracking.registry import PASSED, ROLLED_BACK, Registry
 from gpan.tracking.settings import tracking_uri

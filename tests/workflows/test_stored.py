@@ -11,12 +11,12 @@ from torch.testing import assert_close
 import gpan
 from gpan.catalog.data import load
 from gpan.catalog.models import configure
-from gpan.core.checkpoint import Checkpoint, Epoch, History
 from gpan.distributed import cluster
 from gpan.distributed.checkpoint_store import CheckpointStore
 from gpan.distributed.plan import Resources, TrainingPlan
 from gpan.distributed.training import run_epochs
 from gpan.tracking.store import open_client
+from gpan.training.checkpoint import Checkpoint, Epoch, History
 from tests.logs import day
 from tests.stored import (
     ANSWERS_3,

@@ -11,9 +11,9 @@ import ray
 
 import gpan
 from gpan.core.errors import TrainingError
-from gpan.core.progress import Progress
 from gpan.distributed import cluster
 from gpan.tracking.store import TrackingStore, open_client
+from gpan.training.progress import Progress
 from gpan.workflows.request import Request
 from gpan.workflows.study.workflow import StudyScope, select_study, study
 from tests.commands import QUICK, until

@@ -4,8 +4,8 @@ import torch
 
 import gpan
 from gpan.core.files import home
-from gpan.core.progress import Progress
 from gpan.tracking.store import open_client
+from gpan.training.progress import Progress
 from gpan.workflows.request import Request
 from gpan.workflows.train import train
 from tests.commands import QUICK

@@ -6,11 +6,11 @@ from optuna.distributions import CategoricalDistribution
 
 from gpan.catalog.data import load
 from gpan.catalog.models import configure
-from gpan.core.checkpoint import Epoch, History
-from gpan.core.progress import Progress
 from gpan.distributed.checkpoint_store import CheckpointStore
 from gpan.distributed.trial_actor import EpochReport
 from gpan.tracking.store import TrackingStore
+from gpan.training.checkpoint import Epoch, History
+from gpan.training.progress import Progress
 from gpan.workflows.runs import new_run
 from gpan.workflows.tune import trial_runs
 from gpan.workflows.tune.trial_records import TrialRecords

@@ -4,7 +4,7 @@ import pytest
 from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
 
 from gpan.catalog.models import configure
-from gpan.core.checkpoint import Epoch, History
+from gpan.training.checkpoint import Epoch, History
 from gpan.workflows.request import Request
 from gpan.workflows.tune.combination import shortlist
 from gpan.workflows.tune.sampling import ALWAYS_DRAWN, propose, should_prune

@@ -13,10 +13,10 @@ from bs4 import BeautifulSoup
 
 import gpan
 from gpan.catalog.models import configure
-from gpan.core.progress import Progress
 from gpan.distributed import cluster
 from gpan.distributed.resources import Resources
 from gpan.tracking.store import open_client
+from gpan.training.progress import Progress
 from gpan.workflows.request import Request
 from gpan.workflows.tune import trials as trials_module
 from gpan.workflows.tune.options import SearchOptions

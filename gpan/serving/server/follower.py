@@ -6,9 +6,8 @@ from contextlib import suppress
 from dataclasses import asdict
 
 from gpan.catalog.own_code import digest_on_disk, running_digest
-from gpan.core.errors import InputError, describe_error
+from gpan.core.errors import InputError, describe_error, redact_url
 from gpan.core.files import home
-from gpan.core.redaction import redact_url
 from gpan.recommender import Recommender
 from gpan.recommender.folder import MANIFEST
 from gpan.serving.loading import load_recommender

@@ -10,9 +10,8 @@ from typing import Self
 import numpy as np
 import pandas as pd
 
-from gpan.core.errors import InputError
+from gpan.core.errors import InputError, redact_url
 from gpan.core.model import RatingPredictor
-from gpan.core.redaction import redact_url
 from gpan.items.rules import Rules
 from gpan.recommender import Recommender
 from gpan.recommender.folder import MANIFEST

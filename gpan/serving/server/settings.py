@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from gpan.core.redaction import redact_url
+from gpan.core.errors import redact_url
 from gpan.recommender.stock import IdSource
 from gpan.serving.loading import is_registered
 from gpan.stream import Stream, default_folder, open_stream

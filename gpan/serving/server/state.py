@@ -9,8 +9,7 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from gpan.core.errors import InputError, describe_error
-from gpan.core.redaction import printable, redacted
+from gpan.core.errors import InputError, describe_error, printable, redacted
 from gpan.ingest.stock import check_some_known
 from gpan.items.catalogue import ItemCatalogue
 from gpan.items.rules import Rules

@@ -8,12 +8,12 @@ from gpan.catalog.models import configure
 from gpan.core.config import RunConfig
 from gpan.core.dataset import Dataset
 from gpan.core.model import Model
-from gpan.core.progress import Progress
 from gpan.core.task import GateScores
 from gpan.serving.loading import load_recommender
 from gpan.tracking.models import MODEL
 from gpan.tracking.registry import CHOICES, DECIDED_BY, INPUT, PASSED, REASON, REPLACES, Registry
 from gpan.tracking.store import Run
+from gpan.training.progress import Progress
 from gpan.workflows.baselines import fit_baseline
 from gpan.workflows.request import Request
 from gpan.workflows.result import Result

@@ -9,10 +9,10 @@ from gpan.catalog.models import model_class, short_name
 from gpan.catalog.names import tasks_of
 from gpan.core.config import RunConfig, Value
 from gpan.core.errors import InputError
-from gpan.core.progress import Progress
 from gpan.distributed.parsing import load_log
 from gpan.tracking.registry import DECIDED_BY, INPUT, PASSED, REASON, REPLACES, Registry, Version
 from gpan.tracking.store import Run, TrackingStore
+from gpan.training.progress import Progress
 from gpan.workflows.data_source import DataSource
 from gpan.workflows.evaluate import without_test_part
 from gpan.workflows.request import Request, validate_name

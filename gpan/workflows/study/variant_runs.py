@@ -6,13 +6,11 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from gpan.catalog.models import configure, model_class
-from gpan.core.checkpoint import History
 from gpan.core.config import RunConfig
 from gpan.core.dataset import Dataset
 from gpan.core.errors import InputError
 from gpan.core.intervals import PerExampleMetric
 from gpan.core.metrics import metric_label
-from gpan.core.progress import Progress
 from gpan.core.task import Evaluation
 from gpan.distributed.checkpoint_store import CheckpointStore
 from gpan.distributed.trial_actor import EpochReport, TrialSpec
@@ -20,6 +18,8 @@ from gpan.experiments.designs import Study, Variant
 from gpan.experiments.summary import VariantResult
 from gpan.tracking.children import ChildRuns
 from gpan.tracking.store import Run
+from gpan.training.checkpoint import History
+from gpan.training.progress import Progress
 from gpan.workflows.data_source import DataSource
 from gpan.workflows.runs import IDENTITY, config_identity, describe_changes, format_of
 

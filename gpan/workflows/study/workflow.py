@@ -12,8 +12,6 @@ from gpan.catalog.plugins import is_import_path
 from gpan.core.errors import InputError, TrainingError, unknown
 from gpan.core.metrics import Metrics
 from gpan.core.migrations import without_implied
-from gpan.core.progress import Progress
-from gpan.core.trainer import steps_per_epoch
 from gpan.distributed.checkpoint_store import CheckpointStore
 from gpan.distributed.cluster import connect
 from gpan.distributed.trials import run_trials
@@ -24,6 +22,8 @@ from gpan.experiments.page import PAGE
 from gpan.experiments.report import FILES, check_report_folder
 from gpan.experiments.summary import Row
 from gpan.tracking.provenance import provenance
+from gpan.training.progress import Progress
+from gpan.training.trainer import steps_per_epoch
 from gpan.workflows.data_source import DataSource
 from gpan.workflows.outputs import Output
 from gpan.workflows.request import Request

@@ -14,9 +14,9 @@ from gpan.core.config import RunConfig
 from gpan.core.dataset import Dataset, Queries
 from gpan.core.metrics import Metrics, metric_label
 from gpan.core.model import Model
-from gpan.core.trainer import build_model
 from gpan.ranking.model import RankedModel
 from gpan.tracking.store import Run
+from gpan.training.trainer import build_model
 from gpan.workflows.tune.final_runs import FinalRuns
 from gpan.workflows.tune.trials import Trial, Trials
 

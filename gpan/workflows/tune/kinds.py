@@ -10,8 +10,8 @@ from gpan.catalog.models import configure
 from gpan.catalog.names import NETWORKS
 from gpan.core.config import RunConfig
 from gpan.core.errors import InputError
-from gpan.core.progress import Progress
 from gpan.tracking.store import Run, TrackingStore
+from gpan.training.progress import Progress
 from gpan.workflows.request import Request
 from gpan.workflows.runs import runs_named
 from gpan.workflows.tune.datasets import data_choices

@@ -5,13 +5,13 @@ from collections.abc import Callable
 from dataclasses import asdict
 
 from gpan.catalog.models import model_class, task_of
-from gpan.core.checkpoint import History
 from gpan.core.config import Value
 from gpan.core.dataset import DataReport
 from gpan.core.migrations import FORMAT
 from gpan.ranking.model import RankedModel
 from gpan.tracking.children import ChildRuns
 from gpan.tracking.store import ERROR, Run
+from gpan.training.checkpoint import History
 from gpan.workflows.runs import FORMAT_TAG, format_of
 from gpan.workflows.tune.trials import FAILED, FINISHED, PRUNED, Trial, Trials
 

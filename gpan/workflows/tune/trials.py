@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gpan.catalog.models import model_class
-from gpan.core.checkpoint import History
 from gpan.core.config import RunConfig, Value
 from gpan.core.task import Task
-from gpan.core.trainer import of_network
+from gpan.training.checkpoint import History
+from gpan.training.trainer import of_network
 from gpan.workflows.tune.cost import relative_cost
 from gpan.workflows.tune.space import Space, contains, size_of
 

@@ -12,12 +12,12 @@ from gpan.catalog.models import configure, model_class
 from gpan.core.config import Value
 from gpan.core.errors import TrainingError
 from gpan.core.model import Model
-from gpan.core.progress import Progress
-from gpan.core.trainer import steps_per_epoch
 from gpan.distributed.checkpoint_store import CheckpointStore
 from gpan.distributed.cluster import connect
 from gpan.distributed.trials import run_trials
 from gpan.tracking.store import Run
+from gpan.training.progress import Progress
+from gpan.training.trainer import steps_per_epoch
 from gpan.workflows.baselines import evaluate_baselines
 from gpan.workflows.outputs import Output
 from gpan.workflows.request import Request

@@ -1,0 +1,1 @@
+"""Networks that pass messages between users and items, for lists."""

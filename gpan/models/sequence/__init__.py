@@ -1,0 +1,1 @@
+"""Networks that read a session or a history in order."""

@@ -1,0 +1,201 @@
+"""GPAN: the graph positional attention network of Dong et al. Equation numbers are the paper's."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import reduce
+from typing import ClassVar, cast
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from gpan.core.config import RunConfig, Value, setting
+from gpan.core.dataset import Queries
+from gpan.core.errors import InputError
+from gpan.models.sequence.base import NeuralSessionModel
+from gpan.models.sequence.graphs import RELATIONS, SessionGraphs
+from gpan.tasks.sessions.batch import SessionBatch, masked_softmax
+from gpan.tasks.sessions.config import NeuralConfig, SessionDataConfig, SoftmaxTrainConfig
+from gpan.training.layers import Dropout
+
+LEAK = 0.2
+_WIDE: dict[str, Value] = {
+    "model.dim": 100,
+    "model.heads": 4,
+    "model.window": 30,
+    "model.dropout": 0.2,
+    "model.cosine": 12.0,
+    "train.epochs": 3,
+    "train.batch_size": 512,
+    "train.min_steps": 0,
+    "train.lr": 4e-3,
+    "train.optimizer": "adamw",
+    "train.negatives": 2048,
+    "train.sampler": "uniform",
+}
+"""The size and the training that the neural baselines have."""
+
+
+@dataclass(frozen=True)
+class GPANConfig(NeuralConfig):
+    layers: int = setting(1, at_least=1, at_most=32)
+    heads: int = setting(1, at_least=1)
+    position: bool = True
+    undirected: bool = True
+    repeat_bonus: bool = True
+    identity_init: bool = True
+    read_out: str = setting("sum", choices=("sum", "last", "sum_first"))
+
+    def __post_init__(self) -> None:
+        if self.dim % self.heads:
+            raise InputError(f"model.dim ({self.dim}) must be a multiple of model.heads ({self.heads}).")
+
+
+class GraphAttention(nn.Module):
+    """Each node becomes a weighted sum of its neighbours, with an attention vector a relation (eq. 1-5)."""
+
+    def __init__(self, dim: int, relations: int) -> None:
+        super().__init__()
+        self.w = nn.Linear(dim, dim, bias=False)
+        self.a = nn.Parameter(torch.empty(2 * relations, dim))  # the halves for node i, then for node j
+
+    def weights(self, slots: Tensor, graphs: SessionGraphs) -> Tensor:
+        """[bins, width, dim] -> [bins, width, width]: each row's attention to its neighbours (eq. 1-3)"""
+        own, other = F.linear(slots, self.a @ self.w.weight).chunk(2, dim=2)
+        other = other.mT
+        if own.shape[2] > 1:
+            own, other = own.gather(2, graphs.relation), other.gather(1, graphs.relation)
+        return masked_softmax(F.leaky_relu(own + other, LEAK), graphs.linked)
+
+    def forward(self, slots: Tensor, graphs: SessionGraphs, batch: SessionBatch) -> Tensor:
+        """[bins, width, dim] -> [clicks, dim]. W is linear, so it is applied last, to real clicks only."""
+        mixed: Tensor = self.w(batch.unpack(self.weights(slots, graphs) @ slots))
+        return mixed
+
+
+class PositionLayer(nn.Module):
+    """Join each click with how recent and how frequent its item is (eq. 6)."""
+
+    def __init__(self, dim: int, window: int) -> None:
+        super().__init__()
+        self.positions = nn.Parameter(torch.empty(window, dim))
+        self.w1_position = nn.Linear(dim, dim, bias=False)
+        self.w1_click = nn.Linear(dim, dim)
+
+    def forward(self, clicks: Tensor, batch: SessionBatch) -> Tensor:
+        """[clicks, dim] -> [clicks, dim]"""
+        position = self.w1_position(self.positions).index_select(0, batch.back)
+        return torch.addcmul(self.w1_click(clicks), position, batch.count[:, None].to(position.dtype)).tanh_()
+
+
+class Gate(nn.Module):
+    """Compare each click with the mean of its session (eq. 7-8)."""
+
+    def __init__(self, dim: int) -> None:
+        super().__init__()
+        self.w2 = nn.Linear(dim, dim)
+        self.w3 = nn.Linear(dim, dim, bias=False)
+
+    def forward(self, clicks: Tensor, placed: Tensor, batch: SessionBatch) -> Tensor:
+        """[clicks, dim] twice -> [clicks, dim], between 0 and 1"""
+        return torch.addmm(batch.broadcast(self.w2(batch.mean(clicks))), placed, self.w3.weight.T).sigmoid_()
+
+
+class SelfAttentionBlock(nn.Module):
+    """Attention over the clicks of one prefix, mixed back into its input (eq. 10-13)."""
+
+    def __init__(self, dim: int, heads: int, dropout: float) -> None:
+        super().__init__()
+        self.heads, self.scale = heads, dim**-0.5
+        self.qkv = nn.Linear(dim, 3 * dim, bias=False)
+        self.w5, self.w6 = nn.Linear(dim, dim), nn.Linear(dim, dim)
+        self.dropout = Dropout(dropout)
+        self.w8 = nn.Linear(dim, dim, bias=False)
+
+    def forward(self, clicks: Tensor, batch: SessionBatch, *, summed: bool) -> Tensor:
+        """[clicks, dim] -> [clicks, dim]; if `summed`, their sum for each prefix, [prefixes, dim]."""
+        slots, (w_q, w_k, w_v) = batch.pack(clicks), self.qkv.weight.chunk(3)
+        if self.heads == 1:  # then Q and K fold into one matrix, and V can follow the weighted sum
+            weights = masked_softmax((slots @ (self.scale * w_q.T @ w_k)) @ slots.mT, batch.together)
+            attended = F.linear(batch.unpack(weights @ slots), w_v)
+        else:
+            q, k, v = (
+                F.linear(slots, w).unflatten(2, (self.heads, -1)).transpose(1, 2)
+                for w in (self.scale * w_q, w_k, w_v)
+            )
+            heads = masked_softmax(q @ k.mT, batch.together[:, None]) @ v
+            attended = batch.unpack(heads.transpose(1, 2).flatten(2))
+        long_term = self.dropout(self.w6(self.w5(attended.relu_()).relu_()))
+        if summed:  # eq. 13 is linear, so summing first gives the same for less
+            clicks, long_term = batch.sum(clicks), batch.sum(long_term)
+        mixed: Tensor = clicks + self.w8(long_term - clicks)
+        return mixed
+
+
+class GPAN(NeuralSessionModel):
+    """Graph attention, a position layer and a gate, then self-attention over the session."""
+
+    defaults = RunConfig("gpan", GPANConfig(), SoftmaxTrainConfig(), SessionDataConfig())
+    presets: ClassVar[Mapping[str, Mapping[str, Value]]] = {
+        "wide": _WIDE,
+        "paper": {
+            **_WIDE,
+            "model.layers": 4,
+            "model.window": 200,
+            "model.init_std": 0.1,
+            "model.identity_init": False,
+            "model.input_dropout": False,
+            "model.dropout": 0.0,
+            "model.cosine": 0.0,
+            "model.repeat_bonus": False,
+            "model.blend": False,
+            "train.epochs": 10,
+            "train.batch_size": 100,
+            "train.negatives": 0,
+            "train.optimizer": "adam",
+            "train.lr": 1e-3,
+            "train.table_rate": 1.0,
+            "train.schedule": "step",
+            "train.lr_decay": 0.1,
+            "train.l2": 1e-5,
+            "train.patience": 3,
+        },
+    }
+
+    def __init__(self, config: RunConfig, sizes: Mapping[str, int]) -> None:
+        super().__init__(config, sizes)
+        hparams = cast(GPANConfig, config.model)
+        dim, self.read_out = hparams.dim, hparams.read_out
+        graphs = [GraphAttention(dim, n) for n in (len(RELATIONS), 1)[: 1 + hparams.undirected]]
+        blocks = [SelfAttentionBlock(dim, hparams.heads, hparams.dropout) for _ in range(hparams.layers)]
+        self.graphs = nn.ModuleList(graphs)
+        self.position = PositionLayer(dim, hparams.window) if hparams.position else None
+        self.gate = Gate(dim)
+        self.w4 = nn.Linear(dim, 1, bias=False)
+        self.blocks = nn.ModuleList(blocks)
+        self.bonus = nn.Linear(dim, 1) if hparams.repeat_bonus else None
+        with torch.no_grad():
+            for name, parameter in self.named_parameters():
+                if name.endswith("bias"):
+                    parameter.zero_()
+                elif parameter is not self.items.weight:
+                    parameter.normal_(std=hparams.init_std)
+            if hparams.identity_init:
+                for graph in graphs:
+                    graph.w.weight.copy_(torch.eye(dim) / len(graphs))
+                for block in blocks:
+                    block.w8.weight.zero_()
+                self.w4.weight.add_(2 / dim)  # z starts near 1, never near 0 or below it
+
+    def encode(self, clicks: Tensor, batch: SessionBatch) -> tuple[Tensor, Tensor | None]:
+        slots, graphs = batch.pack(clicks), SessionGraphs.of(batch)
+        h = reduce(torch.add, (layer(slots, graphs, batch) for layer in self.graphs))  # eq. 5
+        gate = self.gate(h, self.position(h, batch) if self.position else h, batch)
+        state = self.w4(gate) * h  # eq. 8-9
+        bonus = self.bonus(gate)[:, 0] if self.bonus else None
+        if self.read_out == "sum_first":  # as if each prefix were one click
+            rows = torch.arange(len(batch.lengths))
+            state, batch = batch.sum(state), SessionBatch.of(Queries(rows, rows, rows + 1)).to(clicks.device)
+        for number, block in enumerate(self.blocks, 1):  # eq. 14-15
+            state = block(state, batch, summed=number == len(self.blocks) and self.read_out != "last")
+        return batch.last(state) if self.read_out == "last" else state, bonus

@@ -1,1 +1,0 @@
-"""The rating models, a file each."""

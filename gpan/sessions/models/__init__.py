@@ -1,1 +1,0 @@
-"""Session models, one a file."""

@@ -1,0 +1,133 @@
+"""Assembles the batches of a neural session model, and samples their candidates."""
+
+from dataclasses import dataclass
+from typing import cast
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpan.core.config import RunConfig
+from gpan.core.dataset import Tensors
+from gpan.core.sorting import counts_of
+from gpan.core.task import BatchIndices
+from gpan.tasks.sessions.batch import SessionBatch
+from gpan.tasks.sessions.config import NeuralConfig, SoftmaxTrainConfig
+from gpan.tasks.sessions.data import Examples
+from gpan.training.sampling import Integers, PopularitySampler, Sampler, UniformSampler
+from gpan.training.softmax import SoftmaxLayout
+
+
+@dataclass(frozen=True)
+class TrainingBatch(Tensors):
+    """The input of a neural session model's `forward`. All but `items` and `shared` is this worker's share.
+
+    An example's own logits are those of its clicks, latest first, and then that of its target.
+    """
+
+    prefixes: SessionBatch
+    items: Tensor | None
+    """The distinct items that the step reads on any worker, or None for the whole catalogue."""
+    clicks: Tensor
+    targets: Tensor
+    shared: Tensor | None
+    """These three hold places in `items`. None is all of them."""
+    own_bias: Tensor
+    """[prefixes, own]: 0 for the logits that count; -inf for spare places and an item's earlier clicks."""
+    layout: SoftmaxLayout
+
+
+@dataclass(frozen=True)
+class Candidates:
+    """The items of one step. `items` and `shared` are as in `TrainingBatch`."""
+
+    place: Integers
+    """[catalogue]: each one's place in `items`, for those that are there."""
+    column: Integers
+    """[catalogue]: each one's place in `shared`, or -1."""
+    count: int
+    """Of the shared ones."""
+    items: Tensor | None = None
+    shared: Tensor | None = None
+    log_weights: Tensor | None = None
+
+    def places(self, items: Integers) -> Tensor:
+        return torch.from_numpy(self.place[items])
+
+
+class CandidateSampler:
+    """Draws the candidates of each step. A call reuses the memory of the last one's."""
+
+    def __init__(self, config: RunConfig, items: int, train: Examples) -> None:
+        settings = cast(SoftmaxTrainConfig, config.train)
+        self.sampler: Sampler | None = None
+        if settings.negatives and settings.sampler == "uniform":
+            self.sampler = UniformSampler(items, settings.negatives)
+        elif settings.negatives:
+            counts = counts_of(train.prefixes.values.numpy(), items)
+            self.sampler = PopularitySampler(counts, settings.negatives, settings.sampler_power)
+        # Maps from an item, of which a step writes and reads only the entries of its own items.
+        self._place, self._column, self._drawn = np.arange(items), np.arange(items), np.arange(items)
+
+    def __call__(self, clicked: Integers, targets: Integers, rng: np.random.Generator) -> Candidates:
+        """From the clicks and targets of all workers."""
+        if not self.sampler:
+            return Candidates(self._place, self._column, len(self._column))
+        batch_items = _distinct(clicked, targets)
+        sample = self.sampler(batch_items, rng)
+        items = _distinct(batch_items, sample.items)
+        self._place[items] = np.arange(len(items))
+        self._column[self._drawn] = -1
+        self._drawn = sample.items
+        self._column[self._drawn] = np.arange(len(self._drawn))
+        shared = torch.from_numpy(self._place[self._drawn])
+        log_weights = torch.from_numpy(sample.log_weights).float()
+        return Candidates(
+            self._place, self._column, len(shared), torch.from_numpy(items), shared, log_weights
+        )
+
+
+class SessionCollator:
+    """Turns the indices of a step into a `TrainingBatch`, on the CPU."""
+
+    def __init__(self, config: RunConfig, items: int, train: Examples) -> None:
+        self.window, self.train = cast(NeuralConfig, config.model).window, train
+        self.sample = CandidateSampler(config, items, train)
+
+    def __call__(self, indices: BatchIndices) -> TrainingBatch:
+        prefixes = self.train.prefixes[indices.examples].last(self.window)
+        all_targets = self.train.targets.numpy()[indices.examples.numpy()].astype(np.int64)
+        batch, targets = SessionBatch.of(prefixes[indices.share]), all_targets[indices.share]
+        clicked = batch.item.numpy()
+        all_clicked = clicked if len(targets) == len(all_targets) else prefixes.host_entries()[1]
+        candidates = self.sample(all_clicked, all_targets, indices.rng)
+
+        own = np.full((len(targets), int(batch.lengths.max()) + 1), -1)
+        own[batch.prefix.numpy(), batch.back.numpy()], own[:, -1] = (
+            np.where(batch.latest.numpy(), clicked, -1),
+            targets,
+        )
+        target_place = (own == targets[:, None]).argmax(1)
+        own[target_place < own.shape[1] - 1, -1] = -1  # a repeat is scored as a click, with any bonus
+        duplicates = np.where(own < 0, -1, candidates.column[own])
+        tensor = torch.from_numpy
+        return TrainingBatch(
+            batch,
+            candidates.items,
+            candidates.places(clicked),
+            candidates.places(targets),
+            candidates.shared,
+            tensor(np.where(own < 0, np.float32(-np.inf), np.float32(0))),
+            SoftmaxLayout(
+                tensor(target_place),
+                tensor(duplicates),
+                candidates.log_weights,
+                self.train.weights(indices.examples[indices.share]),
+            ),
+        )
+
+
+def _distinct(*items: Integers) -> Integers:
+    """Ascending. A sort of 32-bit numbers is several times as fast as `np.unique`."""
+    ordered = np.sort(np.concatenate(items, dtype=np.int32))
+    return ordered[np.diff(ordered, prepend=-1) > 0].astype(np.int64)

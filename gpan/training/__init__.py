@@ -1,0 +1,1 @@
+"""Fitting a network: the loop, the optimiser, the sampled softmax and checkpoints."""
