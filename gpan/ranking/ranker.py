@@ -157,9 +157,8 @@ def fit_ranker(lists: Lists, prior: Ranker, linear_only: Sequence[str], seed: in
         for step in range(steps):
             rows = batches[order[step]]
             scores = correction()._forward(signals[rows]) + offset[rows]
-            scores.backward(
-                _softmax_gradient(scores.detach(), number[rows], target[rows]) * (len(batches) / total)
-            )
+            gradient = _softmax_gradient(scores.detach(), number[rows], target[rows])
+            (scores @ (gradient * (len(batches) / total))).backward()
             for weight, penalty in zip(weights, PENALTIES, strict=True):
                 weight.grad.add_(weight.detach(), alpha=penalty * max(1, FEW_TARGETS / total) / total)
             optimizer.step(RATE * min(1, (step + 1) / 20) * (1 - step / steps), SINGLE_PROCESS)
@@ -168,7 +167,7 @@ def fit_ranker(lists: Lists, prior: Ranker, linear_only: Sequence[str], seed: in
         inputs = signals[rows].clone().requires_grad_()
         scores = fitted._forward(inputs) + offset[rows]
         likely = _softmax_gradient(scores.detach(), number[rows], target[rows]) + target[rows]
-        slopes = torch.autograd.grad(scores, inputs, likely / likely.sum())[0].sum(0)
+        slopes = torch.autograd.grad(scores @ (likely / likely.sum()), inputs)[0].sum(0)
     first = fitted.first[:, :-1] * scale
     return replace(
         fitted,

@@ -73,7 +73,6 @@ def fit(
     resume: Checkpoint | None = None,
     on_step: OnStep | None = None,
     only: Tensor | None = None,
-    has_statistics: bool = False,
 ) -> Generator[Checkpoint]:
     """Train, yielding a checkpoint after each epoch; at the end `model` holds the best epoch's weights.
 
@@ -81,15 +80,13 @@ def fit(
     The best epoch is the best on validation by `metric`, or the last where there is no validation.
     Epochs are compared by the network alone, and a ranker is fitted once, after the last.
     With `only`, the gradient sees just those training examples. None are held out, so no ranker is fitted.
-    A model that `has_statistics` of this training split already does not fit them again.
     """
     config, metric = model.config.train, metric or model.task.metric
     started = time.perf_counter()
     model.to(context.device)
     train, val = data.train.to(context.device), data.val.to(context.device) if data.val else None
     model.use_features(data.features)
-    if not has_statistics:
-        model.fit_statistics(train)
+    model.fit_statistics(train)
     if not list(model.parameters()):
         seconds = time.perf_counter() - started
         epoch = Epoch(1, _validate(model, val, context, metric), len(train), seconds)

@@ -86,7 +86,7 @@ class RankedRatingModel(RatingModel):
         data = Dataset(events, None, None, {}, self.ranker.sizes, report)
         only = self.ranker.update_indices(events, torch.arange(len(events))) if only is not None else None
         self.ranker.requires_grad_(True)
-        for _ in fit(self.ranker, data, context, on_step=on_step, only=only, has_statistics=True):
+        for _ in fit(self.ranker, data, context, on_step=on_step, only=only):
             pass
         self.ranker.requires_grad_(False)  # out of the rating model's optimiser, and out of DDP
         return time.perf_counter() - started
