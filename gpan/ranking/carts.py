@@ -87,7 +87,7 @@ def popularity_discount(popularity: Floats) -> Floats:
 def _starts(events: FlatEvents, by_moment: bool, *, of_users: bool = False) -> Flags:
     """For each event, whether it begins a basket. A user's history without times has none."""
     if by_moment and events.moment is not None:
-        return run_starts(events.row, events.moment) | (events.moment == UNKNOWN)
+        return np.asarray(run_starts(events.row, events.moment) | (events.moment == UNKNOWN))
     if not of_users:
         return run_starts(events.row)
     if events.seconds is None:

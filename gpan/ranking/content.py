@@ -85,9 +85,8 @@ class Content:
         start = events.row[used].searchsorted(np.arange(events.queries + 1))
         vectors = self.table.take(events.item[used], axis=0, mode="clip").astype(np.float32)
         best, which = kernels.nearest(self.table, start, vectors, row, np.minimum(item, len(self.features)))
-        return best / np.float32(LEVELS**2 * len(self.features.widths)), np.append(
-            events.item[used], UNKNOWN
-        )[which]
+        best /= LEVELS**2 * len(self.features.widths)
+        return best, np.append(events.item[used], UNKNOWN)[which]
 
     def search(self, profiles: Floats, count: int, excluded: Flags | None = None) -> list[Integers]:
         """As `pair_keys`: the `count` items of each pool that are most like each query."""
@@ -117,7 +116,7 @@ def kind_bonus(ranker: Ranker, features: ItemFeatures) -> Floats:
     The ranker's weights say what comes next. A substitute must above all be the same kind of thing.
     """
     trust = column_trust(ranker, features).sum(0)
-    bonus = np.zeros_like(trust)
+    bonus: Floats = np.zeros_like(trust)
     if features.kinds:
         best = max(features.kinds, key=lambda column: trust[column])
         bonus[best] = max(0, max(NETWORK_COSINE, KIND_SHARE * trust.max()) - trust[best])

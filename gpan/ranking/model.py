@@ -180,7 +180,7 @@ class RankedModel(Model[S]):
             past = self.past(train.to(CPU))
             self.counts.value = past.counts(self.sizes["items"], len(train))
             baskets = carts.counted_apart(past, carts.has_orders(past.histories))
-            self.baskets.value = baskets and baskets.counts(self.sizes["items"], len(train))
+            self.baskets.value = baskets.counts(self.sizes["items"], len(train)) if baskets else None
 
     def fit_ranker(self, train: S) -> None:
         """Fit the ranker on the held-out events, scored with what was known without them."""
@@ -223,7 +223,7 @@ class RankedModel(Model[S]):
         if len(asked) < carts.MIN_BASKETS:
             return None
         past = carts.counted_apart(held_out.past, by_moment)
-        baskets = past and past.counts(len(simulated), len(train), ranking.sources.known)
+        baskets = past.counts(len(simulated), len(train), ranking.sources.known) if past else None
         pairs = {"baskets.walk" if baskets else "nearby.walk": 1.0}
         prior = Ranker.of_prior(carts.CART_PRIOR | pairs | content_prior(self.item_features))
         questions = [(ranking.for_carts(prior, baskets), carts.halves(asked, rng))]

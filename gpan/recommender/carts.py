@@ -18,7 +18,7 @@ _EACH_CART = "Each cart, as in [['a', 'b'], {'user': 'u', 'items': ['c']}],"
 
 def items_in(cart: Any) -> list[str]:
     """The ids in a cart, which is a list or a dict with the key items."""
-    items = cart.get("items") if isinstance(cart, Mapping) else cart
+    items: Any = cart.get("items") if isinstance(cart, Mapping) else cart
     if not is_list(items):
         raise InputError(f"{_EACH_CART} needs a list of items.")
     return [item for item in as_ids(items, _EACH_CART) if item]

@@ -46,9 +46,9 @@ class NextItems(Protocol):
     weight: Tensor | None
 
 
-def live_figures(model: Recommender, log: Log, examples: Split | None) -> dict[str, Any] | None:
+def live_figures(model: Recommender, log: Log, examples: Split | NextItems | None) -> dict[str, Any] | None:
     """`Result.live` for the test `examples` of a log. None unless most have times after the model's last."""
-    if not (isinstance(examples, NextItems) and examples.prefixes.time is not None and len(examples)):
+    if not (isinstance(examples, NextItems) and examples.prefixes.time is not None and len(examples.targets)):
         return None
     time = examples.prefixes.time[examples.prefixes.end].numpy()
     if model.until == NO_TIME or log.rows.times is None or np.median(time) <= model.until:
@@ -58,7 +58,7 @@ def live_figures(model: Recommender, log: Log, examples: Split | None) -> dict[s
     items = model.vocabularies["items"].followed_by(log.test.item_ids)  # as the examples number them
     stream = _in_order_of_time(log, items, model.until - 4 * int(HALF_LIVES.max()))
     ranks = {
-        "frozen": _ranks(model.scorer, examples.prefixes[asked], examples.targets[asked]),
+        "frozen": _ranks(model.scorer, examples.prefixes[torch.from_numpy(asked)], examples.targets[asked]),
         "live": np.concatenate(list(_live_ranks(model, stream, examples, steps))),
         "trending": np.concatenate(list(_trending_ranks(stream, examples, steps)), axis=1),
     }
@@ -150,7 +150,7 @@ def _live_ranks(
         for first in range(done, end, FED_EVENTS):
             model = model.with_events(_frame(stream[first : min(end, first + FED_EVENTS)]))
         done = end
-        prefixes = examples.prefixes[rows]
+        prefixes = examples.prefixes[torch.from_numpy(rows)]
         if not model.live:
             yield _ranks(model.scorer, prefixes, examples.targets[rows])
             continue
@@ -185,7 +185,7 @@ def _trending_ranks(
             own += np.bincount(new.items, 0.5 ** ((start - new.timestamps) / half_life), len(own))
         now = start
         done = end
-        prefixes, targets = examples.prefixes[rows], examples.targets[rows].numpy()
+        prefixes, targets = examples.prefixes[torch.from_numpy(rows)], examples.targets[rows].numpy()
         count = min(clicks.shape[1], CUTOFF + int(prefixes.lengths.max()))
         counts, best = (own.numpy()[:, None] for own in top_k(torch.from_numpy(clicks).float(), count))
         row, item, _ = prefixes.host_entries()

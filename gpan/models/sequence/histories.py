@@ -128,4 +128,5 @@ class HistorySASRec(SequenceListModel):
     def network_config(self, **shape: Any) -> SASRecConfig:
         length = self.sizes["events"] / self.sizes["users"]
         window = shape["window"] or next((size for size in WINDOWS if size >= length), WINDOWS[-1])
-        return SASRecConfig(**shape | {"window": window})
+        shape["window"] = window
+        return SASRecConfig(**shape)

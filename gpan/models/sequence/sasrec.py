@@ -78,7 +78,7 @@ class Block(nn.Module):
         attended = (scores.softmax(-1) @ value).transpose(1, 2).reshape(-1, dim).index_select(0, slots)
         states = states if rows is None else states.index_select(0, rows)
         states = states + self.dropout(self.merge(attended))
-        return states + cast(Tensor, self.dropout(self.feed_forward(F.layer_norm(states, (dim,)))))
+        return cast(Tensor, states + self.dropout(self.feed_forward(F.layer_norm(states, (dim,)))))
 
     def _bias(self, width: int) -> Tensor:
         """[heads, width, width]. Before any training, attention falls with the distance."""
