@@ -22,19 +22,13 @@ test-gpu:  ## uses the Python at hand, so that it runs on a GPU box with only th
 	$(PYTHON) -m pytest --noconftest tests/test_gpu.py
 
 benchmark-speed: .venv/ready
-	$(BIN)/python benchmarks/speed.py
+	$(BIN)/python benchmarks/speed.py diginetica
 
-benchmark-peers: .venv/ready .venv-recbole/ready .venv-rectools/ready
-	$(BIN)/python benchmarks/peers.py
+benchmark-peers: .venv/ready .venv-rectools/ready
+	$(BIN)/python benchmarks/speed.py movielens-1m diginetica --peer .venv-rectools/bin/python
 
 benchmark-gpu:
-	PYTHONPATH=. $(PYTHON) benchmarks/gpu.py
-
-.venv-recbole/ready: benchmarks/recbole-requirements.txt
-	$(PYTHON) -m venv .venv-recbole
-	.venv-recbole/bin/pip install --quiet --requirement $<
-	.venv-recbole/bin/pip install --quiet --no-deps recbole==1.2.1
-	touch $@
+	PYTHONPATH=. $(PYTHON) benchmarks/speed.py --gpu
 
 .venv-rectools/ready: benchmarks/rectools-requirements.txt
 	$(PYTHON) -m venv .venv-rectools

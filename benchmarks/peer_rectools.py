@@ -1,10 +1,14 @@
-"""RecTools' SASRec for peers.py, run in RecTools' own environment. Only the training steps are timed."""
+"""For speed.py, run in RecTools' own environment: python peer_rectools.py EVENTS.npy SETTINGS
 
-import copy
+It trains RecTools' SASRec. For each line on the standard input it takes steps for a second, and prints
+its examples a CPU second as JSON.
+"""
+
 import json
+import sys
 import time
 import warnings
-from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -13,57 +17,34 @@ from pytorch_lightning import Callback, Trainer
 from rectools.dataset import Dataset
 from rectools.models import SASRecModel
 
-warnings.simplefilter("ignore")
-torch.set_num_threads(1)
-job, points = json.loads(Path("job.json").read_text()), []
 
+class Turns(Callback):  # type: ignore[misc]
+    def on_train_start(self, *_: Any) -> None:
+        self.await_turn()
 
-def dataset(sessions: list[list[int]]) -> Dataset:
-    users = np.repeat(np.arange(len(sessions)), list(map(len, sessions)))
-    times = pd.to_datetime(np.arange(len(users)), unit="s")
-    return Dataset.construct(
-        pd.DataFrame({"user_id": users, "item_id": np.concatenate(sessions), "weight": 1, "datetime": times})
-    )
+    def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, batch: Any, number: int) -> None:
+        self.examples += int((batch["y"] > 0).sum())
+        if (seconds := time.process_time() - self.started) > 1:
+            print(json.dumps({"examples a second": self.examples / seconds}), flush=True)
+            self.await_turn()
 
-
-class KeepWeights(Callback):
-    def on_train_start(self, trainer: Trainer, module: torch.nn.Module) -> None:
+    def await_turn(self) -> None:
+        if not sys.stdin.readline():
+            sys.exit()
         self.started, self.examples = time.process_time(), 0
 
-    def on_train_batch_end(
-        self, trainer: Trainer, module: torch.nn.Module, _: object, batch: dict, number: int
-    ) -> None:
-        self.examples += int((batch["y"] > 0).sum())
-        if (seconds := time.process_time() - self.started) > job["seconds"][len(points)]:
-            points.append(
-                {"seconds": seconds, "examples": self.examples, "weights": copy.deepcopy(module.state_dict())}
-            )
-            trainer.should_stop = len(points) == len(job["seconds"])
 
-
-def trainer() -> Trainer:
+def trainer() -> Any:
     quiet = dict.fromkeys(
         ["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False
     )
-    return Trainer(accelerator="cpu", max_epochs=-1, callbacks=[KeepWeights()], **quiet)
+    return Trainer(accelerator="cpu", max_epochs=-1, callbacks=[Turns()], **quiet)
 
 
-model = SASRecModel(
-    n_blocks=1,
-    n_heads=1,
-    n_factors=100,
-    session_max_len=10,
-    loss="sampled_softmax",
-    n_negatives=128,
-    batch_size=256,
-    lr=0.005,
-    get_trainer_func=trainer,
-    recommend_torch_device="cpu",
-)
-model.fit(dataset(job["sessions"]))
-queries = dataset(job["prefixes"])
-for point in points:
-    model.lightning_model.load_state_dict(point.pop("weights"))
-    lists = model.recommend(np.arange(len(job["prefixes"])), queries, 20, filter_viewed=False)
-    point["lists"] = lists.pivot(index="user_id", columns="rank", values="item_id").to_numpy().tolist()
-Path("lists.json").write_text(json.dumps(points))
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+    users, items = np.load(sys.argv[1])
+    times = pd.to_datetime(np.arange(len(users)), unit="s")
+    events = pd.DataFrame({"user_id": users, "item_id": items, "weight": 1, "datetime": times})
+    SASRecModel(**json.loads(sys.argv[2]), get_trainer_func=trainer).fit(Dataset.construct(events))

@@ -1,213 +1,243 @@
-"""What a search costs and finds, in CPU seconds of all its processes: python benchmarks/search.py PART ...
+"""What a search finds on the test part, and what it costs in CPU seconds of all its processes.
 
-job [FLAGS]         `ray job submit -- python jobs/tune_gpan.py FLAGS`, beside `gpan train gpan FLAGS`
-plain MODEL DATA    against plain Ray Tune with OptunaSearch and ASHA, on the same trainer and space
-null MODEL DATA     how often it claims a gain over a space that does nothing
-gain MODEL DATA     its verdict, and its test figure beside the default's; --start gives a --config file
+    python benchmarks/search.py gain session-rec music      `gpan tune`, against a search of one trial
+    python benchmarks/search.py gain movielens-1m --time-budget 1h
+    python benchmarks/search.py gain session-rec --start train.lr=0.0001 model.dropout=0.8
+    python benchmarks/search.py job diginetica              `ray job submit -- python jobs/tune_gpan.py`
+    python benchmarks/search.py null item-views --runs 10   how often keys that do nothing claim a gain
+    python benchmarks/search.py plain session-rec           draws it beside plain Ray Tune, as SET.png
+
+No model is named, except by the job. A search's verdict compares it with its refitted start, which is what
+`--trials 1 --networks 1` saves. So that search is run only beside a --start, and for the drawing.
 """
 
 import argparse
 import json
-import signal
 import subprocess
 import sys
 import tempfile
-import threading
 import time
-from contextlib import suppress
-from dataclasses import replace
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import psutil
+import ray.tune
 import torch
-from timing import print_table
+from matplotlib.figure import Figure
+from measuring import ROOT, Usage, figures_text, free_port, gain_text, show
+from ray.tune.schedulers import ASHAScheduler
+from ray.tune.search.optuna import OptunaSearch
+from sets import MOVIELENS, SETS, Arguments, arguments, on_last_films, request_of
 
-from gpan.catalog.models import model_class
-from gpan.core.config import RunConfig
+import gpan
+from gpan.catalog.models import model_class, task_named
+from gpan.cli.options import overrides
 from gpan.core.dataset import Dataset
+from gpan.core.intervals import Gain
+from gpan.core.metrics import metric_label
 from gpan.distributed.cluster import connect
-from gpan.training.progress import Progress
 from gpan.training.trainer import build_model, fit
 from gpan.workflows.request import Request
-from gpan.workflows.tune.options import SearchOptions
+from gpan.workflows.result import Result
 from gpan.workflows.tune.space import read_space
-from gpan.workflows.tune.workflow import tune
 
-ROOT, BIN = Path(__file__).parents[1], Path(sys.executable).parent
-TRIALS, DASHBOARD = 24, 8265
+RAY = Path(sys.executable).with_name("ray")
+NULL_TRIALS = 8
 Curve = list[tuple[float, float]]
-"""CPU seconds, and a validation figure that was known by then."""
+"""CPU seconds, and the test figure of a model that they buy."""
 
 
-class CpuClock:
-    """The CPU seconds of this process and all below it, also of those that have since ended."""
-
-    def __init__(self) -> None:
-        self._used: dict[psutil.Process, float] = {}
-        threading.Thread(target=self._follow, daemon=True).start()
-
-    def now(self) -> float:
-        for process in (own := psutil.Process(), *own.children(recursive=True)):
-            with suppress(psutil.Error):
-                self._used[process] = sum(process.cpu_times()[:2])
-        return sum(list(self._used.values()))
-
-    def __getstate__(self) -> dict[str, Any]:
-        """Nothing: Tune saves its callbacks, and with them what they refer to."""
-        return {}
-
-    def _follow(self) -> None:
-        while True:
-            self.now()
-            time.sleep(1)
+def unnamed(name: str, args: argparse.Namespace) -> Arguments:
+    """A set without its model, and with the validation part that a search needs."""
+    given = arguments(name, args.set)
+    given["overrides"].pop("data.validation", None)
+    return given | {"model": "", "cpus": 1}
 
 
-def job(flags: list[str]) -> None:
-    def spent() -> float:
-        return CLOCK.now() - time.process_time()  # this process only watches
-
-    started = spent()
-    default = _last_json([BIN / "gpan", "train", "gpan", "--cpus=1", "--json", *flags])
-    training, started = spent() - started, spent()
-    with subprocess.Popen([BIN / "gpan", "head"], cwd=ROOT, stdout=subprocess.DEVNULL) as head:
-        address = f"--address=http://127.0.0.1:{DASHBOARD}"
-        while not any(c.laddr.port == DASHBOARD and c.status == "LISTEN" for c in psutil.net_connections()):
-            time.sleep(1)
-        try:
-            submit = [BIN / "ray", "job", "submit", address, "--", "python", "jobs/tune_gpan.py"]
-            found = _last_json([*submit, "--json", *flags])
-            searching = spent() - started
-        finally:
-            head.send_signal(signal.SIGTERM)
-    print(found["verdict"]["text"])
-    rows = [
-        (name, configs, f"{cpu:.0f}", f"{cpu / training:.2f}", f"{result['metrics']['test/mrr_at_20']:.4f}")
-        for name, configs, cpu, result in (
-            ("train", 1, training, default),
-            ("search, with Ray's head", len(found["trials"]), searching, found),
-        )
-    ]
-    print_table(("", "configs", "CPU seconds", "trainings", "test mrr@20"), rows)
+def searched(given: Arguments, args: argparse.Namespace, **options: Any) -> tuple[Result, Usage]:
+    budget = {"trials": args.trials, "time_budget": args.time_budget, "parallel": args.parallel}
+    with Usage() as usage:
+        return gpan.tune(**given, **budget | options, progress=args.progress), usage
 
 
-def plain(request: Request, seeds: range) -> None:
-    """Each search's time until it has the lower of the two best figures, which both reach."""
-    rows, sign = [], request.task.objectives[request.objective()]
-    for seed in seeds:
-        curves = [run(replace(request, seed=seed)) for run in (_our_curve, _plain_curve)]
-        best = [sign * max(sign * value for _, value in curve) for curve in curves]
-        target = min(sign * value for value in best)
-        ours, theirs = (next(cpu for cpu, value in curve if sign * value >= target) for curve in curves)
-        totals = " / ".join(f"{curve[-1][0]:.0f}" for curve in curves)
-        figures = " / ".join(f"{value:.4f}" for value in best)
-        rows.append((seed, figures, totals, f"{ours:.0f} / {theirs:.0f}", f"{ours / theirs:.2f}"))
-        print(rows[-1], curves, file=sys.stderr, flush=True)
-    print_table(("seed", "best, gpan / plain", "CPU s in all", "CPU s to the same figure", "ratio"), rows)
+def objective(given: Arguments) -> str:
+    return task_named(given["task"]).metric.replace("val/", "test/")
 
 
-def null(request: Request, seeds: range) -> None:
-    """The rate moves by a hundredth, which changes a model about as a seed does."""
-    rate = request.run_config().train.lr
-    options = SearchOptions(
-        8, space={"train.lr": {"low": 0.99 * rate, "high": 1.01 * rate}}, parallel=1, networks=1
+def show_search(name: str, task: str, result: Result, usage: Usage) -> None:
+    assert result.verdict
+    keys = [f"test/{metric}" for metric in task_named(task).headline]
+    members = [row["model"] for row in result.members if row["kept"]] or [str(result.config["model"])]
+    show(f"{name}: {result.verdict['text']}")
+    show(f"  {figures_text({key: result.metrics[key] for key in keys if key in result.metrics})}")
+    if name == MOVIELENS:
+        show(f"  on the last films, {figures_text(on_last_films(result.model))}")
+    show(
+        f"  {len(result.trials)} trials saved {' + '.join(members)} at {result.model}, "
+        f"in {usage.cpu_seconds:.0f} CPU s and {usage.wall_seconds:.0f} s"
     )
-    verdicts = [tune(replace(request, seed=seed), options, Progress()).verdict or {} for seed in seeds]
-    rows = [(seed, v["improved"], *_interval(v)) for seed, v in zip(seeds, verdicts, strict=True)]
-    print_table(("seed", "improved", "gain", "interval"), rows)
 
 
-def gain(request: Request, seeds: range) -> None:
-    rows, metric = [], request.objective().replace("val/", "test/")
-    for seed in seeds:
-        found = tune(replace(request, seed=seed), SearchOptions(parallel=1), Progress())
-        assert found.verdict
-        print(found.verdict["text"], file=sys.stderr, flush=True)
-        default = tune(replace(request, seed=seed, config=None), SearchOptions(1), Progress())
-        tested = (f"{result.metrics[metric]:.4f}" for result in (found, default))
-        rows.append((seed, found.verdict["improved"], *_interval(found.verdict), *tested))
-    print_table(("seed", "improved", "gain", "interval", metric, "the default's"), rows)
+def gain(name: str, args: argparse.Namespace) -> None:
+    given = unnamed(name, args)
+    with tempfile.NamedTemporaryFile("w", suffix=".yaml") as start:
+        print(json.dumps(overrides(args.start)), file=start, flush=True)
+        result, usage = searched(given, args, config=start.name if args.start else None)
+    show_search(name, given["task"], result, usage)
+    assert result.verdict
+    task, value = task_named(given["task"]), result.metrics[objective(given)]
+    sign = task.objectives[task.metric]
+    if args.start:
+        default = searched(given, args, trials=1, networks=1)[0].metrics[objective(given)]
+        show(f"  against the default's {default:.4f}: {sign * (value / default - 1):+.1%}")
+        return
+    found = Gain(*(result.verdict[key] for key in ("gain", "low", "high")))
+    show(f"  against one trial: {gain_text(found)}, or {found.value / (value - sign * found.value):+.1%}")
+    if not (training := args.training):
+        with Usage() as alone:
+            gpan.train(**given, progress=False)
+        training = alone.cpu_seconds
+    show(f"  {usage.cpu_seconds / training:.1f} trainings of {training:.0f} CPU s")
 
 
-def _our_curve(request: Request) -> Curve:
-    class Recorder(Progress):
-        def message(self, text: str) -> None:
-            if " finished: " in text:
-                ends[int(text.split()[1])] = CLOCK.now() - started
+def job(name: str, args: argparse.Namespace) -> None:
+    """On a head of its own, whose time counts."""
+    flags = [f"--data={SETS[name]()['data']}", f"--parallel={args.parallel}", "--json"]
+    flags += [f"--set={setting}" for setting in args.set]
+    flags += [f"--trials={args.trials}"] * bool(args.trials)
+    flags += [f"--time-budget={args.time_budget}"] * bool(args.time_budget)
+    dashboard = free_port()
+    ports = [
+        f"--{kind}={free_port()}"
+        for kind in ("port", "ray-client-server-port", "dashboard-agent-listen-port")
+    ]
+    start = [sys.executable, "-m", "gpan", "head", f"--dashboard-port={dashboard}", *ports]
+    submit = [str(RAY), "job", "submit", f"--address=http://127.0.0.1:{dashboard}", "--"]
+    with (
+        tempfile.NamedTemporaryFile() as log,
+        Usage(with_own=False) as usage,
+        subprocess.Popen(start, cwd=ROOT, stdout=log) as head,
+    ):
+        try:
+            while "Ray runtime started" not in Path(log.name).read_text():
+                if head.poll() is not None:
+                    sys.exit(Path(log.name).read_text())
+                time.sleep(0.5)
+            command = [*submit, "python", "jobs/tune_gpan.py", *flags]
+            printed = subprocess.run(command, stdout=subprocess.PIPE, text=True).stdout
+        finally:
+            head.terminate()
+    if not (results := [line for line in printed.splitlines() if line.startswith("{")]):
+        sys.exit(printed)
+    show_search(name, "sessions", Result(**json.loads(results[-1])), usage)
 
-    ends: dict[int, float] = {}
-    started = CLOCK.now()
-    result = tune(request, SearchOptions(TRIALS, parallel=1), Recorder())
-    print(result.verdict, result.metrics[request.objective().replace("val/", "test/")], file=sys.stderr)
-    figures = {row["trial"]: row[request.objective()] for row in result.trials}
-    return [(cpu, figures[number]) for number, cpu in ends.items()]
+
+def null(name: str, args: argparse.Namespace) -> None:
+    """The rate moves by a hundredth, which changes a model about as a seed does."""
+    given, claims = unnamed(name, args), 0
+    rate = request_of(given).run_config().train.lr
+    space = {"train.lr": {"low": 0.99 * rate, "high": 1.01 * rate}}
+    with connect():
+        for seed in range(args.runs):
+            result, _ = searched(
+                given, args, seed=seed, space=space, networks=1, trials=args.trials or NULL_TRIALS
+            )
+            assert result.verdict
+            claims += result.verdict["improved"]
+            show(f"{name}, seed {seed}: {result.verdict['text']}")
+    show(f"{name}: {claims} of {args.runs} searches claim a gain")
 
 
-def _plain_curve(request: Request) -> Curve:
-    import ray.tune
-    from ray.tune.schedulers import ASHAScheduler
-    from ray.tune.search.optuna import OptunaSearch
+def plain_trials(request: Request, seconds: float) -> list[dict[str, Any]]:
+    """Ray Tune with Optuna and ASHA, on gpan's trainer and space. Returns the finished trials in order."""
+    base, metric = request.run_config(), request.objective()
+    own_class, sign = model_class(base.qualified_name), request.task.objectives[metric]
+    cheaper = {key: value for key, value in own_class.trial_overrides.items() if key in base.flat()}
 
-    class Recorder(ray.tune.Callback):
-        def on_trial_result(self, iteration: int, trials: Any, trial: Any, result: Any, **info: Any) -> None:
-            curve.append((CLOCK.now() - started, result["value"]))
+    def trial(params: dict[str, Any], data: Dataset[Any]) -> None:
+        torch.set_num_threads(1)
+        for checkpoint in fit(build_model(own_class, base.override(params | cheaper), data.sizes), data):
+            best, finished = checkpoint.history.best, checkpoint.history.finished
+            ray.tune.report(
+                {"value": sign * best.metrics[metric], "epochs": best.number, "finished": finished}
+            )
 
-    def objective(params: dict[str, Any], data: Dataset[Any]) -> None:
-        for value in _figures(base.override(params), data):
-            ray.tune.report({"value": value})
-
-    curve: Curve = []
-    started = CLOCK.now()
-    base, data = _prepared(request)
-    goal = {"metric": "value", "mode": "max" if request.task.objectives[request.objective()] > 0 else "min"}
+    space = {key: values for key, values in read_space(None, base).items() if key not in request.overrides}
     config = ray.tune.TuneConfig(
-        search_alg=OptunaSearch(read_space(None, base), seed=base.seed, **goal),
-        scheduler=ASHAScheduler(max_t=base.train.epochs, **goal),
-        num_samples=TRIALS,
+        search_alg=OptunaSearch(space, metric="value", mode="max", seed=base.seed),
+        scheduler=ASHAScheduler(metric="value", mode="max"),
+        num_samples=-1,
+        time_budget_s=seconds,
         max_concurrent_trials=1,
         reuse_actors=True,
     )
-    with tempfile.TemporaryDirectory() as scratch:
-        run = ray.tune.RunConfig(storage_path=scratch, verbose=0, callbacks=[Recorder()])
-        ray.tune.Tuner(
-            ray.tune.with_parameters(objective, data=data), tune_config=config, run_config=run
-        ).fit()
-    return curve
+    with connect(), tempfile.TemporaryDirectory() as scratch:
+        trainable = ray.tune.with_parameters(trial, data=request.source(base).split(base).without_test())
+        run = ray.tune.RunConfig(storage_path=scratch, verbose=0)
+        results = ray.tune.Tuner(trainable, tune_config=config, run_config=run).fit()
+        last = [results[number].metrics or {} for number in range(len(results))]
+    return sorted((own for own in last if own.get("finished")), key=lambda own: own["timestamp"])
 
 
-def _prepared(request: Request) -> tuple[RunConfig, Dataset[Any]]:
-    config = request.run_config().override(model_class(request.model).trial_overrides)
-    return config, request.source(config).split(config).without_test()
+def plain_curve(given: Arguments, seconds: float) -> Curve:
+    """Each new best trial is refitted on training and validation, as gpan's winner is. That time counts."""
+    request = request_of(given)
+    with Usage() as usage:
+        trials = plain_trials(request, seconds)
+    curve, best = [], -float("inf")
+    for trial in trials:
+        if trial["value"] > best:
+            best, started = trial["value"], time.process_time()
+            settings = (
+                given["overrides"] | trial["config"] | {"train.epochs": trial["epochs"], "data.validation": 0}
+            )
+            winner: Arguments = given | {"model": request.model, "overrides": settings}
+            result = gpan.train(**winner, progress=False)
+            refit, value = time.process_time() - started, result.metrics[objective(given)]
+            curve.append((usage.cpu_seconds_at(trial["timestamp"]) + refit, value))
+    return [*curve, (usage.cpu_seconds + refit, value)] if curve else []
 
 
-def _figures(config: RunConfig, data: Dataset[Any]) -> Any:
-    """The best validation figure so far, after each epoch."""
-    torch.set_num_threads(1)
-    model = build_model(model_class(config.qualified_name), config, data.sizes)
-    return (c.history.best.metrics[model.task.metric] for c in fit(model, data))
+def plain(name: str, args: argparse.Namespace) -> None:
+    """Plain Tune gets as long for its trials as gpan's whole search took."""
+    given, curves = unnamed(name, args), dict[str, Curve]()
+    searches = [searched(given, args, trials=1, networks=1), searched(given, args)]
+    show_search(name, given["task"], *searches[-1])
+    curves["gpan tune"] = [
+        (usage.cpu_seconds, result.metrics[objective(given)]) for result, usage in searches
+    ]
+    curves["Ray Tune with Optuna and ASHA"] = plain_curve(given, searches[-1][1].wall_seconds)
+    figure = Figure(figsize=(5, 3.4), dpi=110, layout="constrained")
+    axes = figure.subplots()
+    for label, curve in curves.items():
+        show(f"  {label}: {', '.join(f'{value:.4f} at {seconds:.0f} CPU s' for seconds, value in curve)}")
+        axes.step(
+            [seconds for seconds, _ in curve], [value for _, value in curve], "o-", where="post", label=label
+        )
+    axes.set(title=name, xlabel="CPU seconds", ylabel=metric_label(objective(given)), xlim=(0, None))
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False)
+    figure.savefig(args.plots / f"{name}.png")
 
 
-def _interval(verdict: dict[str, Any]) -> tuple[str, str]:
-    return f"{verdict['gain']:+.4f}", f"{verdict['low']:+.4f} to {verdict['high']:+.4f}"
-
-
-def _last_json(command: list[Any]) -> Any:
-    lines = subprocess.check_output(command, cwd=ROOT, text=True).splitlines()
-    return json.loads([line for line in lines if line.startswith("{")][-1])
+def main(words: Sequence[str] | None = None) -> None:
+    parts = {part.__name__: part for part in (gain, job, null, plain)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("part", choices=parts)
+    parser.add_argument("sets", nargs="+", choices=SETS, metavar="SET", help=", ".join(SETS))
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
+    parser.add_argument("--trials", type=int)
+    parser.add_argument("--time-budget")
+    parser.add_argument("--parallel", type=int, default=1)
+    parser.add_argument("--progress", action="store_true", help="show each trial")
+    parser.add_argument("--start", nargs="+", default=[], metavar="KEY=VALUE", help="for gain")
+    parser.add_argument("--training", type=float, help="for gain: the CPU seconds of one, if they are known")
+    parser.add_argument("--runs", type=int, default=10, help="for null")
+    parser.add_argument("--plots", type=Path, default=Path(), metavar="FOLDER", help="for plain")
+    args = parser.parse_args(words)
+    for name in args.sets:
+        parts[args.part](name, args)
 
 
 if __name__ == "__main__":
-    CLOCK, parser = CpuClock(), argparse.ArgumentParser(usage=__doc__)
-    parser.add_argument("part", choices=("job", "plain", "null", "gain"))
-    if sys.argv[1:2] == ["job"]:
-        job(sys.argv[2:])
-        sys.exit()
-    parser.add_argument("model")
-    parser.add_argument("data")
-    parser.add_argument("--task")
-    parser.add_argument("--start")
-    parser.add_argument("--runs", type=int, default=3, help="seeds")
-    given = parser.parse_args()
-    asked = Request(given.model, given.data, task_name=given.task, config=given.start, cpus=1).in_its_task()
-    with connect():
-        {"plain": plain, "null": null, "gain": gain}[given.part](asked, range(given.runs))
+    main()

@@ -1,246 +1,305 @@
-"""`gpan serve` against `mlflow models serve` of the same model, with the load from this process on loopback.
+"""`gpan serve` under a load from this process, on loopback. Each request is one query, with k=20.
 
-python benchmarks/serving.py RUN_ID [--seconds 5] [--workers 2]
+    python benchmarks/serving.py diginetica requests events --model FOLDER
+    python benchmarks/serving.py session-rec replay
+    python benchmarks/serving.py 5000000 requests --model FOLDER
 
-RUN_ID is a run of `gpan train gpan --data diginetica`. Each request is one of its test prefixes, with k=20.
-A second table is for live events: how soon every worker answers with one, and how many a second are counted.
+--model is as for pages.py. A number in place of a set is a generated catalogue of so many items. Its counts
+and its ranker are fitted, but its network keeps its first weights, which take as long to score.
 """
 
 import argparse
 import asyncio
 import itertools
 import json
-import os
-import random
 import re
-import signal
-import socket
 import subprocess
 import sys
 import tempfile
 import time
+import warnings
 from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import ExitStack, asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, closing, contextmanager, suppress
+from http.client import HTTPConnection
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-import requests
+import pandas as pd
+import torch
 import uvloop
-from timing import print_table
+from measuring import ROOT, Usage, figures_text, free_port, show, variables_for
+from numpy.typing import NDArray
+from sets import SETS, arguments, log_of, sample_queries, saved_model
 
 import gpan
-from gpan.catalog.data import load
-from gpan.core.dataset import Vocabulary
-from gpan.tasks.sessions.data import examples_of
-from gpan.tracking.settings import MLFLOW_VARIABLES, tracking_uri
+from gpan.catalog.models import configure, model_class
+from gpan.core.errors import UnknownIdWarning
+from gpan.core.metrics import Metrics
+from gpan.events.events import Events
+from gpan.recommender import Recommender
+from gpan.tasks.sessions.data import sessions_from
+from gpan.tasks.sessions.log import SessionLog
+from gpan.training.trainer import build_model
 
-BIN = Path(sys.executable).parent
-CLIENTS, RATE, STOCK, SESSIONS, ROUNDS = 32, 500, 20_000, 20_000, 15
-EVENT_RATES, EVENT_BATCH, PROBES = (10_000, 25_000, 50_000), 1000, 20
+HOST, K, QUERIES = "127.0.0.1", 20, 5000
+CLIENTS, CONNECTIONS, RATES = 32, 200, (500, 1000, 2000)
+EVENT_RATES, EVENT_BATCH, PROBES, DELAYS = (10_000, 25_000, 50_000), 1000, 20, 15
+REPLAY_STEP, REPLAY_QUERIES = "5min", 30
 Connection = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
 
-class Target:
-    """A server's port, and ready-made requests for it."""
+# A generated catalogue
 
-    def __init__(self, port: int, path: str, bodies: Sequence[object]) -> None:
-        head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
-        texts = map(json.dumps, bodies)
+
+def generated_clicks(items: int, sessions: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """The clicks, and the sessions' lengths. Half follow Zipf's law, and half go round the catalogue."""
+    rng = np.random.default_rng(sessions)
+    lengths = 1 + rng.geometric(0.25, sessions)
+    clicked = (items ** rng.random(lengths.sum())).astype(np.int64) - 1
+    clicked[::2] = np.resize(rng.permutation(items), len(clicked[::2]))
+    return clicked, lengths
+
+
+def save_generated(items: int, folder: Path) -> None:
+    config, ids = configure("gpan", {"data.validation": 0}), np.arange(items).astype(str).astype(object)
+    data = SessionLog.of("generated", sessions_from(ids, *generated_clicks(items, items // 2))).split(config)
+    model = build_model(model_class("gpan"), config, data.sizes).eval()
+    with torch.no_grad():
+        model.fit_statistics(data.train)
+        model.fit_ranker(data.train)
+        model.fit_counts(data.train)
+    (saved := Recommender(model, data.vocabularies, {"run_id": "generated"})).save(folder)
+    show(f"generated {saved}")
+
+
+# The server, and its load
+
+
+def post(connection: HTTPConnection, path: str, body: object) -> Any:
+    text = body if isinstance(body, str) else json.dumps(body)
+    connection.request("POST", path, text, {"Content-Type": "application/json"})
+    answer = connection.getresponse()
+    if answer.status != 200:
+        raise RuntimeError(f"{path} answered {answer.status}: {answer.read()!r}")
+    return json.load(answer)
+
+
+def post_once(port: int, path: str, body: object) -> Any:
+    """On a new connection, so that any worker may answer."""
+    with closing(HTTPConnection(HOST, port)) as connection:
+        return post(connection, path, body)
+
+
+@contextmanager
+def server(model: str, workers: int, home: Path) -> Iterator[int]:
+    """Yields its port. Its stream of events is new."""
+    port = free_port()
+    command = [sys.executable, "-m", "gpan", "serve", model, f"--port={port}", f"--workers={workers}"]
+    with subprocess.Popen(command, env=variables_for(ROOT, home)) as process:
+        try:
+            while process.poll() is None:
+                with suppress(ConnectionError):
+                    post_once(port, "/recommend", {"queries": []})
+                    break
+                time.sleep(0.2)
+            yield port
+        finally:
+            process.terminate()
+
+
+class Load:
+    """Ready-made requests on bare sockets, since a client library would cost as much as the server."""
+
+    def __init__(self, port: int, queries: Sequence[Any]) -> None:
+        head = "POST /recommend HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
+        texts = [json.dumps({"queries": [query], "k": K}) for query in queries]
+        self._requests = itertools.cycle(f"{head}Content-Length: {len(t)}\r\n\r\n{t}".encode() for t in texts)
         self.port = port
-        self.requests = itertools.cycle(f"{head}Content-Length: {len(t)}\r\n\r\n{t}".encode() for t in texts)
+
+    async def closed_loop(self, clients: int, seconds: float) -> float:
+        """Requests a second, when each client sends again as soon as it has an answer."""
+
+        async def client(connection: Connection) -> int:
+            answers = 0
+            while time.perf_counter() < started + seconds:
+                await self._ask(connection)
+                answers += 1
+            return answers
+
+        async with self._connections(clients) as connections:
+            started = time.perf_counter()
+            return sum(await asyncio.gather(*map(client, connections))) / (time.perf_counter() - started)
+
+    async def open_loop(self, rate: int, seconds: float) -> str:
+        """The latency of requests that arrive at random, whether or not earlier ones are done."""
+        idle: asyncio.Queue[Connection] = asyncio.LifoQueue()
+
+        async def request(arrived: float) -> float:
+            await self._ask(connection := await idle.get())
+            idle.put_nowait(connection)
+            return time.perf_counter() - arrived
+
+        async with self._connections(CONNECTIONS) as connections:
+            for connection in connections:
+                idle.put_nowait(connection)
+            sent = []
+            for due in time.perf_counter() + np.sort(
+                np.random.default_rng(0).uniform(0, seconds, int(rate * seconds))
+            ):
+                await asyncio.sleep(max(0, due - time.perf_counter()))
+                # Where this process falls behind, a request has been waiting since it was due.
+                sent.append(asyncio.create_task(request(min(due, time.perf_counter()))))
+            percentiles = np.percentile(await asyncio.gather(*sent), [50, 90, 99])
+        return f"p50 / p90 / p99 at {rate:,} a second: {' / '.join(f'{1e3 * t:.1f}' for t in percentiles)} ms"
 
     @asynccontextmanager
-    async def connections(self, count: int) -> AsyncIterator[list[Connection]]:
-        opened = [await asyncio.open_connection("127.0.0.1", self.port) for _ in range(count)]
+    async def _connections(self, count: int) -> AsyncIterator[list[Connection]]:
+        opened = [await asyncio.open_connection(HOST, self.port) for _ in range(count)]
         yield opened
         for _, writer in opened:
             writer.close()
 
-    async def ask(self, connection: Connection) -> None:
+    async def _ask(self, connection: Connection) -> None:
         reader, writer = connection
-        writer.write(next(self.requests))
+        writer.write(next(self._requests))
         head = await reader.readuntil(b"\r\n\r\n")
         body = await reader.readexactly(int(re.findall(rb"(?i)content-length: (\d+)", head)[0]))
-        if not head.startswith(b"HTTP/1.1 200") or body.count(b'"rank"') != 20:
+        if not head.startswith(b"HTTP/1.1 200") or body.count(b'"rank"') != K:
             raise RuntimeError(f"A bad answer: {head + body!r}")
 
 
-async def closed_loop(target: Target, clients: int, seconds: float) -> tuple[float, list[float]]:
-    """Requests a second, and their times, when each client sends again as soon as it has an answer."""
-    times: list[float] = []
-
-    async def client(connection: Connection) -> None:
-        while (sent := time.perf_counter()) < started + seconds:
-            await target.ask(connection)
-            times.append(time.perf_counter() - sent)
-
-    async with target.connections(clients) as connections:
-        started = time.perf_counter()
-        await asyncio.gather(*map(client, connections))
-    return len(times) / (time.perf_counter() - started), times
-
-
-async def open_loop(target: Target, seconds: float) -> list[float]:
-    """The times of requests that arrive at random, RATE a second, whether or not earlier ones are done."""
-    idle: asyncio.LifoQueue[Connection] = asyncio.LifoQueue()
-
-    async def request() -> float:
-        arrived = time.perf_counter()
-        await target.ask(connection := await idle.get())
-        idle.put_nowait(connection)
-        return time.perf_counter() - arrived
-
-    async with target.connections(200) as connections:
-        for connection in connections:
-            idle.put_nowait(connection)
-        started, sent = time.perf_counter(), []
-        for due in sorted(random.uniform(0, seconds) for _ in range(int(RATE * seconds))):
-            await asyncio.sleep(max(0, started + due - time.perf_counter()))
-            sent.append(asyncio.create_task(request()))
-        return await asyncio.gather(*sent)
-
-
-@contextmanager
-def server(*command: str) -> Iterator[int]:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    variables = {**MLFLOW_VARIABLES, **os.environ, "MLFLOW_TRACKING_URI": tracking_uri()}
-    variables["PATH"] = f"{BIN}{os.pathsep}{variables['PATH']}"
-    with tempfile.TemporaryFile() as log:
-        process = subprocess.Popen(
-            [*command, f"--port={port}"], env=variables, stdout=log, stderr=log, start_new_session=True
+async def requests(load: Load, seconds: float) -> None:
+    await load.closed_loop(CLIENTS, seconds / 2)
+    show(f"one client: {1e3 / await load.closed_loop(1, seconds / 2):.2f} ms a request")
+    most = await load.closed_loop(CLIENTS, seconds)
+    show(f"{CLIENTS} clients: {most:,.0f} requests a second")
+    for rate in RATES:
+        show(
+            await load.open_loop(rate, seconds)
+            if rate < most
+            else f"it cannot keep up with {rate:,} a second"
         )
-        try:
-            while (probe := socket.socket()).connect_ex(("127.0.0.1", port)):
-                probe.close()
-                time.sleep(0.2)
-                if process.poll() is not None:
-                    log.seek(0)
-                    sys.exit(log.read().decode())
-            probe.close()
-            yield port
-        finally:
-            if process.poll() is None:
-                os.killpg(process.pid, signal.SIGTERM)
-                process.wait()
 
 
-async def measure(targets: dict[str, Target], seconds: float) -> Iterator[list[str]]:
-    """A row for each server. They take turns, so that a change in the machine hits all alike."""
-    rates: dict[str, list[float]] = {name: [] for name in targets}
-    alone: dict[str, list[float]] = {name: [] for name in targets}
-    steady: dict[str, list[float]] = {name: [] for name in targets}
-    for target in targets.values():
-        await closed_loop(target, 4, 0.5)
-    for _, (name, target) in itertools.product(range(ROUNDS), targets.items()):
-        rates[name].append((await closed_loop(target, CLIENTS, seconds / ROUNDS))[0])
-        alone[name] += (await closed_loop(target, 1, seconds / ROUNDS / 2))[1]
-        if rates[name][-1] > RATE:
-            steady[name] += await open_loop(target, seconds / ROUNDS)
-    base_rate, base_time = (np.median(next(iter(figures.values()))) for figures in (rates, alone))
-    return (
-        [
-            name,
-            f"{np.median(rates[name]):,.0f} ({np.median(rates[name]) / base_rate:.1f}x)",
-            f"{np.median(alone[name]) * 1e3:.1f} ms ({np.median(alone[name]) / base_time:.2f}x)",
-            " / ".join(f"{t * 1e3:.1f}" for t in np.percentile(steady[name], [50, 90, 99])) + " ms"
-            if steady[name]
-            else "cannot keep up",
-        ]
-        for name in targets
-    )
+# Live events
 
 
 def event_delay(port: int, item: str) -> float:
     """Seconds from an accepted event to the first of PROBES answers in a row that have it."""
-    url, visitor = f"http://127.0.0.1:{port}", {"session": f"probe{random.random()}"}
-    requests.post(f"{url}/events", json={"events": [visitor | {"item": item}]}).raise_for_status()
+    visitor = {"session": f"probe{time.time_ns()}"}
+    post_once(port, "/events", {"events": [visitor | {"item": item}]})
     accepted = first_good = time.perf_counter()
     good = 0
-    while good < PROBES:  # each on a new connection, so that any worker may answer
-        answer = requests.post(f"{url}/recommend", json={"queries": [visitor], "k": 1}).json()
-        good = 0 if "unknown" in answer else good + 1
+    while good < PROBES:
+        good = 0 if "unknown" in post_once(port, "/recommend", {"queries": [visitor], "k": 1}) else good + 1
         if good == 1:
             first_good = time.perf_counter()
     return first_good - accepted
 
 
-async def measure_events(target: Target, sessions: Sequence[list[str]], seconds: float) -> list[list[str]]:
-    """A row for each rate of events beside RATE requests a second. The wait for the last one is included."""
+async def events(load: Load, sessions: Sequence[list[str]], seconds: float) -> None:
+    """Batches at each rate, beside requests. The wait until every worker has the last event counts."""
     clicks = [(number, item) for number, items in enumerate(sessions) for item in items]
     item = clicks[0][1]
 
-    def send(rate: int, bodies: Sequence[str]) -> tuple[float, float]:
+    def send(rate: int, bodies: Sequence[str]) -> float:
         started = time.perf_counter()
-        for number, body in enumerate(bodies):
+        for number, body in enumerate(bodies, 1):
+            post_once(load.port, "/events", body)
             time.sleep(max(0, started + number * EVENT_BATCH / rate - time.perf_counter()))
-            requests.post(f"http://127.0.0.1:{target.port}/events", body).raise_for_status()
         sent = time.perf_counter() - started
-        delay = event_delay(target.port, item)
-        return len(bodies) * EVENT_BATCH / (sent + delay), delay
+        return len(bodies) * EVENT_BATCH / (sent + event_delay(load.port, item))
 
-    event_delay(target.port, item)
-    rows = [["0", "", f"{np.median([event_delay(target.port, item) for _ in range(ROUNDS)]):.2f} s", ""]]
+    delays = [event_delay(load.port, item) for _ in range(1 + DELAYS)][1:]
+    show(f"from an event to every worker's answers: {np.median(delays):.2f} s, and at most {max(delays):.2f}")
     for rate in EVENT_RATES:
-        events = [
-            {"session": f"{rate}-{place // len(clicks)}-{session}", "item": clicked}
-            for place, (session, clicked) in zip(range(int(rate * seconds)), itertools.cycle(clicks))
-        ]
-        bodies = [
-            json.dumps({"events": events[n : n + EVENT_BATCH]}) for n in range(0, len(events), EVENT_BATCH)
-        ]
-        sending = asyncio.to_thread(send, rate, bodies)
-        (counted, delay), times = await asyncio.gather(sending, open_loop(target, seconds))
-        latency = " / ".join(f"{t * 1e3:.1f}" for t in np.percentile(times, [50, 90, 99]))
-        rows.append([f"{rate:,}", f"{counted:,.0f}", f"{delay:.2f} s", f"{latency} ms"])
-    return rows
+        rows = (
+            {"session": f"{rate}-{lap}-{session}", "item": clicked}
+            for lap in itertools.count()
+            for session, clicked in clicks
+        )
+        batches = round(rate * seconds / EVENT_BATCH)
+        bodies = [json.dumps({"events": list(itertools.islice(rows, EVENT_BATCH))}) for _ in range(batches)]
+        counted, latency = await asyncio.gather(
+            asyncio.to_thread(send, rate, bodies), load.open_loop(RATES[0], seconds)
+        )
+        show(f"of {rate:,} events a second, it counts {counted:,.0f}; {latency}")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("run_id")
-    parser.add_argument("--seconds", type=float, default=5, help="of each kind of load, for each server")
-    parser.add_argument("--workers", type=int, default=2, help="of the server that takes events")
-    arguments = parser.parse_args()
-    random.seed(0)
-    recommender = gpan.load(arguments.run_id)
-    ids, test = recommender.vocabularies["items"].ids, load("diginetica", recommender.model.config).test
-    prefixes = examples_of(test, {"items": Vocabulary(test.item_ids)}).prefixes
-    chosen = random.sample(range(len(prefixes)), SESSIONS)
-    sessions = [
-        test.item_ids[prefixes.values[prefixes.start[n] : prefixes.end[n]].numpy()].tolist() for n in chosen
-    ]
-    with ExitStack() as stack:
-        stock = Path(stack.enter_context(tempfile.TemporaryDirectory()), "stock.txt")
-        stock.write_text("\n".join(random.sample(ids.tolist(), STOCK)))
-        mlflow = ["mlflow", "models", "serve", "-m", f"runs:/{arguments.run_id}/model", "--env-manager=local"]
-        records = [{"dataframe_records": [{"query": session}]} for session in sessions]
-        targets = {
-            "`mlflow models serve`": Target(stack.enter_context(server(*mlflow)), "/invocations", records)
-        }
-        variants = {
-            "`gpan serve`": [],
-            f"with {STOCK:,} ids in `--allow`": [f"--allow=@{stock}"],
-        }
-        for name, flags in variants.items():
-            port = stack.enter_context(server("gpan", "serve", arguments.run_id, *flags))
-            targets[name] = Target(port, "/recommend", [{"queries": [session]} for session in sessions])
-        rows = list(uvloop.run(measure(targets, arguments.seconds)))
-    header = [
-        f"requests a second, {CLIENTS} clients",
-        "one client's median",
-        f"p50 / p90 / p99 at {RATE} a second",
-    ]
-    print_table(["server", *header], rows)
-    with (
-        tempfile.TemporaryDirectory() as stream,
-        server(
-            "gpan", "serve", arguments.run_id, f"--events={stream}", f"--workers={arguments.workers}"
-        ) as port,
-    ):
-        target = Target(port, "/recommend", [{"queries": [session]} for session in sessions])
-        rows = uvloop.run(measure_events(target, sessions, arguments.seconds))
-    print_table(["events a second: sent", "counted", "until every worker answers with one", header[2]], rows)
+def rank_figures(lists: Sequence[list[str]], targets: Sequence[str]) -> Metrics:
+    reciprocal = np.array(
+        [1 / (1 + own.index(t)) if t in own else 0 for own, t in zip(lists, targets, strict=True)]
+    )
+    return {"hit_at_20": np.ceil(reciprocal).mean(), "mrr_at_20": reciprocal.mean()}
+
+
+def replay(port: int, model: Recommender, test: Events) -> None:
+    """The test sessions in order of time: some of a step's clicks are asked for, and then all are counted."""
+    frame = pd.DataFrame({"session": test.owner_texts()[test.owners], "item": test.item_ids[test.items]})
+    frame["time"] = pd.to_datetime(test.timestamps, utc=True).floor("ms")
+    frame["place"] = frame.groupby("session").cumcount()
+    whole = frame.groupby("session")["item"].agg(list)
+    lists: dict[str, list[list[str]]] = {"over HTTP": [], "in Python": []}
+    targets = []
+    with closing(HTTPConnection(HOST, port)) as connection:  # it stays with one worker
+        for start, step in frame.sort_values("time", kind="stable").groupby(
+            frame["time"].dt.floor(REPLAY_STEP)
+        ):
+            asked = step[step["place"] > 0][:REPLAY_QUERIES]
+            targets += asked["item"].tolist()
+            queries = [
+                {"session": s, "items": whole[s][:n]} for s, n in asked[["session", "place"]].to_numpy()
+            ]
+            answer = post(connection, "/recommend", {"queries": queries, "k": K})
+            for own, rows in zip(
+                lists.values(), (answer["rows"], model.recommend(queries, K).to_dict("records")), strict=True
+            ):
+                own += [[row["item"] for row in rows if row["query"] == n] for n in range(len(queries))]
+            marker = step[-1:].assign(session=f"marker {start}")  # once it is known, so is the step
+            batch = pd.concat([step, marker]).drop(columns="place")
+            model = model.with_events(batch)
+            post(connection, "/events", f'{{"events": {batch.to_json(orient="records", date_format="iso")}}}')
+            while "unknown" in post(connection, "/recommend", {"queries": [{"session": f"marker {start}"}]}):
+                time.sleep(0.02)
+    for name, own in lists.items():
+        show(f"replay {name}: {figures_text(rank_figures(own, targets))}")
+    equal = sum(ours == theirs for ours, theirs in zip(*lists.values(), strict=True))
+    show(f"{equal:,} of {len(targets):,} lists are the same")
+
+
+def main(words: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("name", metavar="SET", help=f"a number of items, or sessions among {', '.join(SETS)}")
+    parser.add_argument(
+        "parts", nargs="+", choices=("requests", "replay", "events"), help="run in this order"
+    )
+    parser.add_argument("--model", type=Path, metavar="FOLDER")
+    parser.add_argument("--workers", type=int, default=2)
+    parser.add_argument("--seconds", type=float, default=5, help="of each load")
+    args = parser.parse_args(words)
+    torch.set_num_threads(1)
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = args.model or Path(scratch, "model")
+        if args.name.isdigit():
+            if not folder.exists():
+                save_generated(int(args.name), folder)
+            clicked, lengths = generated_clicks(int(args.name), QUERIES)
+            sessions = [own[:-1].tolist() for own in np.split(clicked.astype(str), lengths.cumsum()[:-1])]
+        else:
+            saved_model(given := arguments(args.name, ["train.update=false"]), folder)
+            sessions = sample_queries(given, QUERIES)
+        with server(str(folder), args.workers, Path(scratch, "home")) as port:
+            load = Load(port, sessions)
+            if "requests" in args.parts:
+                uvloop.run(requests(load, args.seconds))
+            if "replay" in args.parts:
+                with warnings.catch_warnings(action="ignore", category=UnknownIdWarning):
+                    replay(port, gpan.load(folder), log_of(arguments(args.name)).test)
+            if "events" in args.parts:
+                uvloop.run(events(load, sessions, args.seconds))
+            with Usage(with_own=False) as usage:
+                show(f"the server's processes hold {usage.peak_gb:.2f} GB")
 
 
 if __name__ == "__main__":
