@@ -32,6 +32,13 @@ def own_environment(tmp_path_factory):
         yield
 
 
+@pytest.fixture(autouse=True)
+def one_thread():
+    """A training sets torch's threads, and with them the speed and the rounding of the tests after it."""
+    yield
+    torch.set_num_threads(1)
+
+
 @pytest.fixture
 def cli(capsys):
     return Cli(capsys)

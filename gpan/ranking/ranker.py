@@ -28,7 +28,7 @@ BATCH_ROWS, MIN_STEPS, MAX_STEPS, PASSES = 4096, 150, 2000, 8
 RATE = 0.01
 PENALTIES = (10.0, 6.0, 2.0, 2.0)
 """For each layer, the weight of the prior against the sum of all losses. So it decides on a small log."""
-FEW_TARGETS = 400
+FEW_TARGETS, MAX_PENALTY_FACTOR = 3000, 5
 """With fewer, the penalties rise in proportion: there are then more signals than the targets can weigh."""
 
 
@@ -153,6 +153,7 @@ def fit_ranker(lists: Lists, prior: Ranker, linear_only: Sequence[str], seed: in
     steps, total = min(MAX_STEPS, max(MIN_STEPS, PASSES * len(batches))), float(target.sum())
     order = np.concatenate([rng.permutation(len(batches)) for _ in range(math.ceil(steps / len(batches)))])
     optimizer = Optimizer(weights, TrainConfig(), 0.0)
+    strength = min(MAX_PENALTY_FACTOR, max(1, FEW_TARGETS / total)) / total
     with torch.enable_grad():
         for step in range(steps):
             rows = batches[order[step]]
@@ -160,7 +161,7 @@ def fit_ranker(lists: Lists, prior: Ranker, linear_only: Sequence[str], seed: in
             gradient = _softmax_gradient(scores.detach(), number[rows], target[rows])
             (scores @ (gradient * (len(batches) / total))).backward()
             for weight, penalty in zip(weights, PENALTIES, strict=True):
-                weight.grad.add_(weight.detach(), alpha=penalty * max(1, FEW_TARGETS / total) / total)
+                weight.grad.add_(weight.detach(), alpha=penalty * strength)
             optimizer.step(RATE * min(1, (step + 1) / 20) * (1 - step / steps), SINGLE_PROCESS)
         weights.requires_grad_(False)
         fitted, rows = correction(), slice(edges[min(len(batches), 8)])

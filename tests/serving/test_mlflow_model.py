@@ -63,7 +63,7 @@ def test_the_server_answers_as_recommend_does(cli, tmp_path, model, flags, queri
         malformed = {
             "query": {"dataframe_records": [{"session": ["3"]}]},
             "k must be": {"dataframe_records": rows, "params": {"k": 0}},
-            "must be" if model == "gpan" else "one user": {"dataframe_records": [{"query": {"a": 1}}]},
+            "Unknown key" if model == "gpan" else "a dict": {"dataframe_records": [{"query": {"a": 1}}]},
             "exclude": {"dataframe_records": rows, "params": {"exclude": "3"}},
             "at most": {"dataframe_records": rows * 1000, "params": {"k": 1000}},
         }

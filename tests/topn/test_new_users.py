@@ -9,7 +9,7 @@ from gpan.serving.bulk import recommend_file
 from tests.topn.toys import config_of, fitted, purchases, reviews
 
 ROWS = pd.DataFrame(
-    {"user": ["new", "u3", "new", "idle"], "item": ["i52", "i7", "i51", None], "time": [9, 5, 2, 3]}
+    {"user": ["new", "u3", "new", "idle"], "item": ["i52", None, "i51", None], "time": [9, 5, 2, 3]}
 ).assign(time=lambda table: table["time"] + 1_700_000_000)
 
 

@@ -174,7 +174,7 @@ def test_prune_keeps_what_aliases_and_rollbacks_need_and_frees_the_rest(cli, sto
     status, _, said = cli.run("prune", "shop", "--keep", 2, "--dry-run")
     assert (status, "versions 3, 5, 7, 9." in said, stored_models()) == (0, True, 9)
     pruning = cli.json("prune", "shop", "--keep", 2)
-    assert pruning == {"kept": [1, 2, 4, 6, 8], "deleted": [3, 5, 7, 9], "freed_bytes": 3000}
+    assert pruning == {"kept": [1, 2, 4, 6, 8], "deleted": [3, 5, 7, 9], "freed_bytes": 3000, "events": 0}
     assert [int(version.version) for version in Registry(store, "shop").versions()] == pruning["kept"]
     assert stored_models() == 6
     assert gpan.prune("shop", 0).kept == [1, 4, 6, 8]

@@ -13,11 +13,11 @@ from tests.toys import SMALL
 GOAL = {"data.goal": "Purchase"}
 
 
-def visits(owner="session"):
+def visits(owner="session", count=900):
     """A visit views three show pieces of one aisle, and some then buy the aisle's one bargain."""
     rng, rows = np.random.default_rng(0), []
-    for visit in range(900):
-        who = visit if owner == "session" else rng.integers(500)
+    for visit in range(count):
+        who = visit if owner == "session" else rng.integers(count * 5 // 9)
         events = [(f"piece{who % 6}-{n}", "view") for n in rng.permutation(5)[:3]]
         events += [(f"bargain{who % 6}", "purchase")] * (rng.random() < 0.4)
         rows += [(f"v{who}", *event, START + 600 * visit + 7 * n) for n, event in enumerate(events)]
@@ -27,7 +27,7 @@ def visits(owner="session"):
 @pytest.mark.parametrize(("name", "owner"), [("gpan", "session"), ("topn/gat", "user")])
 def test_the_lists_and_the_figures_follow_the_goal(name, owner):
     queries = [[f"piece{aisle}-0"] for aisle in range(6)]
-    model, data = fitted(name, None, visits(owner), **GOAL)
+    model, data = fitted(name, None, visits(owner, 3600), **GOAL)
     assert model.recommend(queries, 1)["item"].tolist() == [f"bargain{aisle}" for aisle in range(6)]
     targets = data.test.targets if owner == "session" else data.test.item
     assert all(item.startswith("bargain") for item in data.vocabularies["items"].ids[targets.numpy()])

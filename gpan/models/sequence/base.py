@@ -1,5 +1,6 @@
 """Models that turn a prefix into a vector and score each item by its product with that item's row."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import replace
@@ -14,7 +15,7 @@ from gpan.core.dataset import CPU, Queries
 from gpan.core.model import Scorer
 from gpan.core.scores import Entries
 from gpan.models.sessions import SessionModel
-from gpan.ranking.arrivals import season_offset
+from gpan.ranking.arrivals import PSEUDO_EVENTS, season_offset
 from gpan.ranking.model import HeldOut, RankedModel
 from gpan.ranking.network import Embeddings
 from gpan.ranking.replay import Past, Questions
@@ -117,19 +118,22 @@ class NeuralSessionModel(RankedModel[Examples], SessionModel):
         return Past(train.whole(), torch.arange(clicks) if time is None else time, weight)
 
     def held_out(self, train: Examples) -> HeldOut:
-        """With an item table, an item is new to them if it came later than the first of them.
+        """With an item table, half of the items that came later than the first of them are new to them.
 
-        The sessions between them have nearly all such items, but no model will have tomorrow's.
+        The sessions between them have nearly all such items, but no model will have tomorrow's. The other
+        half stand for the items that arrived just before a training ended.
         """
         train, past = train.to(CPU), self.past(train.to(CPU))
         sessions, examples = held_out_sessions(train), held_out_examples(train)
         others, in_order = past.histories[~sessions], train.prefixes.values
         clicks, season = others.entries()[1].bincount(minlength=self.sizes["items"]).float(), 0.0
+        targets, weights = train.targets[examples].long(), train.weights(examples)
         if self.uses_content and sessions.any():
             before = int(past.histories.start[sessions][0])
-            clicks *= in_order[:before].bincount(minlength=len(clicks)) > 0
-            season = season_offset(in_order.numpy(), len(in_order) - before)
-        targets, weights = train.targets[examples].long(), train.weights(examples)
+            is_late = in_order[:before].bincount(minlength=len(clicks)) == 0
+            clicks[::2] *= ~is_late[::2]  # items are numbered in a random order
+            late, new = (int(flags[targets].sum()) + PSEUDO_EVENTS for flags in (is_late, clicks == 0))
+            season = season_offset(in_order.numpy(), len(in_order) - before) + math.log(max(1, late / new))
         weights = torch.ones(len(targets)) if weights is None else weights / weights.mean()
         questions = Questions(train.prefixes[examples], Entries(torch.arange(len(targets)), targets, weights))
         if train.goal is not None:
