@@ -18,7 +18,8 @@ RUN pip install --no-cache-dir --constraint constraints.txt '.[cluster]'
 # The empty launcher file keeps Ray from asking cloud metadata addresses who hosts it.
 RUN useradd --create-home --uid 1000 gpan && echo '{}' > /home/gpan/ray_bootstrap_config.yaml
 USER 1000
-ENV RAY_USAGE_STATS_ENABLED=0 \
+ENV NUMBA_CACHE_DIR=/tmp/numba \
+    RAY_USAGE_STATS_ENABLED=0 \
     RAY_USAGE_STATS_REPORT_URL=disabled \
     MLFLOW_DISABLE_TELEMETRY=true \
     MLFLOW_MODEL_CATALOG_URI=""

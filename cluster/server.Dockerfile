@@ -14,5 +14,7 @@ COPY search_spaces search_spaces
 RUN pip install --no-cache-dir --no-deps . && useradd --create-home --uid 1000 gpan
 
 USER 1000
+# Numba refuses to compile unless it can write its cache, and in a pod only /tmp is writable.
+ENV NUMBA_CACHE_DIR=/tmp/numba
 EXPOSE 8080
 ENTRYPOINT ["gpan", "serve"]

@@ -10,7 +10,7 @@ import inspect
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import fields
-from functools import partial, wraps
+from functools import wraps
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, Unpack
 
 from gpan.core.environment import LOOPBACK
@@ -29,12 +29,11 @@ if TYPE_CHECKING:
     from gpan.locations import Location
     from gpan.recommender import Recommender
     from gpan.workflows.forget import Erasure
-    from gpan.workflows.prune import Pruning
     from gpan.workflows.request import Request
     from gpan.workflows.result import Result
-    from gpan.workflows.retrain.manual import ChampionChange
-    from gpan.workflows.retrain.policy import Decision
-    from gpan.workflows.study.workflow import StudyResult
+    from gpan.workflows.retrain.gate import Decision
+    from gpan.workflows.study import StudyResult
+    from gpan.workflows.versions import ChampionChange, Pruning
 
     ModelSpec = str | type[Model[Any]]
 
@@ -212,8 +211,8 @@ def study(
     from gpan.catalog.plugins import is_import_path
     from gpan.core.ids import columns_text
     from gpan.workflows.console import progress_display
-    from gpan.workflows.study.workflow import StudyScope, select_study
-    from gpan.workflows.study.workflow import study as run
+    from gpan.workflows.study import StudyScope, select_study
+    from gpan.workflows.study import study as run
 
     variants = None if only is None else [model_name(variant) for variant in _as_list(only)]
     custom_models = [*map(model_name, _as_list(models)), *filter(is_import_path, variants or ())]
@@ -292,7 +291,7 @@ def audience(
 @_command
 def export(ref: Location, output: Location, *, items: Data | None = None) -> int:
     """Write a saved model's item vectors to a Parquet file. Returns the number of rows."""
-    from gpan.serving.export import export_vectors
+    from gpan.serving.bulk import export_vectors
 
     return export_vectors(load(ref, items=items), output)
 
@@ -316,21 +315,13 @@ def recommend_file(
 
     With `workers`, that many Ray Data actors do the scoring, on this machine or on the cluster.
     """
-    from gpan.serving import bulk
+    from gpan.serving.bulk import recommend_file as run
     from gpan.workflows.console import progress_display
 
+    model = load(ref, items=items)
     with progress_display(progress) as display:
-        return bulk.recommend_file(
-            load(ref, items=items),
-            str(input),
-            output,
-            k=k,
-            explain=explain,
-            columns=columns,
-            workers=workers,
-            on_progress=partial(display.advance, "Recommending"),
-            on_note=display.message,
-            **rules,
+        return run(
+            model, str(input), output, display, k, explain=explain, columns=columns, workers=workers, **rules
         )
 
 
@@ -365,16 +356,12 @@ def serve(
         raise InputError(
             "A server follows a file of items. To serve a DataFrame, save model.with_items(frame)."
         )
-    stock = IdSource.of(allow, "allow"), IdSource.of(exclude, "exclude")
     if share is not None and not challenger:
         raise InputError("--share is the challenger's part of the visitors. Add --challenger REF.")
-    items, rules, events, challenger = (
-        place if place is None else str(place) for place in (items, rules, events, challenger)
-    )
-    settings = ServerSettings(
-        str(ref), *stock, items, events, challenger, 0.1 if share is None else share, rules=rules
-    )
-    run(settings, host, port, workers)
+    places = {"ref": ref, "items": items, "rules": rules, "events": events, "challenger": challenger}
+    given: dict[str, Any] = {name: str(place) for name, place in places.items() if place is not None}
+    given |= {"allow": IdSource.of(allow, "allow"), "exclude": IdSource.of(exclude, "exclude")}
+    run(ServerSettings(**given, share=0.1 if share is None else share), host, port, workers)
 
 
 @_command
@@ -414,7 +401,7 @@ def retrain(
     `space` and `parallel` starts a search.
     """
     from gpan.workflows.console import progress_display
-    from gpan.workflows.retrain.policy import RetrainPolicy
+    from gpan.workflows.retrain.gate import RetrainPolicy
     from gpan.workflows.retrain.workflow import retrain as run
     from gpan.workflows.tune.options import SearchOptions
 
@@ -428,17 +415,17 @@ def retrain(
 @_command
 def rollback(name: str) -> ChampionChange:
     """Give the champion alias back to the version that had it before, and hold it there until `promote`."""
-    from gpan.workflows.retrain import manual
+    from gpan.workflows.versions import rollback as run
 
-    return manual.rollback(name)
+    return run(name)
 
 
 @_command
 def promote(name: str, version: int | None = None) -> ChampionChange:
     """Make a version the champion (by default the newest that passed the gate), and lift any hold."""
-    from gpan.workflows.retrain import manual
+    from gpan.workflows.versions import promote as run
 
-    return manual.promote(name, version)
+    return run(name, version)
 
 
 @_command
@@ -471,7 +458,7 @@ def prune(
     age such as "90d". `events` is as for `forget`.
     """
     from gpan.workflows.console import progress_display
-    from gpan.workflows.prune import prune as run
+    from gpan.workflows.versions import prune as run
 
     with progress_display(progress) as display:
         return run(name, keep, display, events_older_than, events, dry_run=dry_run)

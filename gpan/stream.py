@@ -5,6 +5,7 @@ nanoseconds, so a reader can start from a time, and positions stay valid when ba
 """
 
 import os
+import re
 import sqlite3
 import time
 from abc import ABC, abstractmethod
@@ -23,6 +24,8 @@ from gpan.core.errors import InputError, describe_error, redact_url, redacted
 from gpan.core.files import home
 
 DATABASE, OTHERS = "gpan-events.sqlite", "_other-streams"
+PASSWORD_VARIABLE = "GPAN_EVENTS_PASSWORD"
+"""For a Redis URL that has none. Other users of a machine can read a command line."""
 TIMEOUT_SECONDS = 2
 PAGE_BATCHES, CHUNK_BYTES = 32, 1 << 22
 EVENT_COLUMNS = ["item", "session", "user", "type", "time", "id"]
@@ -44,6 +47,8 @@ class Stream(ABC):
 
     def __init__(self, address: str) -> None:
         self.address = address
+        self.name = redact_url(address)
+        """The address without its password, for messages and notes."""
 
     @abstractmethod
     def append(self, lines: bytes) -> None:
@@ -90,7 +95,7 @@ class Stream(ABC):
         is_repeat = events.assign(time=events["time"].where(events["id"].isna())).duplicated()
         events = events[~is_repeat].drop(columns="id")
         if events.empty:
-            raise InputError(f"The stream {redact_url(self.address)} has no events yet.")
+            raise InputError(f"The stream {self.name} has no events yet.")
         events = events.dropna(axis="columns", how="all").reset_index(drop=True)
         if "session" in events and "user" in events:  # a shop's back end often knows only the user
             events["session"] = events["session"].fillna(events["user"])
@@ -135,7 +140,7 @@ class Stream(ABC):
         except kinds as error:
             self.close()
             cause = redacted(describe_error(error))
-            raise StreamError(f"Cannot use the stream {redact_url(self.address)}: {cause}") from None
+            raise StreamError(f"Cannot use the stream {self.name}: {cause}") from None
 
 
 class FolderStream(Stream):
@@ -205,6 +210,8 @@ class RedisStream(Stream):
     """One key of the URL's database. An entry's id, MILLISECONDS-SEQUENCE, is its position."""
 
     KEY = "gpan:events"
+    _URL = re.compile(r"rediss?://([^/?#]*@)?[^/?#@]+(/\d*)?(\?(?!(.*&)?db=)[^@]*)?")
+    """The database must be the path: `name` has no query, and the client takes a bad path for database 0."""
     _REPLACE = """
         for _, entry in ipairs(redis.call('XRANGE', KEYS[1], ARGV[1], '+')) do
             redis.call('XADD', KEYS[2], entry[1], unpack(entry[2]))
@@ -217,12 +224,15 @@ class RedisStream(Stream):
 
         super().__init__(url)
         self._error = redis.RedisError
-        try:
-            self._client: Any = redis.Redis.from_url(
-                url, socket_timeout=TIMEOUT_SECONDS, socket_connect_timeout=TIMEOUT_SECONDS, protocol=2
-            )
-        except ValueError:
-            raise InputError("Write the stream's address as redis://:PASSWORD@HOST:PORT/DB.") from None
+        timeouts = {"socket_timeout": TIMEOUT_SECONDS, "socket_connect_timeout": TIMEOUT_SECONDS}
+        options: dict[str, Any] = {"password": os.environ.get(PASSWORD_VARIABLE) or None, "protocol": 2}
+        with suppress(ValueError):
+            if self._URL.fullmatch(url):
+                self._client: Any = redis.Redis.from_url(url, **timeouts | options)
+                return
+        raise InputError(
+            f"Write the stream's address as redis://HOST:PORT/DB, with any password in {PASSWORD_VARIABLE}."
+        )
 
     def append(self, lines: bytes) -> None:
         with self._reporting(self._error):
@@ -287,12 +297,11 @@ def default_folder(name: str) -> Path:
 
 def remember(name: str, stream: Stream) -> None:
     """Note, without any password, that a server of model `name` uses `stream`, for `streams_of`."""
-    address = redact_url(stream.address)
     with suppress(OSError):  # GPAN_HOME may be read-only
         default_folder(name).mkdir(parents=True, exist_ok=True)
-        if address not in _remembered(name):
+        if stream.name not in _remembered(name):
             with (default_folder(name) / OTHERS).open("a") as note:
-                print(address, file=note)
+                print(stream.name, file=note)
 
 
 def streams_of(name: str, given: str | Path | None) -> Iterator[Stream]:
@@ -300,7 +309,7 @@ def streams_of(name: str, given: str | Path | None) -> Iterator[Stream]:
     addresses = [str(default_folder(name)), *_remembered(name), *([str(given)] if given else [])]
     if given and not is_redis(given) and not Path(given, DATABASE).expanduser().exists():
         raise InputError(f"There is no stream of events in {redact_url(given)}.")
-    streams = {redact_url(stream.address): stream for stream in map(open_stream, addresses)}
+    streams = {stream.name: stream for stream in map(open_stream, addresses)}
     for stream in streams.values():
         with closing(stream):
             yield stream

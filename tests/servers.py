@@ -14,9 +14,10 @@ from gpan.serving.server.ab_test import running_test
 from gpan.serving.server.app import create_app
 from gpan.serving.server.settings import ServerSettings
 from gpan.serving.server.state import running_state
+from gpan.tracking.connection import open_client
 from gpan.tracking.models import log_model
 from gpan.tracking.registry import Registry
-from gpan.tracking.store import TrackingStore, open_client
+from gpan.tracking.store import TrackingStore
 from tests.commands import BIN, background, free_port, until
 
 

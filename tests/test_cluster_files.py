@@ -17,6 +17,7 @@ import gpan
 from gpan.cli.commands import app
 from gpan.serving.server.run import GRACEFUL_SECONDS
 from gpan.serving.server.settings import TOKEN_VARIABLE
+from gpan.stream import PASSWORD_VARIABLE
 from gpan.workflows.tune.options import SearchOptions
 from tests.commands import ROOT
 
@@ -139,9 +140,16 @@ def test_the_servers_command_line_parses_and_agrees_with_its_probes_and_limits()
     probes = [container[f"{kind}Probe"]["httpGet"] for kind in ("startup", "readiness", "liveness")]
     assert probes == [{"path": "/health", "port": parsed["port"]}] * 3
     assert parsed["workers"] == int(container["resources"]["requests"]["cpu"])
-    assert TOKEN_VARIABLE in [entry["name"] for entry in container["env"]]
+    assert {TOKEN_VARIABLE, PASSWORD_VARIABLE} <= {entry["name"] for entry in container["env"]}
+    assert "@" not in parsed["events"]
     pause = container["lifecycle"]["preStop"]["sleep"]["seconds"]
     assert pod["terminationGracePeriodSeconds"] > pause + GRACEFUL_SECONDS
+
+
+def test_numba_can_write_its_cache_in_the_servers_read_only_pod():
+    (container,) = of_kind("Deployment")[1]["template"]["spec"]["containers"]
+    cache = Path(re.search(r"NUMBA_CACHE_DIR=(\S+)", (FOLDER / "server.Dockerfile").read_text())[1])
+    assert any(cache.is_relative_to(mount["mountPath"]) for mount in container["volumeMounts"])
 
 
 def test_every_image_is_tagged_with_this_release():

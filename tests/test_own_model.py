@@ -15,7 +15,7 @@ import gpan
 from gpan.catalog.models import model_class
 from gpan.catalog.own_code import needed_files
 from gpan.models.sequence.base import NeuralSessionModel
-from gpan.tracking.store import open_client
+from gpan.tracking.connection import open_client
 from tests.commands import BIN, QUICK, ROOT
 from tests.toys import SMALL
 

@@ -22,7 +22,7 @@ spec:
           image: registry.example.com/gpan-server:0.4.0
           args: [
             "models:/shop@champion", --host=0.0.0.0, --port=8080, --workers=1,
-            "--events=redis://:$(EVENTS_PASSWORD)@valkey:6379/0",
+            "--events=redis://valkey:6379/0",
           ]
           env:
             - {name: MLFLOW_TRACKING_URI, value: "http://mlflow:5000"}
@@ -30,7 +30,7 @@ spec:
             - name: GPAN_SERVE_TOKEN
               valueFrom:
                 secretKeyRef: {name: gpan-server, key: token}
-            - name: EVENTS_PASSWORD
+            - name: GPAN_EVENTS_PASSWORD
               valueFrom:
                 secretKeyRef: {name: gpan-server, key: events-password}
           envFrom:

@@ -1,23 +1,21 @@
-"""The Typer commands. Each calls the API function of the same name and prints its result."""
+"""The Typer commands. Each has the keywords of its API function as flags, calls it and prints its result."""
 
+import inspect
 import sys
 from collections.abc import Callable
 from contextlib import redirect_stdout, suppress
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+from functools import partial, wraps
+from typing import Annotated, Any, TypeVar
 
-from typer import Argument, Context, Exit, Option, Typer
+from typer import Context, Exit, Option, Typer
 
 import gpan
-import gpan.cli.options as o
-import gpan.cli.output as output
+from gpan.cli import options, output
+from gpan.cli.options import NEW_ITEMS, REGISTERED, argument, flag
+from gpan.cli.output import show, show_rows, show_written
 from gpan.core.environment import LOOPBACK
-from gpan.core.errors import InputError, TrainingError, printable, redact_url, redacted
-
-if TYPE_CHECKING:
-    import pandas as pd
-
-    from gpan.recommender import Recommender
+from gpan.core.errors import InputError, TrainingError, printable, redacted
 
 T = TypeVar("T")
 app = Typer(
@@ -43,88 +41,63 @@ def _options(
     pass
 
 
-def _with_progress(command: Callable[..., T], **keywords: Any) -> T:
+def command(function: Callable[..., object], **changed: Any) -> Callable[[Callable[..., None]], None]:
+    """Register a command that has a flag for each keyword of an API `function`, and for each of its own.
+
+    `changed` has the flags that are not those of `options.FLAGS`.
+    """
+    flags = options.FLAGS | changed
+
+    def register(body: Callable[..., None]) -> None:
+        @wraps(body)
+        def run(**given: Any) -> None:
+            body(**options.keywords(given))
+
+        parameters = _keywords(function) | _keywords(body)
+        parameters.pop("progress", None)
+        run.__annotations__ = {name: flags[name] for name in parameters}
+        run.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
+            [
+                each.replace(kind=each.KEYWORD_ONLY, annotation=flags[each.name])
+                for each in parameters.values()
+            ]
+        )
+        app.command()(run)
+
+    return register
+
+
+def _keywords(function: Callable[..., object]) -> dict[str, inspect.Parameter]:
+    parameters = inspect.signature(function).parameters
+    return {name: each for name, each in parameters.items() if each.kind != each.VAR_KEYWORD}
+
+
+def _with_progress(function: Callable[..., T], *arguments: Any, **keywords: Any) -> T:
     """Call an API function. What libraries print goes to standard error, to keep --json clean."""
     with redirect_stdout(sys.stderr):
-        return command(**keywords, progress=True)
+        return function(*arguments, **keywords, progress=True)
 
 
-@app.command("data")
-def describe(
-    data: Annotated[str, Argument(help=o.DATA_HELP)] = "demo",
-    task: o.Task = None,
-    test: o.Test = None,
-    items: o.Items = None,
-    columns: o.Columns = None,
-    settings: o.Set = None,
-    json: o.Json = False,
-) -> None:
+@command(gpan.data, data=argument(str, options.DATA_HELP))
+def data(json: bool = False, **keywords: Any) -> None:
     """Show what was read, dropped and split."""
-    report = gpan.data(**o.keywords(locals()))
-    output.print_json(asdict(report)) if json else output.print_report(report)
+    show(gpan.data(**keywords), output.print_report, json)
 
 
-@app.command()
-def train(
-    model: o.ModelOrNone = None,
-    data: o.Data = "demo",
-    task: o.Task = None,
-    test: o.Test = None,
-    items: o.Items = None,
-    columns: o.Columns = None,
-    settings: o.Set = None,
-    config: o.Config = None,
-    preset: o.Preset = None,
-    seed: o.Seed = None,
-    goal: o.Goal = None,
-    metric: o.Metric = None,
-    workers: o.Workers = 1,
-    cpus: o.Cpus = None,
-    gpus: o.Gpus = None,
-    name: o.Name = None,
-    out: o.Out = None,
-    storage: o.Storage = None,
-    json: o.Json = False,
-) -> None:
+@command(gpan.train)
+def train(json: bool = False, **keywords: Any) -> None:
     """Train one model, test it, bring it up to the end of the log and save it."""
-    result = _with_progress(gpan.train, **o.keywords(locals()))
-    output.print_json(asdict(result)) if json else output.print_result(result)
+    show(_with_progress(gpan.train, **keywords), output.print_result, json)
 
 
-@app.command()
-def tune(
-    model: o.ModelOrNone = None,
-    data: o.Data = "demo",
-    task: o.Task = None,
-    test: o.Test = None,
-    items: o.Items = None,
-    columns: o.Columns = None,
-    trials: o.Trials = None,
-    time_budget: o.TimeBudget = None,
-    space: o.Space = None,
-    parallel: o.Parallel = None,
-    networks: o.Networks = None,
-    settings: o.Set = None,
-    config: o.Config = None,
-    preset: o.Preset = None,
-    seed: o.Seed = None,
-    goal: o.Goal = None,
-    metric: o.Metric = None,
-    workers: o.Workers = 1,
-    cpus: o.Cpus = None,
-    gpus: o.Gpus = None,
-    name: o.Name = None,
-    out: o.Out = None,
-    storage: o.Storage = None,
-    json: o.Json = False,
-) -> None:
+@command(gpan.tune)
+def tune(json: bool = False, **keywords: Any) -> None:
     """Search settings on validation, then refit the winner, test it once and save it."""
-    result = _with_progress(gpan.tune, **o.keywords(locals()))
-    output.print_json(asdict(result)) if json else output.print_result(result)
+    show(_with_progress(gpan.tune, **keywords), output.print_result, json)
 
 
-@app.command()
-def space(model: o.Model, task: o.Task = None, json: o.Json = False) -> None:
+@command(gpan.space, model=argument(str, options.MODEL_HELP))
+def space(model: str, task: str | None = None, json: bool = False) -> None:
     """Print a model's default search space, to edit and pass back as --space FILE."""
     from gpan.catalog.models import in_task, model_name
     from gpan.workflows.tune.default_space import default_space_text
@@ -135,247 +108,120 @@ def space(model: o.Model, task: o.Task = None, json: o.Json = False) -> None:
         print(default_space_text(in_task(model_name(model), task)), end="")
 
 
-@app.command()
-def study(
-    study: o.Study,
-    data: o.Data = "demo",
-    test: o.Test = None,
-    items: o.Items = None,
-    columns: o.Columns = None,
-    task: o.Task = None,
-    models: o.CustomModels = None,
-    seeds: o.Seeds = 1,
-    only: o.Only = None,
-    parallel: o.ParallelRuns = None,
-    settings: o.Set = None,
-    config: o.Config = None,
-    preset: o.Preset = None,
-    seed: o.Seed = None,
-    metric: o.Metric = None,
-    workers: o.Workers = 1,
-    cpus: o.Cpus = None,
-    gpus: o.Gpus = None,
-    name: o.Name = None,
-    out: o.ReportOut = None,
-    storage: o.Storage = None,
-    json: o.Json = False,
-) -> None:
+@command(gpan.study, **options.STUDY)
+def study(json: bool = False, **keywords: Any) -> None:
     """Run one of the papers' experiments on your data, and write a report."""
-    result = _with_progress(gpan.study, **o.keywords(locals(), only=o.listed(only), models=models or ()))
+    result = _with_progress(gpan.study, **keywords)
     if json:
         output.print_json({k: v for k, v in vars(result).items() if k != "design"})
     else:
         output.print_study(result)
 
 
-@app.command()
-@o.rule_flags
-def evaluate(
-    ref: o.Ref,
-    data: o.Data = "demo",
-    test: o.Test = None,
-    items: o.NewItems = None,
-    columns: o.Columns = None,
-    json: o.Json = False,
-    **flags: Any,
-) -> None:
+@command(gpan.evaluate, items=NEW_ITEMS)
+def evaluate(json: bool = False, **keywords: Any) -> None:
     """Test a saved model on the events that it has not learned, beside the baselines, and what rules cost."""
-    result = _with_progress(gpan.evaluate, **o.keywords(locals(), **o.rules(flags)))
-    output.print_json(asdict(result)) if json else output.print_scores(result)
+    show(_with_progress(gpan.evaluate, **keywords), output.print_scores, json)
 
 
-@app.command()
-@o.rule_flags
+@command(
+    gpan.recommend_file,
+    ids=argument(list[str], "A session's or a new user's items, oldest first; or one user."),
+    input=flag(str, "A file of sessions or users."),
+    output=flag(str, "Where to write the recommendations for --input."),
+    workers=flag(int, "Score --input on Ray Data, with this many cores."),
+    items=NEW_ITEMS,
+)
 def recommend(
-    ref: o.Ref,
-    ids: Annotated[
-        list[str] | None, Argument(help="A session's or a new user's items, oldest first; or one user.")
-    ] = None,
-    k: o.K = 20,
-    explain: Annotated[bool, Option("--explain", help="Give each item's strongest reason.")] = False,
-    items: o.NewItems = None,
-    source: Annotated[str | None, Option("--input", help="A file of sessions or users.")] = None,
-    target: Annotated[
-        str | None, Option("--output", help="Where to write the recommendations for --input.")
-    ] = None,
-    columns: o.Columns = None,
-    workers: Annotated[int | None, Option(help="Score --input on Ray Data, with this many cores.")] = None,
-    json: o.Json = False,
-    **flags: Any,
+    ref: str,
+    ids: list[str] | None = None,
+    input: str | None = None,
+    output: str | None = None,
+    items: str | None = None,
+    json: bool = False,
+    **keywords: Any,
 ) -> None:
     """The best items for one session or user, or for a file of them."""
-    if bool(ids) == bool(source) or bool(source) != bool(target):
+    if bool(ids) == bool(input) or bool(input) != bool(output):
         raise InputError("Give either ids, or both --input FILE and --output FILE.")
-    if ids and workers is not None:
-        raise InputError("--workers is for --input FILE.")
-    rules = o.rules(flags)
-    if source and target:
-        rows = _with_progress(
-            gpan.recommend_file,
-            ref=ref,
-            input=source,
-            output=target,
-            k=k,
-            items=items,
-            columns=columns,
-            workers=workers,
-            explain=explain,
-            **rules,
-        )
-        _print_written(rows, target, json)
+    if output:
+        rows = _with_progress(gpan.recommend_file, ref, input, output, items=items, **keywords)
+        show_written(rows, output, json)
         return
-    recommender = gpan.load(ref, items=items)
-    query = recommender.model.task.parse_query(recommender.vocabularies, ids or ())
-    _print_rows(recommender.recommend([query], k, explain=explain, **rules), recommender, json)
+    if "workers" in keywords:
+        raise InputError("--workers is for --input FILE.")
+    keywords.pop("columns", None)
+    model = gpan.load(ref, items=items)
+    query = model.model.task.parse_query(model.vocabularies, ids or ())
+    show_rows(model.recommend([query], **keywords), model, json)
 
 
-@app.command()
-@o.rule_flags
-def similar(
-    ref: o.Ref,
-    item: Annotated[str, Argument(help="The item's id.")],
-    k: o.K = 20,
-    items: o.NewItems = None,
-    json: o.Json = False,
-    **flags: Any,
-) -> None:
+@command(gpan.similar, items=NEW_ITEMS)
+def similar(ref: str, item: str, items: str | None = None, json: bool = False, **keywords: Any) -> None:
     """The items most like one item, for its product page."""
-    rules = o.rules(flags)
-    recommender = gpan.load(ref, items=items)
-    _print_rows(recommender.similar(item, k, **rules), recommender, json)
+    model = gpan.load(ref, items=items)
+    show_rows(model.similar(item, **keywords), model, json)
 
 
-@app.command()
-@o.rule_flags
+@command(
+    gpan.together,
+    carts=argument(list[str], "The items in the cart.", "ITEM..."),
+    user=flag(str, "Whose cart it is.", "ID"),
+    items=NEW_ITEMS,
+)
 def together(
-    ref: o.Ref,
-    cart: Annotated[list[str], Argument(help="The items in the cart.", metavar="ITEM...")],
-    user: Annotated[str | None, Option(help="Whose cart it is.", metavar="ID")] = None,
-    k: o.K = 20,
-    items: o.NewItems = None,
-    json: o.Json = False,
-    **flags: Any,
+    ref: str,
+    carts: list[str],
+    user: str | None = None,
+    items: str | None = None,
+    json: bool = False,
+    **keywords: Any,
 ) -> None:
     """The items that best complete a cart."""
-    rules = o.rules(flags)
-    recommender = gpan.load(ref, items=items)
-    _print_rows(recommender.together([{"user": user, "items": cart}], k, **rules), recommender, json)
+    model = gpan.load(ref, items=items)
+    show_rows(model.together([{"user": user, "items": carts}], **keywords), model, json)
 
 
-@app.command()
-def audience(
-    ref: o.Ref,
-    item: Annotated[str, Argument(help="The item's id.")],
-    k: Annotated[int, Option("-k", help="How many users.")] = 20,
-    exclude_seen: Annotated[
-        bool | None, Option("--exclude-seen/--include-seen", help="Leave out the users who have had it.")
-    ] = None,
-    items: o.NewItems = None,
-    json: o.Json = False,
-) -> None:
+@command(
+    gpan.audience,
+    k=flag(int, "How many users.", name="-k"),
+    exclude_seen=flag(bool, "Leave out the users who have had it.", name="--exclude-seen/--include-seen"),
+    items=NEW_ITEMS,
+)
+def audience(ref: str, item: str, items: str | None = None, json: bool = False, **keywords: Any) -> None:
     """The users most likely to want one item, for a mailing."""
-    recommender = gpan.load(ref, items=items)
-    if recommender.unknown_items([item]):
+    model = gpan.load(ref, items=items)
+    if model.unknown_items([item]):
         raise InputError(
             f"The model does not know the item {item!r}. Give a new one's row with --items FILE."
         )
-    _print_rows(recommender.audience(item, k, exclude_seen=exclude_seen), recommender, json)
+    show_rows(model.audience(item, **keywords), model, json)
 
 
-@app.command()
-def export(
-    ref: o.Ref,
-    target: Annotated[str, Option("--output", help="The Parquet file to write.", metavar="FILE")],
-    items: o.NewItems = None,
-    json: o.Json = False,
-) -> None:
+@command(gpan.export, output=flag(str, "The Parquet file to write.", "FILE"), items=NEW_ITEMS)
+def export(json: bool = False, **keywords: Any) -> None:
     """Write each item's vector, for a vector database."""
-    _print_written(gpan.export(ref, target, items=items), target, json)
+    show_written(gpan.export(**keywords), keywords["output"], json)
 
 
-def _print_rows(rows: "pd.DataFrame", recommender: "Recommender", json: bool) -> None:
-    if json:
-        unknown = {"unknown": rows.attrs["unknown"]} if rows.attrs else {}
-        records = rows.astype(object).where(rows.notna(), None).to_dict("records")
-        output.print_json({"rows": records, **unknown})
-    else:
-        output.print_recommendations(recommender.with_titles(rows))
-
-
-def _print_written(rows: int, target: str, json: bool) -> None:
-    output.print_json({"rows": rows}) if json else print(f"Wrote {rows:,} rows to {redact_url(target)}.")
-
-
-@app.command()
-def serve(
-    ref: o.Ref,
-    host: Annotated[str, Option(help="Any address but loopback needs GPAN_SERVE_TOKEN.")] = LOOPBACK,
-    port: int = 8080,
-    workers: Annotated[int, Option(help="Processes. Each uses one core and holds the model.")] = 1,
-    allow: Annotated[
-        list[str] | None, Option(help="Only these items: A,B or @FILE, which is followed.")
-    ] = None,
-    exclude: Annotated[list[str] | None, Option(help="Never these items: A,B or @FILE, likewise.")] = None,
-    items: Annotated[
-        str | None, Option(help="A table of new or changed items, likewise.", metavar="FILE")
-    ] = None,
-    rules: Annotated[
-        str | None, Option(help="Named sets of rules in YAML, likewise.", metavar="FILE")
-    ] = None,
-    events: Annotated[
-        str | None, Option(help="The stream of posted events. Default: in GPAN_HOME.", metavar="FOLDER|URL")
-    ] = None,
-    challenger: Annotated[str | None, Option(help="A model to test against this one.", metavar="REF")] = None,
-    share: Annotated[
-        float | None, Option(help="The challenger's part of the visitors. Default: 0.1.")
-    ] = None,
-) -> None:
+@command(gpan.serve, **options.SERVE)
+def serve(**keywords: Any) -> None:
     """Answer over HTTP. With models:/NAME@champion, follow every promotion and rollback."""
     with suppress(KeyboardInterrupt):  # a server's normal end
-        gpan.serve(**o.keywords(locals(), allow=o.listed(allow), exclude=o.listed(exclude)))
+        gpan.serve(**keywords)
 
 
-@app.command()
-def retrain(
-    name: o.Registered,
-    model: Annotated[str | None, Option(help="Default: the champion's, else chosen by the data.")] = None,
-    data: o.Data = "demo",
-    task: o.Task = None,
-    items: o.Items = None,
-    columns: o.Columns = None,
-    window: o.Window = None,
-    holdout: o.Holdout = None,
-    margin: o.Margin = None,
-    warm: o.Warm = None,
-    accept_change: o.AcceptChange = False,
-    max_age: o.MaxAge = None,
-    trials: Annotated[
-        int | None, Option(help="Run a new search with this many trials.", rich_help_panel="Search")
-    ] = None,
-    time_budget: o.TimeBudget = None,
-    space: o.Space = None,
-    parallel: o.Parallel = None,
-    networks: o.Networks = None,
-    settings: o.Set = None,
-    config: o.Config = None,
-    preset: o.Preset = None,
-    seed: o.Seed = None,
-    goal: o.Goal = None,
-    workers: o.Workers = 1,
-    cpus: o.Cpus = None,
-    gpus: o.Gpus = None,
-    storage: o.Storage = None,
-    json: o.Json = False,
-) -> None:
+@command(gpan.retrain, **options.RETRAIN)
+def retrain(name: str, json: bool = False, **keywords: Any) -> None:
     """Train on the latest data, and promote the result if it passes. Keeping the champion also exits 0."""
-    decision = _with_progress(gpan.retrain, **o.keywords(locals()))
-    output.print_json(asdict(decision)) if json else output.print_decision(name, decision)
+    decision = _with_progress(gpan.retrain, name, **keywords)
+    show(decision, partial(output.print_decision, name), json)
     if decision.failed:
         raise TrainingError(decision.reason)
 
 
-@app.command()
-def rollback(name: o.Registered, json: o.Json = False) -> None:
+@command(gpan.rollback, name=REGISTERED)
+def rollback(name: str, json: bool = False) -> None:
     """Give the champion alias back to the version that had it before, and hold it there."""
     change = gpan.rollback(name)
     if json:
@@ -385,12 +231,8 @@ def rollback(name: o.Registered, json: o.Json = False) -> None:
         print(f"No retraining replaces it until you run: gpan promote {name} [VERSION]")
 
 
-@app.command()
-def promote(
-    name: o.Registered,
-    version: Annotated[int | None, Argument(help="Default: the newest that passed the gate.")] = None,
-    json: o.Json = False,
-) -> None:
+@command(gpan.promote, name=REGISTERED, version=argument(int, "Default: the newest that passed the gate."))
+def promote(name: str, version: int | None = None, json: bool = False) -> None:
     """Make a version the champion by hand, and lift the hold that a rollback sets."""
     change = gpan.promote(name, version)
     if json:
@@ -400,15 +242,12 @@ def promote(
         print(f"Version {change.version} of {name} is the champion{replaced}. Retrainings may replace it.")
 
 
-@app.command()
-def forget(
-    name: o.Registered,
-    user: Annotated[list[str], Option(help="The user's id. Repeat the flag for several.", metavar="ID")],
-    events: o.Stream = None,
-    json: o.Json = False,
-) -> None:
+@command(
+    gpan.forget, name=REGISTERED, user=flag(list[str], "The user's id. Repeat the flag for several.", "ID")
+)
+def forget(name: str, json: bool = False, **keywords: Any) -> None:
     """Erase a user from the stored models, events, checkpoints and cache, and from later retrainings."""
-    erasure = gpan.forget(name, user, events=events)
+    erasure = gpan.forget(name, **keywords)
     if json:
         output.print_json(asdict(erasure))
     else:
@@ -420,34 +259,31 @@ def forget(
             print(f"- {printable(place)}")
 
 
-@app.command()
-def prune(
-    name: o.Registered,
-    keep: Annotated[int, Option(help="How many versions before the champion to keep.", metavar="N")],
-    events_older_than: Annotated[
-        str | None, Option(help="Also delete live events past this age, such as 90d.", metavar="AGE")
-    ] = None,
-    events: o.Stream = None,
-    dry_run: Annotated[bool, Option("--dry-run", help="Only say what would be deleted.")] = False,
-    json: o.Json = False,
-) -> None:
+@command(
+    gpan.prune,
+    name=REGISTERED,
+    keep=flag(int, "How many versions before the champion to keep.", "N"),
+    events_older_than=flag(str, "Also delete live events past this age, such as 90d.", "AGE"),
+    dry_run=flag(bool, "Only say what would be deleted.", name="--dry-run"),
+)
+def prune(name: str, json: bool = False, **keywords: Any) -> None:
     """Delete old versions and their files. What an alias or a rollback needs always stays."""
-    pruning = _with_progress(gpan.prune, **o.keywords(locals()))
+    pruning = _with_progress(gpan.prune, name, **keywords)
     if json:
         output.print_json(asdict(pruning))
     else:
-        verb = "Would delete" if dry_run else "Deleted"
+        verb = "Would delete" if keywords["dry_run"] else "Deleted"
         total = len(pruning.deleted) + len(pruning.kept)
         megabytes = pruning.freed_bytes / 1e6
         print(f"{verb} {len(pruning.deleted)} of {total} versions of {name}: {megabytes:,.1f} MB.")
-        if events_older_than:
+        if "events_older_than" in keywords:
             print(f"{verb} {pruning.events:,} live events and shown lists.")
 
 
 @app.command()
 def ui(port: Annotated[int, Option(min=1, max=65535)] = 5000) -> None:
     """Serve MLflow's UI on the store that gpan writes to."""
-    from gpan.tracking.settings import tracking_uri
+    from gpan.tracking.connection import tracking_uri
     from gpan.tracking.store import TrackingStore
     from gpan.tracking.ui import exec_mlflow_ui
 

@@ -1,175 +1,113 @@
-"""The flags that several commands share."""
+"""The flag for each keyword of the API, and how its text is read."""
 
 import json
 import re
 from collections.abc import Callable
+from functools import partial
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from gpan.catalog.names import MODELS
 from gpan.core.errors import InputError
-from gpan.items.rules import RULES, with_rules
+from gpan.items.rules import RULES
 
+
+def flag(kind: Any, help: str, metavar: str | None = None, name: str = "", panel: str | None = None) -> Any:
+    """The annotation from which Typer makes a flag. Without a `name`, it has its keyword's."""
+    names = [name] if name else []
+    option = Option(*names, help=help, metavar=metavar, rich_help_panel=panel)
+    return Annotated[kind | None, option]
+
+
+def argument(kind: Any, help: str, metavar: str | None = None) -> Any:
+    return Annotated[kind | None, Argument(help=help, metavar=metavar)]
+
+
+_data, _settings, _hardware, _results, _search, _study, _promotion, _rules = (
+    partial(flag, panel=panel)
+    for panel in ("Data", "Settings", "Hardware", "Results", "Search", "Study", "Promotion", "Rules")
+)
 _MODELS = " ".join(f"{task.capitalize()}: {', '.join(models)}." for task, models in MODELS.items())
-_MODEL_HELP = f"{_MODELS} Your own: package.module:Class."
-Model = Annotated[str, Argument(help=_MODEL_HELP)]
-ModelOrNone = Annotated[str | None, Argument(help=f"{_MODEL_HELP} Default: chosen by the data.")]
-Ref = Annotated[str, Argument(help="A saved folder, an MLflow run id, or models:/NAME@champion.")]
-
+MODEL_HELP = f"{_MODELS} Your own: package.module:Class."
 DATA_HELP = "demo, a benchmark's name or folder, or your own file, folder or glob."
-Data = Annotated[str, Option(help=DATA_HELP, rich_help_panel="Data")]
-Test = Annotated[str | None, Option(help="A ready-made test part.", metavar="FILE", rich_help_panel="Data")]
-Items = Annotated[
-    str | None,
-    Option(
-        help="A table of items: an id, and any text, category, number or vector columns.",
-        metavar="FILE",
-        rich_help_panel="Data",
-    ),
-]
-NewItems = Annotated[
-    str | None, Option(help="A table of new or changed items, to add to the model's own.", metavar="FILE")
-]
-Task = Annotated[
-    str | None,
-    Option(help="sessions, ratings or topn. Default: by the model and the columns.", rich_help_panel="Data"),
-]
-Columns = Annotated[
-    str | None,
-    Option(
-        help="Which column is what, as in session=visit,item=sku. Also dates=, encoding= and files=.",
-        rich_help_panel="Data",
-    ),
-]
 
-Set = Annotated[
-    list[str] | None,
-    Option("--set", help="Change one setting. Repeatable.", metavar="KEY=VALUE", rich_help_panel="Settings"),
-]
-Config = Annotated[str | None, Option(help="A YAML file of settings.", rich_help_panel="Settings")]
-Preset = Annotated[
-    str | None, Option(help="paper: the model as printed; or default.", rich_help_panel="Settings")
-]
-Seed = Annotated[int | None, Option(help="Seeds everything random. Default 0.", rich_help_panel="Settings")]
-Goal = Annotated[
-    str | None,
-    Option(
-        help="Rank for a later event of this type, as in purchase.",
-        metavar="EVENT",
-        rich_help_panel="Settings",
+FLAGS = {
+    "model": argument(str, f"{MODEL_HELP} Default: chosen by the data."),
+    "ref": argument(str, "A saved folder, an MLflow run id, or models:/NAME@champion."),
+    "item": argument(str, "The item's id."),
+    "k": flag(int, "How many items.", name="-k"),
+    "explain": flag(bool, "Give each item's strongest reason.", name="--explain"),
+    "events": flag(str, "A stream of events that this machine does not know of.", "FOLDER|URL"),
+    "data": _data(str, DATA_HELP),
+    "task": _data(str, "sessions, ratings or topn. Default: by the model and the columns."),
+    "test": _data(str, "A ready-made test part.", "FILE"),
+    "items": _data(str, "A table of items: an id, and any text, category, number or vector columns.", "FILE"),
+    "columns": _data(
+        str, "Which column is what, as in session=visit,item=sku. Also dates=, encoding= and files=."
     ),
-]
-Metric = Annotated[
-    str | None,
-    Option(
-        help="What picks the best. Default val/mrr@20, val/rmse or val/ndcg@20.", rich_help_panel="Settings"
-    ),
-]
+    "overrides": _settings(list[str], "Change one setting. Repeatable.", "KEY=VALUE", "--set"),
+    "config": _settings(str, "A YAML file of settings."),
+    "preset": _settings(str, "paper: the model as printed; or default."),
+    "seed": _settings(int, "Seeds everything random. Default 0."),
+    "goal": _settings(str, "Rank for a later event of this type, as in purchase.", "EVENT"),
+    "metric": _settings(str, "What picks the best. Default val/mrr@20, val/rmse or val/ndcg@20."),
+    "workers": _hardware(int, "DDP workers of one run."),
+    "cpus": _hardware(float, "Cores for each worker."),
+    "gpus": _hardware(float, "GPUs for each worker: 0, a fraction or 1. Default 1 if there are any."),
+    "name": _results(str, "The run's name. The same name resumes."),
+    "out": _results(str, "Also save the model in this folder or at this URL."),
+    "storage": _results(str, "A folder or URI for checkpoints.", "URI"),
+    "json": _results(bool, "Print one JSON object and nothing else.", name="--json"),
+    "trials": _search(int, "How many configs. Default: as eight trainings' time allows."),
+    "networks": _search(int, "Combine up to so many trials' networks. Default 2."),
+    "time_budget": _search(str, "Start no trial after this long, as in 30m or 2h."),
+    "space": _search(str, "A search space file; `gpan space MODEL` prints the default."),
+    "parallel": _search(int, "Trials at a time. Default: as many as fit now."),
+}
+"""By keyword. The tables below have those that only some commands take, or whose help differs there."""
 
-Workers = Annotated[int, Option(help="DDP workers of one run.", rich_help_panel="Hardware")]
-Cpus = Annotated[float | None, Option(help="Cores for each worker.", rich_help_panel="Hardware")]
-Gpus = Annotated[
-    float | None,
-    Option(
-        help="GPUs for each worker: 0, a fraction or 1. Default 1 if there are any.",
-        rich_help_panel="Hardware",
+NEW_ITEMS = flag(str, "A table of new or changed items, to add to the model's own.", "FILE")
+REGISTERED = argument(str, "The name in MLflow's model registry.", "NAME")
+STUDY = {
+    "study": argument(
+        str, "baselines. Sessions: ablation, depth. Ratings and topn: sparsity, updates, regularization."
     ),
-]
-
-Name = Annotated[str | None, Option(help="The run's name. The same name resumes.", rich_help_panel="Results")]
-Out = Annotated[
-    str | None, Option(help="Also save the model in this folder or at this URL.", rich_help_panel="Results")
-]
-Storage = Annotated[
-    str | None, Option(help="A folder or URI for checkpoints.", metavar="URI", rich_help_panel="Results")
-]
-Json = Annotated[
-    bool, Option("--json", help="Print one JSON object and nothing else.", rich_help_panel="Results")
-]
-
-Trials = Annotated[
-    int | None,
-    Option(help="How many configs. Default: as eight trainings' time allows.", rich_help_panel="Search"),
-]
-Networks = Annotated[
-    int | None, Option(help="Combine up to so many trials' networks. Default 2.", rich_help_panel="Search")
-]
-TimeBudget = Annotated[
-    str | None, Option(help="Start no trial after this long, as in 30m or 2h.", rich_help_panel="Search")
-]
-Space = Annotated[
-    str | None,
-    Option(help="A search space file; `gpan space MODEL` prints the default.", rich_help_panel="Search"),
-]
-Parallel = Annotated[
-    int | None, Option(help="Trials at a time. Default: as many as fit now.", rich_help_panel="Search")
-]
-
-Study = Annotated[
-    str,
-    Argument(
-        help="baselines. Sessions: ablation, depth. Ratings and topn: sparsity, updates, regularization."
+    "models": _study(list[str], "Add your own package.module:Class. Repeatable.", name="--model"),
+    "seeds": _study(int, "Runs of each variant, from --seed upwards."),
+    "only": _study(list[str], "Run only these variants now: A,B. Repeatable."),
+    "parallel": _study(int, "Runs at a time. Default: as many as fit now."),
+    "out": _results(str, "Also write the report to this folder or URL."),
+}
+RETRAIN = {
+    "name": REGISTERED,
+    "model": flag(str, "Default: the champion's, else chosen by the data."),
+    "trials": _search(int, "Run a new search with this many trials."),
+    "window": _promotion(str, "Use only the latest events, as in 30d."),
+    "holdout": _promotion(int, "Latest examples to judge on. Default 2,000, or a tenth if fewer."),
+    "margin": _promotion(
+        float, "The share by which it may trail the champion. Default 0.02; for ratings 0.005."
     ),
-]
-CustomModels = Annotated[
-    list[str] | None,
-    Option("--model", help="Add your own package.module:Class. Repeatable.", rich_help_panel="Study"),
-]
-Seeds = Annotated[int, Option(help="Runs of each variant, from --seed upwards.", rich_help_panel="Study")]
-Only = Annotated[
-    list[str] | None, Option(help="Run only these variants now: A,B. Repeatable.", rich_help_panel="Study")
-]
-ParallelRuns = Annotated[
-    int | None, Option(help="Runs at a time. Default: as many as fit now.", rich_help_panel="Study")
-]
-ReportOut = Annotated[
-    str | None, Option(help="Also write the report to this folder or URL.", rich_help_panel="Results")
-]
-
-K = Annotated[int, Option("-k", help="How many items.")]
-
-Stream = Annotated[
-    str | None, Option(help="A stream of events that this machine does not know of.", metavar="FOLDER|URL")
-]
-Registered = Annotated[str, Argument(help="The name in MLflow's model registry.", metavar="NAME")]
-Window = Annotated[
-    str | None, Option(help="Use only the latest events, as in 30d.", rich_help_panel="Promotion")
-]
-Holdout = Annotated[
-    int | None,
-    Option(
-        help="Latest examples to judge on. Default 2,000, or a tenth if fewer.", rich_help_panel="Promotion"
+    "warm": _promotion(
+        bool, "Start from the champion's weights. Default: only with --window.", name="--warm/--cold"
     ),
-]
-Margin = Annotated[
-    float | None,
-    Option(
-        help="The share by which it may trail the champion. Default 0.02; for ratings 0.005.",
-        rich_help_panel="Promotion",
+    "accept_change": _promotion(
+        bool, "The data has shrunk, or changed its items or its period, on purpose.", name="--accept-change"
     ),
-]
-Warm = Annotated[
-    bool | None,
-    Option(
-        "--warm/--cold",
-        help="Start from the champion's weights. Default: only with --window.",
-        show_default=False,
-        rich_help_panel="Promotion",
-    ),
-]
-AcceptChange = Annotated[
-    bool,
-    Option(
-        "--accept-change",
-        help="The data has shrunk, or changed its items or its period, on purpose.",
-        rich_help_panel="Promotion",
-    ),
-]
-MaxAge = Annotated[
-    str | None,
-    Option(help="Fail if the data's last event is older than this, as in 36h.", rich_help_panel="Promotion"),
-]
+    "max_age": _promotion(str, "Fail if the data's last event is older than this, as in 36h."),
+}
+SERVE = {
+    "host": flag(str, "Any address but loopback needs GPAN_SERVE_TOKEN."),
+    "port": int,
+    "workers": flag(int, "Processes. Each uses one core and holds the model."),
+    "allow": flag(list[str], "Only these items: A,B or @FILE, which is followed."),
+    "exclude": flag(list[str], "Never these items: A,B or @FILE, likewise."),
+    "items": flag(str, "A table of new or changed items, likewise.", "FILE"),
+    "rules": flag(str, "Named sets of rules in YAML, likewise.", "FILE"),
+    "events": flag(str, "The stream of posted events. Default: in GPAN_HOME.", "FOLDER|URL"),
+    "challenger": flag(str, "A model to test against this one.", "REF"),
+    "share": flag(float, "The challenger's part of the visitors. Default: 0.1."),
+}
 
 
 def overrides(settings: list[str] | None) -> dict[str, str]:
@@ -253,27 +191,18 @@ _SPELLINGS: dict[str, tuple[str, Callable[[list[str]], Any]]] = {
 """For each rule that is no switch or number: how its flag is written, and its reader."""
 
 
-def _flag(name: str, kind: Any, description: str) -> Any:
-    names = "--" + name.replace("_", "-") + "/--include-seen" * (name == "exclude_seen")
-    if name in _SPELLINGS:
-        kind = list[str] | None
-        description += f" Repeatable: {_SPELLINGS[name][0]}."
-    return Annotated[kind, Option(names, help=description, show_default=False, rich_help_panel="Rules")]
+def _rule_flag(rule: str, kind: Any, description: str) -> Any:
+    name = "--" + rule.replace("_", "-") + "/--include-seen" * (rule == "exclude_seen")
+    if rule in _SPELLINGS:
+        return _rules(list[str], f"{description} Repeatable: {_SPELLINGS[rule][0]}.", name=name)
+    return _rules(kind, description, name=name)
 
 
-rule_flags = with_rules({name: _flag(name, *rule) for name, rule in RULES.items()})
-"""Gives a command a flag for each rule. It passes its `**flags` through `rules`."""
+FLAGS |= {name: _rule_flag(name, *rule) for name, rule in RULES.items()}
+_READERS = {name: read for name, (_, read) in _SPELLINGS.items()} | {"overrides": overrides, "only": listed}
 
 
-def rules(flags: dict[str, Any]) -> dict[str, Any]:
-    """The keywords for the `rule_flags` that were given."""
+def keywords(flags: dict[str, Any]) -> dict[str, Any]:
+    """The flags that were given, as the API takes them."""
     given = {name: value for name, value in flags.items() if value is not None}
-    return {name: _SPELLINGS[name][1](own) if name in _SPELLINGS else own for name, own in given.items()}
-
-
-def keywords(arguments: dict[str, Any], **changed: Any) -> dict[str, Any]:
-    """A command's arguments as the keywords of its API function."""
-    given = {name: value for name, value in arguments.items() if name not in ("json", "settings", "flags")}
-    return (
-        given | changed | ({"overrides": overrides(arguments["settings"])} if "settings" in arguments else {})
-    )
+    return {name: _READERS[name](own) if name in _READERS else own for name, own in given.items()}

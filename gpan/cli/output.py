@@ -1,26 +1,45 @@
 """Prints results to standard output, as tables or JSON."""
 
 import json
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from gpan.core.errors import printable
+from gpan.core.errors import printable, redact_url
 from gpan.core.metrics import ITEM_GROUPS, PAGES, RARE_BELOW, Metrics, metric_label
 
 if TYPE_CHECKING:
     import pandas as pd
 
     from gpan.core.dataset import DataReport
+    from gpan.recommender import Recommender
     from gpan.workflows.result import Result
-    from gpan.workflows.retrain.policy import Decision
-    from gpan.workflows.study.workflow import StudyResult
+    from gpan.workflows.retrain.gate import Decision
+    from gpan.workflows.study import StudyResult
 
 LEADERBOARD_ROWS = 15
 TEXT_COLUMNS = ("model", "variant", "outcome", "targets", "lists")
+
+
+def show(result: Any, print_text: Callable[[Any], None], as_json: bool) -> None:
+    """Print the dataclass that an API function has returned."""
+    print_json(asdict(result)) if as_json else print_text(result)
+
+
+def show_rows(rows: "pd.DataFrame", recommender: "Recommender", as_json: bool) -> None:
+    if as_json:
+        unknown = {"unknown": rows.attrs["unknown"]} if rows.attrs else {}
+        print_json({"rows": rows.astype(object).where(rows.notna(), None).to_dict("records"), **unknown})
+    else:
+        print_recommendations(recommender.with_titles(rows))
+
+
+def show_written(rows: int, target: str, as_json: bool) -> None:
+    print_json({"rows": rows}) if as_json else print(f"Wrote {rows:,} rows to {redact_url(target)}.")
 
 
 def print_json(content: dict[str, Any]) -> None:
@@ -32,7 +51,7 @@ def print_report(report: "DataReport") -> None:
     rows += [("rows", f"{report.rows:,}"), ("items", f"{report.items:,}")]
     rows += [("dropped", f"{count:,}: {reason}") for reason, count in report.dropped.items()]
     rows += [("examples", ", ".join(f"{count:,} {name}" for name, count in report.examples.items()))]
-    _print_pairs([*rows, *report.notes.items()])
+    _print_pairs(*rows, *report.notes.items())
 
 
 def print_result(result: "Result") -> None:
@@ -48,16 +67,15 @@ def print_result(result: "Result") -> None:
         _print_table(f"Leaderboard{of_all}", list(map(metric_label, names)), cells)
     print_scores(result)
     needs_ui = not result.compare or result.compare.startswith(LOCAL_UI)
-    pairs = [
+    print()
+    _print_pairs(
         ("Run", f"{result.name} ({result.run_id}), {result.seconds:.0f} s"),
         ("Model", result.model),
         ("Config", result.winner),
         ("Report", result.report),
         ("Use it", f"gpan recommend {result.run_id} ID..."),
         ("Compare", ", then ".join(filter(None, ("gpan ui" * needs_ui, result.compare)))),
-    ]
-    print()
-    _print_pairs([(label, value) for label, value in pairs if value])
+    )
 
 
 def print_scores(result: "Result") -> None:
@@ -66,19 +84,13 @@ def print_scores(result: "Result") -> None:
     model = str(result.config["model"])
     headline = task_of(result.config).headline
     rows = {model: result.metrics} | {name: m for name, m in result.baselines.items() if name != model}
+    goal = f", for the goal {result.config['data.goal']}" if result.config.get("data.goal") else ""
     for split, title in (("val", "Validation"), ("test", "Test")):
-        if names := [name for name in headline if f"{split}/{name}" in result.metrics]:
-            cells = [
-                [model_name, *(_cell(m.get(f"{split}/{n}"), ".4f") for n in names)]
-                for model_name, m in rows.items()
-            ]
-            goal = f", for the goal {result.config['data.goal']}" if result.config.get("data.goal") else ""
-            _print_table(title + goal, ["model", *(metric_label(name) for name in names)], cells)
+        if keys := [key for name in headline if (key := f"{split}/{name}") in result.metrics]:
+            _print_metrics(title + goal, rows, keys, f"{split}/")
     for page, title in PAGES.items():
         if keys := [key for key in result.metrics if key.startswith(f"test/{page}_")]:
-            cells = [[name, *(_cell(own.get(key), ".4f") for key in keys)] for name, own in rows.items()]
-            labels = [metric_label(key.removeprefix(f"test/{page}_")) for key in keys]
-            _print_table(f"Test, {title}", ["model", *labels], cells)
+            _print_metrics(f"Test, {title}", rows, keys, f"test/{page}_")
     _print_item_groups(result.metrics)
     if share := result.metrics.get("test/unknown_targets"):
         print(f"{share:.1%} of the test targets are unknown to the model, and count as misses.")
@@ -99,34 +111,22 @@ def print_study(result: "StudyResult") -> None:
     for section in sections(result.design, result.rows, result.baselines):
         _print_table(section.title, list(section.cells.columns), section.cells.to_numpy().tolist())
     print()
-    _print_pairs(
-        [
-            ("Run", f"{result.name} ({result.run_id}), {result.seconds:.0f} s"),
-            ("Report", result.report),
-            ("Compare", "gpan ui"),
-        ]
-    )
+    run = f"{result.name} ({result.run_id}), {result.seconds:.0f} s"
+    _print_pairs(("Run", run), ("Report", result.report), ("Compare", "gpan ui"))
 
 
 def print_decision(name: str, decision: "Decision") -> None:
     age = decision.data_age_seconds
-    pairs = [
-        (
-            "Decision",
-            f"promoted version {decision.version}"
-            if decision.promoted
-            else f"promoted nothing ({decision.decision})",
-        ),
+    promoted = f"version {decision.version}" if decision.promoted else f"nothing ({decision.decision})"
+    champion = f"version {decision.champion}: models:/{name}@champion" if decision.champion else "none"
+    _print_pairs(
+        ("Decision", f"promoted {promoted}"),
         ("Reason", decision.reason),
-        (
-            "Champion",
-            f"version {decision.champion}: models:/{name}@champion" if decision.champion else "none",
-        ),
+        ("Champion", champion),
         ("Lag", decision.lag and f"the champion is {decision.lag} behind the log"),
-        ("Data age", age is not None and f"its last event was {age / 3600:,.1f} hours ago"),
+        ("Data age", None if age is None else f"its last event was {age / 3600:,.1f} hours ago"),
         ("Run", decision.run_id),
-    ]
-    _print_pairs([(label, value) for label, value in pairs if value])
+    )
 
 
 def print_recommendations(recommendations: "pd.DataFrame") -> None:
@@ -147,11 +147,8 @@ def print_recommendations(recommendations: "pd.DataFrame") -> None:
 
 
 def _print_live(live: dict[str, Any]) -> None:
-    names = list(live["live"])
-    cells = [
-        [row, *(_cell(live[row][name], ".4f") for name in names)] for row in ("frozen", "live", "trending")
-    ]
-    _print_table("With live events", ["model", *map(metric_label, names)], cells)
+    rows = {name: live[name] for name in ("frozen", "live", "trending")}
+    _print_metrics("With live events", rows, list(live["live"]))
     print(
         f"Events are counted every {live['delay_seconds'] // 60:,} minutes. These figures are for "
         f"{live['examples']:,} of the {live['of_examples']:,} test examples."
@@ -188,10 +185,18 @@ def _cell(value: object, float_format: str) -> str:
     return "-" if is_empty else format(value, float_format if isinstance(value, float) else "")
 
 
-def _print_pairs(pairs: Sequence[tuple[str, str]]) -> None:
-    width = max(len(name) for name, _ in pairs)
-    for name, value in pairs:
+def _print_pairs(*pairs: tuple[str, str | None]) -> None:
+    """Those that have a value."""
+    shown = [(name, value) for name, value in pairs if value]
+    width = max(len(name) for name, _ in shown)
+    for name, value in shown:
         print(f"{name:<{width}}  {printable(value)}")
+
+
+def _print_metrics(title: str, models: Mapping[str, Metrics], keys: Sequence[str], prefix: str = "") -> None:
+    labels = [metric_label(key.removeprefix(prefix)) for key in keys]
+    cells = [[name, *(_cell(metrics.get(key), ".4f") for key in keys)] for name, metrics in models.items()]
+    _print_table(title, ["model", *labels], cells)
 
 
 def _print_table(

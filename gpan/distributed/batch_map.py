@@ -22,15 +22,13 @@ T = TypeVar("T")
 
 
 def map_on_actors(
-    function: Callable[[int], T], count: int, workers: int, model_class: type, on_note: Callable[[str], None]
+    function: Callable[[int], T], count: int, workers: int, model_class: type, progress: Progress
 ) -> Generator[T]:
     """Yield `function(0)` to `function(count - 1)`, computed by up to `workers` actors of one core each.
 
     `function` and all that it holds reach each actor once, through the object store, so nodes need no disk in
     common. The batch of an actor that dies is computed again.
     """
-    progress = Progress()
-    progress.message = on_note  # type: ignore[method-assign,assignment]
     with connect() as cluster, ExitStack() as stack, warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*ray_remote_args")  # no named parameter limits restarts yet
         cluster.resolve_resources(Resources(workers, cpus=1, gpus=0), progress, concurrent_runs=False)

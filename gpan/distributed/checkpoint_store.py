@@ -80,18 +80,12 @@ class CheckpointStore:
     def _remove_expired(self) -> None:
         """Remove the checkpoints of runs that were interrupted and not resumed for KEEP_DAYS."""
         filesystem, path = self._locate()
+        limit = time.time() - KEEP_DAYS * 86400
         for run in filesystem.get_file_info(fs.FileSelector(path, allow_not_found=True)):
             if run.type == fs.FileType.Directory and re.fullmatch("[0-9a-f]{32}", run.base_name):
-                entries = filesystem.get_file_info(
-                    fs.FileSelector(run.path, allow_not_found=True, recursive=True)
-                )
-                checkpoints = [file for file in entries if file.is_file and file.base_name.endswith(FILE)]
-                ages = [time.time() - file.mtime.timestamp() for file in checkpoints]
-                if (
-                    ages
-                    and len(checkpoints) == sum(file.is_file for file in entries)
-                    and min(ages) > KEEP_DAYS * 86400
-                ):
+                selector = fs.FileSelector(run.path, allow_not_found=True, recursive=True)
+                files = [entry for entry in filesystem.get_file_info(selector) if entry.is_file]
+                if files and all(f.base_name.endswith(FILE) and f.mtime.timestamp() < limit for f in files):
                     self.child(run.base_name).clear()
 
     def _locate(self) -> tuple[fs.FileSystem, str]:

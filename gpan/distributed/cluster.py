@@ -19,19 +19,16 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from gpan.catalog.plugins import source_of
 from gpan.core.environment import LOOPBACK, environment
-from gpan.core.errors import InputError, TrainingError, redacted
+from gpan.core.errors import InputError, redacted
 from gpan.core.version import PACKAGE
-from gpan.distributed.checkpoint_store import CheckpointStore
-from gpan.distributed.gpus import gpu_problem
 from gpan.distributed.local import USER_HOME, ray_environment
 from gpan.distributed.ray_internals import is_launching_nodes, keeping_loopback, node_address_option
-from gpan.distributed.resources import MAX_THREADS, Resources
+from gpan.distributed.resources import MAX_THREADS, Resources, gpu_problem
 from gpan.training.progress import Progress
 
 LAUNCH_SECONDS = 20
 """How long to wait for a node launch before concluding that no autoscaler can add one."""
 WAIT_SECONDS = 15 * 60
-CAPACITY_CHECK_SECONDS = 10
 PROCESS_BYTES = 500_000_000
 """What a worker takes with torch loaded and no data."""
 MAX_RESTARTS = 3
@@ -138,29 +135,6 @@ class Cluster:
         finally:
             remove_placement_group(demand)
         return ""
-
-
-class CapacityWatchdog:
-    """Fails a run whose nodes have been gone for 15 minutes; Ray itself would wait for ever."""
-
-    def __init__(self, cluster: Cluster, resources: Resources) -> None:
-        self.cluster, self.resources = cluster, resources
-        self.last_check = self.last_had_capacity = time.monotonic()
-
-    def check(self) -> None:
-        if (now := time.monotonic()) - self.last_check > CAPACITY_CHECK_SECONDS:
-            self.last_check = now
-            if self.cluster.workers_that_fit(self.resources) >= self.resources.workers:
-                self.last_had_capacity = now
-            elif now - self.last_had_capacity > WAIT_SECONDS:
-                raise TrainingError(
-                    f"The cluster has lost the nodes for {self.resources}. Resume when they are back."
-                )
-
-
-def reachable_store(storage: CheckpointStore, driver: str) -> CheckpointStore | None:
-    """`storage` if this node can reach it (it is shared, or this is the `driver` node), else None."""
-    return storage if storage.shared or ray.get_runtime_context().get_node_id() == driver else None
 
 
 def _gpu_problem_on(nodes: list[str]) -> str | None:

@@ -1,55 +1,63 @@
 """Runs `fit` on Ray Train DDP workers, and yields the same checkpoints as a single-process `fit`."""
 
+import pickle
 import tempfile
 import threading
 import time
 import uuid
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from concurrent.futures import Future
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import ray
 import ray.train
 import torch
+import torch.distributed as dist
+from numpy.typing import NDArray
 from ray.exceptions import RayActorError
-from ray.train.torch import TorchTrainer, get_device
+from ray.train.backend import Backend
+from ray.train.torch import TorchConfig, TorchTrainer, get_device
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+from torch import Tensor
 
 from gpan.core.distributed_context import DistributedContext
+from gpan.core.environment import LOOPBACK
 from gpan.core.errors import TrainingError
 from gpan.core.memory import trim_heap
-from gpan.distributed.checkpoint_channel import CheckpointChannel
-from gpan.distributed.checkpoint_message import pack, unpack
+from gpan.distributed.checkpoint_channel import CheckpointChannel, Message
 from gpan.distributed.cluster import MAX_RESTARTS, pickle_by_value
-from gpan.distributed.plan import TrainingPlan
 from gpan.distributed.ray_internals import release_orphaned_workers
-from gpan.distributed.rendezvous import process_group
+from gpan.distributed.resources import Resources
 from gpan.training.checkpoint import Checkpoint
 from gpan.training.trainer import OnStep
 
 POLL_SECONDS = 0.5
 STOP_SECONDS = 30
 
+Fit = Callable[[DistributedContext, Checkpoint | None, OnStep | None], Generator[Checkpoint]]
+
 
 def fit_on_workers(
-    plan: TrainingPlan, resume: Checkpoint | None, on_step: OnStep | None
+    fit: Fit, model_class: type, resources: Resources, resume: Checkpoint | None, on_step: OnStep | None
 ) -> Generator[Checkpoint]:
     """Train on DDP workers, and yield each epoch's checkpoint.
 
     Workers pause after an epoch until the next is requested, so closing the generator stops them at once.
     """
     trim_heap()  # this process only waits from here on, and the workers may need what it has freed
-    pickle_by_value(plan.model_class)
+    pickle_by_value(model_class)
     this_node = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
     start = pack(resume) if resume else None
     channel: Any = (
         ray.remote(CheckpointChannel).options(num_cpus=0, scheduling_strategy=this_node).remote(start)
     )
     ended: Future[None] = Future()
-    # The plan holds the data, and reaches the workers through the object store.
-    thread = threading.Thread(target=_run_torch_trainer, args=(plan, channel, ended), daemon=True)
+    # `fit` holds the data, and reaches the workers through the object store.
+    thread = threading.Thread(target=_run_torch_trainer, args=(fit, resources, channel, ended), daemon=True)
     thread.start()
     between_epochs = False
     try:
@@ -77,12 +85,11 @@ def fit_on_workers(
         thread.join(STOP_SECONDS if between_epochs else 0)
 
 
-def _run_torch_trainer(plan: TrainingPlan, channel: Any, ended: Future[None]) -> None:
-    resources = plan.resources
+def _run_torch_trainer(fit: Fit, resources: Resources, channel: Any, ended: Future[None]) -> None:
     try:
         with tempfile.TemporaryDirectory(prefix="gpan-train-", ignore_cleanup_errors=True) as scratch:
             TorchTrainer(
-                partial(_worker_loop, [ray.put(plan)], channel),
+                partial(_worker_loop, [ray.put(fit)], channel),
                 torch_config=process_group(bool(resources.gpus), Path(scratch)),
                 scaling_config=ray.train.ScalingConfig(
                     num_workers=resources.workers,
@@ -102,15 +109,15 @@ def _run_torch_trainer(plan: TrainingPlan, channel: Any, ended: Future[None]) ->
         ended.set_exception(error)
 
 
-def _worker_loop(plan_ref: list[Any], channel: Any) -> None:
-    """One DDP worker's training. `plan_ref` is a list of one ObjectRef, which Ray leaves unresolved."""
+def _worker_loop(fit_ref: list[Any], channel: Any) -> None:
+    """One DDP worker's training. `fit_ref` is a list of one ObjectRef, which Ray leaves unresolved."""
     context = ray.train.get_context()
     ddp = DistributedContext(context.get_world_rank(), context.get_world_size(), get_device())
     try:
         resume = unpack(message) if (message := ray.get(channel.latest.remote())) else None
     except RayActorError:
         return
-    plan: TrainingPlan = ray.get(plan_ref[0])
+    fit: Fit = ray.get(fit_ref[0])
     is_rank_zero, last_report = ddp.rank == 0, 0.0
 
     def report_steps(done: int, total: int) -> None:
@@ -120,7 +127,7 @@ def _worker_loop(plan_ref: list[Any], channel: Any) -> None:
             channel.report_steps.remote(done, total)
 
     try:
-        for checkpoint in plan.fit(ddp, resume, report_steps):
+        for checkpoint in fit(ddp, resume, report_steps):
             stop = is_rank_zero and not _send_checkpoint(channel, checkpoint)
             if ddp.sum_(torch.tensor(int(stop), device=ddp.device)):
                 return
@@ -136,3 +143,59 @@ def _send_checkpoint(channel: Any, checkpoint: Checkpoint) -> bool:
     except RayActorError:
         return False
     return True
+
+
+def pack(checkpoint: Checkpoint) -> Message:
+    """A checkpoint as NumPy views, which Ray shares between processes, where it would copy tensors."""
+    tensors = checkpoint.tensors()
+    layout = {name: (tensor.shape, tensor.dtype) for name, tensor in tensors.items()}
+    return pickle.dumps((checkpoint.history, layout)), [_bytes_of(tensor) for tensor in tensors.values()]
+
+
+def unpack(message: Message) -> Checkpoint:
+    """A checkpoint with tensors of its own, since Ray's arrays are read-only."""
+    history, layout = pickle.loads(message[0])
+    tensors = {name: torch.empty(shape, dtype=dtype) for name, (shape, dtype) in layout.items()}
+    for tensor, content in zip(tensors.values(), message[1], strict=True):
+        _bytes_of(tensor)[:] = content
+    return Checkpoint.of(history, tensors)
+
+
+def _bytes_of(tensor: Tensor) -> NDArray[np.uint8]:
+    """Bytes, because NumPy lacks some of torch's types."""
+    flat = tensor.detach().contiguous()
+    return flat.as_strided((flat.numel(),), (1,)).view(torch.uint8).numpy()
+
+
+def process_group(gpus: bool, scratch: Path) -> TorchConfig:
+    """How the workers find each other: by NCCL on GPUs, by gloo on CPUs.
+
+    A loopback-only Ray uses a file store, since torch's TCP store listens on every interface and queries DNS.
+    """
+    if gpus:
+        return TorchConfig(backend="nccl")
+    loopback_only = [node["NodeManagerAddress"] for node in ray.nodes() if node["Alive"]] == [LOOPBACK]
+    return _FileStoreConfig(backend="gloo", folder=scratch) if loopback_only else TorchConfig(backend="gloo")
+
+
+class _FileStoreBackend(Backend):
+    def on_start(self, worker_group: Any, backend_config: Any) -> None:
+        init_method, world_size = (backend_config.folder / uuid.uuid4().hex).as_uri(), len(worker_group)
+        pending = (
+            worker_group.execute_single_async(r, _init_process_group, init_method, r, world_size)
+            for r in range(world_size)
+        )
+        ray.get(list(pending))
+
+
+@dataclass
+class _FileStoreConfig(TorchConfig):
+    folder: Path = Path()
+
+    @property
+    def backend_cls(self) -> type[Backend]:
+        return _FileStoreBackend
+
+
+def _init_process_group(init_method: str, rank: int, world_size: int) -> None:
+    dist.init_process_group("gloo", init_method, rank=rank, world_size=world_size)

@@ -1,6 +1,7 @@
-"""One training, ready to run wherever its resources are."""
+"""One training, and running it in this process or on DDP workers with a checkpoint after each epoch."""
 
 from collections.abc import Generator
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,8 +14,10 @@ from gpan.core.distributed_context import DistributedContext
 from gpan.core.errors import InputError
 from gpan.core.memory import memory_limit
 from gpan.core.model import Model
+from gpan.distributed.checkpoint_store import CheckpointStore
 from gpan.distributed.resources import Resources
-from gpan.training.checkpoint import Checkpoint
+from gpan.ranking.upgrade import upgraded_checkpoint
+from gpan.training.checkpoint import FORMAT, Checkpoint
 from gpan.training.trainer import OnStep, build_model, fit
 
 
@@ -73,3 +76,26 @@ class TrainingPlan:
         return fit(
             model, self.data, context, metric=self.metric, resume=resume, on_step=on_step, only=self.only
         )
+
+
+def run_epochs(
+    plan: TrainingPlan, storage: CheckpointStore | None, on_step: OnStep | None = None
+) -> Generator[Checkpoint]:
+    """Yield each epoch's checkpoint after saving it. Resumes from the one in `storage`, if there is one."""
+    resume = storage.load() if storage else None
+    if resume and resume.format < FORMAT:
+        resume = upgraded_checkpoint(plan.model(), resume, plan.data)
+    if resume and resume.history.finished:
+        yield resume
+        return
+    if plan.on_workers:
+        from gpan.distributed.ddp import fit_on_workers  # a lone worker never pays for importing Ray Train
+
+        stream = fit_on_workers(plan.fit, plan.model_class, plan.resources, resume, on_step)
+    else:
+        stream = plan.fit(plan.local_context, resume, on_step)
+    with closing(stream):
+        for checkpoint in stream:
+            if storage:
+                storage.save(checkpoint)
+            yield checkpoint

@@ -1,10 +1,13 @@
-"""The CPUs, GPUs and workers that a run requests."""
+"""The CPUs, GPUs and workers that a run requests, and those that this machine can give it."""
 
 import math
+import re
+import warnings
 from dataclasses import dataclass
 
 import joblib
 import psutil
+import torch
 
 from gpan.core.errors import InputError
 
@@ -53,3 +56,26 @@ def free_cores() -> int:
     """The number of idle cores that this process may use. Oversubscribed threads slow training badly."""
     idle = psutil.cpu_count() * (1 - psutil.cpu_percent(interval=0.3) / 100)  # type: ignore[operator]
     return max(1, min(int(joblib.cpu_count(only_physical_cores=True)), round(idle), MAX_THREADS))
+
+
+def gpu_problem() -> str | None:
+    """Why torch cannot train on a GPU here, or None if it can. It allocates nothing on the GPU."""
+    with warnings.catch_warnings(record=True) as caught:  # torch gives an old driver's details as a warning
+        warnings.simplefilter("always")
+        is_available = torch.cuda.is_available()
+    if not is_available:
+        if not (torch.version.cuda or torch.version.hip):
+            return f"torch {torch.__version__} was built without CUDA"
+        cause = str(caught[0].message).partition(" (Triggered")[0] if caught else "no device is visible"
+        return f"torch {torch.__version__} cannot start CUDA {torch.version.cuda} ({cause})"
+    built_for = [
+        int(found[1]) for arch in torch.cuda.get_arch_list() if (found := re.match(r"sm_(\d+)", arch))
+    ]
+    for device in range(torch.cuda.device_count()) if built_for else ():
+        major, minor = torch.cuda.get_device_capability(device)
+        if 10 * major + minor < min(built_for):
+            return (
+                f"torch {torch.__version__} needs compute capability {min(built_for) / 10:.1f}, "
+                f"and the GPU has {major}.{minor}"
+            )
+    return None

@@ -1,35 +1,134 @@
 """Runs many trainings concurrently on Ray Tune. Searches and studies both go through `run_trials`."""
 
+import base64
 import logging
 import tempfile
+import time
 import warnings
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Generator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any, Protocol, cast
 
 import ray
-from ray import tune
+import torch
+from ray import cloudpickle, tune
 from ray.tune.schedulers import FIFOScheduler
 from ray.tune.search import Searcher
 
+from gpan.core.config import RunConfig
 from gpan.core.dataset import Dataset
+from gpan.core.errors import TrainingError, describe_error
+from gpan.core.model import Model
+from gpan.core.task import Evaluation
 from gpan.distributed.checkpoint_store import CheckpointStore
 from gpan.distributed.cluster import (
     MAX_RESTARTS,
     TOO_MANY_RESTARTS,
-    CapacityWatchdog,
+    WAIT_SECONDS,
     Cluster,
     pickle_by_value,
 )
+from gpan.distributed.plan import TrainingPlan, run_epochs
 from gpan.distributed.ray_internals import actor_cleanup, release_workers_of_killed_trials
 from gpan.distributed.resources import Resources
-from gpan.distributed.trial_actor import (
-    EpochReport,
-    TrialActor,
-    TrialContext,
-    TrialSpec,
-    decode_message,
-    encode_message,
-)
+from gpan.training.checkpoint import History
+
+CAPACITY_CHECK_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class TrialSpec:
+    """What one trial trains."""
+
+    name: str
+    """Unique among its siblings. It also names the trial's checkpoint."""
+    model_class: type[Model[Any]]
+    config: RunConfig
+    dataset: int = 0
+    """Its index among the shared datasets."""
+    is_tested: bool = False
+    """Whether to score the test split at the end, example by example."""
+    network_alone: bool = False
+    """Whether the evaluation also has the figures without a ranker, as `network_*`."""
+
+
+@dataclass(frozen=True)
+class EpochReport:
+    """What a trial sends to the driver after each epoch."""
+
+    history: History
+    evaluation: Evaluation | None = None
+    """Only in the last report, and only if the trial `is_tested`."""
+
+
+@dataclass(frozen=True)
+class TrialContext:
+    """What all trials share."""
+
+    datasets: Sequence[Any]
+    """References into Ray's object store, so that each dataset is sent once, and only where it is used."""
+    metric: str
+    resources: Resources
+    checkpoints: CheckpointStore
+    driver_node: str
+
+
+def encode_message(message: object) -> str:
+    """Serialise a message between our own processes. Tune's configs and results must be plain JSON."""
+    return base64.b64encode(cloudpickle.dumps(message)).decode()
+
+
+def decode_message(text: str) -> Any:
+    return cloudpickle.loads(base64.b64decode(text))
+
+
+class TrialActor(tune.Trainable):
+    """Trains in its own process, or starts Ray Train workers. Tune reuses it from trial to trial."""
+
+    def setup(self, config: dict[str, Any], shared: TrialContext) -> None:  # type: ignore[override]
+        self._shared, self._dataset = shared, lru_cache(1)(lambda number: ray.get(shared.datasets[number]))
+        self._reports = self._run(config)
+
+    def reset_config(self, new_config: dict[str, Any]) -> bool:
+        self._reports.close()
+        self._reports = self._run(new_config)
+        return True
+
+    def step(self) -> dict[str, Any]:
+        """Run an epoch. An error is returned as a result, so that Tune retries only actors that die."""
+        try:
+            return {"report": encode_message(next(self._reports))}
+        except Exception as error:
+            return {"failure": describe_error(error)}
+
+    def cleanup(self) -> None:
+        self._reports.close()
+
+    def _run(self, config: dict[str, Any]) -> Generator[EpochReport]:
+        spec, shared = cast(TrialSpec, decode_message(config["spec"])), self._shared
+        data, resources = self._dataset(spec.dataset), shared.resources
+        on_workers = resources.workers > 1
+        plan = TrainingPlan(
+            spec.model_class, spec.config, data.without_test(), shared.metric, resources, on_workers
+        )
+        on_driver = ray.get_runtime_context().get_node_id() == shared.driver_node
+        checkpoints = shared.checkpoints.child(spec.name) if shared.checkpoints.shared or on_driver else None
+        with closing(run_epochs(plan, checkpoints)) as stream:
+            for checkpoint in stream:
+                if checkpoint.history.finished and spec.is_tested:
+                    break
+                yield EpochReport(checkpoint.history)
+        torch.set_num_threads(resources.threads)
+        model, context = replace(plan, initial=checkpoint.best_weights).model().eval(), plan.local_context
+        test = data.test.to(context.device)
+        evaluation = model.to(context.device).evaluate(test, context)
+        if spec.network_alone:
+            model.drop_ranker()
+            alone = model.evaluate(test, context) if model.has_ranker else evaluation
+            evaluation = evaluation.beside("network_", alone)
+        yield EpochReport(checkpoint.history, evaluation)
 
 
 class TrialSource(Protocol):
@@ -79,7 +178,7 @@ def run_trials(
                 run_config=tune.RunConfig(
                     storage_path=scratch,
                     verbose=0,
-                    callbacks=[_CapacityCallback(CapacityWatchdog(cluster, resources))],
+                    callbacks=[_CapacityWatchdog(cluster, resources)],
                     failure_config=tune.FailureConfig(max_failures=MAX_RESTARTS),
                     checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
                 ),
@@ -147,9 +246,19 @@ class _SourceScheduler(FIFOScheduler):
         return {}
 
 
-class _CapacityCallback(tune.Callback):
-    def __init__(self, watchdog: CapacityWatchdog) -> None:
-        self.watchdog = watchdog
+class _CapacityWatchdog(tune.Callback):
+    """Fails a run whose nodes have been gone for WAIT_SECONDS; Ray itself would wait for ever."""
+
+    def __init__(self, cluster: Cluster, resources: Resources) -> None:
+        self.cluster, self.resources = cluster, resources
+        self.last_check = self.last_had_capacity = time.monotonic()
 
     def on_step_end(self, iteration: int, trials: list[Any], **info: Any) -> None:
-        self.watchdog.check()
+        if (now := time.monotonic()) - self.last_check > CAPACITY_CHECK_SECONDS:
+            self.last_check = now
+            if self.cluster.workers_that_fit(self.resources) >= self.resources.workers:
+                self.last_had_capacity = now
+            elif now - self.last_had_capacity > WAIT_SECONDS:
+                raise TrainingError(
+                    f"The cluster has lost the nodes for {self.resources}. Resume when they are back."
+                )

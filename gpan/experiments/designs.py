@@ -1,13 +1,14 @@
-"""Each experiment as data: named overrides, and what its figure shows."""
+"""Each experiment as data: its variants, and how the user's settings are shared out among them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from gpan.catalog.models import model_class, short_name
+from gpan.catalog.models import DEFAULT_PRESET, configure, in_task, model_class, short_name
 from gpan.catalog.names import MAIN_MODEL, MODELS, qualified
-from gpan.core.config import Value
-from gpan.core.errors import InputError
+from gpan.core.config import RunConfig, Value
+from gpan.core.errors import InputError, unknown
+from gpan.core.migrations import FORMAT
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class Study:
     question: str
     variants: tuple[Variant, ...]
     """Cheapest first."""
-    full: str
+    reference: str
     """The variant that the others are compared with, at their own level if it has one there."""
     axis: str | None = None
     """What the variants' levels are."""
@@ -100,7 +101,7 @@ def _gat_studies(task: str) -> tuple[Study, ...]:
             task,
             "What does it cost to remove a percentage of the training data? Figure 2 of the GAT's paper.",
             thinned,
-            full="gat",
+            reference="gat",
             axis="sparsity",
             network_alone=task == "topn",  # no ranker changes a rating
         ),
@@ -109,7 +110,7 @@ def _gat_studies(task: str) -> tuple[Study, ...]:
             task,
             "How should the GAT's layers pass their embeddings on? Figure 3 of its paper.",
             tuple(Variant(name, gat, {"model.update": name}) for name in strategies),
-            full="layerwise",
+            reference="layerwise",
             by_epoch=True,
         ),
         Study(
@@ -122,7 +123,7 @@ def _gat_studies(task: str) -> tuple[Study, ...]:
                 Variant("dropout", gat, {"train.l2": 0.0}),
                 Variant("both", gat),
             ),
-            full="both",
+            reference="both",
             by_epoch=True,
         ),
     )
@@ -134,7 +135,7 @@ STUDIES = (
         "sessions",
         "Is GPAN worth it, against simpler models? Table 2 of its paper.",
         _models("sessions"),
-        full="gpan",
+        reference="gpan",
     ),
     Study(
         "ablation",
@@ -145,7 +146,7 @@ STUDIES = (
             Variant(name, "gpan", {"model.position": name != "GPAN-N", "model.undirected": name != "GPAN-S"})
             for name in ("GPAN-N", "GPAN-S", "GPAN")
         ),
-        full="GPAN",
+        reference="GPAN",
         network_alone=True,
     ),
     Study(
@@ -153,7 +154,7 @@ STUDIES = (
         "sessions",
         "How many self-attention blocks does GPAN need? Table 3 of its paper, which chooses four.",
         tuple(Variant(f"K{k}", "gpan", {"model.layers": k}, k) for k in range(1, 6)),
-        full="K4",
+        reference="K4",
         axis="K",
         network_alone=True,
     ),
@@ -162,11 +163,15 @@ STUDIES = (
         "ratings",
         "Is the GAT worth it, against simpler models? Table 1 of its paper.",
         _models("ratings"),
-        full="gat",
+        reference="gat",
     ),
     *_gat_studies("ratings"),
     Study(
-        "baselines", "topn", "Which model makes the best lists for these users?", _models("topn"), full="gat"
+        "baselines",
+        "topn",
+        "Which model makes the best lists for these users?",
+        _models("topn"),
+        reference="gat",
     ),
     *_gat_studies("topn"),
     Study(
@@ -179,7 +184,57 @@ STUDIES = (
             Variant("reranker", "topn/gat", {"model.attention": False}),
             Variant("both", "topn/gat"),
         ),
-        full="both",
+        reference="both",
         network_alone=True,
     ),
 )
+
+
+def variant_configs(
+    study: Study,
+    models: Collection[str],
+    preset: str | None,
+    from_file: Mapping[str, object],
+    given: Mapping[str, object],
+    format: int = FORMAT,
+) -> dict[str, RunConfig]:
+    """By label, for the variants of `models`.
+
+    A preset or a key goes to the models that have it, and a variant's own keys come last.
+    A file that names a model is for that model alone, but for its seed and data keys: all are tested alike.
+    """
+    classes = {variant.model: model_class(variant.model) for variant in study.variants}
+    presets = {DEFAULT_PRESET, *(name for cls in classes.values() for name in cls.presets)}
+    if preset and preset not in presets:
+        raise unknown("preset", preset, presets)
+    from_file, owner = dict(from_file), from_file.get("model")
+    if task := from_file.pop("task", None):
+        owner = owner and in_task(str(owner), task)
+    from_file.pop("model", None)
+    if owner is not None and owner not in classes:
+        raise InputError(f"These settings are for the model {owner!r}, which {study.name} does not run.")
+    keys = dict.fromkeys(key for cls in classes.values() for key in cls.defaults.flat())
+    for key in [*from_file, *given]:
+        if key not in keys:
+            raise unknown(f"{study.name} key", key, keys)
+    for key in given:
+        if key in ("model", "task") or all(key in variant.overrides for variant in study.variants):
+            raise InputError(f"{study.name} sets {key} itself. Leave it out, or choose variants with --only.")
+
+    configs = {}
+    for variant in (variant for variant in study.variants if variant.model in models):
+        cls, its_file = classes[variant.model], owner in (None, variant.model)
+        file_keys = {k: v for k, v in from_file.items() if its_file or k == "seed" or k.startswith("data.")}
+        own = {k: v for k, v in {**file_keys, **given}.items() if k in cls.defaults.flat()}
+        try:
+            configs[variant.label] = configure(
+                variant.model,
+                {**own, **variant.overrides},
+                preset if preset in cls.presets else None,
+                format,
+            )
+        except InputError as error:
+            raise InputError(f"For {variant.model_name}: {error}") from error
+    if study.by_epoch and not all(config.data.validation for config in configs.values()):
+        raise InputError(f"{study.name} draws its curves on validation, so data.validation must be above 0.")
+    return configs

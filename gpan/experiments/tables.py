@@ -1,19 +1,70 @@
-"""A study's rows as tables of text, for the terminal, Markdown and the report alike."""
+"""A study's rows as text: tables for the terminal, Markdown and the report, and its one-sentence answer."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 
 import pandas as pd
 
+from gpan.catalog.models import model_class
 from gpan.core.intervals import MIN_UNITS
-from gpan.core.metrics import Metrics, metric_label
+from gpan.core.metrics import ACTIVITY, Metrics, metric_label
 from gpan.experiments.designs import Study
 from gpan.experiments.page import Section
-from gpan.experiments.styles import STYLES
 from gpan.experiments.summary import Row
 
 PAPER_LABELS = {"hit_at_10": "P@10", "hit_at_20": "P@20", "mrr_at_10": "MRR@10", "mrr_at_20": "MRR@20"}
 """How GPAN's paper spells the metrics that it prints in percent."""
 DIGITS = 4
+BETTER, WORSE, LEVEL = "clearly better than", "clearly worse than", "not clearly different from"
+
+
+@dataclass(frozen=True)
+class Style:
+    """Which metrics a task's reports show."""
+
+    main: tuple[str, ...]
+    drawn: tuple[str, ...]
+    breakdown_title: str
+    breakdown: tuple[str, ...]
+    units: str
+    paper_note: str = ""
+    curves: tuple[str, ...] = ()
+    """What a study of epochs draws, beside the training loss."""
+    lists: tuple[str, ...] = ()
+    """For a task whose main metrics are not about lists."""
+
+
+STYLES = {
+    "sessions": Style(
+        ("hit_at_10", "hit_at_20", "mrr_at_10", "mrr_at_20"),
+        ("hit_at_20", "mrr_at_20"),
+        "Targets that are in their session already, and new ones",
+        ("repeated_hit_at_20", "repeated_mrr_at_20", "new_hit_at_20", "new_mrr_at_20"),
+        "sessions",
+        "Spelt as in the paper: in percent, with P@K for hit@K. The paper's GPAN is what --preset paper "
+        "runs; "
+        "the default is trained and scored differently.",
+    ),
+    "ratings": Style(
+        ("rmse", "mae", "precision", "recall", "f1", "auc"),
+        ("f1", "auc", "rmse"),
+        "RMSE by the user's number of training ratings",
+        tuple(f"rmse_users_{group}" for group in ACTIVITY),
+        "users",
+        "The paper names no Amazon category, split or threshold, so only the order of its figures compares.",
+        curves=("val/f1", "val/rmse"),
+        lists=("recall_at_20", "ndcg_at_20", "hit_at_20", "coverage_at_20"),
+    ),
+    "topn": Style(
+        ("recall_at_10", "recall_at_20", "ndcg_at_10", "ndcg_at_20", "hit_at_20", "coverage_at_20"),
+        ("recall_at_20", "ndcg_at_20"),
+        "Recall@20 by the user's number of earlier events",
+        tuple(f"recall_at_20_users_{group}" for group in ACTIVITY),
+        "users",
+        curves=("val/recall_at_20", "val/ndcg_at_20"),
+    ),
+}
 
 
 def number(value: float, sign: str = "") -> str:
@@ -66,8 +117,8 @@ def sections(study: Study, rows: Sequence[Row], baselines: Mapping[str, Metrics]
             results,
         ),
         Section(
-            f"Each variant minus {study.full}",
-            f"With a 95% paired bootstrap interval over {style.units}. It covers the luck of the test part, "
+            f"Each variant minus {study.reference}",
+            f"With a 95% paired bootstrap interval over {style.units}. It covers the noise of the test part, "
             "not that of the seeds. One that holds 0 shows no difference.",
             table((*style.main, *style.lists), "gap", gap),
         ),
@@ -76,7 +127,7 @@ def sections(study: Study, rows: Sequence[Row], baselines: Mapping[str, Metrics]
             "The same runs without the ranker, whose counts make up for much of what a network lacks.",
             table(alone, "test", mean),
         ),
-        Section(f"Each network alone minus that of {study.full}", "", table(alone, "gap", gap)),
+        Section(f"Each network alone minus that of {study.reference}", "", table(alone, "gap", gap)),
         Section(
             "Lists",
             "Each user's top 20, against the test items that they liked.",
@@ -92,3 +143,56 @@ def sections(study: Study, rows: Sequence[Row], baselines: Mapping[str, Metrics]
         ),
     ]
     return [section for section in found if not section.cells.empty]
+
+
+def answer(study: Study, rows: Sequence[Row]) -> str:
+    """How the study's reference variant compares with the others, on the task's default objective."""
+    task = model_class(study.model).task
+    name, sign = task.metric.removeprefix("val/"), task.objectives[task.metric]
+    key, metric = f"test/{name}", f"test {metric_label(name)}"
+    own, others = (
+        [row for row in rows if (row["variant"] == study.reference) == is_own] for is_own in (1, 0)
+    )
+    if not own:
+        best = max(rows, key=lambda row: sign * row[key])
+        return (
+            f"There is no answer until {study.reference} has run; so far {best['variant']} has the best "
+            f"{metric}, {number(best[key])}."
+        )
+    seeds = ", on one seed" if min(row["seeds"] for row in rows) == 1 else ""
+    if study.axis == "sparsity":
+        levels = [f"{number(row[key])} with {row[study.axis]}% removed" for row in (own[0], own[-1])]
+        ahead = [
+            f"{row[study.axis]}%"
+            for row in own
+            if {_standing(row, r, name, sign) for r in others if r[study.axis] == row[study.axis]} == {BETTER}
+        ]
+        rivals = f", and it is {BETTER} every other model at {_listed(ahead) or 'no level'}" * bool(others)
+        return f"The {metric} of {study.reference} is {_listed(list(dict.fromkeys(levels)))}{rivals}{seeds}."
+    ranked = sorted(others, key=lambda row: -sign * row[key])
+    clauses = [
+        f"{standing} {_listed(names)}"
+        for standing in (WORSE, LEVEL, BETTER)
+        if (
+            names := [
+                f"{row['variant']} ({number(row[key])})"
+                for row in ranked
+                if _standing(own[0], row, name, sign) == standing
+            ]
+        )
+    ]
+    compared = "; and ".join(filter(None, ("; ".join(clauses[:-1]), *clauses[-1:]))) or "the only variant run"
+    return f"With a {metric} of {number(own[0][key])}, {study.reference} is {compared}{seeds}."
+
+
+def _standing(reference: Row, other: Row, name: str, sign: int) -> str:
+    """A gap is clear if its interval leaves out 0, and it is over twice the standard error of the seeds."""
+    gap, low, high = (other.get(f"{part}/{name}", 0) for part in ("gap", "gap_low", "gap_high"))
+    seed_error = math.sqrt(sum(row.get(f"std/{name}", 0) ** 2 / row["seeds"] for row in (reference, other)))
+    if low <= 0 <= high or abs(gap) <= 2 * seed_error:
+        return LEVEL
+    return WORSE if sign * gap > 0 else BETTER
+
+
+def _listed(names: Sequence[str]) -> str:
+    return " and ".join(filter(None, (", ".join(names[:-1]), *names[-1:])))

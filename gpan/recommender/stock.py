@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self, cast
+from typing import Any, cast
 
 from gpan.core.dataset import UNKNOWN, Vocabulary
 from gpan.core.errors import InputError
@@ -19,10 +19,10 @@ class IdSource:
     files: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, given: Iterable[Any] | Path | None, what: str) -> Self | None:
+    def of(cls, given: "IdList", what: str) -> "IdSource | None":
         """From a list of ids and files, or from one file. A file is a Path, or text that starts with `@`."""
-        if given is None:
-            return None
+        if given is None or isinstance(given, IdSource):
+            return given
         is_file = isinstance(given, Path) or _file_of(given)
         entries = as_list(
             [given] if is_file else cast(Any, given), f"{what}, unless it is a Path or '@FILE',"

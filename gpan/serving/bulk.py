@@ -1,50 +1,48 @@
-"""Batch inference: reads a file of sessions or users, and writes a file of recommendations."""
+"""Batch inference to a file: recommendations for a file of sessions or users, or the items' vectors."""
 
+import csv
 import math
 import re
-from collections.abc import Callable, Generator
-from contextlib import closing
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
-from typing import TypeVar, Unpack
+from typing import Any, Unpack
 
+import pandas as pd
 import pyarrow as pa
 from fsspec.utils import glob_translate
+from pyarrow import parquet
 
 from gpan.core.errors import InputError, redact_url
+from gpan.core.files import atomic_write
 from gpan.core.ids import Columns
 from gpan.items.rules import Rules
-from gpan.locations import Location, is_url, reporting_io_errors
-from gpan.recommender.recommender import Recommender, warn_of
-from gpan.serving.output_formats import FORMATS, appending, encode, writing
-
-T = TypeVar("T")
+from gpan.locations import Location, is_url, reporting_io_errors, uploading
+from gpan.recommender import Recommender
+from gpan.recommender.recommender import warn_of
+from gpan.training.progress import Progress
 
 BATCH_QUERIES, BATCH_ROWS = 4096, 200_000
+FORMATS = (".csv", ".tsv", ".jsonl", ".parquet")
 
 
 def recommend_file(
     recommender: Recommender,
     input: str,
     output: Location,
-    *,
+    progress: Progress,
     k: int = 20,
+    *,
     explain: bool = False,
     columns: Columns = None,
     workers: int | None = None,
-    on_progress: Callable[[int, int], None] | None = None,
-    on_note: Callable[[str], None] = lambda _: None,
     **rules: Unpack[Rules],
 ) -> int:
     """Write the best `k` items for each session or user in `input`, and return the number of rows.
 
-    `on_progress` gets the queries done and their total. `output` is written atomically, and is the same
-    file with any number of `workers`.
+    `output` is written atomically, and is the same file with any number of `workers`.
     """
-    suffix = Path(redact_url(output)).suffix.lower()
-    if suffix not in FORMATS or Path(output).is_dir():
-        raise InputError(
-            f"The output {redact_url(output)} must be a file whose name ends in one of {', '.join(FORMATS)}."
-        )
+    suffix = _suffix_of(output, FORMATS)
     _check_output_outside_input(input, output)
     if workers is not None and workers < 1:
         raise InputError(f"--workers must be at least 1, not {workers}.")
@@ -53,8 +51,8 @@ def recommend_file(
     selection = scorer.selection(rules)
     warn_of(selection.notes)
     recommender.recommend([], k, explain=explain)  # refuses a bad k before a long read
-    with writing(output) as scratch:
-        queries = recommender.read_queries(input, columns, on_note)
+    with _writing(output) as append:
+        queries = recommender.read_queries(input, columns, progress.message)
         size = max(1, min(BATCH_QUERIES, BATCH_ROWS // min(k, len(recommender.vocabularies["items"]))))
         total, rows = len(queries.owners), 0
         examples: list[str] = []
@@ -63,35 +61,33 @@ def recommend_file(
             batch = slice(number * size, (number + 1) * size)
             frame = scorer.recommend_for(queries, batch, k, selection, explain=explain)
             unknown = frame.attrs.pop("unknown", {}).get("queries", [])
-            return len(frame), unknown, encode(frame, suffix, is_first=not number)
+            return len(frame), unknown, _encode(frame, suffix, is_first=not number)
 
-        batches = _map(score, math.ceil(total / size), workers, type(recommender.model), on_note)
-        with closing(batches), appending(scratch) as append:
-            for number, (count, unknown, encoded) in enumerate(batches, 1):
+        count = math.ceil(total / size)
+        if workers is None:
+            batches = (score(number) for number in range(count))
+        else:
+            from gpan.distributed.batch_map import map_on_actors  # scoring here needs no Ray
+
+            batches = map_on_actors(score, count, workers, type(recommender.model), progress)
+        with closing(batches):
+            for number, (length, unknown, encoded) in enumerate(batches, 1):
                 append(encoded)
-                rows += count
+                rows += length
                 examples = examples or unknown
-                if on_progress:
-                    on_progress(min(number * size, total), total)
+                progress.advance("Recommending", min(number * size, total), total)
     if examples:
-        on_note(f"The model does not know some ids in {redact_url(input)}, such as {examples[0][:60]!r}.")
+        example = examples[0][:60]
+        progress.message(f"The model does not know some ids in {redact_url(input)}, such as {example!r}.")
     return rows
 
 
-def _map(
-    score: Callable[[int], T],
-    count: int,
-    workers: int | None,
-    model_class: type,
-    on_note: Callable[[str], None],
-) -> Generator[T]:
-    """The `count` batches in order, scored in this process or on Ray Data."""
-    if workers is None:
-        yield from map(score, range(count))
-    else:
-        from gpan.distributed.batch_map import map_on_actors  # scoring here needs no Ray
-
-        yield from map_on_actors(score, count, workers, model_class, on_note)
+def _suffix_of(output: Location, formats: Sequence[str]) -> str:
+    suffix = Path(redact_url(output)).suffix.lower()
+    if suffix not in formats or Path(output).is_dir():
+        endings = "one of " * (len(formats) > 1) + ", ".join(formats)
+        raise InputError(f"The output {redact_url(output)} must be a file whose name ends in {endings}.")
+    return suffix
 
 
 def _check_output_outside_input(input: str, output: Location) -> None:
@@ -110,3 +106,57 @@ def _check_output_outside_input(input: str, output: Location) -> None:
         raise InputError(
             f"{redact_url(output)} is the input too, or would become part of it. Choose another output."
         )
+
+
+def export_vectors(recommender: Recommender, output: Location) -> int:
+    """Write the columns item and vector to a Parquet file, atomically. Returns the number of rows."""
+    _suffix_of(output, [".parquet"])
+    ids, vectors = recommender.vector_matrix()
+    with _writing(output) as append:
+        for rows in (slice(first, first + BATCH_ROWS) for first in range(0, len(ids), BATCH_ROWS)):
+            lists = pa.FixedSizeListArray.from_arrays(vectors[rows].ravel(), vectors.shape[1])
+            append(pa.table({"item": pa.array(ids[rows], pa.string()), "vector": lists}))
+    return len(ids)
+
+
+def _encode(batch: pd.DataFrame, suffix: str, *, is_first: bool) -> bytes | pa.Table:
+    """A batch of rows, ready to append to a file of this format. Workers do this too."""
+    if suffix == ".parquet":
+        return pa.Table.from_pandas(batch, preserve_index=False)
+    if suffix == ".jsonl":
+        return batch.to_json(orient="records", lines=True, force_ascii=False).encode() if len(batch) else b""
+    ids = [name for name, cells in batch.items() if cells.dtype == "str"]
+    escaped = batch.assign(**{str(name): _escape_formulas(batch[name]) for name in ids})
+    # A lone carriage return ends a row for most readers, and the writer would not quote it.
+    has_carriage_return = any(escaped[name].str.contains("\r").any() for name in ids)
+    quoting: Any = csv.QUOTE_NONNUMERIC if has_carriage_return else csv.QUOTE_MINIMAL
+    separator = "\t" if suffix == ".tsv" else ","
+    return escaped.to_csv(
+        sep=separator, index=False, header=is_first, float_format="%.9g", quoting=quoting
+    ).encode()
+
+
+@contextmanager
+def _writing(output: Location) -> Iterator[Callable[[bytes | pa.Table], None]]:
+    """Yield a function that appends a batch. The file becomes `output` only if the block ends well."""
+    writer = None
+
+    def append(batch: bytes | pa.Table) -> None:
+        nonlocal writer
+        if isinstance(batch, bytes):
+            file.write(batch)
+        else:
+            writer = writer or stack.enter_context(parquet.ParquetWriter(file, batch.schema))
+            writer.write_table(batch)
+
+    place = uploading(str(output)) if is_url(output) else atomic_write(Path(output))
+    try:
+        with place as scratch, scratch.open("wb") as file, ExitStack() as stack:
+            yield append
+    except OSError as error:
+        raise InputError(f"Cannot write {redact_url(output)}: {error.strerror or error}.") from error
+
+
+def _escape_formulas(ids: "pd.Series[str]") -> "pd.Series[str]":
+    """Put an apostrophe before ids that a spreadsheet would run as formulas. Negative integers are safe."""
+    return ids.mask(ids.str.match(r"[\x00-\x20]*[=+\-@]") & ~ids.str.fullmatch(r"-\d+"), "'" + ids)

@@ -21,17 +21,18 @@ def load_recommender(ref: str | Path, *, wait_for_store: bool = False) -> Recomm
     With `wait_for_store`, an MLflow outage is retried for as long as a run's writes are, not a few seconds.
     """
     folder = Path(ref).expanduser()
-    if is_registered(ref) or re.fullmatch(r"runs:/\w+/.+", str(ref)):
-        return _from_mlflow(str(ref), wait_for_store)
+    is_run_id = re.fullmatch("[0-9a-f]{32}", str(ref))
+    if is_registered(ref) or re.fullmatch(r"runs:/\w+/.+", str(ref)) or (is_run_id and not folder.exists()):
+        from gpan.tracking.models import download_model  # a folder opens without importing MLflow
+
+        return download_model(str(ref), wait_for_store)
     if "://" in str(ref):
         return _from_url(str(ref))
-    if folder.exists():
-        return Recommender.load(folder / SAVED if (folder / "MLmodel").exists() else folder)
-    if re.fullmatch("[0-9a-f]{32}", str(ref)):
-        return _from_mlflow(str(ref), wait_for_store)
-    raise InputError(
-        f"No model at {str(ref)!r}. Give a saved folder, an MLflow run id, or models:/NAME@champion."
-    )
+    if not folder.exists():
+        raise InputError(
+            f"No model at {str(ref)!r}. Give a saved folder, an MLflow run id, or models:/NAME@champion."
+        )
+    return Recommender.load(folder / SAVED if (folder / "MLmodel").exists() else folder)
 
 
 def _from_url(url: str) -> Recommender:
@@ -44,9 +45,3 @@ def _from_url(url: str) -> Recommender:
             return Recommender.load(scratch)
         except InputError as error:
             raise InputError(str(error).replace(scratch, url)) from None
-
-
-def _from_mlflow(ref: str, wait_for_store: bool) -> Recommender:
-    from gpan.tracking.models import download_model  # a folder opens without importing MLflow
-
-    return download_model(ref, wait_for_store)

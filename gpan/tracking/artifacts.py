@@ -4,6 +4,7 @@ import sqlite3
 import tempfile
 from collections.abc import Iterable
 from contextlib import closing
+from functools import partial
 from pathlib import Path, PurePosixPath
 
 from mlflow import entities
@@ -11,8 +12,8 @@ from mlflow.store.artifact.artifact_repository_registry import get_artifact_repo
 
 from gpan.recommender import Recommender
 from gpan.recommender.folder import MANIFEST
+from gpan.tracking.connection import all_pages, tracking_uri
 from gpan.tracking.models import save_mlflow_model
-from gpan.tracking.settings import tracking_uri
 from gpan.tracking.store import TrackingStore
 
 RunRecord = entities.Run
@@ -35,10 +36,6 @@ class Artifacts:
         for entry in self._repository.list_artifacts(folder):
             found |= self.sizes(entry.path) if entry.is_dir else {entry.path: entry.file_size or 0}
         return found
-
-    def read(self, path: str) -> str:
-        with tempfile.TemporaryDirectory() as scratch:
-            return Path(self._repository.download_artifacts(path, scratch)).read_text("utf-8")
 
     def write(self, name: str, text: str) -> None:
         with tempfile.TemporaryDirectory() as scratch:
@@ -72,15 +69,8 @@ class Artifacts:
 
 def all_runs(store: TrackingStore, experiments: Iterable[str]) -> list[RunRecord]:
     """Those deleted in MLflow's UI too, since their files stay until `mlflow gc`."""
-    runs: list[RunRecord] = []
-    ids = sorted(experiments)
-    token = None
-    while True:
-        page = store.client.search_runs(ids, run_view_type=entities.ViewType.ALL, page_token=token)
-        runs += page
-        token = page.token
-        if not token:
-            return runs
+    search = partial(store.client.search_runs, sorted(experiments), run_view_type=entities.ViewType.ALL)
+    return all_pages(search)
 
 
 def overwrite_tag(store: TrackingStore, run: RunRecord, key: str, value: str) -> None:

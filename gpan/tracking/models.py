@@ -25,9 +25,17 @@ from gpan.core.files import make_private
 from gpan.core.version import PACKAGE
 from gpan.recommender import Recommender
 from gpan.recommender.mlflow_layout import EVERYTHING, SAVED
-from gpan.tracking.retries import INTERACTIVE_RETRY_SECONDS, OUTAGE_SECONDS, is_transient, retrying
-from gpan.tracking.settings import mlflow_settings, tracking_uri
-from gpan.tracking.store import Run, new_client, open_client
+from gpan.tracking.connection import (
+    INTERACTIVE_RETRY_SECONDS,
+    OUTAGE_SECONDS,
+    is_transient,
+    mlflow_settings,
+    new_client,
+    open_client,
+    retrying,
+    tracking_uri,
+)
+from gpan.tracking.store import Run
 
 LOADER = "gpan.serving.mlflow_model"
 """Every logged model names this module, so it can never move."""

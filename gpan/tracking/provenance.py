@@ -23,27 +23,19 @@ def provenance() -> dict[str, str]:
     tags["hardware.cpu"] = f"{cpu}, {psutil.cpu_count()} cores, {memory:.0f} GiB"
     if torch.cuda.is_available():
         tags["hardware.gpu"] = torch.cuda.get_device_name()
-    return tags | _commit()
+    if commit := _commit():
+        tags["mlflow.source.git.commit"] = commit
+    return tags
 
 
-def _commit() -> dict[str, str]:
+def _commit() -> str:
     """The commit of gpan's checkout or of the git URL it was installed from, not the user's own."""
     root = PACKAGE.parent
     with suppress(OSError, subprocess.CalledProcessError):
         if (root / ".git").exists():
-            describe = [
-                "git",
-                "-C",
-                str(root),
-                "describe",
-                "--always",
-                "--abbrev=40",
-                "--dirty",
-                "--exclude=*",
-            ]
-            return {"mlflow.source.git.commit": subprocess.check_output(describe, text=True).strip()}
+            describe = ["git", "describe", "--always", "--abbrev=40", "--dirty", "--exclude=*"]
+            return subprocess.check_output(describe, cwd=root, text=True).strip()
     with suppress(metadata.PackageNotFoundError):
         origin = metadata.distribution("gpan").read_text("direct_url.json") or "{}"
-        if commit := json.loads(origin).get("vcs_info", {}).get("commit_id"):
-            return {"mlflow.source.git.commit": commit}
-    return {}
+        return str(json.loads(origin).get("vcs_info", {}).get("commit_id", ""))
+    return ""

@@ -2,7 +2,6 @@
 
 import secrets
 from collections.abc import Callable, Iterable, Mapping
-from functools import partial
 from typing import TypeVar
 
 from mlflow.entities import Run
@@ -12,9 +11,9 @@ from mlflow.utils.uri import is_local_uri
 
 from gpan.core.errors import InputError
 from gpan.ingest.forgotten import Forgotten, salted_hash
+from gpan.tracking.connection import all_pages, reaching, registry_uri, tracking_uri
 from gpan.tracking.models import MODEL, REVISION
-from gpan.tracking.settings import registry_uri, tracking_uri
-from gpan.tracking.store import TrackingStore, reaching
+from gpan.tracking.store import TrackingStore
 
 T = TypeVar("T")
 Version = ModelVersion
@@ -47,31 +46,30 @@ class Registry:
 
     def versions(self) -> list[ModelVersion]:
         """All versions, oldest first."""
-        search = partial(self._client.search_model_versions, f"name = '{self.name}'")
-        return sorted(self._request(search) or (), key=lambda version: int(version.version))
+        found = self._request(self._client.search_model_versions, f"name = '{self.name}'")
+        return sorted(found or (), key=lambda version: int(version.version))
 
-    def require_versions(self) -> list[ModelVersion]:
-        """`versions`, for a name that must have some."""
+    def require_versions(self) -> dict[int, ModelVersion]:
+        """`versions` by number, for a name that must have some."""
         if not (versions := self.versions()):
             raise InputError(f"No model named {self.name!r} is registered. Check the name and the store.")
-        return versions
+        return {int(version.version): version for version in versions}
 
     def aliases(self) -> dict[str, int]:
-        model = self._request(partial(self._client.get_registered_model, self.name))
+        model = self._request(self._client.get_registered_model, self.name)
         return {alias: int(number) for alias, number in model.aliases.items()} if model else {}
 
     def champion(self) -> ModelVersion | None:
         number = self.aliases().get(CHAMPION)
-        return (
-            self._request(partial(self._client.get_model_version, self.name, str(number))) if number else None
-        )
+        return self._request(self._client.get_model_version, self.name, str(number)) if number else None
 
     def check_source(self) -> None:
         """Refuse a registry on another server for files on this disk: MLflow would, but after training."""
         if not registry_uri().startswith("http") or registry_uri() == tracking_uri():
             return
-        experiment = self.store.submit(partial(self._client.get_experiment, self.store.experiment_id))
-        artifact_uri = experiment.result().artifact_location
+        artifact_uri = self.store.call(
+            self._client.get_experiment, self.store.experiment_id
+        ).artifact_location
         if is_local_uri(artifact_uri):
             raise InputError(
                 f"The registry at {registry_uri()} (MLFLOW_REGISTRY_URI) takes no model from {artifact_uri}, "
@@ -83,17 +81,16 @@ class Registry:
         _, run_id, path = address.split("/", 2)
 
         def create() -> ModelVersion:
-            for existing in self._client.search_model_versions(
-                f"name = '{self.name}' and run_id = '{run_id}'"
-            ):
+            query = f"name = '{self.name}' and run_id = '{run_id}'"
+            for existing in self._client.search_model_versions(query):
                 if existing.tags.get(MODEL) == address:
                     return existing
             source = f"{self._client.get_run(run_id).info.artifact_uri}/{path}"
             texts = {key: str(value) for key, value in {**tags, MODEL: address}.items()}
             return self._client.create_model_version(self.name, source, run_id, texts)
 
-        self._request(partial(self._client.create_registered_model, self.name), "RESOURCE_ALREADY_EXISTS")
-        return self.store.submit(create).result()
+        self._request(self._client.create_registered_model, self.name, ignored="RESOURCE_ALREADY_EXISTS")
+        return self.store.call(create)
 
     def promote(self, version: ModelVersion, champion: ModelVersion | None, newest_at_start: int) -> bool:
         """Move the alias, unless another run has overlapped this one.
@@ -102,7 +99,7 @@ class Registry:
         only the one with the lowest number promotes, and every later one can see that it exists.
         """
         between = range(newest_at_start + 1, int(version.version))
-        if any(int(v.version) in between and v.tags.get(PASSED) == "True" for v in self.versions()):
+        if any(int(v.version) in between and has_passed(v) for v in self.versions()):
             return False
         current = self.champion()
         if (current and current.version) != (champion and champion.version) or self.hold():
@@ -117,13 +114,12 @@ class Registry:
             self._tag(version, REPLACES, ",".join([str(champion.version), *_predecessors(version)][:100]))
         self._set_alias(str(version.version))
         if self.hold():
-            self._request(partial(self._client.delete_registered_model_tag, self.name, HOLD))
+            self._request(self._client.delete_registered_model_tag, self.name, HOLD)
         return int(champion.version) if champion else None
 
     def hold(self) -> str | None:
         """The reason that promotions are on hold, or None if they are not."""
-        model = self._request(partial(self._client.get_registered_model, self.name))
-        return model.tags.get(HOLD) if model else None
+        return self._model_tags().get(HOLD)
 
     def champion_and_predecessor(self) -> tuple[ModelVersion, int]:
         """The champion, and the number of the version that a rollback would restore."""
@@ -134,14 +130,14 @@ class Registry:
             raise InputError(
                 f"Version {champion.version} of {self.name} replaced no champion: nothing to roll back to."
             )
-        if not self._request(partial(self._client.get_model_version, self.name, earlier[0])):
+        if not self._request(self._client.get_model_version, self.name, earlier[0]):
             raise InputError(f"Version {earlier[0]} of {self.name}, the champion before, has been deleted.")
         return champion, int(earlier[0])
 
     def roll_back(self, champion: ModelVersion, earlier: int) -> None:
         """Put promotions on hold, then move the alias, so that a running retraining cannot undo it."""
         reason = f"version {champion.version} was rolled back, and promotions are on hold"
-        self._request(partial(self._client.set_registered_model_tag, self.name, HOLD, reason))
+        self._request(self._client.set_registered_model_tag, self.name, HOLD, reason)
         self._set_alias(str(earlier))
         self._tag(champion, ROLLED_BACK, "True")
         if older := _predecessors(champion)[1:]:
@@ -164,12 +160,11 @@ class Registry:
         return order[1:]
 
     def delete(self, version: ModelVersion) -> None:
-        self._request(partial(self._client.delete_model_version, self.name, str(version.version)))
+        self._request(self._client.delete_model_version, self.name, str(version.version))
 
     def forgotten(self) -> Forgotten:
         """The users whom retrainings skip. The registry keeps them, since GPAN_HOME may go with a pod."""
-        model = self._request(partial(self._client.get_registered_model, self.name))
-        tags = {key: salt for key, salt in model.tags.items() if key.startswith(FORGOTTEN)} if model else {}
+        tags = {key: salt for key, salt in self._model_tags().items() if key.startswith(FORGOTTEN)}
         hashes = sorted(key.removeprefix(FORGOTTEN) for key in tags)
         return Forgotten(tuple(hashes), tuple(sorted(set(tags.values()))))
 
@@ -177,7 +172,7 @@ class Registry:
         salt = next(iter(self.forgotten().salts), secrets.token_hex(16))
         for user in users:
             key = FORGOTTEN + salted_hash(salt, user)
-            self._request(partial(self._client.set_registered_model_tag, self.name, key, salt))
+            self._request(self._client.set_registered_model_tag, self.name, key, salt)
 
     def mark_rewritten(self, versions: Iterable[ModelVersion]) -> None:
         """Make the servers of these versions load them again."""
@@ -187,41 +182,42 @@ class Registry:
     def names_by_run(self) -> dict[str, set[str]]:
         """For each run, all the names in the registry that have a version from it."""
         names: dict[str, set[str]] = {}
-        token = None
-        while True:
-            page = self.store.submit(partial(self._client.search_model_versions, page_token=token)).result()
-            for version in page:
-                names.setdefault(str(version.run_id), set()).add(version.name)
-            token = page.token
-            if not token:
-                return names
+        for version in self.store.call(all_pages, self._client.search_model_versions):
+            names.setdefault(str(version.run_id), set()).add(version.name)
+        return names
 
     def run_of(self, version: ModelVersion) -> Run | None:
         """The run that trained `version`, or None if it has been purged."""
-        return self._request(partial(self._client.get_run, str(version.run_id)))
+        return self._request(self._client.get_run, str(version.run_id))
+
+    def _model_tags(self) -> Mapping[str, str]:
+        model = self._request(self._client.get_registered_model, self.name)
+        return model.tags if model else {}
 
     def _tag(self, version: ModelVersion, key: str, value: str) -> None:
-        self._request(
-            partial(self._client.set_model_version_tag, self.name, str(version.version), key, value)
-        )
+        self._request(self._client.set_model_version_tag, self.name, str(version.version), key, value)
 
     def _set_alias(self, number: str) -> None:
-        self.store.submit(
-            partial(self._client.set_registered_model_alias, self.name, CHAMPION, number)
-        ).result()
+        self.store.call(self._client.set_registered_model_alias, self.name, CHAMPION, number)
 
-    def _request(self, call: Callable[[], T], ignored_code: str = "RESOURCE_DOES_NOT_EXIST") -> T | None:
-        """Run `call` on the store's thread and wait. An MLflow error with `ignored_code` gives None."""
+    def _request(
+        self, call: Callable[..., T], *given: str, ignored: str = "RESOURCE_DOES_NOT_EXIST"
+    ) -> T | None:
+        """Run `call` on the store's thread and wait. An MLflow error with the code `ignored` gives None."""
 
         def call_or_none() -> T | None:
             try:
-                return call()
+                return call(*given)
             except MlflowException as error:
-                if error.error_code != ignored_code:
+                if error.error_code != ignored:
                     raise
                 return None
 
-        return self.store.submit(call_or_none).result()
+        return self.store.call(call_or_none)
+
+
+def has_passed(version: ModelVersion) -> bool:
+    return bool(version.tags.get(PASSED) == "True")
 
 
 def _predecessors(version: ModelVersion) -> list[str]:

@@ -16,22 +16,21 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, TypeVar
 
-import sqlalchemy
 from filelock import FileLock
-from mlflow import MlflowClient, entities
+from mlflow import entities
 from mlflow.artifacts import download_artifacts
 
 from gpan.core.dataset import DataReport
 from gpan.core.errors import InputError, TrainingError, redacted
 from gpan.core.files import home, require_persistent
-from gpan.tracking.retries import (
+from gpan.tracking.connection import (
     INTERACTIVE_RETRY_SECONDS,
     OUTAGE_SECONDS,
-    TRANSIENT_STATUS,
-    http_status,
+    mlflow_settings,
+    open_client,
     retrying,
+    tracking_uri,
 )
-from gpan.tracking.settings import mlflow_settings, registry_uri, tracking_uri
 from gpan.training.checkpoint import Epoch
 
 T = TypeVar("T")
@@ -44,33 +43,6 @@ DESCRIPTION = "mlflow.note.content"
 STATUS = {"finished": "FINISHED", "pruned": "FINISHED", "interrupted": "KILLED", "failed": "FAILED"}
 
 CLOSE_SECONDS = 20
-
-
-def new_client() -> MlflowClient:
-    """A client of a store that is known to exist."""
-    return MlflowClient(tracking_uri(), registry_uri())
-
-
-def open_client() -> MlflowClient:
-    """A client of the store, which is created if it is new and refused at once if it does not answer."""
-    with reaching(tracking_uri(), "MLFLOW_TRACKING_URI and GPAN_HOME"):
-        client = new_client()
-        probe = partial(client.search_experiments, max_results=1)
-        retrying(probe, INTERACTIVE_RETRY_SECONDS, lambda error: http_status(error) in TRANSIENT_STATUS)
-    return client
-
-
-@contextmanager
-def reaching(uri: str, variables: str) -> Iterator[None]:
-    """For the first call to a store. Any failure becomes an InputError that names the `variables`."""
-    try:
-        home().mkdir(parents=True, exist_ok=True)
-        if uri.startswith(("postgresql", "mysql", "mssql")):  # MLflow itself would keep trying for minutes
-            sqlalchemy.create_engine(uri, poolclass=sqlalchemy.NullPool).connect().close()
-        with FileLock(home() / "mlflow.lock"):  # two processes that create a SQLite store both fail
-            yield
-    except Exception as error:  # MLflow passes on the errors of whichever driver it uses
-        raise InputError(f"Cannot use the MLflow store at {uri} (check {variables}): {error}") from None
 
 
 class TrackingStore:
@@ -94,6 +66,10 @@ class TrackingStore:
         future: Future[T] = Future()
         self._calls.put((call, future))
         return future
+
+    def call(self, function: Callable[..., T], *arguments: Any, **keywords: Any) -> T:
+        """`submit`, and wait for the result."""
+        return self.submit(partial(function, *arguments, **keywords)).result()
 
     @property
     def healthy(self) -> bool:
@@ -122,14 +98,10 @@ class TrackingStore:
         def create() -> entities.Run:
             nonlocal sent
             is_retry, sent = sent, True  # a server may have died after creating it, and before replying
-            existing = is_retry and self.client.search_runs(
-                [self.experiment_id], f"tags.`{TOKEN}` = '{tags[TOKEN]}'"
-            )
-            return (
-                existing[0]
-                if existing
-                else self.client.create_run(self.experiment_id, now, tags=tags, run_name=name)
-            )
+            query = f"tags.`{TOKEN}` = '{tags[TOKEN]}'"
+            if is_retry and (existing := self.client.search_runs([self.experiment_id], query)):
+                return existing[0]
+            return self.client.create_run(self.experiment_id, now, tags=tags, run_name=name)
 
         return Run(self, self.submit(create), name)
 
@@ -139,8 +111,8 @@ class TrackingStore:
         keys = {key: f"tags.`{tag}`" for key, tag in tags.items()} | {"status": "attributes.status"}
         assert not any(re.search("['\"\\\\]", value) for value in filters.values())
         query = " and ".join(f"{keys[key]} = '{value}'" for key, value in filters.items())
-        search = partial(self.client.search_runs, [self.experiment_id], query, max_results=50_000)
-        found = sorted(self.submit(search).result(), key=lambda run: run.info.start_time)
+        found = self.call(self.client.search_runs, [self.experiment_id], query, max_results=50_000)
+        found.sort(key=lambda run: run.info.start_time)
         return [Run(self, _completed_future(run), run.info.run_name, resumed=True) for run in found]
 
     def _get_or_create_experiment(self, name: str) -> str:
@@ -239,16 +211,10 @@ class Run:
 
     def log_folder(self, folder: Path, name: str | None = None) -> None:
         """Upload a folder as artifacts, and wait until it is stored."""
-        self.store.submit(lambda: self.store.client.log_artifacts(self.id, str(folder), name)).result()
+        self.store.call(self.store.client.log_artifacts, self.id, str(folder), name)
 
     def read_json(self, name: str) -> Any:
-        def read() -> bytes:
-            with TemporaryDirectory() as scratch:
-                uri = f"{self.snapshot.info.artifact_uri}/{name}"
-                path = download_artifacts(uri, dst_path=scratch, tracking_uri=tracking_uri())
-                return Path(path).read_bytes()
-
-        return json.loads(self.store.submit(read).result())
+        return json.loads(self.store.call(lambda: read_artifact(self.snapshot.info.artifact_uri, name)))
 
     def reopen(self) -> None:
         self.store.submit(lambda: self.store.client.update_run(self.id, "RUNNING"))
@@ -281,6 +247,12 @@ class Run:
             raise
         self.end("finished")
         self.store.flush()
+
+
+def read_artifact(folder_uri: str, name: str) -> str:
+    with TemporaryDirectory() as scratch:
+        path = download_artifacts(f"{folder_uri}/{name}", dst_path=scratch, tracking_uri=tracking_uri())
+        return Path(path).read_text("utf-8")
 
 
 def as_markdown(text: str) -> str:

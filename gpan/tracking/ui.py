@@ -9,7 +9,7 @@ from urllib.parse import urlencode, urlsplit
 
 from gpan.core.environment import LOOPBACK
 from gpan.core.files import home
-from gpan.tracking.settings import MLFLOW_VARIABLES, registry_uri, tracking_uri
+from gpan.tracking.connection import MLFLOW_VARIABLES, registry_uri, tracking_uri
 
 LOCAL_UI = f"http://{LOOPBACK}:5000/"
 """Where `gpan ui` listens by default."""

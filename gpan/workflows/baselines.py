@@ -1,10 +1,10 @@
 """A model's metrics on a dataset, and those of the no-training baselines on the same split."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from gpan.catalog.models import configure, in_task, model_class
-from gpan.core.dataset import Dataset
+from gpan.core.dataset import Dataset, Split
 from gpan.core.intervals import MIN_UNITS, Gain, PerExampleMetric, paired_gain
 from gpan.core.metrics import Metrics, metric_label
 from gpan.core.model import Model
@@ -12,14 +12,10 @@ from gpan.core.task import Task
 from gpan.training.trainer import build_model, fit
 
 
-def evaluate_splits(model: Model[Any], data: Dataset[Any], splits: Iterable[str] = ("test",)) -> Metrics:
-    """The model's metrics on each non-empty split, under keys such as `test/mrr_at_20`."""
-    non_empty = {name: split for name in splits if (split := getattr(data, name))}
-    return {
-        f"{name}/{k}": v
-        for name, split in non_empty.items()
-        for k, v in model.evaluate(split).metrics.items()
-    }
+def prefixed_metrics(model: Model[Any], examples: Split | None, prefix: str = "test") -> Metrics:
+    """The model's metrics under keys such as `test/mrr_at_20`; none without examples."""
+    metrics = model.evaluate(examples).metrics if examples else {}
+    return {f"{prefix}/{name}": value for name, value in metrics.items()}
 
 
 def fit_baseline(name: str, data: Dataset[Any]) -> tuple[Model[Any], Metrics]:
@@ -33,7 +29,7 @@ def fit_baseline(name: str, data: Dataset[Any]) -> tuple[Model[Any], Metrics]:
 def evaluate_baseline(name: str, data: Dataset[Any]) -> Metrics:
     """Fit a baseline, and return its validation and test metrics."""
     model, val_metrics = fit_baseline(name, data)
-    return val_metrics | evaluate_splits(model, data)
+    return val_metrics | prefixed_metrics(model, data.test)
 
 
 def evaluate_baselines(task: Task[Any, Any], data: Dataset[Any]) -> dict[str, Metrics]:

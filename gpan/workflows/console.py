@@ -70,10 +70,8 @@ class _NotebookProgress(_TerminalProgress):
 
     def advance(self, what: str, done: int, total: int) -> None:
         if time.monotonic() - self._last_shown > REDRAW_SECONDS:
-            self._last_shown, self._counter = (
-                time.monotonic(),
-                f"{what}: {done:,} of {total:,}".ljust(len(self._counter)),
-            )
+            self._last_shown = time.monotonic()
+            self._counter = f"{what}: {done:,} of {total:,}".ljust(len(self._counter))
             print(f"\r{self._counter}", end="", flush=True)
 
 

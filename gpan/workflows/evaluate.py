@@ -14,7 +14,6 @@ from gpan.core.config import RunConfig
 from gpan.core.dataset import Queries, Split
 from gpan.core.errors import InputError, redact_url
 from gpan.core.metrics import Metrics
-from gpan.core.model import Model
 from gpan.core.scores import NO_COLUMN, Entries, Scores, Shortlist
 from gpan.distributed.parsing import load_log
 from gpan.distributed.resources import free_cores
@@ -28,7 +27,7 @@ from gpan.recommender.selection import Selection
 from gpan.serving.loading import load_recommender
 from gpan.tasks.list_metrics import CUTOFF
 from gpan.training.progress import Progress
-from gpan.workflows.baselines import evaluate_baselines, evaluate_splits
+from gpan.workflows.baselines import evaluate_baselines, prefixed_metrics
 from gpan.workflows.examples import list_figures
 from gpan.workflows.live_figures import live_figures
 from gpan.workflows.result import Result
@@ -132,27 +131,26 @@ def _evaluate_on_unseen(
         baseline_metrics = evaluate_baselines(model.task, log.split(config))
     else:
         baseline_metrics = {
-            name: _test_metrics(baseline, examples) for name, baseline in stored.items() if baseline
+            name: prefixed_metrics(baseline, examples) for name, baseline in stored.items() if baseline
         }
     note = f"These figures are for the {len(examples):,} examples that the model has not learned."
-    return _test_metrics(model, examples), baseline_metrics, note, examples
+    return prefixed_metrics(model, examples), baseline_metrics, note, examples
 
 
 def _evaluate_on_default_split(
     saved: Recommender, log: Log, same_data: bool, progress: Progress
 ) -> tuple[Metrics, dict[str, Metrics], str, Split]:
     """Test on the config's own split, for a model with no training record (a benchmark's, or format <= 2)."""
-    model, data = (
-        saved.model,
-        log.split(saved.model.config, saved.vocabularies["items"].ids if same_data else ()),
-    )
+    model = saved.model
+    data = log.split(model.config, saved.vocabularies["items"].ids if same_data else ())
     if not data.test:
         raise InputError(f"{log.name} has no test part. Give one with --test FILE.")
     progress.data(data.report)
+    baselines = evaluate_baselines(model.task, data)
     if same_data:
         return (
-            evaluate_splits(model, data, ("val", "test")),
-            evaluate_baselines(model.task, data),
+            prefixed_metrics(model, data.val, "val") | prefixed_metrics(model, data.test),
+            baselines,
             SAVED_MODEL_NOTE,
             data.test,
         )
@@ -161,7 +159,7 @@ def _evaluate_on_default_split(
         "events. These figures are for the test part, and hold only if it has not seen it."
     )
     examples = log.test_examples(model.config, saved.vocabularies)
-    return _test_metrics(model, examples), evaluate_baselines(model.task, data), note, examples
+    return prefixed_metrics(model, examples), baselines, note, examples
 
 
 def _cost_in_accuracy(saved: Recommender, examples: Split, selection: Selection) -> dict[str, Any]:
@@ -202,7 +200,3 @@ def _metrics_of_lists(saved: Recommender, examples: Split, selection: Selection)
     return {
         f"test/{name}": metrics[name] for name in ruled.task.headline if "_at_" in name and name in metrics
     }
-
-
-def _test_metrics(model: Model[Any], examples: Split) -> Metrics:
-    return {f"test/{name}": value for name, value in model.evaluate(examples).metrics.items()}

@@ -19,9 +19,9 @@ from gpan.recommender.record import TrainingRecord
 from gpan.training.progress import Progress
 from gpan.training.trainer import build_model
 from gpan.workflows.baselines import fit_baseline, versus_best_baseline
-from gpan.workflows.data_source import DataSource
 from gpan.workflows.evaluate import SAVED_MODEL_NOTE
 from gpan.workflows.live_figures import NextItems, live_figures
+from gpan.workflows.request import DataSource
 from gpan.workflows.update import NOTHING, update_model
 
 

@@ -18,15 +18,14 @@ from gpan.locations import Location
 from gpan.recommender import Recommender
 from gpan.recommender.erasure import history_prefixes, without_user
 from gpan.recommender.mlflow_layout import SAVED
-from gpan.stream import OTHERS, default_folder, streams_of
+from gpan.stream import OTHERS, PASSWORD_VARIABLE, default_folder, streams_of
 from gpan.tracking.artifacts import Artifacts, RunRecord, all_runs, overwrite_tag, vacuum
+from gpan.tracking.connection import tracking_uri
 from gpan.tracking.models import ARTIFACT, MODEL
 from gpan.tracking.registry import REASON, Registry
-from gpan.tracking.settings import tracking_uri
-from gpan.tracking.store import DESCRIPTION, ERROR, PARENT, TrackingStore, as_markdown
+from gpan.tracking.store import DESCRIPTION, ERROR, PARENT, as_markdown, read_artifact
 from gpan.training.checkpoint import Checkpoint
-from gpan.workflows.request import validate_name
-from gpan.workflows.runs import run_lock
+from gpan.workflows.runs import locked_registry
 
 REPORTS = ("report.html", "decision.json")
 """The artifacts that may quote an id, as in a note on the first row that was dropped."""
@@ -52,11 +51,10 @@ def forget(name: str, users: Sequence[str], stream: Location | None = None) -> E
     """Run `gpan forget`. If anything fails, the rest is still erased, and a TrainingError lists it."""
     if not users or not all(users):
         raise InputError("Give the id of the user to forget.")
-    with run_lock(f"retrain-{validate_name(name)}", None) as store:
-        registry = Registry(store, name)
+    with locked_registry(name) as registry:
         registry.require_versions()
-        registry.forget(users)  # first, so that no night learns them again if the rest is cut short
-        eraser = _Eraser(store, registry, users)
+        registry.forget(users)  # first, so that no retraining learns them again if the rest is cut short
+        eraser = _Eraser(registry, users)
         eraser.erase_events(stream)  # before servers load the models again, and count the stream anew
         eraser.erase()
     if eraser.failures:
@@ -73,8 +71,8 @@ def forget(name: str, users: Sequence[str], stream: Location | None = None) -> E
 class _Eraser:
     """One pass over the store. Another registered model is left alone: its ids may be other people's."""
 
-    def __init__(self, store: TrackingStore, registry: Registry, users: Sequence[str]) -> None:
-        self.store = store
+    def __init__(self, registry: Registry, users: Sequence[str]) -> None:
+        self.store = registry.store
         self.registry = registry
         self.users = users
         self.unknown = set(users)
@@ -85,7 +83,9 @@ class _Eraser:
         note = default_folder(self.registry.name) / OTHERS
         with self._noting_failure("--events"):
             for stream in streams_of(self.registry.name, given):
-                with self._noting_failure(f"A stream (--events gives its password; {note} lists it)"):
+                with self._noting_failure(
+                    f"A stream ({PASSWORD_VARIABLE} gives its password; {note} lists it)"
+                ):
                     count, found = stream.erase(self.users)
                     self.result.events += count
                     self.unknown -= found
@@ -134,12 +134,12 @@ class _Eraser:
         """Yields the URI of each model that it has rewritten."""
         for name in artifacts.names():
             if name in REPORTS:
-                text = artifacts.read(name)
+                text = read_artifact(artifacts.uri, name)
                 if self._unquoted(text) != text:
                     artifacts.write(name, self._unquoted(text))
             elif name.partition("-")[0] == ARTIFACT:
                 vocabularies = [path for path in artifacts.names(f"{name}/{SAVED}") if "/vocabulary-" in path]
-                if any(self._has_users(artifacts.read(path)) for path in vocabularies):
+                if any(self._has_users(read_artifact(artifacts.uri, path)) for path in vocabularies):
                     artifacts.replace_model(name, self._erased(artifacts.load(f"{name}/{SAVED}")))
                     yield f"{artifacts.uri}/{name}"
 

@@ -22,7 +22,7 @@ class Output:
         cls,
         given: Location | None,
         check: Callable[[Path], None] = check_writable,
-        looks_at: tuple[str, ...] = (MANIFEST,),
+        checked_files: tuple[str, ...] = (MANIFEST,),
     ) -> Self | None:
         """Refuses, before any work, a place that cannot be written or whose files must not be replaced."""
         if given is None:
@@ -32,7 +32,7 @@ class Output:
             return cls(folder)
         check_uploads(str(given))
         with tempfile.TemporaryDirectory() as scratch:
-            fetch_folder(str(given), looks_at, Path(scratch))
+            fetch_folder(str(given), checked_files, Path(scratch))
             try:
                 check(Path(scratch))
             except InputError as error:

@@ -1,4 +1,4 @@
-"""The arguments of a command, validated before anything is started."""
+"""The arguments of a command, validated before anything is started, and the data that they name."""
 
 import re
 import secrets
@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import pandas as pd
 
@@ -15,20 +15,62 @@ from gpan.catalog.choice import choose_model
 from gpan.catalog.data import Data, model_for
 from gpan.catalog.items import load_items
 from gpan.catalog.models import configure, model_class, short_name
-from gpan.core.config import RunConfig
+from gpan.core.config import DataConfig, RunConfig
+from gpan.core.dataset import FEATURE_COLUMNS, Dataset, digest_of_texts
 from gpan.core.errors import InputError, unknown
 from gpan.core.migrations import FORMAT
 from gpan.core.task import Task
 from gpan.distributed.parsing import load_log
 from gpan.distributed.resources import Resources
-from gpan.events.log import Log
+from gpan.events.holdout import Holdout
+from gpan.events.log import Log, UpdateData
 from gpan.ingest.forgotten import Forgotten
 from gpan.items.catalogue import ItemCatalogue
 from gpan.locations import read_yaml
 from gpan.training.progress import Progress
-from gpan.workflows.data_source import DataSource
 
+D = TypeVar("D", Dataset[Any], UpdateData)
 _NAME = re.compile(r"\w[\w.-]{0,99}")
+
+
+@dataclass(frozen=True)
+class DataSource:
+    """A loaded log with its item table, and a cache of its train/validation/test splits by data config."""
+
+    log: Log
+    holdout: Holdout | None = None
+    """In a retraining, how the log's test part was chosen."""
+    items: ItemCatalogue | None = None
+    _splits: dict[DataConfig, Dataset[Any]] = field(default_factory=dict)
+
+    def split(self, config: RunConfig) -> Dataset[Any]:
+        if config.data not in self._splits:
+            self._splits[config.data] = self._split(config)
+        return self._splits[config.data]
+
+    def update(self, config: RunConfig) -> UpdateData | None:
+        """`Log.update`, with the item table."""
+        if not self.items:
+            return self.log.update(config)
+        update = self.log.update(config, self.items.listed)
+        return update and _with_features(update, self.items.for_items(update.vocabularies["items"]))
+
+    def _split(self, config: RunConfig) -> Dataset[Any]:
+        if not self.items:
+            return self.log.split(config)
+        data = self.log.split(config, self.items.listed)
+        items, report = self.items.for_items(data.vocabularies["items"]), data.report
+        report = replace(
+            report,
+            fingerprint=digest_of_texts(report.fingerprint, items.digest),
+            notes={**report.notes, **items.described(data.sizes["items"])},
+        )
+        return _with_features(replace(data, report=report), items)
+
+
+def _with_features(data: D, items: ItemCatalogue) -> D:
+    sizes = {**data.sizes, FEATURE_COLUMNS: len(items.features.widths)}
+    return replace(data, sizes=sizes, features=items.features)
 
 
 @dataclass(frozen=True)
@@ -154,6 +196,13 @@ def parse_duration(value: str | float, flag: str) -> float:
     if not seconds > 0 or re.search(r"\dM\b", text):  # "M" could mean months or minutes
         raise InputError(f"{flag} must be a time such as 90s, 30m, 2h or 7d, not {text!r}.")
     return seconds
+
+
+def parse_age(value: str, flag: str) -> float:
+    """`parse_duration` for a span of the log, where 90 would be seconds and was surely meant as days."""
+    if not re.search("[a-zA-Z]", str(value)):
+        raise InputError(f"{flag} needs a unit, as in {value}d or {value}h.")
+    return parse_duration(value, flag)
 
 
 def validate_name(name: str) -> str:

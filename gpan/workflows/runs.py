@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import replace
 
 import yaml
@@ -18,8 +18,9 @@ from gpan.core.files import home, require_persistent
 from gpan.core.migrations import FORMAT, without_implied
 from gpan.tracking.models import local_artifact
 from gpan.tracking.provenance import provenance
+from gpan.tracking.registry import Registry
 from gpan.tracking.store import PARENT, Run, TrackingStore
-from gpan.workflows.request import Request
+from gpan.workflows.request import Request, validate_name
 
 IDENTITY = "gpan.identity"
 FORMAT_TAG = "gpan.format"
@@ -35,6 +36,13 @@ def run_lock(name: str, parent_run: Run | None) -> Iterator[TrackingStore]:
         return
     with closing(TrackingStore()) as store, name_lock(name):
         yield store
+
+
+@contextmanager
+def locked_registry(name: str) -> Iterator[Registry]:
+    """The registered model `name`, which no other retraining, `forget` or `prune` may change meanwhile."""
+    with run_lock(f"retrain-{validate_name(name)}", None) as store:
+        yield Registry(store, name)
 
 
 def resume_hint(name: str, parent_run: Run | None) -> str:
@@ -135,20 +143,14 @@ def active_run(
         yield
 
 
-@contextmanager
-def name_lock(name: str) -> Iterator[None]:
+def name_lock(name: str) -> AbstractContextManager[object]:
     """Refuse to run under a name that a live process on this machine is using."""
-    lock = FileLock(home() / "locks" / identity(name), blocking=False)
     try:
-        lock.acquire()
+        return FileLock(home() / "locks" / identity(name), blocking=False).acquire()
     except Timeout:
         raise InputError(
             f"Another process is running {name!r}. Wait for it, or choose another name."
         ) from None
-    try:
-        yield
-    finally:
-        lock.release()
 
 
 def identity(*parts: object) -> str:

@@ -18,11 +18,9 @@ from gpan.core.dataset import Dataset
 from gpan.core.errors import InputError
 from gpan.core.task import Evaluation
 from gpan.distributed.checkpoint_store import CheckpointStore
-from gpan.distributed.gpus import gpu_problem
 from gpan.distributed.parsing import in_cluster
-from gpan.distributed.plan import TrainingPlan
-from gpan.distributed.resources import Resources, free_cores
-from gpan.distributed.training import run_epochs
+from gpan.distributed.plan import TrainingPlan, run_epochs
+from gpan.distributed.resources import Resources, free_cores, gpu_problem
 from gpan.recommender import Recommender
 from gpan.serving.loading import load_recommender
 from gpan.tracking.models import log_model
@@ -31,12 +29,11 @@ from gpan.training.progress import Progress
 from gpan.training.trainer import steps_per_epoch
 from gpan.training.warm_start import warm_start
 from gpan.workflows.baselines import flatten_baseline_metrics
-from gpan.workflows.data_source import DataSource
 from gpan.workflows.examples import EXAMPLES_PAGE, examples_page
 from gpan.workflows.finalize import finalize
 from gpan.workflows.live_figures import flatten_live_figures
 from gpan.workflows.outputs import Output
-from gpan.workflows.request import Request
+from gpan.workflows.request import DataSource, Request
 from gpan.workflows.result import Result
 from gpan.workflows.runs import (
     active_run,

@@ -15,8 +15,7 @@ from gpan.core.dataset import UNKNOWN, Dataset, Vocabulary
 from gpan.core.errors import TrainingError
 from gpan.core.intervals import MIN_UNITS, PerExampleMetric, paired_gain
 from gpan.core.model import Model
-from gpan.distributed.plan import TrainingPlan
-from gpan.distributed.training import run_epochs
+from gpan.distributed.plan import TrainingPlan, run_epochs
 from gpan.events.log import UpdateData
 from gpan.training.progress import Progress
 from gpan.training.trainer import build_model

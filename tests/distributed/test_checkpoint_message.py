@@ -2,7 +2,7 @@
 
 import torch
 
-from gpan.distributed.checkpoint_message import pack, unpack
+from gpan.distributed.ddp import pack, unpack
 from gpan.training.checkpoint import Checkpoint, Epoch, History
 
 

@@ -5,7 +5,7 @@ import warnings
 import pytest
 import torch
 
-from gpan.distributed.gpus import gpu_problem
+from gpan.distributed.resources import gpu_problem
 
 
 def old_driver():

@@ -7,7 +7,7 @@ import pytest
 from gpan.core.errors import InputError
 from gpan.core.files import on_a_volume
 from gpan.distributed.checkpoint_store import FILE, CheckpointStore
-from gpan.tracking.store import open_client
+from gpan.tracking.connection import open_client
 from tests.commands import free_port
 
 MOUNTS = """\

@@ -11,13 +11,10 @@ from gpan.catalog.models import configure
 from gpan.core.errors import InputError
 from gpan.core.intervals import PerExampleMetric, paired_gain
 from gpan.core.task import Evaluation
-from gpan.experiments.answer import answer
-from gpan.experiments.configs import variant_configs
-from gpan.experiments.designs import STUDIES
-from gpan.experiments.published import AMAZON, DIGINETICA, TMALL, published
+from gpan.experiments.designs import STUDIES, variant_configs
 from gpan.experiments.report import write_report
-from gpan.experiments.summary import VariantResult, summarise
-from gpan.experiments.tables import sections
+from gpan.experiments.summary import AMAZON, DIGINETICA, TMALL, VariantResult, published, summarise
+from gpan.experiments.tables import answer, sections
 from gpan.training.checkpoint import Epoch, History
 from tests.toys import MODELS
 

@@ -10,8 +10,9 @@ import pytest
 import requests
 
 import gpan
+from gpan.core.files import home
 from gpan.serving.server.ab_test import ARMS
-from gpan.stream import StreamError, open_stream
+from gpan.stream import PASSWORD_VARIABLE, StreamError, open_stream
 from tests.commands import free_port, until
 from tests.faults.services import valkey
 from tests.servers import register, rows_of, serving, workers_of
@@ -119,6 +120,24 @@ def test_a_killed_worker_a_swap_and_outages_lose_no_accepted_event_and_double_no
         until(lambda: all(servers[0].recommend(queries, k=5) == expected for _ in range(10)))
         assert servers[1].recommend(queries, k=5) == expected
     assert not [log for log in logs if "Traceback" in log.read_text() or PASSWORD in log.read_text()]
+
+
+def test_a_password_from_the_environment_serves_trains_erases_and_prunes(folder, monkeypatch, cli):
+    register("guarded", recommender(small()))
+    with valkey(folder, free_port(), PASSWORD) as store:
+        url, log = store.url.replace(f":{PASSWORD}@", ""), folder / "guarded.log"
+        monkeypatch.setenv(PASSWORD_VARIABLE, PASSWORD)
+        with serving(log, "models:/guarded/1", f"--events={url}", "--workers=2") as server:
+            for number, items in enumerate(walks(100)):
+                server.send(*({"session": number, "user": f"u{number}", "item": item} for item in items))
+            assert not [worker for worker in workers_of(server) if PASSWORD in " ".join(worker.cmdline())]
+        assert PASSWORD not in log.read_text() + cli.text("data", store.url)
+        rows = gpan.data(url).rows
+        erased = gpan.forget("guarded", "u0").events
+        assert erased > 0
+        assert gpan.prune("guarded", 1, events_older_than="1ms").events == rows - erased
+    files = [path for path in home().rglob("*") if path.is_file()]
+    assert not [path for path in files if PASSWORD.encode() in path.read_bytes()]
 
 
 def test_workers_of_an_ab_test_all_report_the_whole(folder):

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 
 import psutil
 
-from gpan.tracking.store import open_client
+from gpan.tracking.connection import open_client
 from tests.commands import BIN, QUICK, background
 
 SLOW = [*QUICK, "--set=train.batch_size=32", "--set=train.epochs=3"]

@@ -7,9 +7,9 @@ from gpan.catalog.data import load
 from gpan.catalog.models import configure
 from gpan.core.errors import InputError
 from gpan.serving import bulk
-from gpan.serving.bulk import recommend_file
 from gpan.tasks.sessions.data import sessions_of
 from gpan.tasks.sessions.log import SessionLog
+from gpan.training.progress import Progress
 from tests.toys import recommender
 
 ITEMS = ["007", "7", "NA", "=1+1", "-5", "@SUM(A1)", 'a,"b"', "é"]
@@ -19,6 +19,13 @@ READERS = {
     ".jsonl": lambda path: pd.read_json(path, lines=True, dtype=False),
     ".parquet": pd.read_parquet,
 }
+
+
+def recommend_file(model, input, output, on_progress=lambda *_: None, on_note=lambda _: None, **options):
+    progress = Progress()
+    progress.advance = lambda _, done, total: on_progress(done, total)
+    progress.message = on_note
+    return bulk.recommend_file(model, input, output, progress, **options)
 
 
 @pytest.fixture(scope="module")

@@ -14,7 +14,7 @@ from gpan.catalog.models import configure, model_name
 from gpan.recommender.mlflow_layout import SAVED
 from gpan.serving.server import follower as following
 from gpan.serving.server.follower import RegistryFollower
-from gpan.tracking.store import open_client
+from gpan.tracking.connection import open_client
 from tests.commands import ROOT, until
 from tests.servers import register, rows_of, serving, set_champion
 from tests.toys import SMALL, recommender, small

@@ -11,8 +11,8 @@ import requests
 import gpan
 from gpan.core.dataset import Vocabulary
 from gpan.recommender import Recommender
+from gpan.tracking.connection import tracking_uri
 from gpan.tracking.models import save_mlflow_model
-from gpan.tracking.settings import tracking_uri
 from tests.commands import BIN, QUICK, background, free_port, listens, until
 from tests.items.shop import with_table
 from tests.stored import FORMAT_2

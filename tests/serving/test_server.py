@@ -17,7 +17,7 @@ import gpan
 from gpan.catalog import names
 from gpan.catalog.models import configure, model_class
 from gpan.recommender.stock import IdSource
-from gpan.serving.server import batcher, connections, scoring
+from gpan.serving.server import connections, scoring
 from gpan.serving.server.app import create_app
 from gpan.serving.server.served_model import ServedModel, warmed
 from gpan.serving.server.settings import MAX_BODY_BYTES, TOKEN_VARIABLE, ServerSettings
@@ -95,8 +95,8 @@ def client(model):
 @pytest.fixture
 def accepted(monkeypatch):
     """The requests that have reached the batcher."""
-    requests, submit = [], batcher.Batcher.submit
-    monkeypatch.setattr(batcher.Batcher, "submit", lambda *given: requests.append(given) or submit(*given))
+    requests, submit = [], scoring.Batcher.submit
+    monkeypatch.setattr(scoring.Batcher, "submit", lambda *given: requests.append(given) or submit(*given))
     return requests
 
 
@@ -198,7 +198,7 @@ def test_a_bad_request_does_not_fail_its_batch(model, accepted):
     "limit", [("MAX_PENDING_REQUESTS", 1), ("MAX_PENDING_QUERIES", 2), ("MAX_DELAY_SECONDS", 0)]
 )
 def test_overload_gets_503_while_the_model_is_busy_and_health_still_answers(model, monkeypatch, limit):
-    monkeypatch.setattr(batcher, *limit)
+    monkeypatch.setattr(scoring, *limit)
     with application(model) as client, ThreadPoolExecutor(1) as pool:
         with held(client) as calls:
             first = pool.submit(client.recommend, [["3"], ["4"]])

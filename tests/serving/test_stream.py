@@ -179,6 +179,9 @@ def test_while_the_stream_is_down_events_get_503_and_recommendations_go_on(clien
     ("options", "message"),
     [
         ({"events": "kafka://user:secret@localhost/topic"}, "a local folder or a redis:// URL"),
+        ({"events": "redis://:secret@127.0.0.1?db=2"}, "redis://HOST:PORT/DB"),
+        ({"events": "redis://:secret@127.0.0.1/shop"}, "redis://HOST:PORT/DB"),
+        ({"events": "redis://:1#secret@127.0.0.1/0"}, "redis://HOST:PORT/DB"),
         ({"events": ""}, "a local folder or a redis:// URL"),
         ({"events": __file__}, "Cannot save events"),
         ({"share": 0.5}, "Add --challenger"),

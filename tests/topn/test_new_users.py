@@ -6,6 +6,7 @@ import pytest
 from gpan.catalog.models import configure
 from gpan.core.errors import InputError
 from gpan.serving.bulk import recommend_file
+from gpan.training.progress import Progress
 from tests.topn.toys import config_of, fitted, purchases, reviews
 
 ROWS = pd.DataFrame(
@@ -29,7 +30,7 @@ def test_a_table_gives_a_new_user_the_list_of_their_items_in_order(shop, tmp_pat
     assert answer[same].equals(expected[same])
     viewed = ROWS[:1].assign(item="i150", event_type="view")
     pd.concat([ROWS.assign(event_type="buy"), viewed]).to_csv(tmp_path / "in.csv", index=False)
-    recommend_file(shop, tmp_path / "in.csv", tmp_path / "out.csv", k=5)
+    recommend_file(shop, tmp_path / "in.csv", tmp_path / "out.csv", Progress(), k=5)
     assert lists(pd.read_csv(tmp_path / "out.csv"), "user") == lists(expected, "query")
 
 

@@ -8,13 +8,12 @@ import gpan
 from gpan.catalog.data import load
 from gpan.catalog.models import configure
 from gpan.core.intervals import PerExampleMetric
-from gpan.experiments.configs import variant_configs
+from gpan.experiments.designs import variant_configs
 from gpan.experiments.report import write_report
 from gpan.experiments.summary import VariantResult, summarise
 from gpan.training.trainer import fit
-from gpan.workflows.retrain.gate import check_lists
-from gpan.workflows.retrain.policy import DecisionCode, Verdict
-from gpan.workflows.study.workflow import select_study
+from gpan.workflows.retrain.gate import DecisionCode, Verdict, check_lists
+from gpan.workflows.study import select_study
 from tests.topn.toys import QUICK, fitted, groceries, purchases, reviews
 from tests.toys import new_model
 

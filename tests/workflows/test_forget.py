@@ -14,9 +14,10 @@ from gpan.ingest.events import read_events
 from gpan.ingest.forgotten import FORGOTTEN, Forgotten, salted_hash
 from gpan.serving.server.follower import RegistryFollower
 from gpan.stream import default_folder, open_stream, remember
+from gpan.tracking.connection import open_client
 from gpan.tracking.models import MODEL
 from gpan.tracking.registry import PASSED, REASON, REPLACES, Registry
-from gpan.tracking.store import TrackingStore, open_client
+from gpan.tracking.store import TrackingStore
 from tests.stored import FORMAT_3, format_3, restore
 from tests.streams import lines, stored
 

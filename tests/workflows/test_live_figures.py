@@ -8,7 +8,7 @@ import gpan
 from gpan.catalog.data import load
 from gpan.cli.output import print_scores
 from gpan.recommender import Recommender
-from gpan.tracking.store import open_client
+from gpan.tracking.connection import open_client
 from gpan.workflows.live_figures import live_figures
 from tests.toys import SMALL, small, trained
 

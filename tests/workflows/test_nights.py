@@ -14,9 +14,9 @@ from gpan.catalog.models import configure
 from gpan.core.intervals import PerExampleMetric
 from gpan.events.holdout import hold_out
 from gpan.events.learned import LearnedEvents
+from gpan.tracking.connection import open_client, tracking_uri
 from gpan.tracking.registry import Registry
-from gpan.tracking.settings import tracking_uri
-from gpan.tracking.store import DESCRIPTION, TrackingStore, open_client
+from gpan.tracking.store import DESCRIPTION, TrackingStore
 from gpan.workflows.baselines import versus_best_baseline
 from tests.commands import free_port
 from tests.items.shop import table

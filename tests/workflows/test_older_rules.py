@@ -7,7 +7,7 @@ import pytest
 
 import gpan
 from gpan.catalog.models import configure
-from gpan.workflows.retrain.carried_settings import CarriedSettings
+from gpan.workflows.retrain.champion import CarriedSettings
 from tests.logs import DAY, day, days, visitor
 
 

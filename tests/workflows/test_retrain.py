@@ -12,13 +12,13 @@ import gpan
 from gpan.catalog.models import configure
 from gpan.core.intervals import PerExampleMetric
 from gpan.tasks.sessions.task import SESSIONS
+from gpan.tracking.connection import open_client, tracking_uri
 from gpan.tracking.models import log_model
 from gpan.tracking.registry import PASSED, ROLLED_BACK, Registry
-from gpan.tracking.settings import tracking_uri
-from gpan.tracking.store import PARENT, TrackingStore, open_client
+from gpan.tracking.store import PARENT, TrackingStore
 from gpan.workflows.request import Request
 from gpan.workflows.retrain import gate
-from gpan.workflows.retrain.carried_settings import CarriedSettings
+from gpan.workflows.retrain.champion import CarriedSettings
 from gpan.workflows.runs import name_lock
 from tests.commands import BIN, QUICK
 from tests.logs import DAY, day, stars, visitor

@@ -13,9 +13,9 @@ from gpan.catalog.data import load
 from gpan.catalog.models import configure
 from gpan.distributed import cluster
 from gpan.distributed.checkpoint_store import CheckpointStore
-from gpan.distributed.plan import Resources, TrainingPlan
-from gpan.distributed.training import run_epochs
-from gpan.tracking.store import open_client
+from gpan.distributed.plan import TrainingPlan, run_epochs
+from gpan.distributed.resources import Resources
+from gpan.tracking.connection import open_client
 from gpan.training.checkpoint import Checkpoint, Epoch, History
 from tests.logs import day
 from tests.stored import (

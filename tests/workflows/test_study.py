@@ -12,10 +12,11 @@ import ray
 import gpan
 from gpan.core.errors import TrainingError
 from gpan.distributed import cluster
-from gpan.tracking.store import TrackingStore, open_client
+from gpan.tracking.connection import open_client
+from gpan.tracking.store import TrackingStore
 from gpan.training.progress import Progress
 from gpan.workflows.request import Request
-from gpan.workflows.study.workflow import StudyScope, select_study, study
+from gpan.workflows.study import StudyScope, select_study, study
 from tests.commands import QUICK, until
 from tests.toys import SMALL, walks
 from tests.workflows.test_tune import children

@@ -4,7 +4,7 @@ import torch
 
 import gpan
 from gpan.core.files import home
-from gpan.tracking.store import open_client
+from gpan.tracking.connection import open_client
 from gpan.training.progress import Progress
 from gpan.workflows.request import Request
 from gpan.workflows.train import train

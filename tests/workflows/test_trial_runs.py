@@ -7,7 +7,7 @@ from optuna.distributions import CategoricalDistribution
 from gpan.catalog.data import load
 from gpan.catalog.models import configure
 from gpan.distributed.checkpoint_store import CheckpointStore
-from gpan.distributed.trial_actor import EpochReport
+from gpan.distributed.trials import EpochReport
 from gpan.tracking.store import TrackingStore
 from gpan.training.checkpoint import Epoch, History
 from gpan.training.progress import Progress

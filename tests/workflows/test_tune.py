@@ -15,7 +15,7 @@ import gpan
 from gpan.catalog.models import configure
 from gpan.distributed import cluster
 from gpan.distributed.resources import Resources
-from gpan.tracking.store import open_client
+from gpan.tracking.connection import open_client
 from gpan.training.progress import Progress
 from gpan.workflows.request import Request
 from gpan.workflows.tune import trials as trials_module

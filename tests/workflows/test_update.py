@@ -7,7 +7,7 @@ import torch
 
 import gpan
 from gpan.catalog.names import MODELS
-from gpan.tracking.store import open_client
+from gpan.tracking.connection import open_client
 from gpan.workflows import update
 from tests.logs import day, days, stars
 from tests.toys import SMALL

@@ -60,7 +60,7 @@ def running_test(champion: ServerState, settings: ServerSettings) -> Iterator["A
             test.refresh()
 
     with closing(settings.stream()) as stream:
-        shared = settings.shared and settings.shared / CHALLENGER
+        shared = settings.shared_path(CHALLENGER)
         if shared:
             shared.mkdir(exist_ok=True)
         own = replace(settings, ref=settings.challenger, events=stream.address, shared=shared)

@@ -10,9 +10,8 @@ import xxhash
 from pydantic_core import to_json
 
 from gpan.core.errors import InputError
-from gpan.serving.server.batcher import OverloadedError
 from gpan.serving.server.schemas import Event, EventsRequest
-from gpan.serving.server.scoring import Answer
+from gpan.serving.server.scoring import Answer, OverloadedError
 from gpan.serving.server.settings import MAX_ID_CHARACTERS
 from gpan.serving.server.state import ServerState
 from gpan.stream import Stream, StreamError

@@ -1,9 +1,12 @@
 """Follows an alias in MLflow's model registry, and keeps the last model for a restart without MLflow."""
 
 import hashlib
+import threading
 import time
+from concurrent.futures import Future
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
+from functools import cache
 
 from gpan.catalog.own_code import digest_on_disk, running_digest
 from gpan.core.errors import InputError, describe_error, redact_url
@@ -12,12 +15,25 @@ from gpan.recommender import Recommender
 from gpan.recommender.folder import MANIFEST
 from gpan.serving.loading import load_recommender
 from gpan.serving.server.served_model import ServedModel, warmed
-from gpan.tracking.settings import registry_uri
-from gpan.tracking.version_lookup import RegisteredVersion, VersionLookup
+from gpan.tracking.connection import open_client, registry_uri
+from gpan.tracking.models import REVISION, find_version
+from gpan.tracking.registry import Version
 
 LOOKUP_SECONDS = 10
 LONGEST_RETRY_SECONDS = 60
 _OTHER_CODE = "was trained with other code of its class than this server runs"
+
+
+@dataclass(frozen=True)
+class RegisteredVersion:
+    """A version of a registered model. Its time tells it from a deleted model's version of that number."""
+
+    name: str
+    number: int
+    registered_at: float
+    """In Unix seconds."""
+    revision: str = ""
+    """It changes when the version's files do, as after `gpan forget`."""
 
 
 class RegistryFollower:
@@ -25,7 +41,9 @@ class RegistryFollower:
 
     def __init__(self, ref: str) -> None:
         digest = hashlib.sha256(f"{redact_url(registry_uri())} {ref}".encode()).hexdigest()[:16]
-        self._lookup, self._copy = VersionLookup(ref), home() / "serving" / digest
+        self._ref = ref
+        self._client = cache(open_client)
+        self._copy = home() / "serving" / digest
         self._loaded: RegisteredVersion | None = None
         self._failed: RegisteredVersion | None = None
         self._failures, self._retry_at = 0, 0.0
@@ -56,7 +74,7 @@ class RegistryFollower:
 
     def _changed_model(self, seconds: float | None) -> ServedModel | None:
         try:
-            wanted, self._errors["registry"] = self._lookup.resolve(seconds), None
+            wanted, self._errors["registry"] = self._look_up(seconds), None
         except InputError as error:
             self._errors["registry"] = str(error)
             return None
@@ -65,7 +83,7 @@ class RegistryFollower:
         if wanted == self._loaded or time.monotonic() < self._retry_at:
             return None
         try:
-            recommender = load_recommender(wanted.ref)
+            recommender = load_recommender(f"models:/{wanted.name}/{wanted.number}")
             self._check_code(recommender, wanted)
             warmed(recommender)
         except Exception as error:  # a model may be damaged in any way, and may run a user's code
@@ -76,6 +94,30 @@ class RegistryFollower:
         self._loaded, self._failed, self._errors["model"] = wanted, None, None
         self._save_copy(recommender, wanted)
         return ServedModel(recommender, wanted.number, wanted.registered_at)
+
+    def _look_up(self, seconds: float | None) -> RegisteredVersion:
+        """The version that the address names now. Raises InputError if the store fails, or takes too long.
+
+        The call has a thread of its own, since MLflow's clients and database drivers may wait for minutes.
+        """
+        answer: Future[Version] = Future()
+
+        def ask() -> None:
+            try:
+                answer.set_result(find_version(self._client(), self._ref))
+            except Exception as error:
+                answer.set_exception(error)
+
+        threading.Thread(target=ask, daemon=True).start()
+        try:
+            found = answer.result(seconds)
+        except InputError:
+            raise
+        except Exception as error:  # MLflow passes on the errors of whichever driver it uses
+            cause = str(error).partition("\n[SQL")[0] if answer.done() else f"no answer in {seconds} seconds"
+            raise InputError(f"Cannot look up {self._ref} in {registry_uri()} ({cause})") from None
+        revision = found.tags.get(REVISION, "")
+        return RegisteredVersion(found.name, int(found.version), found.creation_timestamp / 1000, revision)
 
     def _check_code(self, recommender: Recommender, version: RegisteredVersion) -> None:
         """Refuse new weights for a user's class whose code has changed: a process imports it only once.

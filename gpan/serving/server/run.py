@@ -70,7 +70,7 @@ def serve(settings: ServerSettings, host: str, port: int, workers: int) -> None:
         with running_state(settings) as state, running_test(state, settings) as test:
             if settings.events:
                 remember(settings.name, stream)
-            log(f"Events go to {stream.address}")
+            log(f"Events go to {stream.name}")
             address = f"[{host}]" if ":" in host else host
             log(
                 f"Serving version {state.current.version} of {settings.ref} on "

@@ -55,147 +55,6 @@ Query = Annotated[
 ]
 
 
-class RequestBody(BaseModel):
-    """A request that has no unknown field, and no value that needs converting."""
-
-    model_config = ConfigDict(extra="forbid", strict=True)
-
-    @property
-    def cost(self) -> int:
-        """The work that it asks for, in queries."""
-        raise NotImplementedError
-
-    def batch_key(self) -> object:
-        """Requests of one class with equal keys can be scored in one call."""
-        return None
-
-
-def _rule_field(kind: Any, description: str) -> Any:
-    """A rule as JSON has it. Each condition costs a pass over the catalogue, so their number is limited."""
-    if kind is RULES["allow"][0]:
-        return Ids | None, Field(None, description=description)
-    limit = None if kind in (bool | None, float | None) else MAX_CONDITIONS
-    return kind, Field(None, description=description, max_length=limit)
-
-
-RuleFields: Any = create_model(
-    "RuleFields", __base__=RequestBody, **{name: _rule_field(*rule) for name, rule in RULES.items()}
-)
-"""The `Rules`, as a request or the rules file gives them."""
-
-
-class ListRequest(RuleFields):  # type: ignore[misc]
-    """A request for a list of items for each entry of the field that `subject` names."""
-
-    subject: ClassVar[str]
-
-    k: int = Field(20, ge=1, le=MAX_K, description="How many items in each list.")
-    rules: str | None = Field(
-        None,
-        description="The name of a set in the server's rules file. The request's filters apply as well as "
-        "the set's, and its other rules instead.",
-    )
-
-    @model_validator(mode="after")
-    def _within_limit(self) -> Self:
-        if len(self.asked) * self.k > MAX_ROWS:
-            raise ValueError(f"{self.subject} times k must be at most {MAX_ROWS:,}. Send several requests")
-        return self
-
-    @property
-    def asked(self) -> list[Any]:
-        return cast(list[Any], getattr(self, self.subject))
-
-    @property
-    def cost(self) -> int:
-        return max(1, len(self.asked))
-
-    def own_rules(self) -> Rules:
-        return cast(Rules, {name: getattr(self, name) for name in RULES})
-
-    def keywords(self) -> dict[str, Any]:
-        """The fields that are neither the `subject` nor rules. Each reaches the model under its own name."""
-        return dict(self.model_dump(exclude={self.subject, "rules", *RULES}))
-
-    def batch_key(self) -> str:
-        return str(self.model_dump_json(exclude={self.subject}))
-
-
-class RecommendRequest(ListRequest):
-    """`queries`, and the keywords of a model's `recommend`."""
-
-    model_config = ConfigDict(json_schema_extra={"examples": [{"queries": [["00731", "00268"]], "k": 5}]})
-    subject = "queries"
-
-    queries: list[Query] = Field(
-        max_length=MAX_QUERIES,
-        description="Each is a list of items, oldest first; a user; or any of `user`, `session` and `items`.",
-    )
-    explain: bool = Field(
-        False, description="Give each row its `reason`, and the item that it is `because` of."
-    )
-
-
-class SimilarRequest(ListRequest):
-    """`items`, and the keywords of a model's `similar`."""
-
-    model_config = ConfigDict(json_schema_extra={"examples": [{"items": ["00731"], "k": 5}]})
-    subject = "items"
-
-    items: Ids = Field(
-        max_length=MAX_QUERIES, description="Each gets a list, which never holds the item itself."
-    )
-
-
-class TogetherRequest(ListRequest):
-    """Carts as `queries`, and the keywords of a model's `together`."""
-
-    model_config = ConfigDict(json_schema_extra={"examples": [{"queries": [["00731", "00268"]], "k": 5}]})
-    subject = "queries"
-
-    queries: list[Query] = Field(
-        max_length=MAX_QUERIES, description="Each is a cart: a list of items, or `items` and whose they are."
-    )
-
-
-class PredictRequest(RequestBody):
-    """Pairs of a user and an item, as two lists of the same length."""
-
-    users: Ids = Field(max_length=MAX_PAIRS)
-    items: Ids = Field(max_length=MAX_PAIRS)
-
-    @model_validator(mode="after")
-    def _paired(self) -> Self:
-        if len(self.users) != len(self.items):
-            raise ValueError(f"Give one item for each user, not {len(self.items)} for {len(self.users)}")
-        return self
-
-    @property
-    def cost(self) -> int:
-        return 1 + len(self.users) // PAIRS_PER_QUERY
-
-
-class Event(TypedDict, total=False):
-    """It needs a session or a user. `time` is ISO 8601, or Unix seconds or milliseconds."""
-
-    item: Required[Id]
-    session: Id | None
-    user: Id | None
-    type: str | None
-    time: Annotated[datetime, Field(strict=False)] | None
-    id: Id | None
-
-
-class EventsRequest(RequestBody):
-    """What visitors did, oldest first. An event that is sent twice with its `time` or `id` counts once."""
-
-    model_config = ConfigDict(
-        json_schema_extra={"examples": [{"events": [{"session": "s1", "item": "00731", "type": "view"}]}]}
-    )
-
-    events: list[Event] = Field(max_length=MAX_EVENTS, fail_fast=True)
-
-
 class Accepted(BaseModel):
     accepted: int
     clamped: int = Field(description="Those that were dated in the future, and now have the server's time.")
@@ -283,6 +142,152 @@ class Health(BaseModel):
 
 class Refusal(BaseModel):
     detail: str = Field(description="The cause.")
+
+
+class RequestBody(BaseModel):
+    """A request that has no unknown field, and no value that needs converting."""
+
+    model_config = ConfigDict(extra="forbid", strict=True)
+    answer: ClassVar[type[BaseModel]]
+
+    @property
+    def cost(self) -> int:
+        """The work that it asks for, in queries."""
+        raise NotImplementedError
+
+    def batch_key(self) -> object:
+        """Requests of one class with equal keys can be scored in one call."""
+        return None
+
+
+def _rule_field(kind: Any, description: str) -> Any:
+    """A rule as JSON has it. Each condition costs a pass over the catalogue, so their number is limited."""
+    if kind is RULES["allow"][0]:
+        return Ids | None, Field(None, description=description)
+    limit = None if kind in (bool | None, float | None) else MAX_CONDITIONS
+    return kind, Field(None, description=description, max_length=limit)
+
+
+RuleFields: Any = create_model(
+    "RuleFields", __base__=RequestBody, **{name: _rule_field(*rule) for name, rule in RULES.items()}
+)
+"""The `Rules`, as a request or the rules file gives them."""
+
+
+class ListRequest(RuleFields):  # type: ignore[misc]
+    """A request for a list of items for each entry of the field that `subject` names."""
+
+    answer = Recommendations
+    subject: ClassVar[str]
+
+    k: int = Field(20, ge=1, le=MAX_K, description="How many items in each list.")
+    rules: str | None = Field(
+        None,
+        description="The name of a set in the server's rules file. The request's filters apply as well as "
+        "the set's, and its other rules instead.",
+    )
+
+    @model_validator(mode="after")
+    def _within_limit(self) -> Self:
+        if len(self.asked) * self.k > MAX_ROWS:
+            raise ValueError(f"{self.subject} times k must be at most {MAX_ROWS:,}. Send several requests")
+        return self
+
+    @property
+    def asked(self) -> list[Any]:
+        return cast(list[Any], getattr(self, self.subject))
+
+    @property
+    def cost(self) -> int:
+        return max(1, len(self.asked))
+
+    def own_rules(self) -> Rules:
+        return cast(Rules, {name: getattr(self, name) for name in RULES})
+
+    def keywords(self) -> dict[str, Any]:
+        """The fields that are neither the `subject` nor rules. Each reaches the model under its own name."""
+        return dict(self.model_dump(exclude={self.subject, "rules", *RULES}))
+
+    def batch_key(self) -> str:
+        return str(self.model_dump_json(exclude={self.subject}))
+
+
+class RecommendRequest(ListRequest):
+    """`queries`, and the keywords of a model's `recommend`."""
+
+    model_config = ConfigDict(json_schema_extra={"examples": [{"queries": [["00731", "00268"]], "k": 5}]})
+    subject = "queries"
+
+    queries: list[Query] = Field(
+        max_length=MAX_QUERIES,
+        description="Each is a list of items, oldest first; a user; or any of `user`, `session` and `items`.",
+    )
+    explain: bool = Field(
+        False, description="Give each row its `reason`, and the item that it is `because` of."
+    )
+
+
+class SimilarRequest(ListRequest):
+    """`items`, and the keywords of a model's `similar`."""
+
+    model_config = ConfigDict(json_schema_extra={"examples": [{"items": ["00731"], "k": 5}]})
+    subject = "items"
+
+    items: Ids = Field(
+        max_length=MAX_QUERIES, description="Each gets a list, which never holds the item itself."
+    )
+
+
+class TogetherRequest(ListRequest):
+    """Carts as `queries`, and the keywords of a model's `together`."""
+
+    model_config = ConfigDict(json_schema_extra={"examples": [{"queries": [["00731", "00268"]], "k": 5}]})
+    subject = "queries"
+
+    queries: list[Query] = Field(
+        max_length=MAX_QUERIES, description="Each is a cart: a list of items, or `items` and whose they are."
+    )
+
+
+class PredictRequest(RequestBody):
+    """Pairs of a user and an item, as two lists of the same length."""
+
+    answer = Predictions
+
+    users: Ids = Field(max_length=MAX_PAIRS)
+    items: Ids = Field(max_length=MAX_PAIRS)
+
+    @model_validator(mode="after")
+    def _paired(self) -> Self:
+        if len(self.users) != len(self.items):
+            raise ValueError(f"Give one item for each user, not {len(self.items)} for {len(self.users)}")
+        return self
+
+    @property
+    def cost(self) -> int:
+        return 1 + len(self.users) // PAIRS_PER_QUERY
+
+
+class Event(TypedDict, total=False):
+    """It needs a session or a user. `time` is ISO 8601, or Unix seconds or milliseconds."""
+
+    item: Required[Id]
+    session: Id | None
+    user: Id | None
+    type: str | None
+    time: Annotated[datetime, Field(strict=False)] | None
+    id: Id | None
+
+
+class EventsRequest(RequestBody):
+    """What visitors did, oldest first. An event that is sent twice with its `time` or `id` counts once."""
+
+    model_config = ConfigDict(
+        json_schema_extra={"examples": [{"events": [{"session": "s1", "item": "00731", "type": "view"}]}]}
+    )
+    answer = Accepted
+
+    events: list[Event] = Field(max_length=MAX_EVENTS, fail_fast=True)
 
 
 def describe_invalid(error: ValidationError, schema: type[RequestBody], whole: str = "The body") -> str:

@@ -48,6 +48,9 @@ class ServerSettings:
         place = str(path.resolve()) if path.exists() else redact_url(self.ref)
         return f"{Path(place).name[:50]}-{hashlib.sha256(place.encode()).hexdigest()[:8]}"
 
+    def shared_path(self, name: str) -> Path | None:
+        return self.shared / name if self.shared else None
+
     def stream(self) -> Stream:
         """A new connection to the stream of events."""
         return open_stream(default_folder(self.name) if self.events is None else self.events)

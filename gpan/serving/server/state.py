@@ -7,17 +7,21 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from pathlib import Path
+from typing import cast
+
+from pydantic import ValidationError
 
 from gpan.core.errors import InputError, describe_error, printable, redacted
 from gpan.ingest.stock import check_some_known
 from gpan.items.catalogue import ItemCatalogue
 from gpan.items.rules import Rules
+from gpan.locations import read_yaml
+from gpan.recommender import Recommender
 from gpan.serving.loading import is_registered
-from gpan.serving.server.rules_file import read_rule_sets
+from gpan.serving.server.schemas import RuleFields, describe_invalid
 from gpan.serving.server.served_model import ServedModel, load_fixed, warmed
 from gpan.serving.server.settings import ServerSettings
-from gpan.serving.server.watched import WatchedFiles, kept
+from gpan.serving.server.watched import WatchedFiles, read_copy
 from gpan.stream import Stream, StreamError
 
 REGISTRY_POLL_SECONDS, STOCK_POLL_SECONDS, STREAM_POLL_SECONDS = 2, 0.5, 0.05
@@ -51,19 +55,21 @@ class ServerState:
         self.problems: dict[str, str] = {}
         self.loads = 0
         """How many times the model has been changed."""
-        self._extended = self.current = model
+        self.current = model
+        self._unfiltered = model
+        """`current` without the stock list and the rules."""
         self._items: WatchedFiles[_Table] | None = None
         if settings.items:
-            copy = _shared_path(settings, "items")
-            if earlier := kept(copy):  # a new worker has the rows of the file's earlier versions too
-                self._extend(model, earlier)
-            self._items = WatchedFiles([settings.items], lambda: self._read_items(self._extended), copy)
-            self._extend(self._extended, self._items.content)
+            copy = settings.shared_path("items")
+            if earlier := read_copy(copy):  # a new worker has the rows of the file's earlier versions too
+                self._add_table(model, earlier)
+            self._items = WatchedFiles([settings.items], lambda: self._read_items(self._unfiltered), copy)
+            self._add_table(self._unfiltered, self._items.content)
         files = [file for source in (settings.allow, settings.exclude) if source for file in source.files]
-        self._stock = WatchedFiles(files, self._read_stock, _shared_path(settings, "stock"))
+        self._stock = WatchedFiles(files, self._read_stock, settings.shared_path("stock"))
         rules_files = [settings.rules] if settings.rules else []
-        self._rules = WatchedFiles(rules_files, self._read_rules, _shared_path(settings, "rules"))
-        self._swap()
+        self._rules = WatchedFiles(rules_files, self._read_rules, settings.shared_path("rules"))
+        self._apply_filters()
         self.report(rules=self._rules.error)
         self.report(stock=self._stock.error, items=self._items.error if self._items else None)
 
@@ -81,30 +87,24 @@ class ServerState:
                 with suppress(InputError):  # the next refresh reports it
                     table = self._read_items(model)
                 self._items.replace(table)
-            self._extend(model, table)
-            self._stock.expire()  # the new model may know other ids
-            self._rules.expire()
-            self._swap()
+            self._change(model, table)
             self.loads += 1
 
     def refresh_items(self) -> None:
         """Take in the item table if its file has changed. Answers go on meanwhile."""
         with self._model_lock:
             if self._items and self._items.refresh():
-                self._extend(self._extended, self._items.content)
-                self._stock.expire()
-                self._rules.expire()
-                self._swap()
+                self._change(self._unfiltered, self._items.content)
                 gc.collect()  # as after a change of model
             self.report(items=self._items.error if self._items else None)
 
     def refresh_events(self, stream: Stream, seconds: float = 0) -> None:
         """Count the stream's next chunk, and for up to `seconds` those after it. Answers go on meanwhile."""
         with self._model_lock:
-            model = self._with_events(self._extended, stream, seconds)
-            if model is not self._extended:
+            model = self._with_events(self._unfiltered, stream, seconds)
+            if model is not self._unfiltered:
                 with self._lock:
-                    self._extended = model
+                    self._unfiltered = model
                     filtered = model.recommender.filtered_as(self.current.recommender)
                     self.current = replace(model, recommender=filtered, rule_sets=self.current.rule_sets)
 
@@ -112,7 +112,7 @@ class ServerState:
         """Take in the stock list and the rules, if their files have changed."""
         for files in (self._stock, self._rules):
             if files.refresh():
-                self._swap()
+                self._apply_filters()
         self.report(stock=self._stock.error, rules=self._rules.error)
 
     def report(self, **errors: str | None) -> None:
@@ -154,7 +154,7 @@ class ServerState:
         return _Table(model.version, digest, extended.items)
 
     def _read_stock(self) -> dict[str, list[str]]:
-        known = self._extended.recommender.vocabularies["items"]
+        known = self._unfiltered.recommender.vocabularies["items"]
         sources = {"allow": self._settings.allow, "exclude": self._settings.exclude}
         lists = {name: source.read(known) for name, source in sources.items() if source}
         for name, ids in lists.items():
@@ -163,23 +163,25 @@ class ServerState:
 
     def _read_rules(self) -> dict[str, Rules]:
         file = self._settings.rules
-        return read_rule_sets(file, self._extended.recommender) if file else {}
+        return _read_rule_sets(file, self._unfiltered.recommender) if file else {}
 
-    def _extend(self, model: ServedModel, table: _Table) -> None:
+    def _add_table(self, model: ServedModel, table: _Table) -> None:
         if table.items and table.version == model.version:
             model = replace(model, recommender=warmed(model.recommender.with_catalogue(table.items)))
-        self._extended = model
+        self._unfiltered = model
 
-    def _swap(self) -> None:
+    def _change(self, model: ServedModel, table: _Table) -> None:
+        self._add_table(model, table)
+        self._stock.expire()  # the model may now know other ids and columns
+        self._rules.expire()
+        self._apply_filters()
+
+    def _apply_filters(self) -> None:
         with self._lock:
-            model = self._extended
+            model = self._unfiltered
             lists = self._stock.content
             filtered = model.recommender.filtered(allow=lists.get("allow"), exclude=lists.get("exclude"))
             self.current = replace(model, recommender=filtered, rule_sets=self._rules.content)
-
-
-def _shared_path(settings: ServerSettings, name: str) -> Path | None:
-    return settings.shared / name if settings.shared else None
 
 
 @contextmanager
@@ -187,10 +189,10 @@ def running_state(settings: ServerSettings) -> Iterator[ServerState]:
     """Load the model, its stock list, item table and events, and keep them current during the block."""
     with ExitStack() as stack:
         if is_registered(settings.ref):
-            state = stack.enter_context(_following(settings))
+            state = _following(settings, stack)
         else:
-            stack.enter_context(_frozen_heap())
-            state = ServerState(load_fixed(settings.ref, _shared_path(settings, "model")), settings)
+            _freeze_heap(stack)
+            state = ServerState(load_fixed(settings.ref, settings.shared_path("model")), settings)
         stack.enter_context(repeating(state.refresh_stock, STOCK_POLL_SECONDS))
         stream = stack.enter_context(closing(settings.stream()))
         state.refresh_events(stream, CATCH_UP_SECONDS)
@@ -200,10 +202,10 @@ def running_state(settings: ServerSettings) -> Iterator[ServerState]:
         yield state
 
 
-@contextmanager
-def _following(settings: ServerSettings) -> Iterator[ServerState]:
+def _following(settings: ServerSettings, stack: ExitStack) -> ServerState:
+    """The state of a registered model, which follows its alias until `stack` closes."""
     from gpan.serving.server.follower import RegistryFollower  # a folder is served without importing MLflow
-    from gpan.tracking.settings import mlflow_settings
+    from gpan.tracking.connection import mlflow_settings
 
     def refresh() -> None:
         if follower.refresh():
@@ -212,22 +214,19 @@ def _following(settings: ServerSettings) -> Iterator[ServerState]:
             gc.collect()  # the old model may be in a cycle, and a full collection is rare
         state.report(**follower.errors)
 
-    with mlflow_settings(), _frozen_heap(), ExitStack() as stack:
-        follower = RegistryFollower(settings.ref)
-        state = ServerState(follower.model, settings)
-        state.report(**follower.errors)
-        stack.enter_context(repeating(refresh, REGISTRY_POLL_SECONDS))
-        yield state
+    stack.enter_context(mlflow_settings())
+    _freeze_heap(stack)
+    follower = RegistryFollower(settings.ref)
+    state = ServerState(follower.model, settings)
+    state.report(**follower.errors)
+    stack.enter_context(repeating(refresh, REGISTRY_POLL_SECONDS))
+    return state
 
 
-@contextmanager
-def _frozen_heap() -> Iterator[None]:
+def _freeze_heap(stack: ExitStack) -> None:
     """Hide what is imported from the garbage collector, which stops all threads while it walks torch."""
     gc.freeze()
-    try:
-        yield
-    finally:
-        gc.unfreeze()
+    stack.callback(gc.unfreeze)
 
 
 @contextmanager
@@ -248,3 +247,18 @@ def repeating(action: Callable[[], None], seconds: float) -> Iterator[None]:
     finally:
         stop.set()
         thread.join(STOP_SECONDS)
+
+
+def _read_rule_sets(file: str, recommender: Recommender) -> dict[str, Rules]:
+    """The sets by name, each of which the model can apply. Values are read as text, so that 007 stays 007."""
+    found = {}
+    for name, given in read_yaml(file, "rules file", "names such as home to rules", as_text=True).items():
+        try:
+            try:
+                found[name] = cast(Rules, RuleFields.model_validate(given or {}, strict=False).model_dump())
+            except ValidationError as error:
+                raise InputError(describe_invalid(error, RuleFields, "Its rules")) from None
+            recommender.selection(found[name])
+        except InputError as error:
+            raise InputError(f"{file}, set {name!r}: {error}") from None
+    return found

@@ -31,9 +31,9 @@ class WatchedFiles(Generic[T]):
         try:
             self._seen = self._stamps()
             self.content = read()
-            self._keep()
+            self._write_copy()
         except InputError as error:
-            if (content := kept(copy)) is None:
+            if (content := read_copy(copy)) is None:
                 raise
             self.content = content
             self.error = str(error)
@@ -46,7 +46,7 @@ class WatchedFiles(Generic[T]):
     def replace(self, content: T) -> None:
         """Take `content` for what the files hold, until they have been read again."""
         self.content = content
-        self._keep()
+        self._write_copy()
         self.expire()
 
     def refresh(self) -> bool:
@@ -73,10 +73,10 @@ class WatchedFiles(Generic[T]):
         if content == self.content:
             return False
         self.content = content
-        self._keep()
+        self._write_copy()
         return True
 
-    def _keep(self) -> None:
+    def _write_copy(self) -> None:
         if self._copy:
             with suppress(OSError), atomic_write(self._copy) as scratch:  # a full disk must not stop a change
                 scratch.write_bytes(pickle.dumps(self.content))
@@ -85,7 +85,7 @@ class WatchedFiles(Generic[T]):
         return [_stamp(file) for file in self._files]
 
 
-def kept(copy: Path | None) -> Any:
+def read_copy(copy: Path | None) -> Any:
     """The content that a worker left in `copy`, if any. Only this server can write to its folder."""
     return pickle.loads(copy.read_bytes()) if copy and copy.exists() else None
 

@@ -1,6 +1,10 @@
-"""Whether tonight's data is fit to train on, by comparison with the champion's. None means that it passes."""
+"""Before any training: chooses the holdout, and compares tonight's data with the champion's.
+
+Each check returns the verdict that refuses the data, or None.
+"""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -9,10 +13,12 @@ from numpy.typing import NDArray
 
 from gpan.core.config import RunConfig
 from gpan.core.dataset import UNKNOWN, DataReport, Ids
+from gpan.core.errors import InputError, NothingLikedError
 from gpan.core.intervals import MIN_UNITS, PerExampleMetric
+from gpan.core.task import GateScores
 from gpan.events.cleaning.times import latest_possible
 from gpan.events.events import MINUTE, format_time
-from gpan.events.holdout import Holdout
+from gpan.events.holdout import Holdout, hold_out
 from gpan.events.learned import EventKeys, LearnedEvents
 from gpan.events.log import Log
 from gpan.ingest.events import GUESTS
@@ -20,7 +26,8 @@ from gpan.ingest.parse import BAD, NO_INTEREST, NO_ITEM_TYPES, OTHER_TYPES, RETU
 from gpan.items.catalogue import ItemCatalogue
 from gpan.items.labels import folded
 from gpan.recommender import Recommender
-from gpan.workflows.retrain.policy import DecisionCode, Verdict
+from gpan.workflows.retrain.champion import Champion
+from gpan.workflows.retrain.gate import DecisionCode, RetrainPolicy, Verdict, check_holdout_size
 
 MIN_SHARE = 0.5
 """Tonight's data must keep this share of whatever is counted: rows, known items, filled cells."""
@@ -29,10 +36,65 @@ MIN_RETURNING = 0.25
 UNUSABLE = (*BAD, "stray times", "stray ratings")
 """The reasons for dropping a row that may have been a customer's."""
 UNWANTED = ("bots", "one-click sessions", GUESTS, OTHER_TYPES, NO_ITEM_TYPES, NO_INTEREST, RETURNS)
-"""Those that may come in bulk on a sound night, and that count only if they leave next to nothing."""
+"""Reasons that sound data has in bulk too. They count only above MAX_UNWANTED_SHARE of the new rows."""
 MAX_UNWANTED_SHARE = 0.9
 MAX_LOST_END = 60 * MINUTE
 """Today's rules may end the same log a little earlier: its last sessions were one click and its echo."""
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """A retraining's holdout, and the champion's per-example scores on it."""
+
+    holdout: Holdout
+    champion_scores: GateScores | None = None
+    """None where there is no champion that can be measured on this data."""
+    warm_start_from: Recommender | None = None
+    """The champion's model, if a challenger may start from it: it must not have seen the holdout."""
+    refusal: Verdict | None = None
+    """Set if a data check failed, so that no challenger is trained."""
+
+
+def compare(log: Log, champion: Champion | None, policy: RetrainPolicy) -> Comparison:
+    """Hold out the events that are new to the champion, score it on them, and check the data."""
+    events, count, window = log.events, policy.holdout, policy.window_ns()
+    saved, learned = champion and champion.recommender, champion and champion.learned(events)
+    if not (saved and saved.record and learned):
+        if champion and saved and not policy.accept_change:
+            raise InputError(
+                f"Cannot tell which of these events version {champion.number} has learned: it kept no "
+                "record of that, or only one of its data and this data has times. To judge a challenger "
+                "against the baselines alone, run once with --accept-change."
+            )
+        return Comparison(hold_out(log, None, count, window))
+    refusal = None
+    if not policy.accept_change:
+        refusal = check_time_range(events, learned) or check_users(log, saved, learned)
+    if refusal or ends_early(events, learned):
+        return Comparison(hold_out(log, None, count, window), refusal=refusal)
+
+    new = learned.new_among(events)
+    if saved.record.holdout and saved.trained_on["events"] == events.digest and not new.any():
+        # Other settings on the same data: the champion's own holdout, with its scores from before its update.
+        positions, stored_scores = saved.record.holdout
+        new[positions] = True
+        holdout = hold_out(log, new, count, window)
+        scores = stored_scores.select(np.isin(positions, holdout.positions))
+        return Comparison(holdout, scores, refusal=check_holdout_size(scores.objective.unit_count))
+    holdout = hold_out(log, new, count, window)
+    if not holdout.units:
+        reason = (
+            "The data has no event later than those the champion has learned, so nothing can be compared."
+        )
+        return Comparison(holdout, refusal=Verdict(DecisionCode.NO_NEW_EVENTS, reason))
+    try:
+        examples = holdout.log.test_examples(saved.model.config, saved.vocabularies)
+    except NothingLikedError:
+        return Comparison(hold_out(log, np.zeros_like(new), count, window), refusal=check_holdout_size(0))
+    scores = saved.model.task.gate_scores(saved.model.evaluate(examples))
+    if not policy.accept_change:
+        refusal = check_data_shift(holdout, saved.trained_on, learned, scores.objective)
+    return Comparison(holdout, scores, saved, refusal or check_holdout_size(scores.objective.unit_count))
 
 
 def check_dropped_rows(

@@ -1,13 +1,100 @@
-"""The gate's rules: whether a challenger may be promoted, by its scores on the holdout."""
+"""The gate: its options, its verdicts, and whether a challenger's scores on the holdout let it pass."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum, auto
 from typing import Any
 
+from gpan.core.errors import InputError
 from gpan.core.intervals import MIN_UNITS, Gain, PerExampleMetric, paired_gain
 from gpan.core.metrics import Metrics
 from gpan.core.task import Task
 from gpan.workflows.baselines import format_gain
-from gpan.workflows.retrain.policy import DecisionCode, Verdict
+from gpan.workflows.request import parse_age
+
+
+@dataclass(frozen=True)
+class RetrainPolicy:
+    """The arguments that only `retrain` has."""
+
+    window: str | None = None
+    holdout: int | None = None
+    margin: float | None = None
+    warm: bool | None = None
+    accept_change: bool = False
+    max_age: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.holdout is not None and self.holdout < 1:
+            raise InputError(f"--holdout must be at least 1 example, not {self.holdout}.")
+        if self.margin is not None and not 0 <= self.margin < 1:
+            raise InputError(f"--margin is a share such as 0.02, from 0 to below 1, not {self.margin}.")
+        self.window_ns()
+        self.max_age_seconds()
+
+    def window_ns(self) -> int | None:
+        return None if self.window is None else round(parse_age(self.window, "--window") * 1e9)
+
+    def max_age_seconds(self) -> float | None:
+        return None if self.max_age is None else parse_age(self.max_age, "--max-age")
+
+
+class DecisionCode(StrEnum):
+    """How a retraining ended. docs/operations.md explains each."""
+
+    PROMOTED = auto()
+    ROWS_DROPPED = auto()
+    STALE_DATA = auto()
+    UNCHANGED = auto()
+    DATA_ENDS_EARLY = auto()
+    DATA_IN_FUTURE = auto()
+    USERS_CHANGED = auto()
+    NO_NEW_EVENTS = auto()
+    DATA_SHRANK = auto()
+    ITEMS_CHANGED = auto()
+    TOO_FEW_EVENTS = auto()
+    BELOW_BASELINE = auto()
+    WORSE_THAN_CHAMPION = auto()
+    WORSE_LISTS = auto()
+    HELD = auto()
+    OVERLAPPED = auto()
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """The outcome of a gate rule: its code, a sentence for the user, and the metrics behind it."""
+
+    code: DecisionCode
+    reason: str
+    evidence: Metrics = field(default_factory=dict)
+
+
+@dataclass(frozen=True, repr=False)
+class Decision:
+    """What `retrain` returns, and prints with --json."""
+
+    promoted: bool
+    decision: DecisionCode
+    version: int | None
+    """The challenger's, or None where none was trained."""
+    reason: str
+    champion: int | None
+    run_id: str
+    lag: str | None
+    """How far the champion's training data ends before the log does."""
+    lag_seconds: float | None
+    """The same as a number, where there are times. It is negative if the log ends first."""
+    data_age_seconds: float | None
+    """How long ago the log's last event was."""
+    metrics: Metrics
+
+    @property
+    def failed(self) -> bool:
+        """Whether the data has stopped arriving in a usable form, for which the command exits with 1."""
+        return self.decision in (DecisionCode.ROWS_DROPPED, DecisionCode.STALE_DATA)
+
+    def __repr__(self) -> str:
+        return f"<Decision {self.decision}, champion {self.champion}: {self.reason}>"
 
 
 def check_holdout_size(units: int) -> Verdict | None:
@@ -28,7 +115,7 @@ def judge(
     """Decide whether the challenger may be promoted.
 
     It must not be significantly worse than a baseline or the champion, nor trail the champion by more than
-    the relative `margin`. A tie with a baseline passes, or a shop of habits would never get a fresh model.
+    the relative `margin`. A tie with a baseline passes: where customers mostly repeat, ties are usual.
     """
     metric, sign = task.metric.removeprefix("val/"), task.objectives[task.metric]
     references = {**baselines, **({"champion": champion} if champion else {})}
@@ -88,9 +175,6 @@ def _compare(
     evidence = {f"holdout/{metric}": challenger.metric}
     for name, gain in gains.items():
         evidence[f"holdout/{name}/{metric}"] = references[name].metric
-        evidence |= {
-            f"{key}/{name}": gain.value,
-            f"{key}/{name}/low": gain.low,
-            f"{key}/{name}/high": gain.high,
-        }
+        evidence[f"{key}/{name}"] = gain.value
+        evidence |= {f"{key}/{name}/low": gain.low, f"{key}/{name}/high": gain.high}
     return gains, evidence

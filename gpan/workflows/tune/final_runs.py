@@ -14,9 +14,8 @@ from gpan.catalog.models import model_class
 from gpan.core.config import RunConfig
 from gpan.core.dataset import Dataset
 from gpan.distributed.checkpoint_store import CheckpointStore
-from gpan.distributed.plan import TrainingPlan
+from gpan.distributed.plan import TrainingPlan, run_epochs
 from gpan.distributed.resources import Resources
-from gpan.distributed.training import run_epochs
 from gpan.tracking.store import Run
 from gpan.training.progress import Progress
 from gpan.workflows.runs import active_run, config_identity, resume_or_create_run

@@ -8,7 +8,7 @@ import torch
 
 from gpan.core.task import Evaluation
 from gpan.tracking.store import Run
-from gpan.workflows.data_source import DataSource
+from gpan.workflows.request import DataSource
 from gpan.workflows.result import Result
 from gpan.workflows.train import run_training
 from gpan.workflows.tune.combination import Winner

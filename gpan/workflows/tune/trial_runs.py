@@ -10,7 +10,7 @@ from gpan.core.config import DataConfig, Value
 from gpan.core.errors import InputError
 from gpan.core.metrics import metric_label
 from gpan.distributed.checkpoint_store import CheckpointStore
-from gpan.distributed.trial_actor import EpochReport, TrialSpec
+from gpan.distributed.trials import EpochReport, TrialSpec
 from gpan.training.progress import Progress
 from gpan.workflows.tune.combination import shortlist
 from gpan.workflows.tune.sampling import openers, propose, should_prune

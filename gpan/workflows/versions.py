@@ -1,19 +1,60 @@
-"""`gpan prune`: deletes the old versions of a registered model, their files, and old live events."""
+"""A registered model's versions, by hand: `gpan rollback`, `gpan promote` and `gpan prune`."""
 
-import re
 import time
+from contextlib import closing
 from dataclasses import dataclass
 from itertools import takewhile
 
 from gpan.core.errors import InputError
 from gpan.locations import Location
+from gpan.serving.loading import load_recommender
 from gpan.stream import streams_of
 from gpan.tracking.artifacts import Artifacts
 from gpan.tracking.models import MODEL
-from gpan.tracking.registry import PASSED, Registry, Version
+from gpan.tracking.registry import Registry, Version, has_passed
+from gpan.tracking.store import TrackingStore
 from gpan.training.progress import Progress
-from gpan.workflows.request import parse_duration, validate_name
-from gpan.workflows.runs import run_lock
+from gpan.workflows.request import parse_age, validate_name
+from gpan.workflows.runs import locked_registry
+
+
+@dataclass(frozen=True)
+class ChampionChange:
+    """What `rollback` and `promote` return, and print with --json."""
+
+    version: int
+    """The champion now."""
+    was: int | None
+    """The champion before."""
+
+
+def rollback(name: str) -> ChampionChange:
+    """Give the alias back to the version that had it before. It stays there until `promote`."""
+    with closing(TrackingStore()) as store:
+        registry = Registry(store, validate_name(name))
+        champion, earlier = registry.champion_and_predecessor()
+        load_recommender(f"models:/{name}/{earlier}")  # a version whose files are gone must not serve
+        registry.roll_back(champion, earlier)
+        return ChampionChange(earlier, int(champion.version))
+
+
+def promote(name: str, number: int | None) -> ChampionChange:
+    """Make a version the champion, by default the newest that passed the gate, unless it was rolled back."""
+    with closing(TrackingStore()) as store:
+        registry = Registry(store, validate_name(name))
+        versions = registry.require_versions()
+        passed = [n for n, version in versions.items() if has_passed(version)]
+        if (chosen := max(passed, default=0) if number is None else number) not in versions:
+            missing = "no version that passed the gate" if number is None else f"no version {number}"
+            raise InputError(f"{name} has {missing}. Give one of: {', '.join(map(str, versions))}.")
+        if number is None and registry.was_rolled_back(versions[chosen]):
+            raise InputError(
+                f"Version {chosen} of {name}, the newest that passed the gate, was rolled back. Give the "
+                f"number to promote, as in `gpan promote {name} N`: the champion's own keeps it and lifts "
+                f"the hold. The versions are {', '.join(map(str, versions))}."
+            )
+        load_recommender(f"models:/{name}/{chosen}")
+        return ChampionChange(chosen, registry.promote_by_hand(versions[chosen]))
 
 
 @dataclass(frozen=True)
@@ -35,12 +76,9 @@ def prune(
         raise InputError(f"--keep must be a whole number of at least 0, not {keep!r}.")
     if stream and age is None:
         raise InputError("A stream may be your only log, so its events go only past --events-older-than AGE.")
-    if age is not None and not re.search("[a-z]", str(age)):  # 90 would be seconds, and take nearly all
-        raise InputError(f"--events-older-than needs a unit, as in 90d, and {age!r} has none.")
-    seconds = None if age is None else parse_duration(age, "--events-older-than")
-    with run_lock(f"retrain-{validate_name(name)}", None) as store:
-        registry = Registry(store, name)
-        versions = {int(version.version): version for version in registry.require_versions()}
+    seconds = None if age is None else parse_age(age, "--events-older-than")
+    with locked_registry(name) as registry:
+        versions = registry.require_versions()
         events = _prune_events(name, stream, seconds, dry_run) if seconds else 0
         kept = _reasons_to_keep(registry, versions, keep)
         deleted = [number for number in versions if number not in kept]
@@ -86,9 +124,7 @@ def _reasons_to_keep(registry: Registry, versions: dict[int, Version], keep: int
     for number in reversed(versions):
         if number < current and len(earlier) < keep:
             earlier.setdefault(number, f"one of the last {keep}")
-    passed = [
-        number for number in versions if number > current and versions[number].tags.get(PASSED) == "True"
-    ]
+    passed = [number for number in versions if number > current and has_passed(versions[number])]
     waiting = dict.fromkeys(passed[-1:], "the newest that passed the gate")
     return waiting | earlier | {number: f"the alias {alias}" for alias, number in registry.aliases().items()}
 
