@@ -77,4 +77,4 @@ class Histories(Queries):
 
 def is_list(query: object) -> bool:
     """Whether a query is a list of items, and not a user's id."""
-    return isinstance(query, Iterable) and not isinstance(query, str | bytes)
+    return type(query) is list or (isinstance(query, Iterable) and not isinstance(query, str | bytes))

@@ -76,9 +76,14 @@ def top_k(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
 
 def best_of(scores: Tensor, items: Tensor, k: int) -> tuple[Tensor, Tensor]:
     """As `top_k`, where each row has its own [queries, candidates] `items`."""
-    keys = _keys(scores, items.cpu().numpy())
-    chosen = torch.from_numpy(np.argsort(keys, axis=1)[:, :k]).to(scores.device)
+    order = best_first(scores.detach().cpu().numpy(), items.cpu().numpy())
+    chosen = torch.from_numpy(order[:, :k]).to(scores.device)
     return scores.gather(1, chosen), items.gather(1, chosen)
+
+
+def best_first(scores: NDArray[np.float32], items: NDArray[np.int64]) -> NDArray[np.int64]:
+    """[queries, candidates] twice -> the places of each row in its order of rank."""
+    return _keys(scores, items).argsort(1)
 
 
 def _top_k_of_one(scores: Tensor, k: int) -> tuple[Tensor, Tensor] | None:
@@ -100,17 +105,15 @@ def _top_k_of_one(scores: Tensor, k: int) -> tuple[Tensor, Tensor] | None:
 
 def _best_items(scores: Tensor, items: NDArray[np.int64], k: int) -> NDArray[np.int64]:
     """NumPy partitions plain integers several times as fast as torch finds a top k."""
-    keys = _keys(scores, items)
+    keys = _keys(scores.detach().cpu().numpy(), items)
     if k < keys.shape[1]:
         keys.partition(k, axis=1)
     return np.sort(keys[:, :k], axis=1) & 0xFFFFFFFF
 
 
-def _keys(scores: Tensor, items: NDArray[np.int64]) -> NDArray[np.int64]:
+def _keys(scores: NDArray[np.float32], items: NDArray[np.int64]) -> NDArray[np.int64]:
     """Integers that sort as (-score, item) does, so that no two are equal."""
-    negated = np.subtract(
-        0, scores.detach().cpu().numpy(), dtype=np.float32
-    )  # 0 - 0.0 and 0 - -0.0 are the same
+    negated = np.subtract(0, scores, dtype=np.float32)  # 0 - 0.0 and 0 - -0.0 are the same
     if np.isnan(negated).any():
         raise TrainingError("The model scored an item as NaN. Train it again with a lower train.lr.")
     bits = negated.view(np.int32)

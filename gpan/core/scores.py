@@ -77,15 +77,15 @@ class Scores:
     def __len__(self) -> int:
         return self.dense.shape[0]
 
-    def with_entries(self, entries: Entries, *, add: bool = False) -> Self:
-        """Write distinct `entries`, once and in place. With `add`, they add to the scores, and may repeat."""
+    def with_entries(self, entries: Entries) -> Self:
+        """Write distinct `entries`, once and in place."""
         column = self.shortlist.column(entries.item)
         outside = column == NO_COLUMN
         extra = entries[outside] if outside.any() else None
         if extra is not None:
             entries, column = entries[~outside], column[~outside]
         flat, places = self.dense.view(-1), column.add(entries.row, alpha=self.dense.shape[1])
-        (flat.index_add_ if add else flat.index_copy_)(0, places, entries.value.to(flat.dtype))
+        flat.index_copy_(0, places, entries.value.to(flat.dtype))
         return type(self)(self.dense, self.shortlist, extra)
 
     def best(self, k: int, seen: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, Tensor]:

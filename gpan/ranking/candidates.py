@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,9 +15,9 @@ from gpan.core.ranking import top_k
 from gpan.ranking import kernels
 from gpan.ranking.content import Content
 from gpan.ranking.counts import FADING, Counts, scratch
-from gpan.ranking.events import Flags, FlatEvents, Floats, Integers
+from gpan.ranking.events import ITEM_BITS, Flags, FlatEvents, Floats, Integers
 from gpan.ranking.kernels import AFTER, AFTER_LATELY, CHANNELS, NEAR, WALK
-from gpan.ranking.network import Encoded, Network, best_columns
+from gpan.ranking.network import Encoded, Network, best_columns, read, write
 from gpan.ranking.pairs import PAIRED, pair_signals
 
 FROM_NETWORK, FROM_PAIRS, FROM_HISTORY, FROM_CONTENT, FROM_TRENDS = 64, 48, 160, 16, 8
@@ -25,7 +25,8 @@ FROM_NETWORK, FROM_PAIRS, FROM_HISTORY, FROM_CONTENT, FROM_TRENDS = 64, 48, 160,
 FROM_LIVE_TRENDS, FROM_EARLIER_ORDERS = 48, 48
 OWN_FADE = 300.0
 """A decay constant, counted in the query's events."""
-ITEM_BITS = 0xFFFFFFFF
+BY_RECENCY, BY_PRESENCE = (np.isin(range(CHANNELS), own) for own in ((NEAR, AFTER, AFTER_LATELY), WALK))
+"""The channels that find partners: those in which late events weigh more, and those that weigh all alike."""
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,16 @@ class Sources:
         return np.unique(items[likes > 0].numpy())
 
 
+class Best(NamedTuple):
+    """A network's best items for each query of a chunk, apart from the query's own."""
+
+    items: Integers
+    """[queries, FROM_NETWORK]"""
+    logits: Floats
+    own_logit: Floats
+    """[queries]: the largest among the query's own items."""
+
+
 class Chunk:
     """Queries that are ranked together, and all that does not depend on the candidate."""
 
@@ -89,8 +100,7 @@ class Chunk:
         self.is_empty = events.total(self.listed) == 0
         """[queries]: those that get the fallback."""
         self.keys = (events.row << 32) + events.item
-        self.best = [self._best_of(own) for own in encoded]
-        """For each network: the [queries, FROM_NETWORK] best logits of other items, and those items."""
+        self.best = list(map(self._best_of, sources.networks, encoded))
 
     def __len__(self) -> int:
         return self.events.queries
@@ -106,33 +116,29 @@ class Chunk:
         counts, events = self.sources.baskets or self.sources.counts, self.events
         assert counts
         item = np.minimum(events.item, len(counts))
-        recency = 1 / (1 + events.steps_back)
-        weights = np.zeros((len(item), CHANNELS), np.float32)
-        weights[:, WALK] = events.liked
-        weights[:, NEAR] = weights[:, AFTER] = weights[:, AFTER_LATELY] = events.liked * recency
-        weights *= counts.decay(item) / counts.units
-        weights *= (counts.inverse_root[item] * (events.back < PAIRED))[:, None]
+        by_channel = (1 / (1 + events.steps_back))[:, None] * BY_RECENCY + BY_PRESENCE
+        weights = counts.as_cosine(item)
+        weights *= by_channel * (events.liked & (events.back < PAIRED))[:, None]
         sources = events.start, item, weights
         return kernels.best_partners(sources, counts.table, counts.rarity, FROM_PAIRS, scratch(len(counts)))
 
     def candidates(self, *, with_own: bool) -> "Candidates":
         """The union of what each source proposes. It depends on no filter."""
         sources, rows = self.sources, np.arange(len(self))[:, None] << 32
-        keys = [(rows + items)[(logits > -np.inf) & ~self.is_empty[:, None]] for logits, items in self.best]
-        keys.append((rows + sources.trending)[~self.is_empty].ravel())
+        keys = [(rows + best.items)[best.logits > -np.inf] for best in self.best]
+        keys.append((rows + sources.trending).ravel())
+        if sources.content:
+            keys += sources.content.search(self.profiles, FROM_CONTENT)
+        if self.earlier:
+            listed = sources.listed.take(self.earlier.item, mode="clip")
+            count = FROM_EARLIER_ORDERS if self.of_users else FROM_CONTENT
+            keys.append(_most_used(self.earlier, listed, count))
         if self.is_empty.any():
+            keys = [own[~self.is_empty[own >> 32]] for own in keys]
             keys.append((rows + sources.by_popularity[:FROM_NETWORK])[self.is_empty].ravel())
         if sources.counts:
             partners, strengths = self.partners
             keys.append((rows + partners)[strengths > 0])
-        if sources.content:
-            keys += [
-                own[~self.is_empty[own >> 32]] for own in sources.content.search(self.profiles, FROM_CONTENT)
-            ]
-        if self.earlier:
-            listed = sources.listed.take(self.earlier.item, mode="clip") & ~self.is_empty[self.earlier.row]
-            count = FROM_EARLIER_ORDERS if self.of_users else FROM_CONTENT
-            keys.append(_most_used(self.earlier, listed, count))
         if with_own:
             keys.append(_most_used(self.events, np.ones(len(self.keys), bool), FROM_HISTORY))
         return Candidates(self, distinct(np.concatenate(keys)))
@@ -147,27 +153,26 @@ class Chunk:
         seen_by_row = np.bincount(seen >> 32, minlength=len(self))
         keys = [self.keys, *(rows[row] + left[: count + seen_by_row[row]] for row in np.flatnonzero(wanted))]
         if len(left) > count:
-            for own in self.encoded:
-                dense, items = own.scores.dense, own.scores.shortlist.items
-                barred = torch.from_numpy(excluded).to(dense.device)[items]
-                columns = best_columns(dense.masked_fill(barred, -torch.inf), count)
-                keys.append((rows + items[columns].cpu().numpy()).ravel())
+            for network, own in zip(sources.networks, self.encoded, strict=True):
+                barred = torch.from_numpy(excluded[network.items]).to(own.scores.dense.device)
+                columns = best_columns(own.scores.dense.masked_fill(barred, -torch.inf), count)
+                keys.append((rows + network.items[columns]).ravel())
             if sources.content:
                 keys += sources.content.search(self.profiles, count, excluded)
         found = np.concatenate(keys)
         return distinct(found[wanted[found >> 32]])
 
-    def _best_of(self, encoded: Encoded) -> tuple[Floats, Integers]:
-        dense, shortlist = encoded.scores.dense, encoded.scores.shortlist
-        column = shortlist.column(torch.from_numpy(self.events.item).to(dense.device)).cpu().numpy()
-        own = torch.from_numpy((self.events.row * dense.shape[1] + column)[column >= 0]).to(dense.device)
-        flat = dense.view(-1)
-        kept = flat.take(own)
-        flat.index_fill_(0, own, -torch.inf)
+    def _best_of(self, network: Network, encoded: Encoded) -> Best:
+        dense = encoded.scores.dense
+        own, is_scored = network.places(self.keys)
+        own_logits = read(dense, own)
+        write(dense, own, np.full(len(own), -np.inf, np.float32))
         columns = best_columns(dense, FROM_NETWORK)
-        logits = dense.gather(1, columns)
-        flat.put_(own, kept)
-        return logits.cpu().numpy(), shortlist.items.take(columns).cpu().numpy()
+        logits = read(dense, columns + np.arange(len(self))[:, None] * len(network.items))
+        write(dense, own, own_logits)
+        own_logit = np.full(len(self), -np.inf, np.float32)
+        np.maximum.at(own_logit, self.events.row[is_scored], own_logits)
+        return Best(network.items[columns], logits, own_logit)
 
 
 class Candidates:
@@ -177,6 +182,7 @@ class Candidates:
         self.chunk, self.events, self.keys = chunk, chunk.events, keys
         self.row, self.item = keys >> 32, keys & ITEM_BITS
         self.start = self.row.searchsorted(np.arange(len(chunk) + 1))
+        self.sizes = self.start[1:] - self.start[:-1]
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -216,11 +222,11 @@ class Candidates:
     def places(self, keys: Integers) -> Integers:
         """The place of each of the `keys` among the candidates, or the one past the last."""
         at = self.keys.searchsorted(keys)
-        return np.where(np.append(self.keys, -1)[at] == keys, at, len(self))
+        return np.where(self.keys.searchsorted(keys, "right") > at, at, len(self))
 
     def of_query(self, values: NDArray[Any]) -> Floats:
         """[queries] -> [candidates]"""
-        return values.astype(np.float32).repeat(self.start[1:] - self.start[:-1])
+        return values.astype(np.float32).repeat(self.sizes)
 
     def own(self, weights: NDArray[Any], places: Integers | None = None) -> Floats:
         """[events] -> [candidates]: the sum over the query's events on the candidate."""
@@ -231,7 +237,7 @@ class Candidates:
 def distinct(keys: Integers) -> Integers:
     """`np.unique`, by a plain sort, which is several times as fast."""
     keys = np.sort(keys)
-    return np.asarray(keys[np.append(True, keys[1:] != keys[:-1])[: len(keys)]])
+    return np.concatenate([keys[:1], keys[1:][keys[1:] != keys[:-1]]])
 
 
 def _most_used(events: FlatEvents, used: Flags, count: int) -> Integers:

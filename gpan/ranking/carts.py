@@ -9,8 +9,8 @@ from gpan.core.dataset import UNKNOWN, Queries
 from gpan.core.histories import Histories
 from gpan.core.scores import Entries
 from gpan.events.moments import run_starts
-from gpan.ranking.candidates import ITEM_BITS, distinct
-from gpan.ranking.events import Flags, FlatEvents, Floats, Integers
+from gpan.ranking.candidates import distinct
+from gpan.ranking.events import ITEM_BITS, Flags, FlatEvents, Floats, Integers
 from gpan.ranking.replay import Past, Questions
 
 MIN_ORDER_SHARE = 0.05

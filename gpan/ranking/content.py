@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from gpan.core.dataset import UNKNOWN, ItemFeatures
+from gpan.core.dataset import ItemFeatures
 from gpan.core.ranking import ItemMatrix
 from gpan.items.clusters import CHUNK_ROWS, MAX_EXACT, ClusterIndex
 from gpan.items.ridge import fit_ridge
@@ -81,12 +81,10 @@ class Content:
 
     def nearest(self, events: FlatEvents, row: Integers, item: Integers) -> tuple[Floats, Integers]:
         """For each pair: the best mean cosine with one of the query's latest liked items, and that item."""
-        used = events.liked & (events.back < COMPARED)
-        start = events.row[used].searchsorted(np.arange(events.queries + 1))
-        vectors = self.table.take(events.item[used], axis=0, mode="clip").astype(np.float32)
-        best, which = kernels.nearest(self.table, start, vectors, row, np.minimum(item, len(self.features)))
-        best /= LEVELS**2 * len(self.features.widths)
-        return best, np.append(events.item[used], UNKNOWN)[which]
+        last = len(self.features)
+        sources = events.start, np.minimum(events.item, last), events.liked & (events.back < COMPARED)
+        found, nearest = kernels.likeness(self.table, sources, row, np.minimum(item, last))
+        return found[2] / (LEVELS**2 * len(self.features.widths)), nearest
 
     def search(self, profiles: Floats, count: int, excluded: Flags | None = None) -> list[Integers]:
         """As `pair_keys`: the `count` items of each pool that are most like each query."""
@@ -158,5 +156,5 @@ class _Pool:
         scores = self.index.multiply(vectors, torch.empty(len(vectors), len(self.items)))
         if excluded is not None:
             scores.masked_fill_(torch.from_numpy(excluded[self.items]), -torch.inf)
-        best = self.items[best_columns(scores, count).numpy()]
+        best = self.items[best_columns(scores, count)]
         return np.asarray((np.arange(len(best))[:, None] << 32) + best).ravel()

@@ -19,12 +19,14 @@ from torch import Tensor
 from gpan.core.sorting import stable_order
 from gpan.ranking import kernels
 from gpan.ranking.events import FlatEvents, Floats, Integers
-from gpan.ranking.kernels import AFTER_LATELY, CHANNELS, NEAR_LATELY
+from gpan.ranking.kernels import AFTER, AFTER_LATELY, BEFORE, CHANNELS, NEAR_LATELY
 
 SPANS = (0.4, 0.1, 0.02, 0.004, 0.0007)
 """Decay constants of an item's popularity, as shares of the training log."""
 PAIR_SPANS = {NEAR_LATELY: 0.25, AFTER_LATELY: 0.02}
 _RATES = np.array([1 / PAIR_SPANS.get(channel, np.inf) for channel in range(CHANNELS)])
+SHRINK = np.array([5 if channel in (AFTER, AFTER_LATELY, BEFORE) else 2 for channel in range(CHANNELS)], "f")
+"""Added to an item's total in each channel, so that a share of very few pairs stays small."""
 TYPES = 4
 """The most frequent event types, which are counted apart."""
 EVENTS, LIKES, HISTORIES, FIRST_SEEN = range(4)
@@ -118,8 +120,17 @@ class Counts:
 
     def decay(self, rows: Integers | slice) -> Floats:
         """[rows, channels]: what is left, by now, of the values that these rows hold."""
-        age = (self.clock[0] - self.row_clock[rows, None]) / self.clock[1]
-        return np.asarray(np.exp(age * -_RATES, dtype=np.float32))
+        age = (self.clock[0] - self.row_clock[rows]) / -self.clock[1]
+        return np.asarray(np.exp(age[:, None] * _RATES, dtype=np.float32))
+
+    def as_cosine(self, rows: Integers) -> Floats:
+        """[rows, channels]: with the partner's `inverse_root`, it turns these rows' values into cosines."""
+        return np.asarray(self.decay(rows) * (self.inverse_root[rows][:, None] / self.units))
+
+    def as_share(self, rows: Integers) -> Floats:
+        """[rows, channels]: it turns these rows' values into shares of their totals."""
+        decay = self.decay(rows)
+        return np.asarray(decay / (self.row_totals[rows] * decay + SHRINK))
 
     def add(self, events: FlatEvents, age: NDArray[Any], weight: NDArray[Any] | None = None) -> Self:
         """These counts with more events. It leaves them as they are.

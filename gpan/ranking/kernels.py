@@ -178,7 +178,7 @@ def best_partners(
     """For each query, the `count` other items most strongly paired with its own, and how strongly.
 
     `sources` are the queries' starts, their items, and each item's [channels] weights. Both results are
-    [queries, count], and a spare place has the strength 0.
+    [queries, count], strongest first, and a spare place has the strength 0.
     """
     start, item, weights = sources
     row_offset, row_size, partners, values = table
@@ -210,7 +210,12 @@ def best_partners(
             scratch[found[place]] = 0
         for event in range(start[query], start[query + 1]):
             scratch[item[event]] = 0
-        for rank, place in enumerate(_largest(sums[:size], count)):
+        for taken, place in enumerate(_largest(sums[:size], count)):
+            rank = taken
+            while rank and strengths[query, rank - 1] < sums[place]:
+                best[query, rank] = best[query, rank - 1]
+                strengths[query, rank] = strengths[query, rank - 1]
+                rank -= 1
             best[query, rank] = found[place]
             strengths[query, rank] = sums[place]
     return best, strengths
@@ -266,20 +271,33 @@ def products(table: Array, edges: Array, vectors: Array, row: Array, item: Array
 
 
 @kernel
-def nearest(table: Array, start: Array, vectors: Array, row: Array, item: Array) -> tuple[Array, Array]:
-    """For each (row, item): its largest product with one of that query's `vectors`, and which that is.
+def likeness(
+    table: Array, sources: tuple[Array, Array, Array], row: Array, item: Array
+) -> tuple[Array, Array]:
+    """Compare each (row, item) with that query's items, by products of the `table`'s rows.
 
-    Without a positive product, these are 0 and -1.
+    `sources` are the queries' starts, their items, and which of those to use. Returns [3, pairs]: the product
+    with the query's last item, the mean product, and the largest if it is positive, else 0; and the item that
+    has that one, or -1. `row` is ascending.
     """
-    largest = np.zeros(len(item), np.float32)
-    which = np.full(len(item), -1)
+    start, own, is_used = sources
+    found = np.zeros((3, len(item)), np.float32)
+    nearest = np.full(len(item), -1)
+    events, vectors = np.empty(0, np.int64), np.empty((0, table.shape[1]), np.float32)
     for pair in range(len(item)):
-        own = table[item[pair]]
-        for event in range(start[row[pair]], start[row[pair] + 1]):
-            total = np.float32(0)
-            for column in range(len(own)):
-                total += np.float32(own[column]) * vectors[event, column]
-            if total > largest[pair]:
-                largest[pair] = total
-                which[pair] = event
-    return largest, which
+        first, end = start[row[pair]], start[row[pair] + 1]
+        if pair == 0 or row[pair] != row[pair - 1]:
+            events = first + np.flatnonzero(is_used[first:end])
+            vectors = table[own[events]].astype(np.float32)
+        vector = table[item[pair]]
+        for place, event in enumerate(events):
+            product = np.float32(0)
+            for column in range(len(vector)):
+                product += np.float32(vector[column]) * vectors[place, column]
+            found[1, pair] += product / len(events)
+            if event == end - 1:
+                found[0, pair] = product
+            if product > found[2, pair]:
+                found[2, pair] = product
+                nearest[pair] = own[event]
+    return found, nearest

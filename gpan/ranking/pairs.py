@@ -7,14 +7,13 @@ from numpy.typing import NDArray
 
 from gpan.ranking import kernels
 from gpan.ranking.counts import Counts, scratch
-from gpan.ranking.events import FlatEvents, Floats, Integers
-from gpan.ranking.kernels import AFTER, AFTER_LATELY, BEFORE, NEAR, NEAR_LATELY, SHARED, WALK
+from gpan.ranking.events import FlatEvents, Floats, Integers, log1p
+from gpan.ranking.kernels import AFTER, AFTER_LATELY, BEFORE, CHANNELS, NEAR, NEAR_LATELY, SHARED, WALK
 
 PAIRED, LATE = 256, 30
 """The latest events of a query whose partners count, and those that count as late."""
 SHARE_UNIT = 1 / 300
 """A partner's share of an item's pairs at which its signal turns from linear to logarithmic."""
-NEAR_SHRINK, AFTER_SHRINK = 2.0, 5.0
 
 
 class PairSignal(NamedTuple):
@@ -23,28 +22,29 @@ class PairSignal(NamedTuple):
     channel: int
     weighting: str
     """One of `_weightings`."""
-    shrink: float = 0.0
-    """If not 0, a count is taken as a share of the item's total plus this. Otherwise it is a cosine."""
+    is_cosine: bool = False
+    """Otherwise a count is taken as a share of the item's total."""
 
 
 PAIR_SIGNALS = {
-    "nearby.lately": PairSignal(NEAR_LATELY, "recent_mean", NEAR_SHRINK),
-    "nearby.lately_all": PairSignal(NEAR_LATELY, "late_mean", NEAR_SHRINK),
-    "nearby.walk_share": PairSignal(WALK, "liked_mean", NEAR_SHRINK),
-    "nearby.to_last": PairSignal(NEAR, "last", NEAR_SHRINK),
-    "nearby.cosine": PairSignal(NEAR, "liked"),
-    "nearby.recent_cosine": PairSignal(NEAR, "recent"),
-    "nearby.shared": PairSignal(SHARED, "liked"),
-    "nearby.walk": PairSignal(WALK, "liked"),
-    "nearby.recent_walk": PairSignal(WALK, "recent"),
-    "nearby.disliked_walk": PairSignal(WALK, "disliked"),
-    "sequence.after": PairSignal(AFTER, "recent_mean", AFTER_SHRINK),
-    "sequence.after_last": PairSignal(AFTER, "last", AFTER_SHRINK),
-    "sequence.after_lately": PairSignal(AFTER_LATELY, "recent_mean", AFTER_SHRINK),
-    "sequence.before_last": PairSignal(BEFORE, "last", AFTER_SHRINK),
-    "sequence.cosine": PairSignal(AFTER, "very_recent"),
+    "nearby.lately": PairSignal(NEAR_LATELY, "recent_mean"),
+    "nearby.lately_all": PairSignal(NEAR_LATELY, "late_mean"),
+    "nearby.walk_share": PairSignal(WALK, "liked_mean"),
+    "nearby.to_last": PairSignal(NEAR, "last"),
+    "nearby.cosine": PairSignal(NEAR, "liked", is_cosine=True),
+    "nearby.recent_cosine": PairSignal(NEAR, "recent", is_cosine=True),
+    "nearby.shared": PairSignal(SHARED, "liked", is_cosine=True),
+    "nearby.walk": PairSignal(WALK, "liked", is_cosine=True),
+    "nearby.recent_walk": PairSignal(WALK, "recent", is_cosine=True),
+    "nearby.disliked_walk": PairSignal(WALK, "disliked", is_cosine=True),
+    "sequence.after": PairSignal(AFTER, "recent_mean"),
+    "sequence.after_last": PairSignal(AFTER, "last"),
+    "sequence.after_lately": PairSignal(AFTER_LATELY, "recent_mean"),
+    "sequence.before_last": PairSignal(BEFORE, "last"),
+    "sequence.cosine": PairSignal(AFTER, "very_recent", is_cosine=True),
 }
-_CHANNELS, _WEIGHTINGS, _SHRINKS = (np.array(column) for column in zip(*PAIR_SIGNALS.values(), strict=True))
+_CHANNELS, _WEIGHTINGS, _IS_COSINE = zip(*PAIR_SIGNALS.values(), strict=True)
+_SCALES = np.array(_CHANNELS) + CHANNELS * np.array(_IS_COSINE)
 
 
 def pair_signals(
@@ -52,14 +52,12 @@ def pair_signals(
 ) -> dict[str, Floats]:
     """For the candidates `item`, of which each query's begin at `start`. `listed` flags the known events."""
     rows, weightings = np.minimum(events.item, len(counts)), _weightings(events, listed)
-    decay = counts.decay(rows)[:, _CHANNELS]
-    as_share = (counts.row_totals[rows][:, _CHANNELS] * decay + _SHRINKS) * SHARE_UNIT
-    as_cosine = counts.units[_CHANNELS] / counts.inverse_root[rows, None]
-    weights = np.array([weightings[name] for name in _WEIGHTINGS]).T * decay
-    weights /= np.where(_SHRINKS > 0, as_share, as_cosine)
+    scales = np.concatenate([counts.as_share(rows) / SHARE_UNIT, counts.as_cosine(rows)], 1)
+    weights = np.array([weightings[name] for name in _WEIGHTINGS]).T * scales.take(_SCALES, 1)
     sums = pair_sums(counts, (events.start, rows, weights), _CHANNELS, (start, item))
-    sums[_SHRINKS == 0] *= counts.inverse_root.take(item, mode="clip")
-    return dict(zip(PAIR_SIGNALS, np.log1p(sums, out=sums), strict=True))
+    partner_scale = counts.inverse_root.take(item, mode="clip")
+    np.multiply(sums, partner_scale, out=sums, where=(_SCALES >= CHANNELS)[:, None])
+    return dict(zip(PAIR_SIGNALS, log1p(sums), strict=True))
 
 
 def pair_sums(

@@ -93,7 +93,7 @@ class Ranker:
 
     def scores(self, inputs: Floats) -> Floats:
         """[signals, candidates] -> [candidates]"""
-        return self._forward(torch.from_numpy(inputs).T).numpy()
+        return self._forward(torch.from_numpy(inputs.T)).numpy()
 
     def slope(self, name: str) -> float:
         return float(self.slopes[self.names.index(name)]) if name in self.names else 0.0
@@ -111,9 +111,14 @@ class Ranker:
 
     def _forward(self, inputs: Tensor) -> Tensor:
         """[candidates, signals] -> [candidates]"""
-        hidden = F.silu(torch.addmm(self.first[:, -1], inputs, self.first[:, :-1].T))
-        hidden = F.silu(torch.addmm(self.second[:, -1], hidden, self.second[:, :-1].T))
+        hidden = inputs
+        for weight, bias in self._layers:
+            hidden = F.silu(torch.addmm(bias, hidden, weight), inplace=not torch.is_grad_enabled())
         return torch.addmv(inputs @ self.linear, hidden, self.out)
+
+    @cached_property
+    def _layers(self) -> list[tuple[Tensor, Tensor]]:
+        return [(layer[:, :-1].T, layer[:, -1]) for layer in (self.first, self.second)]
 
 
 def stacked(signals: Mapping[str, NDArray[Any]], names: Sequence[str], candidates: int) -> Floats:

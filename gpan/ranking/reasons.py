@@ -80,11 +80,8 @@ def _links(asked: Candidates) -> dict[str, Integers]:
 
 def _nearest(asked: Candidates, table: Floats) -> Integers:
     events = asked.events
-    used = asked.chunk.known & (events.back < COMPARED)
-    start = events.row[used].searchsorted(np.arange(events.queries + 1))
-    vectors = table[events.item[used]]
-    which = kernels.nearest(table, start, vectors, asked.row, asked.item.clip(max=len(table) - 1))[1]
-    return np.asarray(np.append(events.item[used], UNKNOWN)[which])
+    sources = events.start, events.item, asked.chunk.known & (events.back < COMPARED)
+    return np.asarray(kernels.likeness(table, sources, asked.row, asked.item.clip(max=len(table) - 1))[1])
 
 
 def _most_paired(asked: Candidates, channels: list[int], weights: NDArray[Any]) -> Integers:

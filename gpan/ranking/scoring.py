@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from gpan.core.dataset import CPU, Queries
-from gpan.core.ranking import best_of
+from gpan.core.ranking import best_first
 from gpan.core.scores import Scores, pair_keys
-from gpan.ranking.candidates import FROM_NETWORK, ITEM_BITS, Candidates, Chunk, Sources
+from gpan.ranking.candidates import FROM_NETWORK, Candidates, Chunk, Sources
 from gpan.ranking.counts import EVENTS, FADING, Counts
-from gpan.ranking.events import Flags, Floats, Integers
+from gpan.ranking.events import ITEM_BITS, Flags, Floats, Integers
 from gpan.ranking.ranker import Ranker
 from gpan.ranking.signals import signals_of
 
@@ -61,9 +61,10 @@ class Ranking:
     def chunks(self, queries: Queries) -> Iterator[Chunk]:
         sources, queries = self.sources, queries.to(CPU)
         queries = queries.last(self.window) if self.window else queries
-        if not self.keeps_unknown:
+        is_known = sources.known.take(queries.host_entries()[1], mode="clip")
+        known = queries.only(is_known)
+        if not (self.keeps_unknown or known is queries):
             queries = queries.only(sources.listed.take(queries.host_entries()[1], mode="clip"))
-        known = queries.only(sources.known.take(queries.host_entries()[1], mode="clip"))
         rows = min(MAX_CHUNK_ROWS, *(network.chunk_rows for network in sources.networks))
         streams = (network.chunks(known, rows) for network in sources.networks)
         for number, encoded in enumerate(zip(*streams, strict=True)):
@@ -122,16 +123,24 @@ class RankedScores:
             values = np.concatenate([values, self._below(Candidates(chunk, more), candidates, scores)])
             order = keys.argsort()
             keys, values = keys[order], values[order]
-        device = self.network.dense.device
-        best_scores, best_items = best_of(*_padded(keys, values, len(chunk)), k)
-        return best_scores.to(device), best_items.to(device)
+        return self._lists(keys, values, k)
 
     def best_seen(self, k: int, seen: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
         """As `Scores.best_seen`."""
         keys = pair_keys(*seen).unique().cpu().numpy()
-        values = self.ranking.scores(Candidates(self.chunk, keys))
-        scores, items = best_of(*_padded(keys, values, len(self)), k)
-        return scores.to(seen[0].device), items.to(seen[0].device)
+        return self._lists(keys, self.ranking.scores(Candidates(self.chunk, keys)), k)
+
+    def _lists(self, keys: Integers, values: Floats, k: int) -> tuple[Tensor, Tensor]:
+        """Ascending keys and their values -> each query's best `k` scores, padded with -inf, and items."""
+        row = keys >> 32
+        place = np.arange(len(row)) - row.searchsorted(np.arange(len(self)))[row]
+        scores = np.full((len(self), place.max(initial=0) + 1), -np.inf, np.float32)
+        items = np.zeros(scores.shape, np.int64)
+        scores[row, place] = values
+        items[row, place] = keys & ITEM_BITS
+        best = np.arange(len(self))[:, None], best_first(scores, items)[:, :k]
+        device = self.network.dense.device
+        return torch.from_numpy(scores[best]).to(device), torch.from_numpy(items[best]).to(device)
 
     def _allowed(self, keys: Integers, barred: Integers | None) -> Flags:
         allowed = np.ones(len(keys), bool) if barred is None else ~np.isin(keys, barred, kind="sort")
@@ -149,14 +158,3 @@ class RankedScores:
         above = own > floor - 1
         own[above] = floor[above] - 1 / (2 + own[above] - floor[above])
         return own
-
-
-def _padded(keys: Integers, values: Floats, queries: int) -> tuple[Tensor, Tensor]:
-    """Ascending keys and their values -> [queries, width] scores, with -inf in spare places, and items."""
-    row = keys >> 32
-    place = np.arange(len(row)) - row.searchsorted(np.arange(queries))[row]
-    scores = np.full((queries, place.max(initial=0) + 1), -np.inf, np.float32)
-    items = np.zeros(scores.shape, np.int64)
-    scores[row, place] = values
-    items[row, place] = keys & ITEM_BITS
-    return torch.from_numpy(scores), torch.from_numpy(items)

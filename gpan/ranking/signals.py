@@ -19,7 +19,7 @@ from gpan.ranking import kernels
 from gpan.ranking.candidates import OWN_FADE, Candidates, Chunk, distinct
 from gpan.ranking.content import PROFILES
 from gpan.ranking.counts import BY_TYPE, EVENTS, FADING, FIRST_SEEN, HISTORIES, LIKES, TYPES
-from gpan.ranking.events import Floats, Integers
+from gpan.ranking.events import Floats, Integers, log1p
 from gpan.ranking.kernels import NEAR, WALK
 from gpan.ranking.pairs import pair_signals, pair_sums
 
@@ -81,15 +81,16 @@ def query(c: Candidates) -> Values:
     events, counts = c.events, c.chunk.sources.counts
     lengths = np.maximum(events.lengths, 1)
     found = {
-        "length": np.log1p(lengths),
-        "steps": np.log1p(np.append(events.steps_back, 0)[events.start[:-1]] * (events.lengths > 0)),
+        "length": log1p(lengths),
+        "steps": log1p(np.append(events.steps_back, 0)[events.start[:-1]] * (events.lengths > 0)),
         "distinct": np.bincount(distinct(c.chunk.keys) >> 32, minlength=len(lengths)) / lengths,
         "unknown": _unknown_share(c.chunk),
     }
     if counts:
         items = counts.items.take(events.item, axis=0, mode="clip")
-        found["last_popularity"] = events.last(np.log1p(items[:, EVENTS]))
-        found["popularity"] = events.total(np.log1p(items[:, EVENTS])) / lengths
+        log_events = log1p(items[:, EVENTS])
+        found["last_popularity"] = events.last(log_events)
+        found["popularity"] = events.total(log_events) / lengths
         found["last_repeat_rate"] = events.last(_repeat_rate(items))
     return {name: c.of_query(values) for name, values in found.items()}
 
@@ -103,7 +104,7 @@ def popularity(c: Candidates) -> Values:
     if counts := sources.counts:
         items, totals = c.item_counts, counts.totals
         usual = float(totals[LIKES] / max(1, totals[EVENTS]))
-        found["likes"] = np.log1p(items[:, LIKES])
+        found["likes"] = log1p(items[:, LIKES])
         found["liked_share"] = np.log((items[:, LIKES] + 2 * usual) / (items[:, EVENTS] + 2) + 0.01)
         found["repeat_rate"] = _repeat_rate(items)
         for number, column in enumerate(range(BY_TYPE.start + 1, BY_TYPE.stop), 1):
@@ -117,12 +118,12 @@ def trends(c: Candidates) -> Values:
     """How much more the item is chosen lately than over the whole log, for each span; and its age."""
     if not (counts := c.chunk.sources.counts):
         return {}
-    items, found = c.item_counts, {}
-    for number, column in enumerate(range(FADING.start, FADING.stop)):
-        expected = items[:, LIKES] * float(counts.totals[column] / max(1, counts.totals[LIKES]))
-        found[f"span_{number}"] = np.log((items[:, column] + 0.5) / (expected + 0.5))
+    items = c.item_counts
+    shares = (counts.totals[FADING] / max(1, counts.totals[LIKES])).astype(np.float32)
+    rises = np.log((items.T[FADING] + 0.5) / (shares[:, None] * items[:, LIKES] + 0.5))
+    found = {f"span_{number}": rise for number, rise in enumerate(rises)}
     age = (float(counts.clock[0]) - items[:, FIRST_SEEN]) / float(counts.clock[1])
-    return found | {"age": np.log(np.clip(age, 0, 0.5) + 1e-4) * (items[:, EVENTS] > 0)}
+    return found | {"age": np.log(np.minimum(np.maximum(age, 0), 0.5) + 1e-4) * (items[:, EVENTS] > 0)}
 
 
 @signals(why.NEW)
@@ -138,15 +139,15 @@ def repeats(c: Candidates) -> Values:
     return {
         "own": c.is_own,
         "count": np.log(np.maximum(c.own(np.ones(len(steps))), 1)),
-        "lately": np.log1p(3 * c.own(1 / (1 + steps))),
+        "lately": log1p(3 * c.own(1 / (1 + steps))),
         "share": c.own(events.shares((1.0 + steps) ** -0.5)),
         "last": c.own(steps == 0),
         "second_last": c.own(steps == 1),
         "third_last": c.own(steps == 2),
         "first": c.own(events.back == events.lengths[events.row] - 1),
-        "fading_by_steps": np.log1p(c.own(events.liked * np.exp(steps / -8))),
-        "fading_fast": np.log1p(c.own(events.liked * np.exp(events.back / -30))),
-        "fading_slowly": np.log1p(c.own(events.liked * np.exp(events.back / -OWN_FADE))),
+        "fading_by_steps": log1p(c.own(events.liked * np.exp(steps / -8))),
+        "fading_fast": log1p(c.own(events.liked * np.exp(events.back / -30))),
+        "fading_slowly": log1p(c.own(events.liked * np.exp(events.back / -OWN_FADE))),
     }
 
 
@@ -156,9 +157,8 @@ def nearby(c: Candidates) -> Values:
     found = _of_group(c.pairs, "nearby.")
     if counts := c.chunk.sources.counts:
         partners, strengths = c.chunk.partners
-        best = np.arange(len(partners))[:, None], np.argsort(-strengths, 1, kind="stable")[:, :SEEDS]
-        seeds, start = partners[best].ravel(), np.arange(len(partners) + 1) * SEEDS
-        weights = strengths[best].ravel() * counts.rarity[seeds] / partners.shape[1]
+        seeds, start = partners[:, :SEEDS].ravel(), np.arange(len(partners) + 1) * SEEDS
+        weights = strengths[:, :SEEDS].ravel() * counts.rarity[seeds] / partners.shape[1]
         found["two_step_walk"] = _cosine(c, start, seeds, WALK, weights)
     return found
 
@@ -170,7 +170,7 @@ def baskets(c: Candidates) -> Values:
         return {}
     pairs = pair_signals(counts, c.events, c.chunk.listed, c.start, c.item)
     held = counts.items[:, HISTORIES].take(c.item, mode="clip")
-    return _of_group(pairs, "nearby.") | {"count": np.log1p(held)}
+    return _of_group(pairs, "nearby.") | {"count": log1p(held)}
 
 
 @signals(why.AFTER)
@@ -195,12 +195,12 @@ def times(c: Candidates) -> Values:
     usual_gap = (oldest[:-1] - since) / np.maximum(count - 1, 1)
     stay = (age - np.append(age[1:], 0)).clip(0, 600) * (events.back > 0)
     found: Values = {
-        "since": np.log1p(since),
-        "usual_gap": np.log1p(usual_gap),
+        "since": log1p(since),
+        "usual_gap": log1p(usual_gap),
         "overdue": np.log((since + 60) / (usual_gap + 60)).clip(-3, 3) * (count > 1),
-        "stay": np.log1p(c.own(stay)),
+        "stay": log1p(c.own(stay)),
     }
-    return found | {f"{n}_days": np.log1p(c.own(timed * np.exp(age / (-n * DAY)))) for n in (7, 30, 90)}
+    return found | {f"{n}_days": log1p(c.own(timed * np.exp(age / (-n * DAY)))) for n in (7, 30, 90)}
 
 
 @signals(None)
@@ -215,9 +215,9 @@ def pace(c: Candidates) -> Values:
     idle, before = events.last(age), events.steps_back == 1
     found = {
         "timed": events.last(timed),
-        "idle": np.log1p(idle),
-        "last_gap": np.log1p((events.total(age * events.shares(before)) - idle).clip(min=0)),
-        "duration": np.log1p(events.total(age * (events.back == events.lengths[events.row] - 1))),
+        "idle": log1p(idle),
+        "last_gap": log1p((events.total(age * events.shares(before)) - idle).clip(min=0)),
+        "duration": log1p(events.total(age * (events.back == events.lengths[events.row] - 1))),
     }
     return {name: c.of_query(values) for name, values in found.items()}
 
@@ -229,7 +229,7 @@ def types(c: Candidates) -> Values:
         return {}
     found: Values = {}
     for number in range(TYPES):
-        found[f"own_{number}"] = np.log1p(c.own(kinds == number))
+        found[f"own_{number}"] = log1p(c.own(kinds == number))
         found[f"last_{number}"] = c.of_query(c.events.last(kinds == number))
     return found
 
@@ -241,12 +241,12 @@ def earlier_sessions(c: Candidates) -> Values:
         return {}
     places, recency = c.places((earlier.row << 32) + earlier.item), 1 / (1 + earlier.steps_back)
     found: Values = {
-        "length": c.of_query(np.log1p(earlier.lengths)),
-        "count": np.log1p(c.own(np.ones(len(places)), places)),
-        "lately": np.log1p(3 * c.own(recency, places)),
+        "length": c.of_query(log1p(earlier.lengths)),
+        "count": log1p(c.own(np.ones(len(places)), places)),
+        "lately": log1p(3 * c.own(recency, places)),
     }
     if earlier.type is not None:
-        found |= {f"type_{n}": np.log1p(c.own(earlier.type == n, places)) for n in range(1, TYPES)}
+        found |= {f"type_{n}": log1p(c.own(earlier.type == n, places)) for n in range(1, TYPES)}
     if c.chunk.sources.counts:
         found["near"] = _cosine(c, earlier.start, earlier.item, NEAR, recency)
     return found
@@ -277,33 +277,25 @@ def _of_network(c: Candidates, number: int) -> Values:
     chunk, events = c.chunk, c.events
     encoded, (units, lengths, biases) = chunk.encoded[number], chunk.sources.networks[number].on_host
     item = np.where(c.known, c.item, -1)
-    used = chunk.known & events.liked & (events.back < COMPARED)
-    own, row = units[events.item[used]], events.row[used]
-    start = row.searchsorted(np.arange(len(chunk) + 1))
-    vectors = np.zeros((len(chunk), 3, units.shape[1]), np.float32)
-    vectors[:, 0] = encoded.vectors.float().cpu().numpy()
-    vectors[row[events.back[used] == 0], 1] = own[events.back[used] == 0]
-    if len(filled := np.flatnonzero(start[1:] > start[:-1])):
-        vectors[filled, 2] = np.add.reduceat(own, start[filled]) / np.diff(start)[filled, None]
-    product, like_last, like_mean = kernels.products(
-        units, np.array([0, units.shape[1]]), vectors, c.row, item
-    )[:, 0]
-    logit = product * lengths[item] + biases[item]
-    if bonus := encoded.bonus:
-        keys = ((bonus.row << 32) + bonus.item).cpu().numpy()
-        logit += c.own(bonus.value.float().cpu().numpy(), c.places(keys))
-    best = chunk.best[number][0]
-    top = best.max(1).clip(min=-1e4)
-    spread = np.log(np.exp(best - top[:, None]).sum(1).clip(min=1))
+    sources = events.start, events.item, chunk.known & events.liked & (events.back < COMPARED)
+    like_last, like_mean, like_nearest = kernels.likeness(units, sources, c.row, item)[0]
+    product = kernels.products(units, np.array([0, units.shape[1]]), encoded.vectors[:, None], c.row, item)
+    logit = product[0, 0] * lengths[item] + biases[item]
+    if encoded.bonus is not None:
+        keys, amounts = encoded.bonus
+        logit += c.own(amounts, c.places(keys))
+    best = chunk.best[number]
+    top = best.logits.max(1, initial=-1e4)
+    spread = np.log(np.maximum(np.exp(best.logits - top[:, None]).sum(1), 1))
     total = c.of_query(top + spread)
     return {
         "log_probability": np.where(c.known, logit - total, ~c.is_own * np.float32(UNKNOWN_LOG_PROBABILITY)),
         "like_last": like_last,
         "like_mean": like_mean,
-        "like_nearest": kernels.nearest(units, start, own, c.row, item)[0],
+        "like_nearest": like_nearest,
         "total": total,
         "spread": c.of_query(spread),
-        "best": c.of_query(encoded.scores.dense.amax(1).cpu().numpy() * ~chunk.is_empty),
+        "best": c.of_query(np.maximum(top, best.own_logit) * ~chunk.is_empty),
     }
 
 
@@ -317,7 +309,7 @@ def _cosine(c: Candidates, start: Integers, item: Integers, channel: int, weight
     assert counts
     weights = weights * counts.inverse_root.take(item, mode="clip") / counts.units[channel]
     sums = pair_sums(counts, (start, item, weights[:, None]), [channel], (c.start, c.item))[0]
-    return np.asarray(np.log1p(sums * counts.inverse_root.take(c.item, mode="clip")))
+    return log1p(sums * counts.inverse_root.take(c.item, mode="clip"))
 
 
 def _now(c: Candidates) -> NDArray[np.float64]:
@@ -331,6 +323,8 @@ def _now(c: Candidates) -> NDArray[np.float64]:
 def _unknown_share(chunk: Chunk) -> NDArray[np.float64]:
     """[queries]: the share of each, with late events weighing more, that the networks do not know."""
     events = chunk.events
+    if chunk.known.all():
+        return np.zeros(len(chunk))
     return events.total(events.shares((1.0 + events.back) ** -0.5) * ~chunk.known)
 
 

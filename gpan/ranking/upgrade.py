@@ -18,12 +18,12 @@ from torch.nn import functional as F
 from gpan.core.dataset import Dataset, Queries
 from gpan.core.distributed_context import SINGLE_PROCESS
 from gpan.core.model import Model
-from gpan.ranking.candidates import ITEM_BITS, Candidates, distinct
+from gpan.ranking.candidates import Candidates, distinct
 from gpan.ranking.content import PROFILES
-from gpan.ranking.counts import EVENTS, FADING, HISTORIES, LIKES, SPANS, Counts, PairPool
+from gpan.ranking.counts import EVENTS, FADING, HISTORIES, LIKES, SHRINK, SPANS, Counts, PairPool
+from gpan.ranking.events import ITEM_BITS
 from gpan.ranking.kernels import AFTER, CHANNELS, NEAR, NEAR_LATELY, SHARED, WALK
 from gpan.ranking.model import RankedModel
-from gpan.ranking.pairs import AFTER_SHRINK, NEAR_SHRINK
 from gpan.ranking.ranker import Ranker, stacked
 from gpan.ranking.signals import signals_of
 from gpan.training.checkpoint import Checkpoint
@@ -263,7 +263,7 @@ def _click_counts(model: RankedModel[Any], blend: State) -> Counts:
     clicks = model.item_counts()
     assert clicks is not None
     item = torch.repeat_interleave(blend["first"].diff())
-    near, after = blend["shares"].T * (clicks[item] + torch.tensor([[NEAR_SHRINK], [AFTER_SHRINK]]))
+    near, after = blend["shares"].T * (clicks[item] + torch.from_numpy(SHRINK[[NEAR, AFTER], None]))
     values = {NEAR: near, NEAR_LATELY: near, AFTER: after}
     pairs = {channel: (item, blend["partner"], own) for channel, own in values.items()}
     counts = _counts(clicks, clicks, clicks, blend["trend"], pairs)

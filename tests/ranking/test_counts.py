@@ -14,9 +14,9 @@ from gpan.core.dataset import UNKNOWN, Queries
 from gpan.core.histories import Histories
 from gpan.ranking import counts as columns
 from gpan.ranking import kernels
-from gpan.ranking.counts import Counts
+from gpan.ranking.counts import SHRINK, Counts
 from gpan.ranking.events import FlatEvents
-from gpan.ranking.pairs import AFTER_SHRINK, SHARE_UNIT, pair_signals
+from gpan.ranking.pairs import SHARE_UNIT, pair_signals
 
 ITEMS, LOG_SIZE = 12, 200
 Event = namedtuple("Event", "item liked type moment weight", defaults=(True, UNKNOWN, UNKNOWN, 1.0))
@@ -181,7 +181,7 @@ def test_a_pair_signal_is_a_share_or_a_cosine_of_the_count_by_hand(log, query):
     events = FlatEvents.of(Queries.of(np.array(query), [len(query)]))
     fast = pair_signals(counts, events, events.item < ITEMS, np.array([0, ITEMS]), np.arange(ITEMS))
     after = slow[query[-1], :ITEMS, kernels.AFTER]
-    share = after / (after.sum() + AFTER_SHRINK)
+    share = after / (after.sum() + SHRINK[kernels.AFTER])
     np.testing.assert_allclose(fast["sequence.after_last"], np.log1p(share / SHARE_UNIT), **CLOSE)
     histories = slow_items(log)[:, columns.HISTORIES].clip(min=1)
     cosines = slow[..., kernels.NEAR] / np.outer(histories, histories) ** 0.5 / counts.units[kernels.NEAR]

@@ -59,7 +59,7 @@ def test_best_partners_are_the_best_of_a_dense_product(rng, count):
     for query in range(QUERIES):
         slow = np.einsum("ec,epc->p", weights[row == query], dense[item[row == query]]) * rarity
         slow[item[row == query]] = 0
-        np.testing.assert_allclose(np.sort(strengths[query]), np.sort(slow)[-count:], **CLOSE)
+        np.testing.assert_allclose(strengths[query, ::-1], np.sort(slow)[-count:], **CLOSE)
         found = strengths[query] > 0
         np.testing.assert_allclose(strengths[query, found], slow[best[query, found]], **CLOSE)
     assert not scratch.any()
@@ -90,14 +90,16 @@ def test_products_are_those_of_each_block(kind, rng):
 
 @pytest.mark.parametrize("kind", [np.float32, np.int8])
 @given(RNGS)
-def test_nearest_is_the_largest_positive_product(kind, rng):
-    table, (start, owner, _), (_, row, item) = (
-        rng.normal(0, 5, (ITEMS, 9)).astype(kind),
-        lists(rng),
-        lists(rng),
-    )
-    vectors = rng.normal(size=(len(owner), 9)).astype(np.float32)
-    slow = np.pad(table[item] @ vectors.T * (row[:, None] == owner), ((0, 0), (1, 0)))
-    largest, which = kernels.nearest(table, start, vectors, row, item)
-    np.testing.assert_allclose(largest, slow.max(1), **CLOSE)
-    assert which.tolist() == (slow.argmax(1) - 1).tolist()
+def test_likeness_is_the_last_the_mean_and_the_largest_positive_product(kind, rng):
+    table = rng.normal(0, 5, (ITEMS, 9)).astype(kind)
+    (start, _, own), (_, row, item) = lists(rng, distinct=True), lists(rng)
+    is_used = rng.random(len(own)) < 0.7
+    found, nearest = kernels.likeness(table, (start, own, is_used), row, item)
+    for query, candidate, fast, which in zip(row, item, found.T, nearest, strict=True):
+        events = [event for event in range(start[query], start[query + 1]) if is_used[event]]
+        products = {own[event]: table[own[event]].astype(float) @ table[candidate] for event in events}
+        last = products[own[events[-1]]] if start[query + 1] - 1 in events else 0
+        mean = sum(products.values()) / max(1, len(events))
+        products = {-1: 0} | products
+        np.testing.assert_allclose(fast, [last, mean, max(products.values())], **CLOSE)
+        assert which == max(products, key=products.get)

@@ -17,7 +17,7 @@ from gpan.core.scores import Entries
 from gpan.models.sessions import SessionModel
 from gpan.ranking.arrivals import PSEUDO_EVENTS, season_offset
 from gpan.ranking.model import HeldOut, RankedModel
-from gpan.ranking.network import Embeddings
+from gpan.ranking.network import Bonus, Embeddings
 from gpan.ranking.replay import Past, Questions
 from gpan.tasks.sessions.batch import SessionBatch
 from gpan.tasks.sessions.collate import TrainingBatch
@@ -178,14 +178,18 @@ class NeuralSessionModel(RankedModel[Examples], SessionModel):
             lambda prefixes: self._encode_prefixes(prefixes.last(self.hparams.window), items), items
         )
 
-    def _encode_prefixes(self, prefixes: Queries, catalogue: Tensor) -> tuple[Tensor, Entries | None]:
-        """The vectors of prefixes that may be empty, and the bonus of their items, in order of prefix."""
+    def _encode_prefixes(self, prefixes: Queries, catalogue: Tensor) -> tuple[Tensor, Bonus | None]:
+        """The vectors of prefixes that may be empty, and the bonus of their items."""
         if prefixes.is_empty.all():
             return catalogue.new_zeros(len(prefixes), self.hparams.dim), None
-        batch = SessionBatch.of(prefixes).to(catalogue.device)
+        on_host = SessionBatch.of(prefixes)
+        batch = on_host.to(catalogue.device)
         clicks = catalogue.index_select(0, batch.item) if self.inputs is None else self.inputs(batch.item)
         vectors, bonus = self._queries(batch, clicks)
-        return vectors, None if bonus is None else Entries(batch.prefix, batch.item, bonus * batch.latest)
+        if bonus is None:
+            return vectors, None
+        keys, latest = (on_host.prefix.numpy() << 32) + on_host.item.numpy(), on_host.latest.numpy()
+        return vectors, (keys[latest], bonus.detach().float().cpu().numpy()[latest])
 
     def _queries(self, batch: SessionBatch, clicks: Tensor) -> tuple[Tensor, Tensor | None]:
         """`encode`, between the input dropout and the cosine's scale."""
