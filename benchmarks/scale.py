@@ -58,7 +58,7 @@ def main(words: Sequence[str] | None = None) -> None:
     with tempfile.TemporaryDirectory() as folder:
         model, *flags = written_log(args, Path(folder))
         commands = {
-            "read": ["data", *flags],
+            "read": ["data", *(flag.removeprefix("--data=") for flag in flags)],
             "train": ["train", model, *flags, "--cpus=1", f"--workers={args.workers}"],
         }
         for part in args.parts:

@@ -123,8 +123,7 @@ class Load:
         async def client(connection: Connection) -> int:
             answers = 0
             while time.perf_counter() < started + seconds:
-                await self._ask(connection)
-                answers += 1
+                answers += await self._ask(connection)
             return answers
 
         async with self._connections(clients) as connections:
@@ -132,13 +131,13 @@ class Load:
             return sum(await asyncio.gather(*map(client, connections))) / (time.perf_counter() - started)
 
     async def open_loop(self, rate: int, seconds: float) -> str:
-        """The latency of requests that arrive at random, whether or not earlier ones are done."""
+        """The latency of requests that arrive at random, whatever earlier ones do. A refused one's is inf."""
         idle: asyncio.Queue[Connection] = asyncio.LifoQueue()
 
         async def request(arrived: float) -> float:
-            await self._ask(connection := await idle.get())
+            is_answered = await self._ask(connection := await idle.get())
             idle.put_nowait(connection)
-            return time.perf_counter() - arrived
+            return time.perf_counter() - arrived if is_answered else np.inf
 
         async with self._connections(CONNECTIONS) as connections:
             for connection in connections:
@@ -150,7 +149,7 @@ class Load:
                 await asyncio.sleep(max(0, due - time.perf_counter()))
                 # Where this process falls behind, a request has been waiting since it was due.
                 sent.append(asyncio.create_task(request(min(due, time.perf_counter()))))
-            percentiles = np.percentile(await asyncio.gather(*sent), [50, 90, 99])
+            percentiles = np.percentile(await asyncio.gather(*sent), [50, 90, 99], method="higher")
         return f"p50 / p90 / p99 at {rate:,} a second: {' / '.join(f'{1e3 * t:.1f}' for t in percentiles)} ms"
 
     @asynccontextmanager
@@ -160,17 +159,21 @@ class Load:
         for _, writer in opened:
             writer.close()
 
-    async def _ask(self, connection: Connection) -> None:
+    async def _ask(self, connection: Connection) -> bool:
+        """False if the server is overloaded."""
         reader, writer = connection
         writer.write(next(self._requests))
         head = await reader.readuntil(b"\r\n\r\n")
         body = await reader.readexactly(int(re.findall(rb"(?i)content-length: (\d+)", head)[0]))
+        if head.startswith(b"HTTP/1.1 503"):
+            return False
         if not head.startswith(b"HTTP/1.1 200") or body.count(b'"rank"') != K:
             raise RuntimeError(f"A bad answer: {head + body!r}")
+        return True
 
 
 async def requests(load: Load, seconds: float) -> None:
-    await load.closed_loop(CLIENTS, seconds / 2)
+    await load.closed_loop(CLIENTS, 2 * seconds)  # until every worker has started, and is warm
     show(f"one client: {1e3 / await load.closed_loop(1, seconds / 2):.2f} ms a request")
     most = await load.closed_loop(CLIENTS, seconds)
     show(f"{CLIENTS} clients: {most:,.0f} requests a second")
