@@ -9,9 +9,9 @@ from gpan.ranking.counts import EVENTS
 from gpan.recommender import Recommender
 from gpan.tasks.sessions.data import sessions_of
 from gpan.tasks.sessions.log import SessionLog
-from tests.items.shop import START, fitted
+from tests.items.shop import START, fitted, log, source_of
 from tests.topn.toys import groceries
-from tests.toys import small, trained
+from tests.toys import new_model, small, trained
 
 ONE_EPOCH = {"train.epochs": 1}
 
@@ -113,3 +113,18 @@ def test_an_item_that_training_lacks_does_not_head_the_lists_of_users_who_bought
     assert with_table > without - 0.01
     histories = [[*own, 999] for _, own in events[events["item"] != 999].groupby("user")["item"]]
     assert (runs[0][0].recommend(histories, k=1)["item"] == "999").mean() < 0.02
+
+
+@pytest.mark.parametrize("name", ["topn/gpan", "topn/sasrec"])
+@pytest.mark.parametrize("split", ["time", "random"])
+def test_no_example_of_a_sequence_network_reads_a_held_out_event(name, split):
+    config, source = source_of(name, None, log(700, "user", people=100), **{"data.split": split})
+    data = source.split(config)
+    model, train = new_model(config, data), data.train
+    is_out = model.is_held_out(train)
+    other = train[torch.arange(len(train))]
+    other.item[is_out] = marked = model.sizes["items"]
+    model.network.sizes["items"] += 1
+    examples = model.collator(other).train
+    read = examples.prefixes[model.train_indices(train)].entries()[1]
+    assert is_out.any() and len(read) and marked not in read

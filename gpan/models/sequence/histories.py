@@ -49,10 +49,16 @@ class SequenceListModel(NeuralListModel):
         return proposed[_is_target(train)[proposed]]
 
     def initialize_items(self, train: Interactions, new: Tensor) -> None:
-        self.network.initialize_items(self._examples(train), new)
+        self.network.initialize_items(self._examples(train, torch.ones_like(train.liked)), new)
 
     def collator(self, train: Interactions) -> Callable[[BatchIndices], Tensors]:
-        return self.network.collator(self._examples(train))
+        """In a random split a held-out event lies amid its history, where later examples must not read it."""
+        is_trained = ~self.is_held_out(train)
+        trained_so_far = is_trained.cumsum(0)
+        last = train.histories(self.sizes["users"]).end[train.user] - 1
+        return self.network.collator(
+            self._examples(train, is_trained | (trained_so_far == trained_so_far[last]))
+        )
 
     def forward(self, batch: Tensors) -> Tensor:
         return cast(Tensor, self.network(batch))
@@ -61,10 +67,11 @@ class SequenceListModel(NeuralListModel):
         network = self.network.embeddings()
         return replace(network, encode=lambda asked: (network.encode(asked)[0], None))
 
-    def _examples(self, train: Interactions) -> Examples:
-        """An example for every event, in the same order. A user's first has an empty prefix."""
-        start = train.histories(self.sizes["users"]).start[train.user]
-        prefixes = Queries(train.item, start, torch.arange(len(train)))
+    def _examples(self, train: Interactions, visible: Tensor) -> Examples:
+        """An example for every event, in the same order. Its prefix is the user's earlier `visible` events."""
+        earlier = visible.cumsum(0) - visible.long()
+        start = earlier[train.histories(self.sizes["users"]).start[train.user]]
+        prefixes = Queries(train.item[visible], start, earlier)
         return Examples(prefixes, train.item, torch.zeros_like(train.liked), train.user, train.weight)
 
 
