@@ -68,7 +68,7 @@ class SequenceListModel(NeuralListModel):
         return replace(network, encode=lambda asked: (network.encode(asked)[0], None))
 
     def _examples(self, train: Interactions, visible: Tensor) -> Examples:
-        """An example for every event, in the same order. Its prefix is the user's earlier `visible` events."""
+        """An example for every event, in the same order. Its prefix has the earlier `visible` events."""
         earlier = visible.cumsum(0) - visible.long()
         start = earlier[train.histories(self.sizes["users"]).start[train.user]]
         prefixes = Queries(train.item[visible], start, earlier)
