@@ -13,7 +13,7 @@ from gpan.catalog.models import short_name, task_of
 from gpan.cli.options import overrides
 from gpan.core.metrics import Metrics
 from gpan.events.log import Log
-from gpan.tasks.topn.demo import generated
+from gpan.tasks.demos import generated_purchases
 from gpan.training.progress import Progress
 from gpan.workflows.request import Request
 
@@ -52,7 +52,7 @@ def toys_by_time() -> Arguments:
 
 def purchases(events: int, users: int, items: int) -> pd.DataFrame:
     """Generated: each user mostly keeps to one topic, and a fifth of the events follow a long tail."""
-    rows = generated(events, users, items)
+    rows = generated_purchases(events, users, items)
     return pd.DataFrame(
         {"user": rows.owners, "item": rows.items, "time": 1_500_000_000 + 7 * np.arange(events)}
     )

@@ -27,8 +27,8 @@ from typing import Any, cast
 import numpy as np
 import torch
 
+from gpan.catalog.benchmarks import read_benchmark
 from gpan.catalog.models import configure, model_class
-from gpan.catalog.pickles import read_benchmark
 from gpan.core.dataset import Dataset
 from gpan.core.distributed_context import SINGLE_PROCESS, DistributedContext
 from gpan.core.model import Model

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from gpan.tasks.ratings.demo import generated
+from gpan.tasks.demos import generated_ratings
 from tests.toys import walks
 
 DAY, START = 86_400, 1_700_000_000
@@ -29,7 +29,7 @@ def visitor(name, clicks, start, gap, items=60):
 
 
 def stars(ratings=6000, users=200, items=80):
-    rows = generated(ratings, users, items)
+    rows = generated_ratings(ratings, users, items)
     table = pd.DataFrame({"user": rows.owners, "item": rows.items, "rating": rows.ratings})
     table = table.drop_duplicates(["user", "item"]).sample(frac=1, random_state=0).reset_index(drop=True)
     return table.assign(time=START + 60 * table.index)

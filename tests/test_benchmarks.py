@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from gpan.tasks.topn.demo import generated
+from gpan.tasks.demos import generated_purchases
 from tests.commands import ROOT
 from tests.logs import days
 
@@ -40,7 +40,7 @@ def data(tmp_path_factory):
     table["category"] = [f"Shop > Aisle {n // 10}" for n in range(70)]
     table.to_csv(folder / "items/store-products.csv", index=False)
 
-    rows = generated(3000, 100, 200)
+    rows = generated_purchases(3000, 100, 200)
     lines = pd.DataFrame({"customer_id": rows.owners, "item_id": rows.items})
     lines["order_id"] = lines["customer_id"] * 1000 + lines.groupby("customer_id").cumcount() // 3
     lines.sort_values("order_id", kind="stable").to_csv(folder / "logs/ta-feng.csv.xz", index=False)

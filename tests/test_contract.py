@@ -11,7 +11,7 @@ from gpan.catalog.models import configure, in_task, model_class, model_name
 from gpan.catalog.names import CLASSES, MODELS
 from gpan.core.distributed_context import SINGLE_PROCESS
 from gpan.recommender import Recommender
-from gpan.tasks.ratings.demo import generated
+from gpan.tasks.demos import generated_ratings
 from gpan.tasks.ratings.log import RatingLog
 from gpan.tasks.sessions.evaluation import rank_targets
 from gpan.testing import ModelContract
@@ -32,7 +32,11 @@ def contract(name):
         config = config_of(name)
         log, quick = load(groceries() if name == "personal" else purchases(), config), config.flat()
     else:
-        log = toy_log(1200) if task == "sessions" else RatingLog.of("generated", generated(3000, 150, 60))
+        log = (
+            toy_log(1200)
+            if task == "sessions"
+            else RatingLog.of("generated", generated_ratings(3000, 150, 60))
+        )
         quick = {key: value for key, value in QUICK.items() if task == "sessions" and key in keys}
     return type(
         name, (ModelContract,), {"model": name, "overrides": quick, "log": classmethod(lambda _: log)}

@@ -7,7 +7,7 @@ from gpan.catalog.models import configure
 from gpan.catalog.names import MODELS, qualified
 from gpan.core.distributed_context import DistributedContext
 from gpan.ranking import content
-from gpan.tasks.ratings.demo import generated
+from gpan.tasks.demos import generated_ratings
 from gpan.tasks.ratings.log import RatingLog
 from gpan.tasks.topn.task import TOPN
 from gpan.training.checkpoint import Checkpoint
@@ -17,7 +17,7 @@ from tests.toys import new_model, small, toy_log, trained, with_random_features
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 LOGS = {
     "sessions": toy_log,
-    "ratings": lambda: RatingLog.of("toy", generated(3000, 150, 60)),
+    "ratings": lambda: RatingLog.of("toy", generated_ratings(3000, 150, 60)),
     "topn": TOPN.demo,
 }
 GPU = DistributedContext(device=torch.device("cuda"))

@@ -13,7 +13,7 @@ import pytest
 
 import gpan
 from gpan.catalog.models import model_class
-from gpan.catalog.own_code import needed_files
+from gpan.catalog.plugins import needed_files
 from gpan.models.sequence.base import NeuralSessionModel
 from gpan.tracking.connection import open_client
 from tests.commands import BIN, QUICK, ROOT

@@ -1,32 +1,40 @@
-"""DATA as users give it (a name, a path or a table) -> the events of one task."""
+"""DATA as users give it (a name, a path or a table) -> its task, its model and its log."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import cast
 
+import numpy as np
 import pandas as pd
 
 from gpan.catalog.benchmarks import (
     BENCHMARKS,
     PreparedData,
+    is_benchmark,
     session_benchmark,
 )
-from gpan.catalog.models import in_task, model_class, task_named
+from gpan.catalog.models import configure, in_task, model_class, task_named
 from gpan.catalog.names import FALLBACK_TASK, MAIN_MODEL, TASKS, tasks_of
-from gpan.catalog.pickles import is_benchmark
-from gpan.catalog.tables import Input, read_tables
+from gpan.catalog.tables import read_log
 from gpan.core.config import RunConfig
 from gpan.core.errors import InputError, unknown
 from gpan.events.cleaning.config import CleaningConfig
+from gpan.events.events import MINUTE, Events
 from gpan.events.log import Log
-from gpan.ingest.events import RemoteMap, guess_task, source_name
+from gpan.events.splits import RANDOM
+from gpan.ingest.events import Data as Data
+from gpan.ingest.events import RemoteMap, guess_task, is_by_user, source_name
 from gpan.ingest.forgotten import Forgotten
 from gpan.locations import is_url
-
-Data = str | Path | pd.DataFrame
+from gpan.tasks.topn.log import InteractionLog
 
 DEMO = "demo"
+LONG_HISTORY = 50
+"""Events for each user, on average."""
+PAUSE_MINUTES = 30
+SAMPLE_ROWS = 1_000_000
+_BY_TASK = {"sessions": "the data has clicks in sessions", "ratings": "the data has ratings"}
 
 
 def infer_task(data: Data, columns: str | None = None, given: str | None = None) -> str:
@@ -78,9 +86,7 @@ def load(
             raise InputError(f"{data} has no event types, so it takes no --goal. Give your own log.")
         return prepared.load() if prepared.task == task.name else task.convert(prepared.load(), config.data)
     settings = cast(CleaningConfig, config.data)
-    given = Input(data, test, columns, remote_map, forgotten)
-    tables, summary = read_tables(given, task.name, settings, task.cleaning_rules)
-    return task.prepare(tables, settings).cleaned_as(summary)
+    return read_log(task, settings, data, test, columns=columns, remote_map=remote_map, forgotten=forgotten)
 
 
 def is_prepared(data: Data) -> bool:
@@ -117,3 +123,42 @@ def _benchmark_folder(data: Data) -> Path | None:
         return folder if str(data) and is_benchmark(folder) else None
     except (OSError, RuntimeError):  # reading it as a log then says what is wrong with the path
         return None
+
+
+def choose_model(
+    data: Data,
+    columns: str | None,
+    task: str | None,
+    settings: Mapping[str, object],
+    read: Callable[[RunConfig], Log],
+) -> tuple[str, str]:
+    """A model's qualified name, and the reason for it. `read` loads the data if its columns do not tell."""
+    task = task or str(settings.get("task") or "")
+    found = infer_task(data, columns, task)
+    may_be_histories = found == "sessions" and not (task or is_prepared(data)) and is_by_user(data, columns)
+    if found != "topn" and not may_be_histories:
+        return MAIN_MODEL[found], "it is that task's main model" if task else _BY_TASK[found]
+    config = configure(MAIN_MODEL["topn"])
+    own = {key: settings[key] for key in config.flat() if key.startswith("data.") and key in settings}
+    log = cast(InteractionLog, read(config.override(own)))
+    if may_be_histories and _come_in_visits(log.rows[:SAMPLE_ROWS]):
+        reason = f"most of a user's events come within {PAUSE_MINUTES} minutes of the last"
+        return MAIN_MODEL["sessions"], reason
+    if log.repeats:
+        return MAIN_MODEL["topn"], "users return to items that they have had"
+    if log.order == RANDOM or log.rows.mostly_sets:
+        return MAIN_MODEL["topn"], "most of a user's items are in no order"
+    length = len(log.rows) / len(log.rows.distinct_owners())
+    if length < LONG_HISTORY:
+        return MAIN_MODEL["topn"], f"users have short histories, of {length:.0f} events on average"
+    return "topn/sasrec", f"users have long histories in order, of {length:,.0f} events on average"
+
+
+def _come_in_visits(events: Events) -> bool:
+    """Whether users' events follow one another as clicks do. An order's lines and bare dates do not."""
+    if events.times is None or events.mostly_sets:
+        return False
+    order = np.lexsort((events.times, events.owners))
+    gaps = np.diff(events.times[order])[np.diff(events.owners[order]) == 0]
+    is_close = gaps <= PAUSE_MINUTES * MINUTE
+    return bool(2 * is_close.sum() > len(gaps) and gaps[is_close].any())

@@ -9,13 +9,13 @@ from typing import Any, cast
 
 import gpan.catalog.plugins as plugins
 from gpan.catalog.names import CLASSES, TASKS, qualified, tasks_of
-from gpan.catalog.own_code import running_digest
+from gpan.catalog.plugins import running_digest
 from gpan.core.config import MEMBERS, Member, RunConfig
 from gpan.core.errors import InputError, unknown
 from gpan.core.migrations import FORMAT, defaults_of_format
 from gpan.core.model import Model
 from gpan.core.task import Task
-from gpan.events.task import EventTask
+from gpan.events.log import EventTask
 
 DEFAULT_PRESET = "default"
 """The preset without overrides. In a retraining it takes the place of the champion's preset."""

@@ -8,7 +8,7 @@ import pandas as pd
 import torch
 
 from gpan.core.dataset import UNKNOWN, Queries, Vocabulary, hash_ids
-from gpan.core.sorting import counts_of, stable_order
+from gpan.core.sorting import stable_order
 from gpan.events.events import Events
 from gpan.events.moments import run_starts
 
@@ -21,10 +21,8 @@ def type_vocabulary(events: Events) -> dict[str, Vocabulary]:
     """The vocabulary TYPES, the most frequent first and then the goal; or nothing."""
     if "type" not in events.columns:
         return {}
-    counts = dict(
-        zip(events.type_names, counts_of(events.columns["type"], len(events.type_names)), strict=True)
-    )
-    names = sorted((name for name in counts if counts[name]), key=lambda name: (-counts[name], name))
+    counts = events.type_counts()
+    names = sorted(counts, key=lambda name: (-counts[name], name))
     if "goal" in events.columns and events.columns["goal"].any():
         goal = events.type_names[events.columns["type"][events.columns["goal"].argmax()]]
         names[1:] = sorted(names[1:], key=lambda name: name != goal)
@@ -33,9 +31,7 @@ def type_vocabulary(events: Events) -> dict[str, Vocabulary]:
 
 def details(events: Events, known: Mapping[str, Vocabulary]) -> dict[str, Any]:
     """Those of the tensors `time`, `type` and `moment` that `events` have, as `Queries` takes them."""
-    columns: dict[str, Any] = {
-        role: own for role, own in events.columns.items() if role in ("time", "moment")
-    }
+    columns = {role: own for role, own in events.columns.items() if role in ("time", "moment")}
     if TYPES in known and "type" in events.columns:
         columns["type"] = known[TYPES].encode(events.type_names).astype(np.int8)[events.columns["type"]]
     return {role: torch.from_numpy(np.require(own, requirements="W")) for role, own in columns.items()}

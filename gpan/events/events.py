@@ -1,7 +1,7 @@
 """Events as columns, from the reader to a query; and what a cleaning rule finds in them."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -60,6 +60,10 @@ class Events:
         return next(iter(self.columns))
 
     @property
+    def other_role(self) -> str:
+        return "user" if self.owner_role == "session" else "session"
+
+    @property
     def owners(self) -> NDArray[Any]:
         return self.columns[self.owner_role]
 
@@ -107,6 +111,11 @@ class Events:
 
     def distinct_owners(self) -> NDArray[np.object_]:
         return self.owner_texts(counts_of(self.owners, len(self.owner_ids)) > 0)
+
+    def type_counts(self) -> dict[str, int]:
+        """The events of each type that has any."""
+        counts = counts_of(self.columns["type"], len(self.type_names)).tolist()
+        return {name: count for name, count in zip(self.type_names, counts, strict=True) if count}
 
     def pairs(self) -> NDArray[np.uint64]:
         """A hash of each event's (owner, item) ids. It is the only source of randomness in a split."""
@@ -181,13 +190,3 @@ def is_coarse(times: NDArray[np.int64]) -> bool:
 
 
 Rule = Callable[[Events, Any], Finding | None]
-
-
-@dataclass(frozen=True)
-class CleaningSummary:
-    """What reading and cleaning made of a log's rows."""
-
-    dropped: Mapping[str, int] = field(default_factory=dict)
-    notes: Mapping[str, str] = field(default_factory=dict)
-    cleaning_reasons: tuple[str, ...] = ()
-    """The reasons for dropping a row that mean something is wrong with it."""

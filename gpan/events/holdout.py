@@ -53,9 +53,8 @@ def hold_out(log: Log, unlearned: NDArray[np.bool_] | None, count: int | None, w
     if count and count > examples / 2:
         raise InputError(f"--holdout {count} is over half of the {examples:,} examples. Lower it.")
     size = count or max(1, min(DEFAULT_SIZE, int(DEFAULT_SHARE * examples)))
-    selected = selected[
-        under_cap(groups.unit[selected], np.bincount(groups.unit[selected]), log.max_share, size)
-    ]
+    units = groups.unit[selected]
+    selected = selected[under_cap(units, np.bincount(units), log.max_share, size)]
     if not count:  # long histories fill the usual size with too few units to judge on
         firsts = np.sort(np.unique(groups.unit[selected][::-1], return_index=True)[1])
         enough = firsts[: 2 * MIN_UNITS][-1:].sum() + 1

@@ -73,18 +73,14 @@ class LearnedEvents:
         assert events.timed == self.timed
         found = self._contains(events.keys) | (events.timestamps <= self.horizon)
         if events.neighbours is not None:
-            neighbours_match = self._contains(events.neighbours[0]) | self._contains(events.neighbours[1])
-            return (
-                neighbours_match if 4 * (found & neighbours_match).sum() < neighbours_match.sum() else found
-            )
+            by_items = self._contains(events.neighbours[0]) | self._contains(events.neighbours[1])
+            return by_items if 4 * (found & by_items).sum() < by_items.sum() else found
+        if not events.keys_hold_times:
+            return found
         overlap = (events.timestamps > self.horizon) & (events.timestamps < self.until)
         known = found | (self.older_rules & (events.timestamps <= self.until))
-        if (
-            not events.keys_hold_times
-            or assume_same_keys
-            or overlap.sum() < min(MIN_OVERLAP_EVENTS, len(overlap) / 2)
-        ):
-            return known if events.keys_hold_times else found
+        if assume_same_keys or overlap.sum() < min(MIN_OVERLAP_EVENTS, len(overlap) / 2):
+            return known
         share = found[overlap].mean()  # rounding loses most keys, and another zone loses all
         return known if share > 0.6 else events.timestamps <= self.until + MAX_UTC_OFFSET * (share < 0.05)
 

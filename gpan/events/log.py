@@ -1,23 +1,25 @@
-"""A log of events: how it is split, held out from, and learned to its end. A task adds its examples."""
+"""A log of events: how it is split, held out from and learned to its end; and what a task adds to it."""
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, ClassVar, Self
 
 import numpy as np
+import pandas as pd
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from gpan.core.config import RunConfig
-from gpan.core.dataset import DataReport, Dataset, Ids, ItemFeatures, Split, Vocabulary
+from gpan.core.dataset import DataReport, Dataset, Ids, ItemFeatures, Queries, S, Split, Vocabulary
 from gpan.core.errors import InputError
-from gpan.core.task import Vocabularies
+from gpan.core.task import EncodedQueries, M, Task, Vocabularies
+from gpan.events.cleaning.rules import RULES
 from gpan.events.encoding import type_vocabulary
-from gpan.events.events import CleaningSummary, Events
+from gpan.events.events import Events, Rule
 from gpan.events.learned import EventKeys, LearnedEvents
 from gpan.events.moments import SETS
 from gpan.events.splits import (
@@ -246,12 +248,6 @@ class Log(ABC):
         known = learned.contains(keys, assume_same_keys=self.rows.owner_role == "session")
         return replace(self, test=self.test.with_columns(example=are_examples(self.test) & ~known))
 
-    def cleaned_as(self, summary: CleaningSummary) -> Self:
-        """This log as a user's own, with what reading and cleaning made of its rows."""
-        dropped = {**summary.dropped, **self.dropped}
-        notes = {**summary.notes, **self.notes}
-        return replace(self, dropped=dropped, notes=notes, raw=True, cleaned=summary.cleaning_reasons)
-
     def _vocabularies(
         self, events: Events, train: Events, listed: Ids, config: RunConfig
     ) -> tuple[Vocabularies, dict[str, int]]:
@@ -262,3 +258,49 @@ class Log(ABC):
         if events.mostly_sets:
             sizes[SETS] = 1
         return seen | {"items": seen["items"].followed_by(listed)}, sizes
+
+
+@dataclass(frozen=True)
+class TableQueries:
+    """The queries in a table of events."""
+
+    owners: "pd.Index[Any]"
+    """The session or user that each query belongs to. The index is named after that role."""
+    lookup: Callable[[slice], EncodedQueries]
+    """Some of the queries."""
+
+
+class EventTask(Task[S, M]):
+    """A task as the catalog sees it. Models need only `Task`."""
+
+    cleaning_rules: Mapping[str, Rule] = RULES
+    query_columns: str
+    """The set of columns that the reader looks for in a file of queries."""
+
+    @abstractmethod
+    def demo(self) -> Log:
+        """Generated data, on which a model can beat the trivial baseline."""
+
+    @abstractmethod
+    def prepare(self, tables: Sequence[Events], config: Any) -> Log:
+        """Make a log of a user's cleaned events. A second table is its ready-made test split."""
+
+    def convert(self, log: Log, config: Any) -> Log:
+        """Make a log of this task's from another task's benchmark, where the catalog allows that."""
+        raise NotImplementedError
+
+    @abstractmethod
+    def queries_in(
+        self, model: M, known: Vocabularies, table: Events, owners: NDArray[np.object_], until: int
+    ) -> Callable[[slice], EncodedQueries]:
+        """The lookup of a query for each of the sessions or users `owners`.
+
+        `table` is oldest first, and the model has learned no event that is later than `until`.
+        """
+
+    def seen_items(self, model: M, queries: Queries) -> tuple[Tensor, Tensor]:
+        return queries.entries()[:2]
+
+    def history_columns(self, model: M) -> str | None:
+        """As `query_columns`, for the events of the users, if the model can use them."""
+        return None

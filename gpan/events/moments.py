@@ -4,7 +4,7 @@ A moment's rows are a set. Exports often sort them by item, and a model would le
 moment gets a pseudo-random order of its own, which depends on nothing but its items.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -55,6 +55,12 @@ def run_starts(*columns: NDArray[Any]) -> NDArray[np.bool_]:
     for column in columns:
         starts[1:] |= column[1:] != column[:-1]
     return starts
+
+
+def chunks_of_time(times: NDArray[np.int64]) -> NDArray[np.int64]:
+    """The lengths of chunks of the ascending `times` that keep equal ones together."""
+    edges = np.unique(np.searchsorted(times, times[::CHUNK_SIZE]))
+    return np.asarray(np.diff(edges, append=len(times)), np.int64)
 
 
 def has_moments(table: Events) -> bool:
@@ -119,7 +125,9 @@ def sort_moments(table: Events) -> None:
         heads = _run_heads(keys[order])
         tied = np.flatnonzero(np.bincount(heads)[heads] > 1)
         at = order[tied]
-        order[tied] = at[set_order(heads[tied], items[own["item"][at]], *_details(own, at, type_hashes))]
+        details = [own["rating"][at]] if "rating" in own else []
+        details += [type_hashes[own["type"][at]]] if "type" in own else []
+        order[tied] = at[set_order(heads[tied], items[own["item"][at]], *details)]
         for column in own.values():
             column[:] = column[order]
         moments[rows] = rows.start + heads
@@ -127,21 +135,11 @@ def sort_moments(table: Events) -> None:
 
     for role, column in columns.items():
         columns[role] = np.require(column, requirements="W")
-    edges = np.unique(np.searchsorted(when[0], when[0][::CHUNK_SIZE]))
-    ties = sum(map_chunks(sort, np.diff(edges, append=len(table))))
+    ties = sum(map_chunks(sort, chunks_of_time(when[0])))
     steps = len(table) - (last_indices(table.owners, len(table.owner_ids)) >= 0).sum()
     table.mostly_sets = bool(ties > MIN_SET_SHARE * steps)
     columns.pop("order", None)
     columns["moment"] = moments
-
-
-def _details(
-    columns: Mapping[str, NDArray[Any]], rows: NDArray[np.int64], type_hashes: NDArray[np.uint64]
-) -> list[NDArray[Any]]:
-    details = [columns["rating"][rows]] if "rating" in columns else []
-    if "type" in columns:
-        details.append(type_hashes[columns["type"][rows]])
-    return details
 
 
 def _join_lines(table: Events) -> None:

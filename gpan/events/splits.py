@@ -1,14 +1,12 @@
 """Where a log is cut. Its events are put in an order in which those to hold out stand last."""
 
-from typing import Any
-
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
 from gpan.core.dataset import splitmix64
 from gpan.core.errors import InputError
-from gpan.core.sorting import counts_of, stable_order
+from gpan.core.sorting import counts_of, occurrences, stable_order
 from gpan.events.events import Events, hashes_of
 from gpan.events.moments import SAMPLE_ROWS, follows_ranks, id_ranks, run_starts
 
@@ -100,11 +98,6 @@ def start_of_last_moments(events: Events) -> int:
     return start_of_last_groups(events, int((np.bincount(events.owners[group_starts(events)]) > 1).sum()))
 
 
-def occurrences(keys: NDArray[Any]) -> NDArray[np.uint64]:
-    """For each key, how often it has come before."""
-    return np.asarray(pd.Series(keys).groupby(keys).cumcount(), np.uint64)
-
-
 def under_cap(
     units: NDArray[np.integer], sizes: NDArray[np.int64], share: float, total: float = np.inf
 ) -> NDArray[np.bool_]:
@@ -135,12 +128,12 @@ def capped(events: Events, share: float) -> Events:
 
 def _at_random(events: Events) -> NDArray[np.int64]:
     pairs = events.pairs()
-    return np.argsort(pairs ^ splitmix64(occurrences(pairs)))
+    return np.argsort(pairs ^ splitmix64(occurrences(pairs).astype(np.uint64)))
 
 
 def _by_distance_from_the_end(events: Events) -> NDArray[np.int64]:
     """A user's first event is never held out."""
-    following = occurrences(events.owners[::-1])[::-1].astype(np.int64)
+    following = occurrences(events.owners[::-1])[::-1]
     return stable_order(-np.where(occurrences(events.owners) == 0, len(events), following))
 
 

@@ -2,8 +2,9 @@
 
 import json
 import time
+from collections import Counter
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import replace
 from datetime import datetime
 from functools import cache
 from pathlib import Path
@@ -55,7 +56,8 @@ def read(entry: Path) -> Parsed | None:
             role: Ids(c.indices.to_numpy(), c.dictionary) if pa.types.is_dictionary(c.type) else c.to_numpy()
             for role, c in zip(batch.schema.names, batch.columns, strict=True)
         }
-        return Parsed(columns, Facts(**json.loads(batch.schema.metadata[b"gpan"])))
+        facts = Facts(**json.loads(batch.schema.metadata[b"gpan"]))
+        return Parsed(columns, replace(facts, counts=Counter(facts.counts), types=Counter(facts.types)))
     return None
 
 
@@ -65,7 +67,7 @@ def write(entry: Path, parsed: Parsed) -> None:
         role: pa.DictionaryArray.from_arrays(c.codes, c.values, safe=False) if isinstance(c, Ids) else c
         for role, c in parsed.columns.items()
     }
-    facts = asdict(parsed.facts) | {"notes": [note for note in parsed.facts.notes if note[0] != "parsed on"]}
+    facts = vars(parsed.facts) | {"notes": [note for note in parsed.facts.notes if note[0] != "parsed on"]}
     batch = pa.record_batch(columns, metadata={"gpan": json.dumps(facts)})
     with suppress(OSError), atomic_write(entry) as scratch:
         scratch.touch(mode=0o600)  # it holds users' histories, whose own files may be private

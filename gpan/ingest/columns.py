@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -14,25 +15,22 @@ Roles = dict[str, int]
 
 _ITEM = {"item", "items"}
 _CLICKS = ("session", "user", "item", "items", "prefix", "time", "clock", "order", "type")
+_LISTS = ("user", "item", "items", "rating", "time", "clock", "order", "type")
 _USED = {
     "sessions": _CLICKS,
     "queries": _CLICKS,
     "ratings": ("user", "item", "items", "rating", "time", "clock"),
-    "topn": ("user", "item", "items", "rating", "time", "clock", "order", "type"),
+    "topn": _LISTS,
     "users": ("user",),
     "histories": ("user", "item", "items", "time", "clock", "order", "type"),
-    "rated histories": ("user", "item", "items", "rating", "time", "clock", "order", "type"),
+    "rated histories": _LISTS,
 }
 """By task, and for each of QUERY_KINDS."""
 QUERY_KINDS = ("queries", "users", "histories", "rated histories")
 """What is read to recommend for: sessions, people, and the events of people whom a model does not know."""
-_NEEDED = {
-    "ratings": (("user",), ("item", "items"), ("rating",)),
-    "topn": (("user",), ("item", "items")),
-    "users": (("user",),),
-    "histories": (("user",), ("item", "items")),
-    "rated histories": (("user",), ("item", "items")),
-}
+_USER, _ITEMS = ("user",), ("item", "items")
+_NEEDED: dict[str, Any] = {"ratings": (_USER, _ITEMS, ("rating",)), "users": (_USER,)}
+_NEEDED |= dict.fromkeys(("topn", "histories", "rated histories"), (_USER, _ITEMS))
 """One role from each group. Clicks need a session or a user too, unless a row lists a session's items."""
 
 _ASIN, _REVIEWER = r"B[0-9A-Z]{9}|0\d{8}[\dX]|\d{9}X", r"A[0-9A-Z]{8,27}"
@@ -126,9 +124,7 @@ def _usual(table: Table, rules: int) -> list[tuple[str, int]]:
     found = [usual(name, rules) for name in table.header or ()]
     if "name" in names and "lineitemsku" in names:  # Shopify's number of an order
         found[names.index("name")] = usual("session")
-    has_orders = any(
-        role == "session" and is_basket(name) for (role, _), name in zip(found, names, strict=True)
-    )
+    has_orders = any(own[0] == "session" and is_basket(name) for own, name in zip(found, names, strict=True))
     if rules > 3 and has_orders and "deviceid" in names:  # the till
         found[names.index("deviceid")] = "", 0
     return found
@@ -152,9 +148,8 @@ def _refined(table: Table, roles: Roles, free: Sequence[str]) -> Roles:
         roles |= {"prefix": listed} if names[listed] == "itemidlist" and "prefix" in free else {}
     owners = table.sample(roles.get("session", roles.get("user", 0)))
     one_row_each = len(set(owners)) == len(owners)
-    if is_free("item") and (
-        roles["item"] in table.lists or (names[roles["item"]] == "items" and one_row_each)
-    ):
+    item = roles.get("item", 0)
+    if is_free("item") and (item in table.lists or (names[item] == "items" and one_row_each)):
         roles["items"] = roles.pop("item")
     if is_free("time") and _mostly(_CLOCK, table.sample(roles["time"])):  # `time` beside `date`
         times = [n for n, name in enumerate(table.header or ()) if usual(name)[0] == "time"]
@@ -229,10 +224,8 @@ def _ranks(table: Table, role: str, taken: Roles, task: str, rules: int) -> dict
             continue
         if column in table.lists and not item_list and role not in _ITEM:
             continue
-        if (
-            role == "session" and rank % INNER >= ORDER and has_user
-        ):  # an order is a session only as a last resort
-            continue
+        if role == "session" and rank % INNER >= ORDER and has_user:
+            continue  # an order is a session only as a last resort
         if (role, rank) == VISITOR and "session" in _USED[task]:  # only some visitors sign in as users
             rank = -1
         elif item_list and name.startswith(item_list):  # `events.ts` goes with `events.item`

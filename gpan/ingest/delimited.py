@@ -35,7 +35,7 @@ class Layout:
     start: int
     """How many rows come before the first event."""
     width: int
-    merit: tuple[int, float] = 0, 0
+    score: tuple[int, float] = 0, 0
     """How many roles the header names, and the share of the rows below it that have `width` cells."""
     is_sequence: bool = False
     """Whether the last column takes all further cells of a line."""
@@ -64,17 +64,17 @@ def find_layout(rows: Sequence[list[str]], choice: Choice) -> Layout:
     width = len(rows[top]) if has_header else width
     below = [row for n, row in filled.items() if n >= top + has_header]
     regular = sum(len(row) == width for row in below) / max(1, len(below))
-    merit = roles[top], regular
+    score = roles[top], regular
     if has_header:
-        return Layout([cell.strip() for cell in rows[top]], top + 1, width, merit)
+        return Layout([cell.strip() for cell in rows[top]], top + 1, width, score)
     last = max(places, default=1)
     told = choice.named.get("items") == str(last + 1) and max(widths) > last + 1
     ragged = not places and not timed and len(widths) > 2
     if told or (ragged and all(natural(a[0]) < natural(b[0]) for a, b in pairwise(below))):
-        return Layout(None, min(filled), last + 1, merit, is_sequence=True)
+        return Layout(None, min(filled), last + 1, score, is_sequence=True)
     if ragged and regular <= 0.5:  # sequences, whose first cell may be an item as well as an id
-        return Layout(None, min(filled), 1, merit, is_sequence=True)
-    return Layout(None, top, width, merit)
+        return Layout(None, min(filled), 1, score, is_sequence=True)
+    return Layout(None, top, width, score)
 
 
 def read_delimited(name: str, text: TextIO, head: str, choice: Choice) -> Table:
@@ -89,9 +89,9 @@ def read_delimited(name: str, text: TextIO, head: str, choice: Choice) -> Table:
     layouts = {mark: find_layout([cells for _, cells in rows], choice) for mark, rows in firsts.items()}
     splitting = [mark for mark in marks if mark != " " and layouts[mark].width > 1]
     # Spaces separate only where nothing else does: names and dates have spaces of their own.
-    if not splitting and (layouts[" "].merit[0] > 1 or not layouts[" "].header) and layouts[" "].width > 1:
+    if not splitting and (layouts[" "].score[0] > 1 or not layouts[" "].header) and layouts[" "].width > 1:
         splitting = [" "]
-    mark = max(splitting, key=lambda mark: layouts[mark].merit, default=",")
+    mark = max(splitting, key=lambda mark: layouts[mark].score, default=",")
     layout, rows = layouts[mark], firsts[mark][layouts[mark].start :]
 
     def read(columns: Sequence[int]) -> Iterator[Batch]:

@@ -19,9 +19,9 @@ import pyarrow.compute as pc
 
 from gpan.core.errors import InputError, redact_url
 from gpan.core.memory import memory_limit
+from gpan.events.events import format_time
 from gpan.ingest import cache
 from gpan.ingest.columns import QUERY_KINDS, find_roles, has_ratings
-from gpan.ingest.dates import settled_order
 from gpan.ingest.files import File, holds_no_data, list_files
 from gpan.ingest.forgotten import FORGOTTEN, Forgotten
 from gpan.ingest.formats import read_frame
@@ -37,11 +37,11 @@ from gpan.ingest.parse import (
     Reading,
     parse_file,
     parse_table,
-    tables_of,
+    tables_in,
 )
 from gpan.ingest.parsed import BYTES_AN_EVENT, Facts, Parsed
 from gpan.ingest.table import Table
-from gpan.ingest.times import COUNTED, period, settled_counts
+from gpan.ingest.times import COUNTED, settled_counts, settled_order
 
 Data = str | Path | pd.DataFrame
 RemoteMap = Callable[[Callable[[File], Parsed], Sequence[File]], Iterable[Parsed]]
@@ -115,10 +115,10 @@ def _first_answer(data: Data, choice: Choice, ask: Callable[[Table], bool | None
     """What the first of a few tables says, of those that can tell."""
     if isinstance(data, pd.DataFrame):
         return bool(ask(read_frame(data.head(200))))
-    files = [file for file in list_files(data) if not holds_no_data(file.inside, choice.files)]
+    tables = tables_in(list_files(data), choice)
     with suppress(Exception):  # reading them in full then says what is wrong, with all that it knows
-        for table in islice(chain.from_iterable(tables_of(file, choice) for file in files), 8):
-            if not isinstance(table, str) and (found := ask(table)) is not None:
+        for table in islice(tables, 8):
+            if (found := ask(table)) is not None:
                 return found
     return False
 
@@ -142,9 +142,8 @@ def read_events(
     `types` keeps only those kinds of event. Without it, the `weighted` kinds stay whatever their names.
     """
     name, choice = source_name(data), Choice.parse(columns)
-    reading = Reading(
-        task, choice, tuple(kind.lower() for kind in types), marks_are_ids, rules, tuple(weighted), forgotten
-    )
+    kinds = tuple(map(str.lower, types))
+    reading = Reading(task, choice, kinds, marks_are_ids, rules, tuple(weighted), forgotten)
 
     def parse(reading: Reading) -> Parsed:
         found = _parse(data, reading, cached, remote_map)
@@ -155,13 +154,13 @@ def read_events(
         del parsed
         reading = replace(reading, choice=replace(choice, dates=order))
         parsed = parse(reading)
-    if rules > 3 and parsed.facts.counts.get(NO_OWNER, 0) > MOST_BAD * _wanted_rows(parsed.facts):
+    if rules > 3 and parsed.facts.counts[NO_OWNER] > MOST_BAD * _wanted_rows(parsed.facts):
         parsed = _with_other_owner(parsed, reading, parse)
     facts, events = parsed.facts, parsed.columns
-    notes, rows = _describe_files(name, facts, choice), facts.counts.get("rows", 0)
+    notes, rows = _describe_files(name, facts, choice), facts.counts["rows"]
     if facts.types:
         notes |= _describe_types(name, facts, reading)
-    if returns := facts.counts.get(RETURNS):
+    if returns := facts.counts[RETURNS]:
         notes[RETURNS] = "they are returns, and no purchases (--columns quantity=none keeps them)"
         if 2 * returns > rows and task not in QUERY_KINDS:
             raise InputError(
@@ -170,7 +169,7 @@ def read_events(
             )
     notes |= _bad_rows(name, facts, most_bad)
     reasons = (OTHER_TYPES, NO_ITEM_TYPES, NO_INTEREST, RETURNS, GUESTS, FORGOTTEN, *BAD)
-    dropped = {reason: facts.counts[reason] for reason in reasons if facts.counts.get(reason)}
+    dropped = {reason: facts.counts[reason] for reason in reasons if facts.counts[reason]}
     if rows == sum(dropped.values()):
         why = [f"{count:,} {reason}: {notes[reason]}" for reason, count in dropped.items() if reason in notes]
         problem = "no usable row" if rows else "a header but no rows"
@@ -192,8 +191,7 @@ def read_events(
 
 
 def _wanted_rows(facts: Facts) -> int:
-    unwanted = facts.counts.get(OTHER_TYPES, 0) + facts.counts.get(NO_INTEREST, 0)
-    return facts.counts.get("rows", 0) - unwanted
+    return facts.counts["rows"] - facts.counts[OTHER_TYPES] - facts.counts[NO_INTEREST]
 
 
 def _with_other_owner(parsed: Parsed, reading: Reading, parse: Callable[[Reading], Parsed]) -> Parsed:
@@ -203,7 +201,7 @@ def _with_other_owner(parsed: Parsed, reading: Reading, parse: Callable[[Reading
         choice = replace(reading.choice, named={**reading.choice.named, role: label})
         with suppress(InputError, KeyError):
             found = parse(replace(reading, choice=choice))
-            is_filled = found.facts.counts.get(NO_OWNER, 0) <= MOST_BAD * _wanted_rows(found.facts)
+            is_filled = found.facts.counts[NO_OWNER] <= MOST_BAD * _wanted_rows(found.facts)
             # The id of a shop or a tenant is filled too, but tells nobody apart.
             if is_filled and 2 * len(found.columns[role].values) > len(parsed.columns["user"].values):
                 return found
@@ -218,9 +216,9 @@ def _without_guests(parsed: Parsed) -> Parsed:
     parsed.columns["user"] = Ids(users.codes, pc.if_else(guests, None, users.values))
     if next(iter(parsed.columns)) == "user":
         rows = guests[users.codes]
-        parsed.columns = {role: column[~rows] for role, column in parsed.columns.items()}
+        parsed = parsed[~rows]
         for reason in (GUESTS, NO_OWNER):
-            parsed.facts.counts[reason] = parsed.facts.counts.get(reason, 0) + int(rows.sum())
+            parsed.facts.counts[reason] += int(rows.sum())
         name = str(users.values[int(guests.argmax())])
         note = f"user {name!r} stands for all who have no account (data.missing_ids=keep makes it one person)"
         parsed.facts.notes.append([GUESTS, note])
@@ -244,10 +242,8 @@ def _parse(data: Data, reading: Reading, cached: bool, remote_map: RemoteMap | N
             budget(part)
         new = {n: file for n, file in enumerate(files) if n not in parts}
         on_cluster = remote_map if is_remote and len(new) > 1 else None
-        parsed = (on_cluster or pool.map)(
-            partial(parse_file, reading=reading, charge=budget), [*new.values()]
-        )
-        for n, part in zip(new, parsed, strict=True):
+        parse = partial(parse_file, reading=reading, charge=budget)
+        for n, part in zip(new, (on_cluster or pool.map)(parse, [*new.values()]), strict=True):
             if on_cluster:  # there, each task charged its own copy of the budget
                 budget(part)
             if entry := entries[n]:
@@ -284,7 +280,7 @@ def _describe_files(name: str, facts: Facts, choice: Choice) -> dict[str, str]:
     elif passed:
         notes["files"] = first[root:]
     notes["files passed over"] = ", ".join(path[root:] for path in passed)
-    if remarks := facts.counts.get("remarks"):
+    if remarks := facts.counts["remarks"]:
         notes["rows passed over"] = f"{remarks:,} titles, comments, empty rows and repeated headers"
     return {topic: note for topic, note in notes.items() if note}
 
@@ -319,7 +315,7 @@ def _describe_types(name: str, facts: Facts, reading: Reading) -> dict[str, str]
     found = ", ".join(f"{kind or '(none)'} {counts[kind]:,}" for kind in ranked[:12])
     kept = f"kept: {', '.join(reading.types)}" if reading.types else "data.event_types chooses among them"
     notes = {"event types": f"{found}; {kept}"}
-    if facts.counts.get(NO_INTEREST):
+    if facts.counts[NO_INTEREST]:
         kinds = [kind for kind in ranked if not is_interest(kind) and kind not in reading.weighted]
         notes[NO_INTEREST] = (
             f"{', '.join(kinds)} (a type counts if data.event_types or data.event_weights names it)"
@@ -345,7 +341,7 @@ def check_types(
 
 def _bad_rows(name: str, facts: Facts, most: float) -> dict[str, str]:
     """A note for each kind of bad row; an error if they are more than a few."""
-    counts = {reason: facts.counts[reason] for reason in BAD if facts.counts.get(reason)}
+    counts = {reason: facts.counts[reason] for reason in BAD if facts.counts[reason]}
     bad, rows = sum(counts.values()), _wanted_rows(facts)
     one_or_two = most > 0 and bad <= min(2, rows / 5)  # a small file may have them at any setting but 0
     if bad > most * rows and not one_or_two:
@@ -372,4 +368,5 @@ def _settle_times(columns: dict[str, Any], facts: Facts, labels: Mapping[str, st
         if 2 * len(np.unique(sessions.codes[times == times.min()])) > max(2, len(sessions.values)):
             columns["order"] = columns.pop("time").astype(np.float64)
             return "the time starts anew in each session, so sessions are in the order of the rows"
-    return f"{period(columns['time'])} (read as {' and '.join(ways)})"
+    first, last = map(format_time, (columns["time"].min(), columns["time"].max()))
+    return f"{first} to {last} UTC (read as {' and '.join(ways)})"

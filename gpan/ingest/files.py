@@ -85,7 +85,7 @@ def list_files(data: Location) -> list[File]:
         if is_web(data):
             return [File(redact_url(data), "", system, root, {})]
         wildcard = re.search(r"[^/]*[*?[]", root)
-        if wildcard and not _is_visible(system, root):
+        if wildcard and not _exists(system, root):
             folder = root[: wildcard.start()].rstrip("/") or "/"
             found = _matches(system, folder, root[wildcard.start() :].rstrip("/").split("/"))
         elif not (details := _details(system, root)):
@@ -97,13 +97,12 @@ def list_files(data: Location) -> list[File]:
             return [File(redact_url(data), "", system, root, details)]
         # A glob, or one partition's folder, would not list the log that lies beside the data.
         table = re.sub(r"(/[^/=]+=[^/]*)*/?$", "", folder)
-        logs = [f"{log}/" for log in ("_delta_log", ".hoodie") if _is_visible(system, f"{table}/{log}")]
+        logs = [f"{log}/" for log in ("_delta_log", ".hoodie") if _exists(system, f"{table}/{log}")]
     scheme, files = str(data).partition("://")[0], []
     for path in sorted(found, key=natural):
         name = redact_url(f"{scheme}://{path.lstrip('/')}") if is_url(data) else path
-        files.append(
-            File(name, path[len(folder) :].lstrip("/") or Path(path).name, system, path, found[path])
-        )
+        inside = path[len(folder) :].lstrip("/") or Path(path).name
+        files.append(File(name, inside, system, path, found[path]))
     for inside in (*logs, *(file.inside for file in files)):
         _refuse_table_format(redact_url(data), inside)
     return files
@@ -163,7 +162,7 @@ def _details(system: Any, path: str) -> dict[str, Any]:
         return {}
 
 
-def _is_visible(system: Any, path: str) -> bool:
+def _exists(system: Any, path: str) -> bool:
     """Whether a path exists, for one that is only a guess and may lie outside what the user may read."""
     try:
         return bool(_details(system, path))

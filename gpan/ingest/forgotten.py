@@ -42,7 +42,7 @@ class Forgotten:
             return parsed
         rows = is_forgotten[owners.codes]
         parsed.facts.counts[FORGOTTEN] = int(rows.sum())
-        columns = {role: column[~rows] for role, column in parsed.columns.items()}
+        columns = parsed[~rows].columns
         for role, column in columns.items():
             if isinstance(column, Ids):
                 used, codes = np.unique(column.codes, return_inverse=True)

@@ -10,6 +10,7 @@ from itertools import accumulate, chain, islice
 from typing import Any, TextIO
 from xml.etree import ElementTree
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -21,7 +22,7 @@ from gpan.core.errors import InputError
 from gpan.core.memory import memory_limit
 from gpan.ingest.delimited import HEAD_ROWS, block, find_layout, read_delimited, table_of
 from gpan.ingest.names import Choice
-from gpan.ingest.table import BATCH_ROWS, SAMPLE, Batch, Column, Table, is_list
+from gpan.ingest.table import BATCH_ROWS, SAMPLE, Batch, Column, Table, is_list, list_lengths
 
 HEAD_BYTES, ARROW_VALUES = 1 << 20, 1 << 20
 _JSON = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None)
@@ -120,8 +121,7 @@ def _leaves(name: str, column: Column) -> Iterator[tuple[str, Column]]:
         for field, inner in zip(column.type, column.flatten(), strict=True):
             yield from _leaves(f"{name}.{field.name}", inner)
     elif is_list(column) and pa.types.is_struct(column.type.value_type):
-        lengths = pc.list_value_length(column).fill_null(0).cast("int64")
-        offsets = pa.concat_arrays([pa.array([0]), pc.cumulative_sum(lengths)])
+        offsets = np.append(0, list_lengths(column).cumsum())
         for path, values in _leaves(name, column.flatten()):
             yield path, pa.LargeListArray.from_arrays(offsets, values)
     else:
@@ -141,8 +141,8 @@ def _workbook(name: str, book: CalamineWorkbook, choice: Choice) -> Table:
         tab.name: [list(map(_text, row)) for row in tab.to_python(skip_empty_area=False)] for tab in tabs
     }
     layouts = {title: find_layout(rows[:HEAD_ROWS], choice) for title, rows in sheets.items()}
-    merit = {title: (layout.merit[0], layout.width > 1) for title, layout in layouts.items()}
-    best, *rivals = [title for title in sheets if merit[title] == max(merit.values())]
+    score = {title: (layout.score[0], layout.width > 1) for title, layout in layouts.items()}
+    best, *rivals = [title for title in sheets if score[title] == max(score.values())]
     if rivals and layouts[best].width > 1:
         raise InputError(
             f"{name} has several sheets that could be the one to read: {', '.join([best, *rivals])}. "

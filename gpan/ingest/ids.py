@@ -1,7 +1,9 @@
 """Ids, which stay the text that they were written as, and are held as numbers."""
 
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import compress
 from typing import Self
 
 import numpy as np
@@ -10,6 +12,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from gpan.core.dataset import UNKNOWN, Vocabulary
+from gpan.core.errors import InputError
 from gpan.core.sorting import last_indices
 from gpan.ingest.names import GUEST_IDS
 from gpan.ingest.table import BadCell, Column, Flags, as_text, encode, flags, is_missing, matches, tidy
@@ -71,6 +75,28 @@ class Ids:
         if filled.type != pa.string() or not all(quick_then_all):
             return self
         return type(self)(self.codes, pc.replace_substring(self.values, ".0", ""))
+
+
+def id_texts(column: Column, *, marks_are_ids: bool) -> NDArray[np.object_]:
+    """A column of another file, read as a log's ids are, with "" for a missing one."""
+    ids = Ids.parse(column, marks_are_ids)[0].without_points()
+    return np.asarray(as_text(ids.values).to_numpy(zero_copy_only=False)[ids.codes])
+
+
+def count_known(ids: Iterable[str], known: Vocabulary) -> int:
+    """How many distinct `ids` are `known`."""
+    return int((known.encode(list(set(ids))) != UNKNOWN).sum())
+
+
+def check_zeros(name: str, ids: Sequence[str], known: Vocabulary) -> None:
+    """Refuse `ids` of which an unknown one is a `known` one without its leading zeros."""
+    unknown = set(compress(ids, known.encode(ids) == UNKNOWN))
+    for item in known.ids if unknown else ():
+        if item.startswith("0") and item.lstrip("0") in unknown:
+            raise InputError(
+                f"{name} has the id {item.lstrip('0')!r}, and the model has {item!r}: it seems to have "
+                "lost its leading zeros. Read or export its ids as text."
+            )
 
 
 def guest_ids(users: Ids) -> Flags:

@@ -12,13 +12,23 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from gpan.ingest.item_rows import is_filled
 from gpan.ingest.names import plain
-from gpan.ingest.numbers import parse_numbers, without_thousands_points
-from gpan.ingest.table import BadCell, Column, as_text, encode, is_list, is_missing, matches, tidy
+from gpan.ingest.table import (
+    BadCell,
+    Column,
+    as_text,
+    encode,
+    is_filled,
+    is_list,
+    is_missing,
+    list_lengths,
+    matches,
+    parse_numbers,
+    tidy,
+    without_thousands_points,
+)
 from gpan.ingest.times import time_kind
-from gpan.items.labels import TRUTHS, folded, labels
-from gpan.items.table import CATEGORY, NUMBER, TEXT, VECTOR, ColumnSpec
+from gpan.items.table import CATEGORY, NUMBER, TEXT, TRUTHS, VECTOR, ColumnSpec, folded, labels
 
 SAMPLE_CELLS, MAX_CHARACTERS, MAX_VECTOR = 2000, 2000, 8192
 MIN_VECTOR = 8
@@ -81,7 +91,7 @@ def infer(name: str, cells: Column) -> ColumnSpec | str:
     ):
         return _of_numbers(name, usual, _numbers(cells), is_key)
     if matches(sample, _NUMBERS).mean() > 0.5 and (usual != CATEGORY or matches(sample, r"\d\.\d").any()):
-        lengths = np.asarray(pc.list_value_length(_split_numbers(sample)).fill_null(0))
+        lengths = list_lengths(_split_numbers(sample))
         length = int(np.bincount(lengths).argmax())
         is_regular = length >= MIN_VECTOR and (lengths == length).mean() > 0.9
         if usual == VECTOR or is_regular or matches(sample, r"\d\.\d*[1-9]|\d[eE]-").any():
@@ -148,9 +158,8 @@ def converted(spec: ColumnSpec, cells: Column) -> tuple[Any, str]:
     text = pc.utf8_slice_codeunits(text, 0, MAX_CHARACTERS)
     if spec.kind == TEXT:
         return text, _described("text", empty=empty, **cut)
-    codes, distinct = encode(
-        pc.replace_substring_regex(text, r"^(-?\d+)\.0$", r"\1")
-    )  # as pandas writes gaps
+    # pandas writes whole numbers with a point where a column has gaps.
+    codes, distinct = encode(pc.replace_substring_regex(text, r"^(-?\d+)\.0$", r"\1"))
     cleaned = pd.array([_without_brackets(cell) or None for cell in distinct.to_pylist()], dtype="str")
     categories = pd.Categorical(cleaned)[codes]
     what = "the product of each variant" if spec.is_parent else "categories"
@@ -230,10 +239,9 @@ def _text(cells: Column, marks: Iterable[str] = ("|", " > ")) -> Column:
     """Any cells as text, with "" for an empty one. A list is joined, and an inner list is a path."""
     if is_list(cells):
         mark, *inner = marks
-        ends = np.append(0, np.asarray(pc.list_value_length(cells).fill_null(0)).cumsum())
-        cells = pc.binary_join(
-            pa.LargeListArray.from_arrays(ends, _text(cells.flatten(), inner or [mark])), mark
-        )
+        ends = np.append(0, list_lengths(cells).cumsum())
+        entries = _text(cells.flatten(), inner or [mark])
+        cells = pc.binary_join(pa.LargeListArray.from_arrays(ends, entries), mark)
     text = tidy(cells)
     return pc.if_else(is_missing(text) | np.asarray(pc.equal(text, "[]")), "", text)
 
@@ -283,7 +291,7 @@ def _split_numbers(text: Column) -> Column:
 
 def _vectors(cells: Column, length: int) -> NDArray[np.float32]:
     lists = cells if is_list(cells) else _split_numbers(_text(cells))
-    lengths = np.asarray(pc.list_value_length(lists).fill_null(0))
+    lengths = list_lengths(lists)
     if (odd := (lengths > 0) & (lengths != length)).any():
         raise BadCell(
             odd, f"has {lengths[odd][0]:,} numbers, and other vectors have {length:,}. Make them alike."

@@ -1,6 +1,6 @@
 """The rows of an item table's files, or of a log that describes its own items."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
@@ -8,7 +8,6 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -16,12 +15,12 @@ from gpan.core.errors import InputError
 from gpan.core.memory import memory_limit
 from gpan.ingest.columns import Roles, find_roles
 from gpan.ingest.events import Data, source_name
-from gpan.ingest.files import holds_no_data, list_files
+from gpan.ingest.files import list_files
 from gpan.ingest.formats import read_frame
-from gpan.ingest.ids import Ids
+from gpan.ingest.ids import id_texts
 from gpan.ingest.names import Choice, plain, usual
-from gpan.ingest.parse import reporting_damage, tables_of
-from gpan.ingest.table import BadCell, Column, Flags, Table, as_text, is_list, is_missing, tidy
+from gpan.ingest.parse import reporting_damage, tables_in
+from gpan.ingest.table import BadCell, Column, Table, as_text, is_filled, is_list
 
 MEMORY_SHARE = 0.2
 ID_NAMES = ("id", "key", "code", "ref", "reference", "handle")
@@ -37,7 +36,7 @@ class TableChoice(Choice):
 
 @dataclass(frozen=True)
 class ItemRows:
-    """Cells that do not mean anything yet."""
+    """An item table's cells, before its columns are told apart."""
 
     columns: dict[str, Column]
     """By name."""
@@ -59,9 +58,8 @@ class ItemRows:
         return len(self.origin)
 
     def __getitem__(self, rows: NDArray[np.int64]) -> Self:
-        return replace(
-            self, columns={n: c.take(rows) for n, c in self.columns.items()}, origin=self.origin[rows]
-        )
+        columns = {label: cells.take(rows) for label, cells in self.columns.items()}
+        return replace(self, columns=columns, origin=self.origin[rows])
 
     def with_columns(self, columns: Mapping[str, Column]) -> Self:
         return replace(self, columns={**self.columns, **columns})
@@ -73,10 +71,9 @@ class ItemRows:
     def ids(self, label: str) -> NDArray[np.object_]:
         """A column, read as the log's ids are, with "" for a missing one."""
         try:
-            ids = Ids.parse(self.columns[label], marks_are_ids=False)[0].without_points()
+            return id_texts(self.columns[label], marks_are_ids=False)
         except BadCell as bad:
             raise InputError(f"{self.place(bad.row)}: the cell in {label} {bad}") from None
-        return np.asarray(as_text(ids.values).to_numpy(zero_copy_only=False)[ids.codes])
 
     def place(self, row: int) -> str:
         """A row's file and line, for a message."""
@@ -87,19 +84,11 @@ def is_id_name(label: str) -> bool:
     return usual(label)[0] == "item" or plain(label) in (*ID_NAMES, "variantsid")
 
 
-def is_filled(cells: Column) -> Flags:
-    if is_list(cells):
-        return np.asarray(pc.list_value_length(cells).fill_null(0)) > 0
-    return ~is_missing(tidy(cells))
-
-
 def read_rows(data: Data, choice: Choice, *, is_the_log: bool) -> ItemRows:
     """All of `data`'s rows. Of the log's `choice`, another file takes the item's name and the encoding."""
     name, budget = source_name(data), MEMORY_SHARE * memory_limit()
     if not is_the_log:
-        named = {
-            role: given for role, given in choice.named.items() if role == "item" and not given.isdigit()
-        }
+        named = {role: own for role, own in choice.named.items() if role == "item" and not own.isdigit()}
         choice = TableChoice(named, encoding=choice.encoding)
     parts: dict[str, list[Column]] = {}
     origins, sources, broken, log_item = [], [], [], None
@@ -117,9 +106,8 @@ def read_rows(data: Data, choice: Choice, *, is_the_log: bool) -> ItemRows:
         with reporting_damage(table.name):
             for batch in table.read(used):
                 broken += [f"{sources[-1]} {line}" for line in batch.broken]
-                origins.append(
-                    np.stack(np.broadcast_arrays(len(sources) - 1, np.asarray(batch.lines, int)), 1)
-                )
+                lines = np.asarray(batch.lines, int)
+                origins.append(np.stack([np.full_like(lines, len(sources) - 1), lines], 1))
                 named_cells = zip(labels, batch.columns, strict=bool(batch.lines))
                 for label, cells in _by_name(table.name, named_cells).items():
                     parts.setdefault(label, []).append(cells)
@@ -148,14 +136,10 @@ def _by_name(file: str, columns: Iterable[tuple[str, Column]]) -> dict[str, Colu
     return found
 
 
-def _tables(data: Data, choice: Choice) -> Iterator[Table]:
+def _tables(data: Data, choice: Choice) -> Iterable[Table]:
     if isinstance(data, pd.DataFrame):
-        yield read_frame(data.apply(_tensors_as_arrays) if len(data) else data)
-        return
-    for file in list_files(data):
-        with reporting_damage(file.name):
-            tables = () if holds_no_data(file.inside, choice.files) else tables_of(file, choice)
-            yield from (table for table in tables if not isinstance(table, str))
+        return [read_frame(data.apply(_tensors_as_arrays) if len(data) else data)]
+    return tables_in(list_files(data), choice)
 
 
 def _tensors_as_arrays(column: "pd.Series[Any]") -> "pd.Series[Any]":

@@ -1,8 +1,9 @@
-"""A user's table of items -> one row for each item, with its columns told apart."""
+"""`--items` as users give it -> one row for each item, with its columns told apart."""
 
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,9 @@ from numpy.typing import NDArray
 from gpan.core.dataset import UNKNOWN, Vocabulary
 from gpan.core.errors import InputError
 from gpan.core.migrations import FORMAT
+from gpan.events.log import Log
 from gpan.ingest.events import MOST_BAD, Data, source_name
+from gpan.ingest.ids import check_zeros, count_known
 from gpan.ingest.item_columns import (
     SAMPLE_CELLS,
     UNIQUE,
@@ -24,10 +27,10 @@ from gpan.ingest.item_columns import (
     respelt,
     with_joined_vectors,
 )
-from gpan.ingest.item_rows import ItemRows, is_filled, is_id_name, read_rows
+from gpan.ingest.item_rows import ItemRows, is_id_name, read_rows
 from gpan.ingest.item_variants import PRODUCT_KEYS, unnested, with_variants
 from gpan.ingest.names import Choice, plain, usual
-from gpan.ingest.table import BadCell, encode, is_list, is_missing, tidy
+from gpan.ingest.table import BadCell, encode, is_filled, is_list, is_missing, tidy
 from gpan.items.catalogue import ItemCatalogue
 from gpan.items.table import CATEGORY, ColumnSpec, ItemTable
 
@@ -40,6 +43,25 @@ MIN_AGREEMENT = 0.5
 """A log's column describes the items if their rows agree this far from chance towards always."""
 
 
+def load_items(
+    items: Data | None, log: Log, data: Data, columns: str | None, rules: int = FORMAT
+) -> ItemCatalogue | None:
+    """Read the item table, if there is one, for the `log` that was read from `data`."""
+    if items is None:
+        return None
+    paths = [Path(given) for given in (items, data) if isinstance(given, str | Path)]
+    is_the_log = items is data or (len(paths) == 2 and paths[0] == paths[1])
+    table = read_item_table(items, Vocabulary(log.rows.item_ids), columns, is_the_log=is_the_log, rules=rules)
+    return replace(ItemCatalogue.of(table), encoding=Choice.parse(columns).encoding)
+
+
+def with_table(catalogue: ItemCatalogue, items: Data) -> tuple[ItemCatalogue, str | None]:
+    """`catalogue` with the rows of a later table, and a note on any of them that had to be dropped."""
+    columns = catalogue.encoding and f"encoding={catalogue.encoding}"
+    table = read_item_table(items, catalogue.items, columns, like=catalogue)
+    return catalogue.merged(table), table.notes.get(DROPPED)
+
+
 def read_item_table(
     data: Data,
     known: Vocabulary,
@@ -50,6 +72,8 @@ def read_item_table(
     rules: int = FORMAT,
 ) -> ItemTable:
     """Read the table for a log that has the `known` items, or with the columns of the table `like`."""
+    if not isinstance(data, str | Path | pd.DataFrame):
+        raise InputError(f"An item table is a path or a pandas DataFrame, not a {type(data).__name__}.")
     name, choice = source_name(data), Choice.parse(columns)
     rows = read_rows(data, choice, is_the_log=is_the_log)
     rows = unnested(rows) if rules > 3 and not rows.log_item else rows
@@ -72,11 +96,8 @@ def read_item_table(
         raise InputError(f"{name} has no id in its column {id_column}.")
     items = Vocabulary.shuffled(pd.unique(ids[has_id]))
     all_new = (known.encode(items.ids) == UNKNOWN).all()
-    if like and all_new and (padded := _with_zeros(items, known)):
-        raise InputError(
-            f"{name} has the id {padded.lstrip('0')!r}, and the model has {padded!r}: the table seems to "
-            "have lost its leading zeros. Read or export its ids as text."
-        )
+    if like and all_new:
+        check_zeros(name, items.ids.tolist(), known)
     if not like and all_new:
         raise InputError(
             f"None of the {len(items):,} ids in the column {id_column} of {name} is an item of the log: the "
@@ -137,12 +158,6 @@ def _product_keys(rows: ItemRows) -> dict[str, ColumnSpec | str]:
     return others | {rows.parent: ColumnSpec(rows.parent, CATEGORY, is_parent=True)}
 
 
-def _with_zeros(items: Vocabulary, known: Vocabulary) -> str | None:
-    """A `known` id that is one of the `items` with zeros before it."""
-    padded = (item.zfill(width) for item in items.ids[:100] if item.isdigit() for width in range(2, 21))
-    return next((item for item in padded if known.encode([item])[0] != UNKNOWN), None)
-
-
 def _id_column(rows: ItemRows, known: Vocabulary, given: str | None) -> str:
     """The one of the `given` name; else, of those named like an id, the one with most of the `known` ids."""
     labels = [label for label, cells in rows.columns.items() if not is_list(cells)] or list(rows.columns)
@@ -151,7 +166,7 @@ def _id_column(rows: ItemRows, known: Vocabulary, given: str | None) -> str:
 
     def shared(label: str) -> int:
         with suppress(InputError):
-            return int((known.encode(pd.unique(rows.ids(label))) != UNKNOWN).sum())
+            return count_known(rows.ids(label), known)
         return 0
 
     named = [label for label in labels if is_id_name(label)]
@@ -160,9 +175,8 @@ def _id_column(rows: ItemRows, known: Vocabulary, given: str | None) -> str:
     counts = {label: shared(label) for label in named or labels}
     if not any(counts.values()):  # a column of any name will do, if it is plainly the ids
         enough = min(len(known), len(rows)) / 2
-        counts |= {
-            label: n for label in labels if label not in counts and (n := shared(label)) > max(enough, 9)
-        }
+        others = {label: shared(label) for label in labels if label not in counts}
+        counts |= {label: count for label, count in others.items() if count > max(enough, 9)}
     return max(counts, key=counts.__getitem__)
 
 

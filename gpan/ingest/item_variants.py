@@ -11,10 +11,10 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from gpan.core.dataset import UNKNOWN, Vocabulary
-from gpan.ingest.item_rows import ItemRows, is_filled, is_id_name
+from gpan.ingest.item_rows import ItemRows, is_id_name
 from gpan.ingest.lists import exploded
 from gpan.ingest.names import plain
-from gpan.ingest.table import Flags, as_text, is_list
+from gpan.ingest.table import Flags, as_text, is_filled, is_list
 from gpan.items.catalogue import ItemCatalogue
 from gpan.items.table import PRODUCTS, VARIANTS
 

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from gpan.ingest.table import BadCell, Column, is_list, is_missing, matches, tidy
+from gpan.ingest.table import BadCell, Column, is_list, is_missing, list_lengths, matches, tidy
 
 
 def split_cells(column: Column) -> Column:
@@ -29,9 +29,7 @@ def or_single(lists: Column, singles: Column | None) -> Column:
 
 def exploded(columns: Mapping[str, Column]) -> tuple[dict[str, Column], NDArray[np.int64]]:
     """The columns with an entry for each item, and the row that each came from. An empty list keeps a row."""
-    lengths = {
-        role: np.asarray(pc.list_value_length(c).fill_null(0)) for role, c in columns.items() if is_list(c)
-    }
+    lengths = {role: list_lengths(c) for role, c in columns.items() if is_list(c)}
     counts = lengths["item"]
     row = np.repeat(np.arange(len(counts)), counts.clip(min=1))
     place = np.arange(len(row)) - np.searchsorted(row, row)

@@ -5,7 +5,8 @@ import re
 import tarfile
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -20,15 +21,27 @@ from python_calamine import CalamineError
 
 from gpan.core.errors import InputError
 from gpan.ingest.columns import QUERY_KINDS, MissingColumn, Roles, extra_roles, find_roles, other_owners
-from gpan.ingest.files import File, members, natural
+from gpan.ingest.files import File, holds_no_data, members, natural
 from gpan.ingest.forgotten import Forgotten
 from gpan.ingest.formats import HEAD_BYTES, read_frame, read_table
 from gpan.ingest.ids import Ids
 from gpan.ingest.lists import Prefixes, exploded, or_single, split_cells
 from gpan.ingest.names import Choice, is_interest, plain
-from gpan.ingest.numbers import parse_numbers
 from gpan.ingest.parsed import Facts, Parsed
-from gpan.ingest.table import BadCell, Batch, Column, Flags, Table, encode, flags, is_list, matches, tidy
+from gpan.ingest.table import (
+    BadCell,
+    Batch,
+    Column,
+    Flags,
+    Table,
+    encode,
+    flags,
+    is_list,
+    list_lengths,
+    matches,
+    parse_numbers,
+    tidy,
+)
 from gpan.ingest.times import parse_times
 from gpan.stream import open_stream, stream_at
 
@@ -58,7 +71,7 @@ class Reading:
     forgotten: Forgotten | None = None
 
 
-def tables_of(file: File, choice: Choice) -> Iterator[Table | str]:
+def _tables_of(file: File, choice: Choice) -> Iterator[Table | str]:
     """Its tables, each to be read before the next is asked for; and the names of members passed over."""
     if address := stream_at(file.path):
         with closing(open_stream(address)) as events:
@@ -74,6 +87,14 @@ def tables_of(file: File, choice: Choice) -> Iterator[Table | str]:
                 yield _with_partition_keys(read_table(name, whole, choice), inside)
 
 
+def tables_in(files: Sequence[File], choice: Choice) -> Iterator[Table]:
+    """The tables of those `files` that hold data, each to be read before the next is asked for."""
+    for file in files:
+        if not holds_no_data(file.inside, choice.files):
+            with reporting_damage(file.name):
+                yield from (table for table in _tables_of(file, choice) if not isinstance(table, str))
+
+
 @contextmanager
 def reporting_damage(name: str) -> Iterator[None]:
     """Turns the errors of decompressors and parsers into an InputError."""
@@ -86,7 +107,7 @@ def reporting_damage(name: str) -> Iterator[None]:
 def parse_file(file: File, reading: Reading, charge: Charge) -> Parsed:
     parts = {}
     with reporting_damage(file.name):
-        for table in tables_of(file, reading.choice):
+        for table in _tables_of(file, reading.choice):
             if isinstance(table, str):
                 parts[table] = Parsed({}, Facts(notes=[["passed over", table]]))
             else:
@@ -121,25 +142,26 @@ def parse_table(table: Table, reading: Reading, charge: Charge) -> Parsed:
             parts.append(parser.parse(batch))
             charge(parts[-1])
     whole = Parsed.joined(parts)
-    columns = {role: c.without_points() if isinstance(c, Ids) else c for role, c in whole.columns.items()}
-    times: Any = columns.get("time", ())
+    whole.columns = {r: c.without_points() if isinstance(c, Ids) else c for r, c in whole.columns.items()}
+    times: Any = whole.columns.get("time", ())
     if len(times) > 2 and times[0] > times[-1] and (times[:-1] >= times[1:]).all():
-        columns = {role: column[::-1] for role, column in columns.items()}
+        whole = whole[::-1]
         whole.facts.notes.append(["order", "the newest row is first, so rows of equal time are read upwards"])
-    parsed = Parsed(columns, whole.facts)
-    return reading.forgotten.removed_from(parsed) if reading.forgotten else parsed
+    return reading.forgotten.removed_from(whole) if reading.forgotten else whole
 
 
 class _BatchParser:
     """Turns a table's cells into ids, times and numbers, and counts the rows that it must drop."""
 
     def __init__(self, table: Table, roles: Roles, extras: Roles, reading: Reading) -> None:
-        self.extras = extras
-        self.table, self.roles, self.reading, self.prefixes = table, roles, reading, Prefixes()
+        self.table, self.roles, self.extras, self.reading = table, roles, extras, reading
+        self.prefixes = Prefixes()
         self.owner = "session" if "session" in roles or "user" not in roles else "user"
 
     def parse(self, batch: Batch) -> Parsed:
-        facts = Facts({"rows": len(batch.broken), "remarks": batch.remarks, BROKEN: len(batch.broken)})
+        facts = Facts(
+            Counter({"rows": len(batch.broken), "remarks": batch.remarks, BROKEN: len(batch.broken)})
+        )
         if batch.broken:
             facts.first[BROKEN] = (
                 f"{self._place(batch.broken[0])}: the row is cut off, is no event, or has a separator inside "
@@ -172,10 +194,10 @@ class _BatchParser:
             except BadCell as bad:
                 raise InputError(at(role, bad.row, str(bad))) from None
 
-        gone = self._filler(cells, columns, unusable)
-        facts.counts["remarks"] += int(gone.sum())
-        facts.counts["rows"] += len(gone) - int(gone.sum())
-        reasons = self._by_type(columns, unusable, ~gone, facts)
+        dropped = self._empty_or_header(cells, columns, unusable)
+        facts.counts["remarks"] += int(dropped.sum())
+        facts.counts["rows"] += len(dropped) - int(dropped.sum())
+        reasons = self._by_type(columns, unusable, ~dropped, facts)
         if "quantity" in extras:
             codes, quantities = encode(extras.pop("quantity"))
             reasons[RETURNS] = matches(tidy(quantities), _NEGATIVE)[codes]
@@ -185,20 +207,20 @@ class _BatchParser:
             columns["item"], reasons = Ids(np.where(uncounted, len(item.values), item.codes), values), {}
         required = [role for role in unusable if role not in ("type", "user") or role == self.owner]
         for reason, rows in reasons.items():
-            facts.counts[reason] = int((rows & ~gone).sum())
-            gone |= rows
+            facts.counts[reason] = int((rows & ~dropped).sum())
+            dropped |= rows
         # Where only the users are read, a row without one has passed for an empty row.
-        facts.counts[NO_OWNER] = int((unusable[self.owner] & (~gone | (len(cells) == 1))).sum())
+        facts.counts[NO_OWNER] = int((unusable[self.owner] & (~dropped | (len(cells) == 1))).sum())
         for role in required:
-            if (rows := unusable[role] & ~gone).any():
+            if (rows := unusable[role] & ~dropped).any():
                 reason, problem = _UNUSABLE.get(role, (NO_ID, "is no id"))
-                facts.counts[reason] = facts.counts.get(reason, 0) + int(rows.sum())
+                facts.counts[reason] += int(rows.sum())
                 facts.first.setdefault(reason, at(role, int(rows.argmax()), problem))
-                gone |= rows
+                dropped |= rows
         for role, column in extras.items():
             with suppress(BadCell):  # ids that a spreadsheet rounded: the log is then read without them
                 columns[role] = Ids.parse(column, self.reading.marks_are_ids)[0]
-        return Parsed({role: c[~gone] for role, c in columns.items()} if gone.any() else columns, facts)
+        return Parsed(columns, facts)[~dropped] if dropped.any() else Parsed(columns, facts)
 
     def _events(self, batch: Batch) -> tuple[dict[str, Column], Any]:
         """One cell an event for each role, and each event's line."""
@@ -215,7 +237,7 @@ class _BatchParser:
                 cells["time"] = split_cells(cells["time"])
         if "prefix" in cells:
             cells = self.prefixes.merged(cells, self.owner)
-            new = np.asarray(pc.list_value_length(cells["item"])) > 0
+            new = list_lengths(cells["item"]) > 0
             cells = {role: column.filter(new) for role, column in cells.items()}
             lines = np.asarray(lines)[new]
         while "item" in cells and is_list(cells["item"]):  # twice for orders with lines
@@ -226,9 +248,11 @@ class _BatchParser:
             lines = np.asarray(lines)[row]
         return cells, lines
 
-    def _filler(self, cells: dict[str, Column], columns: dict[str, Any], unusable: dict[str, Flags]) -> Flags:
+    def _empty_or_header(
+        self, cells: dict[str, Column], columns: dict[str, Any], unusable: dict[str, Flags]
+    ) -> Flags:
         """Empty rows, and headers that come again, as where files were joined end to end."""
-        filler = np.zeros(len(unusable[self.owner]), bool)
+        found = np.zeros(len(unusable[self.owner]), bool)
         for words in (dict.fromkeys(cells, ""), {role: self._label(role) for role in cells}):
             owner, word = columns[self.owner], words[self.owner]
             if owner.values.type == pa.string() or owner.values.null_count:
@@ -237,8 +261,8 @@ class _BatchParser:
                 for role in cells.keys() - {self.owner, *["time"] * ("clock" in self.roles)}:
                     own = pc.utf8_ltrim(tidy(cells[role].take(rows)), "\ufeff")
                     rows = rows[flags(pc.equal(own, words[role]))]
-                filler[rows] = True
-        return filler
+                found[rows] = True
+        return found
 
     def _by_type(
         self, columns: dict[str, Any], unusable: dict[str, Flags], real: Flags, facts: Facts
@@ -249,7 +273,7 @@ class _BatchParser:
         kinds = [kind.lower() for kind in tidy(types.values).to_pylist()]
         counts = np.bincount(types.codes[real], minlength=len(kinds))
         for n in np.flatnonzero(counts):
-            facts.types[kinds[n]] = facts.types.get(kinds[n], 0) + int(counts[n])
+            facts.types[kinds[n]] += int(counts[n])
         if self.reading.types:
             return {OTHER_TYPES: ~np.isin(kinds, self.reading.types)[types.codes]}
         has_items = np.bincount(types.codes[~unusable["item"] & real], minlength=len(kinds)) > 0

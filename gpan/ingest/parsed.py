@@ -1,5 +1,6 @@
 """Events as compact columns, with an account of the rows that they came from."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -7,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from gpan.ingest.ids import Ids
+from gpan.ingest.table import Flags
 
 LARGE = 20_000_000
 BYTES_AN_EVENT = 48
@@ -15,11 +17,11 @@ BYTES_AN_EVENT = 48
 
 @dataclass
 class Facts:
-    """Plain JSON, so that it can be cached. Counts add up, lists join, and of two texts the first stays."""
+    """What became of the rows, as JSON for the cache. Counts add up, lists join, and a first row stays."""
 
-    counts: dict[str, int] = field(default_factory=dict)
+    counts: Counter[str] = field(default_factory=Counter)
     """`rows`, `remarks`, and the rows dropped for each reason."""
-    types: dict[str, int] = field(default_factory=dict)
+    types: Counter[str] = field(default_factory=Counter)
     first: dict[str, str] = field(default_factory=dict)
     """By reason, or kind of doubt: the first such row, in words."""
     tables: list[dict[str, Any]] = field(default_factory=list)
@@ -31,8 +33,8 @@ class Facts:
     def joined(cls, parts: list[Self]) -> Self:
         whole = cls()
         for part in parts:
-            for counts, more in ((whole.counts, part.counts), (whole.types, part.types)):
-                counts.update({key: counts.get(key, 0) + count for key, count in more.items()})
+            whole.counts.update(part.counts)
+            whole.types.update(part.types)
             whole.first = part.first | whole.first
             whole.tables += part.tables
         whole.notes = [list(note) for note in dict.fromkeys(tuple(n) for part in parts for n in part.notes)]
@@ -48,10 +50,13 @@ class Parsed:
     """By role: Ids, or an array of numbers."""
     facts: Facts
 
+    def __getitem__(self, rows: Flags | slice) -> Self:
+        return type(self)({role: column[rows] for role, column in self.columns.items()}, self.facts)
+
     @property
     def peak_bytes(self) -> int:
         ids = sum(column.values.nbytes for column in self.columns.values() if isinstance(column, Ids))
-        return int(BYTES_AN_EVENT * self.facts.counts.get("rows", 0) + 2 * ids)
+        return int(BYTES_AN_EVENT * self.facts.counts["rows"] + 2 * ids)
 
     @classmethod
     def joined(cls, parts: list[Self]) -> Self:

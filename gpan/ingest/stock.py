@@ -2,20 +2,20 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable
 from contextlib import suppress
 from io import BufferedReader, BytesIO
 
-from gpan.core.dataset import UNKNOWN, Vocabulary
+from gpan.core.dataset import Vocabulary
 from gpan.core.errors import InputError, redact_url
 from gpan.core.ids import as_ids
 from gpan.ingest.files import members
 from gpan.ingest.formats import HEAD_BYTES, read_table
-from gpan.ingest.ids import Ids
-from gpan.ingest.item_rows import ID_NAMES, TableChoice
+from gpan.ingest.ids import check_zeros, count_known, id_texts
+from gpan.ingest.item_rows import TableChoice, is_id_name
 from gpan.ingest.names import plain, usual
 from gpan.ingest.parse import reporting_damage
-from gpan.ingest.table import BadCell, Table, as_text, is_list
+from gpan.ingest.table import BadCell, Column, Table, as_text, is_list
 from gpan.locations import read_bytes
 
 _STOCK_COLUMN = re.compile(r"qty|quantity|stock|availab|inventory|onhand|soldout")
@@ -37,19 +37,13 @@ def read_stock(file: str, known: Vocabulary) -> list[str]:
         found = members(name, BufferedReader(BytesIO(read_bytes(file))), None)
         parts = [(member, stream.read()) for member, stream in found if stream]
     ids = [item for member, content in parts for item in _ids_in(member, content, known)]
-    unknown = {item for item, number in zip(ids, known.encode(ids), strict=True) if number == UNKNOWN}
-    for item in known.ids if unknown else ():
-        if item.startswith("0") and item.lstrip("0") in unknown:
-            raise InputError(
-                f"{name} has the id {item.lstrip('0')!r}, and the model has {item!r}: the list seems to have "
-                "lost its leading zeros. Export its ids as text."
-            )
+    check_zeros(name, ids, known)
     check_some_known(name, ids, known)
     return ids
 
 
 def check_some_known(name: str, ids: list[str], known: Vocabulary) -> None:
-    if ids and not _count_known(ids, known):
+    if ids and not count_known(ids, known):
         raise InputError(
             f"No id in {name} is an item of the model: the list has {ids[0][:60]!r}, and the model has "
             f"{known.ids[0][:60]!r}. Spell them alike."
@@ -63,9 +57,9 @@ def _ids_in(name: str, content: bytes, known: Vocabulary) -> list[str]:
         if isinstance(array := json.loads(text), list):
             return as_ids(array, name)
     lines = [line.strip() for line in text.splitlines() if line.strip()]
-    if lines and _names_ids(lines[0]) and not _count_known(lines[:1], known):
+    if lines and is_id_name(lines[0]) and not count_known(lines[:1], known):
         del lines[0]
-    listed = _count_known(lines, known)
+    listed = count_known(lines, known)
     if listed == len(set(lines)):
         return lines
     if not listed and lines[0].startswith("<"):
@@ -78,18 +72,18 @@ def _ids_in(name: str, content: bytes, known: Vocabulary) -> list[str]:
         if 2 * listed < len(set(lines)):
             raise
         return lines
-    return lines if listed > _count_known(ids, known) else ids
+    return lines if listed > count_known(ids, known) else ids
 
 
 def _id_column(table: Table, known: Vocabulary) -> list[str]:
     """The column with the most items. One that is not named like an id must be plainly the only one."""
     columns = _columns(table)
     labels = [table.label(n) for n in columns]
-    named = [n for n, label in enumerate(labels) if _names_ids(label)]
+    named = [n for n, label in enumerate(labels) if is_id_name(label)]
     if table.header and not named:  # then the first row may be no header
-        columns = {n: [labels[n]] * _count_known([labels[n]], known) + own for n, own in columns.items()}
+        columns = {n: [labels[n]] * count_known([labels[n]], known) + own for n, own in columns.items()}
     named.sort(key=lambda n: (usual(labels[n])[0] != "item", usual(labels[n])[1]))
-    counts = {n: _count_known(columns[n], known) for n in named or columns}
+    counts = {n: count_known(columns[n], known) for n in named or columns}
     best = max(counts, key=counts.__getitem__, default=0)
     if not (named or (len(columns) == 1 and not table.header)):
         rival = max((count for n, count in counts.items() if n != best), default=0)
@@ -118,17 +112,8 @@ def _columns(table: Table) -> dict[int, list[str]]:
     return columns
 
 
-def _as_ids(cells: object) -> Iterator[str]:
-    """As the log's are read. A column of titles or prices need not pass for ids, and stays as it is."""
+def _as_ids(cells: Column) -> Iterable[str]:
+    """A column of titles or prices need not pass for ids, and stays as it is."""
     with suppress(BadCell):
-        ids = Ids.parse(cells, marks_are_ids=True)[0].without_points()
-        cells = ids.values.take(ids.codes)
+        return id_texts(cells, marks_are_ids=True)
     return map(str.strip, as_text(cells).to_pylist())
-
-
-def _names_ids(label: str) -> bool:
-    return usual(label)[0] == "item" or plain(label) in ID_NAMES
-
-
-def _count_known(ids: list[str], known: Vocabulary) -> int:
-    return int((known.encode(list(set(ids))) != UNKNOWN).sum())

@@ -16,8 +16,7 @@ from torch import Tensor
 from gpan.core.dataset import UNKNOWN, ItemFeatures, Vocabulary, digest_of_texts
 from gpan.items.clusters import MAX_EXACT, centres_of, cluster, nearest
 from gpan.items.featurizer import Featurizer
-from gpan.items.labels import TRUTHS, folded, truths
-from gpan.items.table import CATEGORY, NUMBER, ColumnSpec, ItemTable
+from gpan.items.table import CATEGORY, NUMBER, TRUTHS, ColumnSpec, ItemTable, folded, truths
 
 SAMPLE_VARIANTS, MIN_SHARED = 2000, 0.9
 """A column describes products if, of that many variants, this share have their first sibling's cell."""
@@ -113,11 +112,8 @@ class ItemCatalogue:
         items, before = self.items.followed_by(table.ids), self.features
         kept = np.append(np.arange(len(self.items)), np.full(len(items) - len(self.items), UNKNOWN))
         grown, rows = self._taken(items, kept), items.encode(table.ids)
-        values, clusters, new = (
-            grown.features.values,
-            grown.features.cluster,
-            self.featurizer.transform(table),
-        )
+        values, clusters = grown.features.values, grown.features.cluster
+        new = self.featurizer.transform(table)
         at, changed = torch.from_numpy(rows), torch.zeros(len(rows), dtype=torch.bool)
         for spec, place in self.featurizer.places():
             if spec in table.columns:
@@ -136,9 +132,8 @@ class ItemCatalogue:
             if spec.name in self.texts:
                 texts[spec.name][rows[takers]] = self.texts[spec.name][siblings]
             if spec in attributes:
-                attributes[spec] = _overwritten(
-                    attributes[spec], rows[takers], self.attributes[spec][siblings]
-                )
+                inherited = self.attributes[spec][siblings]
+                attributes[spec] = _overwritten(attributes[spec], rows[takers], inherited)
         if len(items) > max(MAX_EXACT, 4 * (int(before.cluster.max()) + 1) ** 2):
             clusters = cluster(values)
         elif len(items) > MAX_EXACT and changed.any():
@@ -190,18 +185,9 @@ class ItemCatalogue:
         features = ItemFeatures(
             tensors["values"], featurizer.widths, tensors["cluster"], about["added"], featurizer.kinds
         )
-        return cls(
-            about["name"],
-            about["digest"],
-            items,
-            featurizer,
-            features,
-            attributes,
-            has_row,
-            encoding=about.get("encoding"),
-            level=about.get("level", ""),
-            texts={name: np.array(cells, object) for name, cells in about.get("texts", {}).items()},
-        )
+        own = cls(about["name"], about["digest"], items, featurizer, features, attributes, has_row)
+        texts = {name: np.array(cells, object) for name, cells in about.get("texts", {}).items()}
+        return replace(own, encoding=about.get("encoding"), level=about.get("level", ""), texts=texts)
 
     def _inheritance(
         self, table: ItemTable, rows: NDArray[np.int64], values: Tensor

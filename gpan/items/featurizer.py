@@ -6,13 +6,13 @@ from typing import Any, Self
 
 import numpy as np
 import pandas as pd
+import pyarrow.compute as pc
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gpan.core.dataset import splitmix64
-from gpan.items.labels import PATH_MARKS, label_keys
-from gpan.items.table import CATEGORY, NUMBER, TEXT, VECTOR, ColumnSpec, ItemTable
+from gpan.core.dataset import hash_ids, splitmix64
+from gpan.items.table import CATEGORY, NUMBER, PATH_MARKS, TEXT, VECTOR, ColumnSpec, ItemTable, label_keys
 
 Floats = NDArray[np.float32]
 WIDTHS = {TEXT: 256, CATEGORY: 128, NUMBER: 8, VECTOR: 256}
@@ -23,6 +23,8 @@ WIDE, NARROW, MAX_WIDE_ITEMS = 512, 128, 200_000
 """About the most for all columns together. Each query is multiplied by them, so a long table is narrow."""
 KIND_NAMES = ("categor", "kategor", "type", "class", "commodity", "aisle", "department", "genre")
 SAMPLE_ROWS, CHUNK_ROWS, MAX_TOKENS = 100_000, 50_000, 30_000
+_UNSPACED = r"([\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}ー])"
+"""Scripts that put no spaces between words, or join endings to them. Each character is a token."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,8 @@ class Featurizer:
         arrays = {}
         for spec, cells in columns.items():
             width = max(MIN_WIDTH, int(scale * wanted[spec]))
-            arrays[spec] = _FITS[spec.kind](spec, cells[:SAMPLE_ROWS], width)
+            fit, _ = _METHODS[spec.kind]
+            arrays[spec] = fit(spec, cells[:SAMPLE_ROWS], width)
         return cls(table.id_column, arrays)
 
     @property
@@ -70,9 +73,10 @@ class Featurizer:
         features = torch.zeros(len(table.ids), sum(self.widths), dtype=torch.half)
         for spec, place in self.places():
             arrays = {**self.arrays[spec], "projection": self.arrays[spec]["projection"].astype(np.float32)}
+            _, embed = _METHODS[spec.kind]
             for first in range(0, len(features) * (spec in table.columns), CHUNK_ROWS):
                 rows = slice(first, first + CHUNK_ROWS)
-                vectors = torch.from_numpy(_EMBEDDINGS[spec.kind](spec, table.columns[spec][rows], arrays))
+                vectors = torch.from_numpy(embed(spec, table.columns[spec][rows], arrays))
                 features[rows, place] = torch.nn.functional.normalize(vectors, dim=1)
         return features
 
@@ -121,12 +125,27 @@ def _of_tokens(spec: ColumnSpec, cells: Any, arrays: Mapping[str, NDArray[Any]])
 def _tokens(spec: ColumnSpec, cells: Any) -> tuple[NDArray[np.int64], NDArray[np.uint64], NDArray[np.int64]]:
     """The distinct cells' tokens, each as its cell and its hash; and each row's cell."""
     if spec.kind == TEXT:
-        from gpan.items.words import word_keys  # scoring does not need Arrow
-
-        return *word_keys(cells), np.arange(len(cells))
+        return *_word_keys(cells), np.arange(len(cells))
     used, cell = np.unique(cells.codes, return_inverse=True)
     names = np.append(cells.categories.to_numpy(object), "")[used].tolist()  # -1 is an empty cell
     return *label_keys(names, spec.separators), cell
+
+
+def _word_keys(text: Any) -> tuple[NDArray[np.int64], NDArray[np.uint64]]:
+    """For each word of an Arrow array, and each pair of neighbouring words: its row, and its hash."""
+    if pc.all(pc.string_is_ascii(text)).as_py():
+        text, between = pc.ascii_lower(text), r"[^a-z0-9]+"
+    else:
+        text, between = pc.utf8_lower(pc.utf8_normalize(text, "NFKC")), r"[^\pL\pN\pM]+"
+        text = pc.replace_substring_regex(text, _UNSPACED, r" \1 ")
+    lists = pc.split_pattern_regex(text, between)
+    words = pc.dictionary_encode(lists.flatten())
+    codes, distinct = words.indices.to_numpy(), words.dictionary.to_numpy(zero_copy_only=False)
+    filled = (distinct != "")[codes]
+    row, key = pc.list_parent_indices(lists).to_numpy()[filled], hash_ids(distinct)[codes[filled]]
+    paired = row[1:] == row[:-1]
+    pairs = splitmix64(key[:-1][paired]) ^ key[1:][paired]
+    return np.concatenate([row, row[1:][paired]]), np.concatenate([key, pairs])
 
 
 def _incidence(row: NDArray[np.int64], column: NDArray[Any], shape: tuple[int, int]) -> Any:
@@ -169,15 +188,10 @@ def _unit(vectors: Floats) -> Floats:
     return np.asarray(scaled / np.linalg.norm(scaled, axis=1, keepdims=True).clip(min=1e-30))
 
 
-_FITS: dict[str, Callable[[ColumnSpec, Any, int], dict[str, NDArray[Any]]]] = {
-    TEXT: _fit_tokens,
-    CATEGORY: _fit_tokens,
-    NUMBER: _fit_numbers,
-    VECTOR: _fit_vectors,
+_METHODS: dict[str, tuple[Callable[..., dict[str, NDArray[Any]]], Callable[..., Floats]]] = {
+    TEXT: (_fit_tokens, _of_tokens),
+    CATEGORY: (_fit_tokens, _of_tokens),
+    NUMBER: (_fit_numbers, _of_numbers),
+    VECTOR: (_fit_vectors, _of_vectors),
 }
-_EMBEDDINGS: dict[str, Callable[[ColumnSpec, Any, Mapping[str, NDArray[Any]]], Floats]] = {
-    TEXT: _of_tokens,
-    CATEGORY: _of_tokens,
-    NUMBER: _of_numbers,
-    VECTOR: _of_vectors,
-}
+"""By kind of column: the function that fits its arrays, and the one that embeds cells with them."""

@@ -16,9 +16,8 @@ from numpy.typing import NDArray
 
 from gpan.core.errors import InputError, unknown
 from gpan.items.catalogue import ItemCatalogue
-from gpan.items.labels import TRUTHS, as_label, entries, folded, labels, truths
 from gpan.items.rules import Where
-from gpan.items.table import CATEGORY, ColumnSpec
+from gpan.items.table import CATEGORY, TRUTHS, ColumnSpec, as_label, entries, folded, labels, truths
 
 EXAMPLE = '{"category": ["toys", "games"], "price": {"max": 30}}'
 LONGEST_NAME = 60

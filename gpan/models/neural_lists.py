@@ -19,8 +19,7 @@ from gpan.ranking.audience import Audience
 from gpan.ranking.model import HeldOut, RankedModel
 from gpan.ranking.network import Embeddings
 from gpan.ranking.replay import Past, Questions
-from gpan.tasks.topn.config import ListDataConfig
-from gpan.tasks.topn.data import Interactions
+from gpan.tasks.topn.data import Interactions, ListDataConfig
 from gpan.training.layers import resize_on_load
 
 HELD_OUT_SHARE, HELD_OUT_USERS = 0.1, 8000

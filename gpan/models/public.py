@@ -12,15 +12,12 @@ from gpan.models.rating.with_lists import RankingGAT as GAT
 from gpan.models.sequence.base import NeuralSessionModel
 from gpan.models.sequence.gpan import GPAN
 from gpan.models.sessions import SessionModel
-from gpan.tasks.ratings.collate import RatingBatch
-from gpan.tasks.ratings.config import RatingDataConfig
-from gpan.tasks.ratings.data import Ratings
+from gpan.tasks.ratings.data import RatingBatch, RatingDataConfig, Ratings
 from gpan.tasks.sessions.batch import SessionBatch
 from gpan.tasks.sessions.collate import TrainingBatch
 from gpan.tasks.sessions.config import NeuralConfig, SessionDataConfig, SoftmaxTrainConfig
 from gpan.tasks.sessions.data import Examples
-from gpan.tasks.topn.config import ListDataConfig
-from gpan.tasks.topn.data import Interactions
+from gpan.tasks.topn.data import Interactions, ListDataConfig
 from gpan.training.layers import ItemEncoder
 
 __all__ = [

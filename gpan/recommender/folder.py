@@ -14,7 +14,7 @@ from filelock import FileLock
 from safetensors.torch import load_file
 
 from gpan.catalog.models import configure, model_class
-from gpan.catalog.own_code import running_digest
+from gpan.catalog.plugins import running_digest
 from gpan.core.dataset import Vocabulary
 from gpan.core.errors import InputError
 from gpan.core.files import atomic_write, make_private, make_writable, sha256

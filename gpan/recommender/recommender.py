@@ -22,7 +22,7 @@ from gpan.core.histories import is_list
 from gpan.core.ids import Columns, as_ids, as_list, columns_text
 from gpan.core.model import ListScorer, Model
 from gpan.core.task import EncodedQueries
-from gpan.events.task import TableQueries
+from gpan.events.log import TableQueries
 from gpan.items.catalogue import ItemCatalogue
 from gpan.items.rules import Ids, Rules, Where, with_rules
 from gpan.items.where import UnmatchedValueWarning
@@ -346,7 +346,7 @@ class Recommender:
         `events` has the columns item, session or user, and any of time, type and id; any other frame is read
         as a log is. The two models share their networks and filters, and the cost follows the frame.
         """
-        from gpan.catalog.live_events import read_live_events  # lists of ids need no reader
+        from gpan.catalog.queries import read_live_events  # lists of ids need no reader
 
         if not isinstance(events, pd.DataFrame):
             raise InputError(f"events must be a DataFrame, not {type(events).__name__}.")
@@ -364,7 +364,7 @@ class Recommender:
         A new item can be recommended at once, and one that is listed already gets the cells that `table` has.
         The two models share their weights.
         """
-        from gpan.catalog.items import with_table  # serving without a table does not need the reader
+        from gpan.ingest.item_table import with_table  # serving without a table does not need the reader
 
         items, dropped = with_table(self._prepared.table("take new items"), table)
         if dropped:

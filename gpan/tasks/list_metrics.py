@@ -13,10 +13,9 @@ from torch import Tensor
 from gpan.core.dataset import UNKNOWN, Queries
 from gpan.core.distributed_context import DistributedContext
 from gpan.core.intervals import PerExampleMetric
-from gpan.core.metrics import ACTIVITY
+from gpan.core.metrics import ACTIVITY, ITEM_GROUPS, RARE_BELOW
 from gpan.core.model import ListScorer
 from gpan.core.task import Evaluation
-from gpan.tasks.item_groups import item_groups
 
 CUTOFF = 20
 MAX_USERS = 50_000
@@ -63,10 +62,11 @@ def best_items(
 
     It leaves out the `seen` items or, with `only_seen`, all others.
     """
-    own, done = queries[context.share(len(queries))], 0
+    own = queries[context.share(len(queries))]
+    rows = slice(0, 0)
     lists = torch.full((len(own), CUTOFF), UNKNOWN, device=queries.start.device)
     for chunk in scorer(own) if len(own) else ():
-        rows = slice(done, done := done + len(chunk))
+        rows = slice(rows.stop, rows.stop + len(chunk))
         pairs = seen(own[rows]) if seen else None
         scores, items = chunk.best_seen(CUTOFF, pairs) if pairs and only_seen else chunk.best(CUTOFF, pairs)
         lists[rows, : items.shape[1]] = items.where(scores > -torch.inf, UNKNOWN)
@@ -122,10 +122,28 @@ def evaluate_lists(
         part = weight[inside] / totals[user[inside]] / np.count_nonzero(totals)
         metrics |= {f"{name}_recall_at_{k}": float(found[inside, :k].any(1) @ part) for k in (10, CUTOFF)}
         metrics[f"{name}_targets"] = float(inside.mean())
-    group = np.searchsorted(list(ACTIVITY.values()), events.history_size[at], side="right") - 1
-    for number, name in enumerate(ACTIVITY):
-        if (inside := group == number).any():
-            recall = gains["recall_at_20"][inside].sum() / share[inside].sum()
-            metrics[f"recall_at_20_users_{name}"] = float(recall)
+    for name, inside in activity_groups(events.history_size[at]).items():
+        recall = gains["recall_at_20"][inside].sum() / share[inside].sum()
+        metrics[f"recall_at_20_users_{name}"] = float(recall)
     gated = {name: per_example[name] for name in ("recall_at_20", "ndcg_at_20")}
     return Evaluation(metrics if len(at) else {}, gated)
+
+
+def item_groups(counts: Tensor | None, items: NDArray[np.integer]) -> dict[str, NDArray[np.bool_]]:
+    """For each of the ITEM_GROUPS that has any: which of the `items` are in it.
+
+    A model can look good overall and never find a new item.
+    `counts` are the training events of each seen item. A number outside them is an unseen item's.
+    """
+    if counts is None:
+        return {}
+    unseen = (items < 0) | (items >= len(counts))
+    rare = ~unseen & (counts.cpu().numpy().take(items, mode="clip") < RARE_BELOW - 0.5)
+    groups = zip(ITEM_GROUPS, (unseen, rare, ~unseen & ~rare), strict=True)
+    return {name: inside for name, inside in groups if inside.any()}
+
+
+def activity_groups(counts: NDArray[np.int64]) -> dict[str, NDArray[np.bool_]]:
+    """For each group of ACTIVITY that has any: which of the users with these `counts` of events are in it."""
+    group = np.searchsorted(list(ACTIVITY.values()), counts, side="right") - 1
+    return {name: group == number for number, name in enumerate(ACTIVITY) if number in group}

@@ -19,7 +19,7 @@ from mlflow.models import ModelSignature
 from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema
 from mlflow.types.schema import AnyType
 
-from gpan.catalog.own_code import needed_files
+from gpan.catalog.plugins import needed_files
 from gpan.core.errors import InputError, TrainingError, redacted
 from gpan.core.files import make_private
 from gpan.core.version import PACKAGE

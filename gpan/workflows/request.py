@@ -11,9 +11,7 @@ from typing import Any, Self, TypeVar
 
 import pandas as pd
 
-from gpan.catalog.choice import choose_model
-from gpan.catalog.data import Data, model_for
-from gpan.catalog.items import load_items
+from gpan.catalog.data import Data, choose_model, model_for
 from gpan.catalog.models import configure, model_class, short_name
 from gpan.core.config import DataConfig, RunConfig
 from gpan.core.dataset import FEATURE_COLUMNS, Dataset, digest_of_texts
@@ -25,6 +23,7 @@ from gpan.distributed.resources import Resources
 from gpan.events.holdout import Holdout
 from gpan.events.log import Log, UpdateData
 from gpan.ingest.forgotten import Forgotten
+from gpan.ingest.item_table import load_items
 from gpan.items.catalogue import ItemCatalogue
 from gpan.locations import read_yaml
 from gpan.training.progress import Progress

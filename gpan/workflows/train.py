@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from gpan.catalog.models import model_class
-from gpan.catalog.own_code import needed_files
+from gpan.catalog.plugins import needed_files
 from gpan.core.dataset import Dataset
 from gpan.core.errors import InputError
 from gpan.core.task import Evaluation

@@ -4,7 +4,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from gpan.catalog.download import Pinned
+from gpan.catalog.benchmarks import Pinned
 from gpan.core.errors import InputError
 
 BODY = b"made-up benchmark\n" * 100

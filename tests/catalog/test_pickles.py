@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from gpan.catalog.pickles import is_benchmark, read_benchmark
+from gpan.catalog.benchmarks import is_benchmark, read_benchmark
 from gpan.core.errors import InputError
 
 SESSIONS = [[1, 5, 90], [5, 5], [5, 5, 1, 90], [1, 5]]

@@ -3,13 +3,18 @@
 import pandas as pd
 import pytest
 
-from gpan.catalog.tables import Input, read_tables
+from gpan.catalog.tables import event_table
 from gpan.events.cleaning.config import CleaningConfig
-from gpan.events.cleaning.rules import RULES
+from gpan.events.cleaning.rules import clean
+from gpan.events.moments import sort_moments, ties_are_sets
+from gpan.ingest.events import read_events
 
 
 def table_of(columns, task, choice=None):
-    (table,), _ = read_tables(Input(pd.DataFrame(columns), columns=choice), task, CleaningConfig(), RULES)
+    table = event_table("log", read_events(pd.DataFrame(columns), task, choice))
+    clean(table, CleaningConfig())
+    if ties_are_sets(table):
+        sort_moments(table)
     return table
 
 

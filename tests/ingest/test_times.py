@@ -6,8 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpan.ingest.numbers import parse_numbers
-from gpan.ingest.table import BadCell
+from gpan.ingest.table import BadCell, parse_numbers
 from gpan.ingest.times import parse_any, parse_times
 
 MOMENT = pd.Timestamp("2024-03-31 14:05:09").value

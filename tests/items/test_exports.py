@@ -9,10 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gpan
-from gpan.catalog.items import with_table
 from gpan.core.dataset import Vocabulary
 from gpan.core.errors import InputError
-from gpan.ingest.item_table import read_item_table
+from gpan.ingest.item_table import read_item_table, with_table
 from gpan.items.catalogue import ItemCatalogue
 from gpan.items.where import AttributeIndex
 from tests.stored import FORMAT_3, MODELS_3, format_3

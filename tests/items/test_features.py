@@ -9,10 +9,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpan.catalog.items import load_items, with_table
 from gpan.core.dataset import ItemFeatures, Vocabulary
 from gpan.core.errors import InputError
-from gpan.ingest.item_table import read_item_table
+from gpan.ingest.item_table import load_items, read_item_table, with_table
 from gpan.items import clusters, featurizer
 from gpan.items.catalogue import ItemCatalogue
 from gpan.items.where import AttributeIndex

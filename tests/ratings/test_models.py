@@ -12,7 +12,7 @@ from gpan.catalog.models import configure
 from gpan.core.errors import InputError
 from gpan.events.events import DAY
 from gpan.recommender import Recommender
-from gpan.tasks.ratings.demo import generated
+from gpan.tasks.demos import generated_ratings
 from gpan.tasks.ratings.log import RatingLog
 from gpan.training.trainer import build_model, fit
 from tests.ratings.toys import MODELS, log_of, settings, table, trained, triples
@@ -32,7 +32,7 @@ def served(name, ranking=True):
 
 @cache
 def demo_rmse(name, preset=None):
-    return trained(configure(name, preset=preset), RatingLog.of("demo", generated()))[2].best.metrics[
+    return trained(configure(name, preset=preset), RatingLog.of("demo", generated_ratings()))[2].best.metrics[
         "val/rmse"
     ]
 
@@ -134,7 +134,7 @@ def test_choosing_by_an_undefined_metric_is_refused():
 
 
 def test_the_cut_comes_from_validation_reaches_a_refit_and_has_a_sensible_default():
-    log = RatingLog.of("demo", generated())
+    log = RatingLog.of("demo", generated_ratings())
     model, data, history = trained(configure("bias"), log)
     chosen = model.evaluate(data.test).metrics
     assert model.cut == history.best.metrics["val/cut"]
@@ -158,7 +158,11 @@ def test_bias_is_ridge_regression():
 def test_svd_is_the_best_low_rank_fit_of_the_residuals(rank):
     model, data, _ = trained(settings("svd", model__dim=rank, model__gain=1))
     matrix = torch.zeros(model.users, data.sizes["items"])
-    matrix[data.train.user, data.train.item] = model.residuals(data.train)
+    matrix[data.train.user, data.train.item] = (
+        model.standardize(data.train.rating)
+        - model.bias[data.train.user]
+        - model.bias[data.train.item + model.users]
+    )
     u, s, vt = torch.linalg.svd(matrix, full_matrices=False)
     fitted = model.vectors[: model.users] @ model.vectors[model.users :].T
     torch.testing.assert_close(fitted, u[:, :rank] * s[:rank] @ vt[:rank], atol=1e-3, rtol=0)

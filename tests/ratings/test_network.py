@@ -9,7 +9,7 @@ import torch
 from gpan.catalog.models import configure
 from gpan.core.distributed_context import DistributedContext
 from gpan.models.rating.network import GAT
-from gpan.tasks.ratings.demo import generated
+from gpan.tasks.demos import generated_ratings
 from gpan.tasks.ratings.log import RatingLog
 from gpan.training.checkpoint import Checkpoint
 from gpan.training.trainer import build_model, fit
@@ -43,7 +43,7 @@ def test_a_training_prediction_does_not_depend_on_its_own_rating(sampled):
 
 
 def test_shuffled_ratings_teach_nothing():
-    rows = generated()
+    rows = generated_ratings()
     shuffled = rows.with_columns(rating=np.random.default_rng(0).permutation(rows.ratings))
     model, data, history = trained(configure("gat", {"train.epochs": 4}), RatingLog.of("noise", shuffled))
     assert model.evaluate(data.test).metrics["auc"] == pytest.approx(0.5, abs=0.03)
@@ -52,7 +52,7 @@ def test_shuffled_ratings_teach_nothing():
 
 def test_a_sampled_step_touches_only_its_batch_and_a_bounded_neighbourhood():
     config = settings("gat", **SAMPLED)
-    data = RatingLog.of("demo", generated()).split(config)
+    data = RatingLog.of("demo", generated_ratings()).split(config)
     model, aggregated = build_model(GAT, config, data.sizes), []
     model.fit_statistics(data.train)
     for layer in model.layers:

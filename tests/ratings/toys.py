@@ -7,7 +7,7 @@ from gpan.catalog.benchmarks import ratings_of
 from gpan.catalog.models import configure, model_class
 from gpan.core.distributed_context import SINGLE_PROCESS
 from gpan.events.events import DAY
-from gpan.tasks.ratings.demo import generated
+from gpan.tasks.demos import generated_ratings
 from gpan.tasks.ratings.log import RatingLog
 from gpan.training.trainer import build_model, fit
 
@@ -15,7 +15,7 @@ MODELS = ("gat", "gcn", "mf", "svd", "bias", "mean")
 
 
 def table(ratings=1500, users=90, items=60):
-    rows = generated(ratings, users, items)
+    rows = generated_ratings(ratings, users, items)
     columns = {"user": "u" + rows.owner_texts()[rows.owners], "item": "i" + rows.item_ids[rows.items]}
     time = torch.randperm(ratings, generator=torch.Generator().manual_seed(0)).numpy() * (DAY // 200)
     return pd.DataFrame({**columns, "rating": rows.ratings, "time": time})

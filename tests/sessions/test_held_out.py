@@ -5,8 +5,7 @@ import torch
 from hypothesis import given
 
 from gpan.ranking.signals import signals_of
-from gpan.tasks.sessions.data import sessions_of
-from gpan.tasks.sessions.held_out import held_out_examples, held_out_sessions
+from gpan.tasks.sessions.data import held_out_examples, held_out_sessions, sessions_of
 from gpan.tasks.sessions.log import SessionLog
 from tests.sessions.test_baselines import LOGS
 from tests.sessions.test_gpan import ITEMS

@@ -1,4 +1,5 @@
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -8,9 +9,9 @@ from hypothesis import strategies as st
 
 from gpan.catalog.models import configure
 from gpan.core.errors import InputError
-from gpan.events.events import MINUTE, CleaningSummary, Events
+from gpan.events.events import MINUTE, Events
 from gpan.tasks.sessions.config import SessionDataConfig
-from gpan.tasks.sessions.prepare import prepare, sessionize
+from gpan.tasks.sessions.log import prepare, sessionize
 
 EVENT = st.fixed_dictionaries(
     {
@@ -38,7 +39,7 @@ def events(rows):
 
 def prepared(rows, config, test=None, dropped=None):
     log = prepare([events(own) for own in (rows, test) if own is not None], config)
-    return log.cleaned_as(CleaningSummary(dropped or {}))
+    return replace(log, dropped={**(dropped or {}), **log.dropped}, raw=True)
 
 
 def spelled(sessions):

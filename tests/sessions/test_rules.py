@@ -10,7 +10,6 @@ from gpan.core.distributed_context import SINGLE_PROCESS
 from gpan.core.errors import TrainingError
 from gpan.core.ranking import rank_metrics
 from gpan.tasks.sessions.data import sessions_of
-from gpan.tasks.sessions.demo import demo_log
 from gpan.tasks.sessions.evaluation import rank_targets
 from gpan.tasks.sessions.log import SessionLog
 from gpan.tasks.sessions.task import SESSIONS
@@ -86,7 +85,8 @@ def test_targets_that_only_the_future_has_are_misses_and_repeats_stand_apart():
 def test_the_demo_can_be_learned_but_not_by_popularity():
     configs = {"gpan": configure("gpan", {"model.dim": 32}), **{n: configure(n) for n in SESSIONS.baselines}}
     mrr = {
-        name: trained(config, demo_log())[2].best.metrics["val/mrr_at_20"] for name, config in configs.items()
+        name: trained(config, SESSIONS.demo())[2].best.metrics["val/mrr_at_20"]
+        for name, config in configs.items()
     }
     assert mrr["pop"] < 0.02
     assert mrr["gpan"] > 1.3 * mrr["recent"]

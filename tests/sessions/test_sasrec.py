@@ -13,7 +13,7 @@ from gpan.catalog.models import configure, model_class
 from gpan.core.errors import InputError
 from gpan.core.task import BatchIndices
 from gpan.models.sequence.sasrec import default_passes
-from gpan.tasks.sessions.held_out import held_out_examples
+from gpan.tasks.sessions.data import held_out_examples
 from gpan.tasks.sessions.windows import CONTEXT, cut_windows
 from gpan.training.trainer import build_model, fit, shuffled
 from tests.topn.toys import config_of, groceries, purchases, reviews

@@ -8,7 +8,7 @@ import gpan
 from gpan.catalog.data import load, model_for
 from gpan.catalog.models import configure, in_task
 from gpan.core.errors import InputError
-from gpan.tasks.ratings.demo import generated
+from gpan.tasks.demos import generated_ratings
 from gpan.tasks.ratings.log import RatingLog
 from gpan.tasks.topn.task import TOPN
 from tests.topn.toys import config_of, groceries, purchases, reviews
@@ -78,7 +78,7 @@ def test_repeats_are_kept_only_where_users_often_return():
 
 
 def test_a_rating_benchmark_has_the_same_parts_in_both_tasks():
-    ratings = RatingLog.of("generated", generated(3000, 150, 60), order="random")
+    ratings = RatingLog.of("generated", generated_ratings(3000, 150, 60), order="random")
     lists, config = TOPN.convert(ratings, config_of("pop").data), config_of("pop")
     ours, theirs = lists.split(config), ratings.split(configure("mean"))
     assert pairs(lists.test) == pairs(ratings.test)

@@ -6,11 +6,11 @@ import pandas as pd
 import pytest
 import torch
 
-import gpan.models.counting.ease as ease
 from gpan.catalog.data import load
 from gpan.catalog.models import configure
 from gpan.core.distributed_context import DistributedContext
 from gpan.core.errors import InputError
+from gpan.models.counting import lists
 from gpan.training.trainer import fit
 from tests.ddp import on_workers
 from tests.topn.toys import config_of, fitted, groceries, is_bad, purchases, reviews
@@ -118,7 +118,7 @@ def test_the_papers_preset_has_no_ranker():
 
 
 def test_ease_refuses_a_catalogue_that_it_cannot_hold(monkeypatch):
-    monkeypatch.setattr(ease, "memory_limit", lambda: 10**5)
+    monkeypatch.setattr(lists, "memory_limit", lambda: 10**5)
     with pytest.raises(InputError, match="a weight for each pair of items"):
         fitted(config_of("ease"), purchases())
 

@@ -6,7 +6,7 @@ import pandas as pd
 from gpan.catalog.data import load
 from gpan.catalog.models import configure
 from gpan.recommender import Recommender
-from gpan.tasks.topn.demo import generated
+from gpan.tasks.demos import generated_purchases
 from tests.toys import trained
 
 QUICK = {"model.dim": 16, "train.epochs": 2, "train.passes": 3, "train.min_steps": 12}
@@ -21,7 +21,7 @@ def config_of(name, **overrides):
 
 def purchases(events=3000, users=250, items=200, seed=0):
     """Each user buys through one topic of 25 items, and no item twice. Times are seconds."""
-    rows = generated(events, users, items, seed)
+    rows = generated_purchases(events, users, items, seed)
     columns = {
         "user": rows.owner_texts()[rows.owners],
         "item": rows.item_ids[rows.items],

@@ -8,8 +8,7 @@ from gpan.core.config import DataConfig, setting
 from gpan.core.errors import InputError
 
 DROP, KEEP, AUTO = "drop", "keep", "auto"
-LEAST, MOST = 0.001, 1000
-"""The weight of a type of event."""
+MIN_WEIGHT, MAX_WEIGHT = 0.001, 1000
 
 
 @dataclass(frozen=True)
@@ -53,10 +52,10 @@ def parse_event_weights(text: str) -> dict[str, float]:
         if found := re.fullmatch(r"(.+)[=:]([^=:]+)", entry):
             with suppress(ValueError):
                 kind, weight = found[1].strip(" '\"").lower(), float(found[2])
-        if not kind or kind in weights or not LEAST <= weight <= MOST:
+        if not kind or kind in weights or not MIN_WEIGHT <= weight <= MAX_WEIGHT:
             raise InputError(
-                f"data.event_weights names each type once, with a weight from {LEAST} to {MOST:,}, as in "
-                f"purchase=5,cart=2; not {entry.strip()!r}. To drop a type, use data.event_types."
+                f"data.event_weights names each type once, with a weight from {MIN_WEIGHT} to {MAX_WEIGHT:,},"
+                f" as in purchase=5,cart=2; not {entry.strip()!r}. To drop a type, use data.event_types."
             )
         weights[kind] = weight
     return weights

@@ -7,10 +7,10 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from gpan.core.sorting import CHUNK_SIZE, map_chunks, stable_order
+from gpan.core.sorting import map_chunks, stable_order
 from gpan.events.cleaning.config import KEEP, CleaningConfig
 from gpan.events.events import DAY, SECOND, Events, Finding, is_coarse
-from gpan.events.moments import run_starts
+from gpan.events.moments import chunks_of_time, run_starts
 
 MAX_TIE_SHARE = 0.1
 """The share of a session's distinct clicks with equal times above which a repeat looks like a copy."""
@@ -25,12 +25,8 @@ def duplicates(table: Events, config: CleaningConfig) -> Finding | None:
     if config.duplicates == KEEP or not (rows := _repeats(table.key_columns)).any():
         return None
     if "rating" in table.columns or _times_tell_clicks_apart(table, int(rows.sum())):
-        why = "they repeat an earlier row"
-    else:
-        rows, why = _copies_of_sessions(table), "every row of their sessions is there more than once"
-    if not rows.any():
-        return None
-    return Finding(rows, f"{why}; the first is {table.first_of(rows)} (data.duplicates=keep keeps them)")
+        return _finding(table, rows, "they repeat an earlier row")
+    return _finding(table, _copies_of_sessions(table), "every row of their sessions is there more than once")
 
 
 def echoes(table: Events, config: CleaningConfig) -> Finding | None:
@@ -53,13 +49,14 @@ def echoes(table: Events, config: CleaningConfig) -> Finding | None:
         found = (~is_other & (pause < ECHO_SPAN))[begins_tie][np.cumsum(begins_tie) - 1]
         is_echo[rows[found & (rows >= chunk.start)]] = True
 
-    list(map_chunks(mark, _chunks_of_time(times)))
-    if not is_echo.any():
+    list(map_chunks(mark, chunks_of_time(times)))
+    return _finding(table, is_echo, f"they repeat an event within {ECHO_SPAN / SECOND:g} seconds")
+
+
+def _finding(table: Events, rows: NDArray[np.bool_], why: str) -> Finding | None:
+    if not rows.any():
         return None
-    why = (
-        f"they repeat an event within {ECHO_SPAN / SECOND:g} seconds; the first is {table.first_of(is_echo)}"
-    )
-    return Finding(is_echo, f"{why} (data.duplicates=keep keeps them)")
+    return Finding(rows, f"{why}; the first is {table.first_of(rows)} (data.duplicates=keep keeps them)")
 
 
 def _times_tell_clicks_apart(table: Events, repeats: int) -> bool:
@@ -107,18 +104,11 @@ def _repeats(columns: Mapping[str, NDArray[Any]]) -> NDArray[np.bool_]:
         ordered = np.sort(digest)
         if len(twice := ordered[1:][ordered[1:] == ordered[:-1]]):
             candidates = rows.start + np.flatnonzero(pd.Series(digest, copy=False).isin(twice))
-            repeats[candidates] = pd.DataFrame(
-                {role: c[candidates] for role, c in columns.items()}
-            ).duplicated()
+            frame = pd.DataFrame({role: column[candidates] for role, column in columns.items()})
+            repeats[candidates] = frame.duplicated()
 
-    list(map_chunks(mark, np.array([count]) if times is None else _chunks_of_time(times)))
+    list(map_chunks(mark, np.array([count]) if times is None else chunks_of_time(times)))
     return repeats
-
-
-def _chunks_of_time(times: NDArray[np.int64]) -> NDArray[np.int64]:
-    """The lengths of chunks of the ascending `times` that keep equal ones together."""
-    edges = np.unique(np.searchsorted(times, times[::CHUNK_SIZE]))
-    return np.asarray(np.diff(edges, append=len(times)), np.int64)
 
 
 def _digest(columns: Iterable[NDArray[Any]], rows: slice) -> NDArray[np.int64]:

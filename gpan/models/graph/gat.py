@@ -11,7 +11,7 @@ from gpan.core.config import RunConfig, setting
 from gpan.models.graph.base import TRAINING, GraphConfig, GraphListModel, Nodes, degree_weights
 from gpan.models.graph.batch import Bipartite
 from gpan.tasks.ratings.sparse import Edges
-from gpan.tasks.topn.config import ListDataConfig
+from gpan.tasks.topn.data import ListDataConfig
 from gpan.training.layers import unit_length
 
 DISLIKE_START = 0.7

@@ -15,8 +15,7 @@ from gpan.core.histories import Histories
 from gpan.core.model import ListScorer, Model
 from gpan.core.ranking import chunk_rows
 from gpan.core.scores import Scores, Shortlist
-from gpan.tasks.ratings.config import RatingDataConfig
-from gpan.tasks.ratings.data import Ratings
+from gpan.tasks.ratings.data import RatingDataConfig, Ratings
 from gpan.tasks.ratings.task import RATINGS
 
 CHUNK_PAIRS = 1 << 16
@@ -120,9 +119,8 @@ class RatingModel(Model[Ratings]):
             has_user, has_item = user != UNKNOWN, (item != UNKNOWN) & (item < self.sizes["items"])
             u, i = user.clamp(min=0), item * has_item + self.users
             one_sided = factors.cold_start[u] * has_user + item_means[item.clamp(max=len(item_means) - 1)]
-            return (
-                self.mean + self.spread * torch.where(has_user & has_item, factors.of_pairs(u, i), one_sided)
-            ).clamp(*self.scale)
+            standardised = torch.where(has_user & has_item, factors.of_pairs(u, i), one_sided)
+            return (self.mean + self.spread * standardised).clamp(*self.scale)
 
         def predict(user: Tensor, item: Tensor) -> Tensor:
             predicted = self.mean.new_empty(len(user))
@@ -137,11 +135,10 @@ class RatingModel(Model[Ratings]):
         """Predicted ratings before they are clipped to the scale, which would tie the best items."""
         factors = self.factors()
         fallback, rows = factors.cold_start[self.users :], chunk_rows(self.sizes["items"])
-
         everything = Shortlist.of(fallback, len(fallback))
 
         def score(queries: Queries) -> Iterator[Scores]:
-            users = self._users_of(queries)
+            users = torch.where(queries.lengths > 0, F.pad(queries.values, (0, 1))[queries.start], UNKNOWN)
             buffer = fallback.new_empty(min(rows, len(users)), len(fallback))
             for user in users.split(rows):
                 chunk = factors.of_users(user.clamp(min=0), buffer[: len(user)])
@@ -149,9 +146,6 @@ class RatingModel(Model[Ratings]):
                 yield Scores(chunk.mul_(self.spread).add_(self.mean), everything)
 
         return score
-
-    def _users_of(self, queries: Queries) -> Tensor:
-        return torch.where(queries.lengths > 0, F.pad(queries.values, (0, 1))[queries.start], UNKNOWN)
 
 
 def _default_cut(train: Ratings) -> Tensor:

@@ -17,9 +17,7 @@ from gpan.items.ridge import fit_ridge
 from gpan.models.rating.base import Factors, RatingModel
 from gpan.models.rating.layers import LEAK, SHRINK, EdgeWeighting, Layer, NodeFeatures, Nodes, ReadOut
 from gpan.models.rating.similarity import GATES, FactorsWithSimilarity, ItemSimilarity, correction
-from gpan.tasks.ratings.collate import RatingBatch
-from gpan.tasks.ratings.config import RatingDataConfig
-from gpan.tasks.ratings.data import Ratings
+from gpan.tasks.ratings.data import RatingBatch, RatingDataConfig, Ratings
 from gpan.tasks.ratings.graph import Graph, Hop, Neighbourhood
 from gpan.training.layers import ItemEncoder
 
@@ -141,18 +139,15 @@ class GraphModel(RatingModel):
         degree, targets = around.counts.sum(1), around.hops[-1].edges.targets
         nodes = Nodes(around.nodes < self.users, degree, around.totals / (degree + SHRINK))
         ids, mean = F.dropout(ids, self.hparams.dropout, self.training), nodes.mean[:targets]
-        h = (
-            self.features(around.counts, self._timing.index_select(0, around.nodes), nodes)
-            if self.features
-            else ids
-        )
+        h = ids
+        if self.features:
+            h = self.features(around.counts, self._timing.index_select(0, around.nodes), nodes)
         h = self._propagate(h, around, nodes)
         if not self.read_out:
             return Factors(torch.zeros_like(mean), h.float(), mean), None
         scalars, h = self.read_out(h, nodes.is_user[:targets])
-        user_mean = F.pad(
-            (mean * nodes.is_user[:targets])[:, None], (0, GATES - 1)
-        )  # where the first gate starts
+        # The first gate starts at the user's mean.
+        user_mean = F.pad((mean * nodes.is_user[:targets])[:, None], (0, GATES - 1))
         gates = scalars[:, 1:] + user_mean if self.uses_similar else None
         return Factors(mean + scalars[:, 0], torch.cat([h, ids], 1), mean), gates
 

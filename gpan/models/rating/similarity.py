@@ -48,16 +48,14 @@ class ItemSimilarity:
             for values in (scaled, scaled * residuals[kept])
         )
         # Baskets are numbered users first, then visits (a user's day).
-        self._visit = (self.users + pd.factorize((user.astype(np.int64) << 32) + days[kept])[0]).astype(
-            np.int32
-        )
+        visit = pd.factorize((user.astype(np.int64) << 32) + days[kept])[0]
+        self._visit = (self.users + visit).astype(np.int32)
         self._visit_of_rating = np.full(len(kept), NONE, np.int32)
         self._visit_of_rating[kept] = self._visit
         basket, column = np.concatenate([user, self._visit]), np.tile(column, 2)
         self._share = (1 / np.bincount(basket).clip(1)).astype(np.float32)
-        self._baskets = csr_array(
-            (np.ones(len(basket), np.float32), (basket, column)), (len(self._share), items)
-        )
+        ones = np.ones(len(basket), np.float32)
+        self._baskets = csr_array((ones, (basket, column)), (len(self._share), items))
         self._holders = csr_array((self._share[basket], (column, basket)), (items, len(self._share)))
 
     def of_pairs(self, user: Tensor, item: Tensor) -> Tensor:

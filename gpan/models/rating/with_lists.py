@@ -18,12 +18,12 @@ from gpan.core.histories import Histories
 from gpan.core.model import AudienceScorer, ListScorer
 from gpan.core.reasons import Explainer
 from gpan.events.moments import run_starts
-from gpan.models.counting.list_popularity import Pop
+from gpan.models.counting.lists import Pop
 from gpan.models.graph.gat import ListGAT
 from gpan.models.lists import ListModel
 from gpan.models.neural_lists import NeuralListModel
 from gpan.models.rating.base import RatingModel
-from gpan.models.rating.bias import Mean
+from gpan.models.rating.baselines import Mean
 from gpan.models.rating.network import GAT, NetworkConfig
 from gpan.tasks.ratings.data import Ratings
 from gpan.tasks.topn.data import Interactions
@@ -150,14 +150,11 @@ class RankingGAT(RankedRatingModel, GAT):
 
         It follows the seed and the update strategy, drops what is turned off, and is shortened in proportion.
         """
-        hparams, train, ranker = (
-            cast(RankingGATConfig, self.config.model),
-            self.config.train,
-            ListGAT.defaults,
-        )
+        hparams = cast(RankingGATConfig, self.config.model)
         if not getattr(hparams, "ranking", False):  # a subclass may have its own section
             return None
-        epochs = math.ceil(ranker.train.epochs * min(1, train.epochs / GAT.defaults.train.epochs))
+        ranker = ListGAT.defaults
+        epochs = math.ceil(ranker.train.epochs * min(1, self.config.train.epochs / GAT.defaults.train.epochs))
         turned_off = {key: 0 for key in ("model.dropout", "train.l2") if not self.config.flat()[key]}
         shared = {"seed": self.config.seed, "model.update": hparams.update, "train.epochs": epochs}
         return ListGAT, ranker.override(shared | turned_off)

@@ -22,9 +22,7 @@ from gpan.ranking.replay import Past, Questions
 from gpan.tasks.sessions.batch import SessionBatch
 from gpan.tasks.sessions.collate import TrainingBatch
 from gpan.tasks.sessions.config import NeuralConfig, SessionDataConfig, SoftmaxTrainConfig
-from gpan.tasks.sessions.data import Examples
-from gpan.tasks.sessions.goal import goal_questions
-from gpan.tasks.sessions.held_out import held_out_examples, held_out_sessions
+from gpan.tasks.sessions.data import Examples, goal_questions, held_out_examples, held_out_sessions
 from gpan.tasks.sessions.windows import WindowBatch
 from gpan.training.layers import Dropout, ItemEncoder, unit_length
 from gpan.training.softmax import softmax_loss

@@ -19,8 +19,7 @@ from gpan.models.sequence.sasrec import CausalTrainConfig, SASRec, SASRecConfig
 from gpan.ranking.network import Embeddings
 from gpan.tasks.sessions.config import NeuralConfig, SoftmaxTrainConfig
 from gpan.tasks.sessions.data import Examples
-from gpan.tasks.topn.config import ListDataConfig
-from gpan.tasks.topn.data import Interactions
+from gpan.tasks.topn.data import Interactions, ListDataConfig
 
 
 class SequenceListModel(NeuralListModel):

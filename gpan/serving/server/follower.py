@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass
 from functools import cache
 
-from gpan.catalog.own_code import digest_on_disk, running_digest
+from gpan.catalog.plugins import digest_on_disk, running_digest
 from gpan.core.errors import InputError, describe_error, redact_url
 from gpan.core.files import home
 from gpan.recommender import Recommender

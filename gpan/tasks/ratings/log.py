@@ -1,7 +1,7 @@
 """A log of ratings, and its examples."""
 
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 import pandas as pd
@@ -16,9 +16,9 @@ from gpan.core.task import Vocabularies
 from gpan.events.events import DAY, Events
 from gpan.events.learned import EventKeys
 from gpan.events.splits import RANDOM, TEST_SHARE, TIME, are_examples, capped, choose_order, in_order
-from gpan.tasks.ratings.config import ANY
 from gpan.tasks.ratings.data import Ratings
-from gpan.tasks.ratings.user_log import UserLog, data_config, digest_of, repeated, users_events
+from gpan.tasks.scale import ANY, UserDataConfig
+from gpan.tasks.users import UserLog, digest_of, repeated, users_events
 
 MAX_LEVELS = 11
 RATED_AGAIN = "pair rated again later"
@@ -54,7 +54,7 @@ class RatingLog(UserLog):
 
     def _check(self, train: Events, val: Events, config: RunConfig) -> None:
         super()._check(train, val, config)
-        has_scale = self.raw and data_config(config).scale.lower() != ANY
+        has_scale = self.raw and cast(UserDataConfig, config.data).scale.lower() != ANY
         if has_scale and not np.ptp(np.append(self.past.ratings, self.test.ratings)):
             raise InputError(
                 f"{self.name}: every rating is {train.ratings[0]:g}, so there is nothing to predict. Check "
@@ -91,21 +91,13 @@ class RatingLog(UserLog):
         return {"ratings": len(events), "levels": min(max(2, len(pd.unique(train.ratings))), MAX_LEVELS)}
 
     def _described(self, data: Dataset[Any], val: Events, scored: Events, config: RunConfig) -> DataReport:
-        unknown = {
-            name: (part.user == UNKNOWN) | part.has_unseen_item(data.sizes["items"])
-            for name, part in (("val", data.val), ("test", data.test))
-            if part
-        }
-        notes = {
-            "liked": f"a rating of {self._liked(config):g} or more",
-            "users": f"{data.sizes['users']:,}",
-            "unknown user or item": ", ".join(
-                f"{n} {flags.double().mean():.1%}" for n, flags in unknown.items()
-            ),
-            "scale": f"{data.train.rating.min():g} to {data.train.rating.max():g}",
-        }
+        def is_unknown(part: Ratings) -> torch.Tensor:
+            return (part.user == UNKNOWN) | part.has_unseen_item(data.sizes["items"])
+
+        notes = self._user_notes(data, config, is_unknown)
+        notes["scale"] = f"{data.train.rating.min():g} to {data.train.rating.max():g}"
         repeats = self.dropped.get(RATED_AGAIN, 0) / data.report.rows
-        return replace(data.report, notes={**self.notes, **notes}, repeats=repeats)
+        return replace(data.report, notes=notes, repeats=repeats)
 
     def _keys(self, events: Events, held_out: NDArray[np.bool_]) -> EventKeys:
         """From the (user, item) pair alone: a pair rated again is still an edge that was learned."""

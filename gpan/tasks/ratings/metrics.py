@@ -3,7 +3,8 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from gpan.core.metrics import ACTIVITY, Metrics
+from gpan.core.metrics import Metrics
+from gpan.tasks.list_metrics import activity_groups
 
 Floats = NDArray[np.float64]
 Flags = NDArray[np.bool_]
@@ -13,19 +14,15 @@ def rating_metrics(predicted: Floats, actual: Floats, liked: Flags, cut: float) 
     """RMSE, MAE, precision, recall, F1 and AUC. A prediction of `cut` or more counts as liked."""
     error, predicted_liked = predicted - actual, predicted >= cut
     metrics = {"rmse": float(np.sqrt(np.mean(error**2))), "mae": float(np.mean(np.abs(error)))}
-    true_positives, predicted_likes, likes = (
-        int((predicted_liked & liked).sum()),
-        int(predicted_liked.sum()),
-        int(liked.sum()),
-    )
-    ratios = {
-        "precision": (true_positives, predicted_likes),
-        "recall": (true_positives, likes),
-        "f1": (2 * true_positives, predicted_likes + likes),
-    }
-    metrics |= {
-        name: numerator / denominator for name, (numerator, denominator) in ratios.items() if denominator
-    }
+    true_positives = int((predicted_liked & liked).sum())
+    predicted_likes = int(predicted_liked.sum())
+    likes = int(liked.sum())
+    if predicted_likes:
+        metrics["precision"] = true_positives / predicted_likes
+    if likes:
+        metrics["recall"] = true_positives / likes
+    if predicted_likes + likes:
+        metrics["f1"] = 2 * true_positives / (predicted_likes + likes)
     if 0 < likes < len(liked):
         _, positives, negatives = _tally(predicted, liked)
         negatives_below = np.cumsum(negatives) - negatives / 2  # a tie counts half
@@ -37,12 +34,10 @@ def by_activity(
     predicted: Floats, actual: Floats, liked: Flags, cut: float, counts: NDArray[np.int64]
 ) -> Metrics:
     """`rating_metrics` for each group of ACTIVITY, by how many training ratings each example's user has."""
-    group = np.searchsorted(list(ACTIVITY.values()), counts, side="right") - 1
     metrics: Metrics = {}
-    for number, name in enumerate(ACTIVITY):
-        if (inside := group == number).any():
-            found = rating_metrics(predicted[inside], actual[inside], liked[inside], cut)
-            metrics |= {f"{metric}_users_{name}": value for metric, value in found.items()}
+    for name, inside in activity_groups(counts).items():
+        found = rating_metrics(predicted[inside], actual[inside], liked[inside], cut)
+        metrics |= {f"{metric}_users_{name}": value for metric, value in found.items()}
     return metrics
 
 

@@ -1,6 +1,7 @@
 """The task `ratings`: predict how a user would rate an item. A query is a user's id."""
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, Protocol, cast
 
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional as F
 
-from gpan.core.config import RunConfig, Value
+from gpan.core.config import Value
 from gpan.core.dataset import UNKNOWN, Queries
 from gpan.core.distributed_context import DistributedContext
 from gpan.core.errors import InputError, TrainingError
@@ -18,39 +19,30 @@ from gpan.core.histories import Histories, is_list
 from gpan.core.ids import as_ids, as_list
 from gpan.core.intervals import PerExampleMetric
 from gpan.core.metrics import Metrics
-from gpan.core.model import Model, RatingPredictor, Scorer
+from gpan.core.model import Model, RatingPredictor
 from gpan.core.task import BatchIndices, EncodedQueries, Evaluation, Vocabularies
 from gpan.events.cleaning.config import AUTO
 from gpan.events.events import Events
 from gpan.events.log import Log
-from gpan.events.moments import SETS
-from gpan.tasks.list_metrics import Catalogue, HeldOutEvents, best_items, evaluate_lists
-from gpan.tasks.ratings.collate import RatingBatch, collate_ratings
-from gpan.tasks.ratings.config import RatingDataConfig
-from gpan.tasks.ratings.data import Ratings
-from gpan.tasks.ratings.demo import generated
+from gpan.tasks.demos import generated_ratings
+from gpan.tasks.list_metrics import HeldOutEvents, best_items, evaluate_lists
+from gpan.tasks.ratings.data import RatingBatch, RatingDataConfig, Ratings, collate_ratings
 from gpan.tasks.ratings.log import RatingLog
 from gpan.tasks.ratings.metrics import Flags, Floats, best_cut, by_activity, rating_metrics
-from gpan.tasks.ratings.users import UserTask, encode_histories
+from gpan.tasks.users import UserModel, UserTask
 
 LIST_USERS = 20_000
 """The most users whose lists are measured."""
 
 
-class FittedRatings(RatingPredictor, Catalogue, Protocol):
+class FittedRatings(RatingPredictor, UserModel, Protocol):
     """What this task reads of a model. `RatingModel` explains each."""
 
-    config: RunConfig
     given_cut: float | None
     scale: Tensor
     cut: Tensor
     rated_start: Tensor
     rated_items: Tensor
-
-    @property
-    def histories(self) -> Histories | None: ...
-
-    def scorer(self) -> Scorer: ...
 
 
 class RatingTask(UserTask[Ratings, FittedRatings]):
@@ -65,7 +57,7 @@ class RatingTask(UserTask[Ratings, FittedRatings]):
     margin = 0.005
 
     def demo(self) -> Log:
-        return RatingLog.of("demo", generated())
+        return RatingLog.of("demo", generated_ratings())
 
     def prepare(self, tables: Sequence[Events], config: RatingDataConfig) -> Log:
         return RatingLog.of(tables[0].name, *tables, order=config.split, max_share=config.max_share)
@@ -101,9 +93,7 @@ class RatingTask(UserTask[Ratings, FittedRatings]):
         order, liked = place.argsort(), split.liked.cpu().numpy()
         numbers, users = split.item.cpu().numpy(), split.user.cpu()[order]
         item = np.where(numbers == UNKNOWN, UNKNOWN - item, numbers)
-        events = HeldOutEvents(
-            *(column[order] for column in (user, item, liked, _rating_counts(model, split)))
-        )
+        events = HeldOutEvents(user[order], item[order], liked[order], _rating_counts(model, split)[order])
 
         def lists_of(chosen: Tensor) -> NDArray[np.int64]:
             queries = _queries(model, users[chosen].to(model.cut.device))
@@ -131,11 +121,9 @@ class RatingTask(UserTask[Ratings, FittedRatings]):
     def encode_queries(
         self, model: FittedRatings, vocabularies: Vocabularies, queries: Iterable[Any], *, in_full: bool
     ) -> EncodedQueries:
-        if (stored := model.histories) is not None:
-            histories = encode_histories(
-                queries, vocabularies, stored, model.catalogue_size, sets=SETS in model.sizes
-            )
-            return EncodedQueries(histories, np.zeros(0, object), histories.is_empty, histories.user)
+        if self.ranks(model):
+            encoded = super().encode_queries(model, vocabularies, queries, in_full=in_full)
+            return replace(encoded, raters=cast(Histories, encoded.queries).user)
         if any(map(is_list, queries := as_list(queries, "queries"))):
             raise InputError(
                 "This model takes one user for each query, and no list of items. For many users on the "
@@ -179,9 +167,8 @@ def _metrics(model: FittedRatings, split: Ratings, predicted: Floats, liked: Fla
 
 def _rating_counts(model: FittedRatings, split: Ratings) -> NDArray[np.int64]:
     """For each example, how many training ratings its user has."""
-    return F.pad(model.rated_start.diff().cpu(), (0, 1))[
-        split.user.cpu()
-    ].numpy()  # UNKNOWN reads the padding
+    counts = F.pad(model.rated_start.diff().cpu(), (0, 1))  # UNKNOWN reads the padding
+    return counts[split.user.cpu()].numpy()
 
 
 def _queries(model: FittedRatings, users: Tensor) -> Queries:

@@ -16,7 +16,7 @@ from gpan.core.ranking import rank_metrics
 from gpan.core.scores import NO_COLUMN, Scores
 from gpan.core.task import Evaluation
 from gpan.ranking.scoring import RankedScores
-from gpan.tasks.item_groups import item_groups
+from gpan.tasks.list_metrics import item_groups
 from gpan.tasks.sessions.data import Examples
 
 CUTOFF = 20
@@ -94,8 +94,6 @@ def _weighted_metrics(ranks: Tensor, weights: Tensor | None) -> Metrics:
     if weights is None:
         return rank_metrics(ranks)
     values, counts = weights.unique(return_counts=True)
-    parts, shares = (
-        [rank_metrics(ranks[weights == value]) for value in values],
-        (values.double() * counts).tolist(),
-    )
+    parts = [rank_metrics(ranks[weights == value]) for value in values]
+    shares = (values.double() * counts).tolist()
     return {name: float(np.average([part[name] for part in parts], weights=shares)) for name in parts[0]}

@@ -1,4 +1,4 @@
-"""Users' events as models see them."""
+"""Users' events as models see them, and the `data.*` settings of the task `topn`."""
 
 from dataclasses import dataclass, replace
 from typing import Self
@@ -7,8 +7,23 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from gpan.core.dataset import UNKNOWN, Split
+from gpan.core.config import setting
+from gpan.core.dataset import Split
 from gpan.core.histories import Histories
+from gpan.events.cleaning.config import AUTO, DROP, KEEP
+from gpan.tasks.scale import UserDataConfig
+
+
+@dataclass(frozen=True)
+class ListDataConfig(UserDataConfig):
+    """Adds how the events are split, and whether a user's return to an item is an event."""
+
+    split: str = setting(AUTO, choices=(AUTO, "time", "user", "last", "random"))
+    repeats: str = setting(AUTO, choices=(AUTO, KEEP, DROP))
+    event_types: str = setting("")
+    event_weights: str = setting("")
+    goal: str = setting("")
+
 
 TREND_SPAN = 0.1
 """The share of a log over which an event's weight in what is popular lately falls by a factor of e."""
@@ -68,7 +83,3 @@ class Interactions(Split):
         if span and self.by_time and len(self):
             weight = weight * ((self.position - self.position.max()) / (span * len(self))).exp()
         return weight.new_zeros(items).index_add_(0, self.item, weight).float()
-
-    @property
-    def is_unknown(self) -> Tensor:
-        return (self.user == UNKNOWN) | (self.item < 0)

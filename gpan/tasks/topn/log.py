@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from gpan.core.config import RunConfig
 from gpan.core.dataset import UNKNOWN, DataReport, Dataset, fingerprint, splitmix64
 from gpan.core.errors import InputError, NothingLikedError
-from gpan.core.sorting import stable_order
+from gpan.core.sorting import occurrences, stable_order
 from gpan.core.task import Vocabularies
 from gpan.events import splits
 from gpan.events.cleaning.config import AUTO, KEEP
@@ -21,9 +21,8 @@ from gpan.events.encoding import details
 from gpan.events.events import SECOND, Events, hashes_of
 from gpan.events.learned import EventKeys
 from gpan.events.splits import LAST, RANDOM, TEST_SHARE, TIME
-from gpan.tasks.ratings.user_log import UserLog, digest_of, repeated, users_events
-from gpan.tasks.topn.config import ListDataConfig
-from gpan.tasks.topn.data import Interactions
+from gpan.tasks.topn.data import Interactions, ListDataConfig
+from gpan.tasks.users import UserLog, digest_of, repeated, users_events
 
 MIN_REPEAT_SHARE = 0.05
 """Where fewer events return to an item of the same user, recommending such items wastes places."""
@@ -155,25 +154,18 @@ class InteractionLog(UserLog):
     def _described(self, data: Dataset[Any], val: Events, scored: Events, config: RunConfig) -> DataReport:
         for part, examples in (("training", data.train), ("validation", data.val), ("test", data.test)):
             self._require_a_like(part, examples, config)
-        held_out = (("val", data.val), ("test", data.test))
-        unknown = (f"{name} {part.is_unknown.double().mean():.1%}" for name, part in held_out if part)
-        notes = {"users": f"{data.sizes['users']:,}", "unknown user or item": ", ".join(unknown)}
-        if LIKED in data.sizes:
-            notes["liked"] = f"a rating of {self._liked(config):g} or more"
+        notes = self._user_notes(data, config, lambda part: (part.user == UNKNOWN) | (part.item < 0))
         returns = repeated(self.past.pairs()).sum() if self.repeats else self.dropped[REPEATED]
-        return replace(data.report, notes={**self.notes, **notes}, repeats=float(returns / data.report.rows))
+        return replace(data.report, notes=notes, repeats=float(returns / data.report.rows))
 
     def _keys(self, events: Events, held_out: NDArray[np.bool_]) -> EventKeys:
         """From the pair, and the event's second or else how often the pair has come before."""
         pairs = events.pairs()
-        nth = (
-            splits.occurrences(pairs) if events.times is None else (events.times // SECOND).astype(np.uint64)
-        )
-        keys = pairs ^ splitmix64(nth)
+        nth = occurrences(pairs) if events.times is None else events.times // SECOND
+        keys = pairs ^ splitmix64(nth.astype(np.uint64))
         timed = events.times is not None
-        return EventKeys(
-            keys, events.timestamps, timed, held_out, fingerprint(keys, events.ratings + 0.0), timed
-        )
+        digest = fingerprint(keys, events.ratings + 0.0)
+        return EventKeys(keys, events.timestamps, timed, held_out, digest, timed)
 
     def _require_a_like(self, part: str, examples: Interactions | None, config: RunConfig) -> None:
         """Lists learn from likes and are measured against them."""

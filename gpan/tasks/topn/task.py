@@ -1,8 +1,9 @@
 """The task `topn`: a list for each user. A query is a user's id, or the items of a user who is new."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, Protocol, cast
+from functools import partial
+from typing import Protocol, cast
 
 import numpy as np
 import torch
@@ -10,41 +11,33 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from gpan.core.config import Value
-from gpan.core.dataset import UNKNOWN, Queries, Tensors
+from gpan.core.dataset import UNKNOWN, Tensors
 from gpan.core.distributed_context import DistributedContext
 from gpan.core.errors import InputError
 from gpan.core.histories import Histories
 from gpan.core.metrics import LIST_METRICS, PAGES
-from gpan.core.model import ListScorer, Model
 from gpan.core.scores import pair_keys
 from gpan.core.sorting import stable_order
-from gpan.core.task import BatchIndices, EncodedQueries, Evaluation, Vocabularies
+from gpan.core.task import BatchIndices, Evaluation, Vocabularies
 from gpan.events.cleaning.config import AUTO, DROP, KEEP
 from gpan.events.events import Events
 from gpan.events.log import Log
-from gpan.events.moments import SETS
 from gpan.events.splits import RANDOM
-from gpan.tasks.list_metrics import MAX_USERS, Catalogue, HeldOutEvents, best_items, evaluate_lists
-from gpan.tasks.ratings.users import UserTask, encode_histories
-from gpan.tasks.topn.config import ListDataConfig
-from gpan.tasks.topn.data import Interactions
-from gpan.tasks.topn.demo import generated
+from gpan.tasks.demos import generated_purchases
+from gpan.tasks.list_metrics import MAX_USERS, HeldOutEvents, best_items, evaluate_lists
+from gpan.tasks.topn.data import Interactions, ListDataConfig
 from gpan.tasks.topn.log import LIKED, InteractionLog
+from gpan.tasks.users import UserModel, UserTask
 
 VALIDATION_USERS, PAGE_USERS = 10_000, 2000
 PAGE_METRICS = ("recall_at_10", "ndcg_at_10", "coverage_at_20")
 
 
-class FittedLists(Catalogue, Protocol):
+class FittedLists(UserModel, Protocol):
     """What this task reads of a model. `ListModel` explains each."""
 
     @property
     def histories(self) -> Histories: ...
-
-    @property
-    def exclude_seen(self) -> bool: ...
-
-    def scorer(self) -> ListScorer: ...
 
     def train_indices(self, train: Interactions) -> Tensor: ...
 
@@ -63,7 +56,7 @@ class TopNTask(UserTask[Interactions, FittedLists]):
     margin = 0.02
 
     def demo(self) -> Log:
-        log = InteractionLog.of("demo", [generated()], ListDataConfig(repeats=DROP))
+        log = InteractionLog.of("demo", [generated_purchases()], ListDataConfig(repeats=DROP))
         return replace(log, tests_after_validation=False)
 
     def prepare(self, tables: Sequence[Events], config: ListDataConfig) -> Log:
@@ -102,28 +95,12 @@ class TopNTask(UserTask[Interactions, FittedLists]):
     def evaluation_overrides(self, model: FittedLists) -> dict[str, Value]:
         return {"data.repeats": KEEP if model.sizes["repeats"] else DROP}
 
-    def encode_queries(
-        self, model: FittedLists, vocabularies: Vocabularies, queries: Iterable[Any], *, in_full: bool
-    ) -> EncodedQueries:
-        histories = encode_histories(
-            queries,
-            vocabularies,
-            model.histories,
-            model.catalogue_size,
-            repeats=not model.exclude_seen,
-            sets=SETS in model.sizes,
-        )
-        return EncodedQueries(histories, np.zeros(0, object), histories.is_empty)
-
     def liked_from(self, model: FittedLists) -> float | None:
         if LIKED in model.sizes:
             return model.sizes[LIKED] / 1000
         # Format 3 did not record it. Five stars are the likeliest scale.
-        config = cast(ListDataConfig, cast(Model[Any], model).config.data)
+        config = cast(ListDataConfig, model.config.data)
         return None if model.histories.liked.all() else config.liked_from(1, 5)
-
-    def seen_items(self, model: FittedLists, queries: Queries) -> tuple[Tensor, Tensor]:
-        return queries.entries()[:2]
 
     def parse_query(self, vocabularies: Vocabularies, words: Sequence[str]) -> str | list[str]:
         """One id is a user's, unless the model knows it only as an item's."""
@@ -131,27 +108,23 @@ class TopNTask(UserTask[Interactions, FittedLists]):
         return list(words) if item and not user else super().parse_query(vocabularies, words)
 
     def _evaluate(
-        self,
-        model: FittedLists,
-        split: Interactions,
-        context: DistributedContext,
-        max_users: int,
-        page: str = "",
+        self, model: FittedLists, split: Interactions, context: DistributedContext, users: int, page: str = ""
     ) -> Evaluation:
+        """On at most so many `users`. A `page` is one of PAGES, which has only its own kind of target."""
         stored = model.histories
         split = split.to(stored.start.device)
         earlier = stored.of_users(split.user) if split.earlier is None else split.earlier
         assert split.unit is not None
 
         def lists_of(events: Tensor) -> NDArray[np.int64]:
-            seen = (lambda queries: self.seen_items(model, queries)) if model.exclude_seen or page else None
+            seen = partial(self.seen_items, model) if model.exclude_seen or page else None
             queries = earlier[events.to(split.user.device)].known(model.catalogue_size)
             return best_items(model.scorer(), queries, seen, context, only_seen=page == "again")
 
         liked = split.liked & (_is_repeat(split, earlier) == (page == "again")) if page else split.liked
         columns = split.unit, split.item, liked, earlier.lengths, split.weight
         events = HeldOutEvents(*(column.cpu().numpy() for column in columns if column is not None))
-        return evaluate_lists(events, lists_of, model, max_users)
+        return evaluate_lists(events, lists_of, model, users)
 
 
 def _is_repeat(split: Interactions, earlier: Histories) -> Tensor:

@@ -24,7 +24,7 @@ from gpan.events.log import Log
 from gpan.ingest.events import GUESTS
 from gpan.ingest.parse import BAD, NO_INTEREST, NO_ITEM_TYPES, OTHER_TYPES, RETURNS
 from gpan.items.catalogue import ItemCatalogue
-from gpan.items.labels import folded
+from gpan.items.table import folded
 from gpan.recommender import Recommender
 from gpan.workflows.retrain.champion import Champion
 from gpan.workflows.retrain.gate import DecisionCode, RetrainPolicy, Verdict, check_holdout_size
