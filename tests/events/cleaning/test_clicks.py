@@ -13,6 +13,7 @@ from gpan.catalog.data import load
 from gpan.catalog.models import configure
 from gpan.core import sorting
 from gpan.core.errors import InputError
+from gpan.events import moments
 from gpan.events.cleaning import bots, duplicates
 from gpan.events.cleaning.config import CleaningConfig
 from gpan.events.cleaning.rules import clean
@@ -194,7 +195,7 @@ def test_a_log_of_nothing_but_dirt_is_refused():
 def test_the_fast_search_for_repeats_is_pandas(rows):
     table = pd.DataFrame(rows, columns=["a", "time", "c"]).astype({"a": "int32", "time": "int64", "c": float})
     table = table.sort_values("time")
-    with patch.object(duplicates, "CHUNK_SIZE", 2), patch.object(sorting, "CHUNK_SIZE", 2):
+    with patch.object(moments, "CHUNK_SIZE", 2), patch.object(sorting, "CHUNK_SIZE", 2):
         found = duplicates._repeats({name: table[name].to_numpy() for name in table})
     assert found.tolist() == table.duplicated().tolist()
 
@@ -212,7 +213,7 @@ def test_the_fast_search_for_echoes_is_a_loop_over_all_pairs(rows):
     rows = sorted(((owner, item, quarter / 4) for owner, item, quarter in rows), key=lambda row: row[2])
     expected = [any(other[:2] == row[:2] and 0 < row[2] - other[2] < 0.75 for other in rows) for row in rows]
     table = table_of(pd.DataFrame(rows, columns=["session", "item", "time"]))
-    with patch.object(duplicates, "CHUNK_SIZE", 2), patch.object(sorting, "CHUNK_SIZE", 2):
+    with patch.object(moments, "CHUNK_SIZE", 2), patch.object(sorting, "CHUNK_SIZE", 2):
         found = duplicates.echoes(table, CleaningConfig())
     assert (found.rows.tolist() if found else [False] * len(rows)) == expected
 
