@@ -15,7 +15,7 @@ from gpan.catalog.benchmarks import (
     session_benchmark,
 )
 from gpan.catalog.models import configure, in_task, model_class, task_named
-from gpan.catalog.names import FALLBACK_TASK, MAIN_MODEL, TASKS, tasks_of
+from gpan.catalog.names import FALLBACK_TASK, MAIN_MODEL, OTHER_NETWORKS, TASKS, tasks_of
 from gpan.catalog.tables import read_log
 from gpan.core.config import RunConfig
 from gpan.core.errors import InputError, unknown
@@ -146,12 +146,21 @@ def choose_model(
         return MAIN_MODEL["sessions"], reason
     if log.repeats:
         return MAIN_MODEL["topn"], "users return to items that they have had"
-    if log.order == RANDOM or log.rows.mostly_sets:
+    if not _has_order(log):
         return MAIN_MODEL["topn"], "most of a user's items are in no order"
     length = len(log.rows) / len(log.rows.distinct_owners())
     if length < LONG_HISTORY:
         return MAIN_MODEL["topn"], f"users have short histories, of {length:.0f} events on average"
     return "topn/sasrec", f"users have long histories in order, of {length:,.0f} events on average"
+
+
+def other_networks(model: str, log: Log) -> list[str]:
+    """The kinds that a search tries beside the chosen `model`. They differ in what they make of the order."""
+    return OTHER_NETWORKS.get(model, []) if _has_order(log) else []
+
+
+def _has_order(log: Log) -> bool:
+    return not (log.rows.mostly_sets or (isinstance(log, InteractionLog) and log.order == RANDOM))
 
 
 def _come_in_visits(events: Events) -> bool:

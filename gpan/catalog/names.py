@@ -7,8 +7,8 @@ TASKS = {
 }
 MAIN_MODEL = {"sessions": "gpan", "ratings": "gat", "topn": "topn/gat"}
 """By task: the qualified name of its usual model. `choose_model` knows the exception."""
-NETWORKS = {"sessions": ("gpan", "sasrec"), "topn": ("topn/sasrec", "topn/gat")}
-"""By task: the kinds of network that a search tries where no model is named."""
+OTHER_NETWORKS = {"gpan": ["sasrec"], "topn/gat": ["topn/gpan"], "topn/sasrec": ["topn/gat"]}
+"""By the model that the data chose: the kinds of network that a search tries beside it."""
 FALLBACK_TASK = {"ratings": "topn"}
 """By task: the one that its models turn to where a user's log lacks the columns for it."""
 MODELS = {

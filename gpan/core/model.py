@@ -52,6 +52,8 @@ class Model(nn.Module, ABC, Generic[S]):
 
     is_member: bool = False
     """Whether it is only a network under another model's ranker, and so fits no counts and no ranker."""
+    is_trial: bool = False
+    """Whether it is only measured and never shipped, and so needs no heads for carts or live events."""
     passes: int = 1
     """How often an epoch goes through the training examples. An update's does so once."""
     run_length: int = 1

@@ -36,6 +36,7 @@ class TrainingPlan:
     """Weights to start from, in place of random ones."""
     only: Tensor | None = None
     """Indices of the training examples to use; None means all. An update sets it."""
+    is_trial: bool = False
 
     def __post_init__(self) -> None:
         assert self.data.test is None, "training never sees the test part"
@@ -63,6 +64,7 @@ class TrainingPlan:
     def model(self) -> Model[Any]:
         model = build_model(self.model_class, self.config, self.data.sizes)
         model.use_features(self.data.features)
+        model.is_trial = self.is_trial
         if self.initial:
             model.load_state_dict(self.initial)
         return model

@@ -111,7 +111,13 @@ class TrialActor(tune.Trainable):
         data, resources = self._dataset(spec.dataset), shared.resources
         on_workers = resources.workers > 1
         plan = TrainingPlan(
-            spec.model_class, spec.config, data.without_test(), shared.metric, resources, on_workers
+            spec.model_class,
+            spec.config,
+            data.without_test(),
+            shared.metric,
+            resources,
+            on_workers,
+            is_trial=True,
         )
         on_driver = ray.get_runtime_context().get_node_id() == shared.driver_node
         checkpoints = shared.checkpoints.child(spec.name) if shared.checkpoints.shared or on_driver else None

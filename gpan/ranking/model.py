@@ -207,11 +207,13 @@ class RankedModel(Model[S]):
             self.arrivals.copy_(
                 torch.tensor([fitted.slope(replay.SIMULATED), pool, arrived, held_out.season])
             )
-        if self.uses_counts and held_out.asked_at is not None and len(held_out.asked_at):
+        if self.is_trial or not self.uses_counts:
+            return
+        if held_out.asked_at is not None and len(held_out.asked_at):
             self.live_ranker.value = self._fit_live_ranker(
                 train, held_out, networks, Ranker.of_prior(prior | LIVE_PRIOR), rng
             )
-        if self.uses_counts and known.any():
+        if known.any():
             self.cart_ranker.value = self._fit_cart_ranker(train, held_out, ranking, simulated, rng)
 
     def _fit_cart_ranker(

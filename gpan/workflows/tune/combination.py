@@ -5,6 +5,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import count
 from typing import Any
 
 import torch
@@ -89,8 +90,10 @@ def combine(trials: Trials, networks: int, data: Dataset[Any], runs: FinalRuns) 
         return about | {metric: value, "gain": gain, QUERY_TIME: query_time, "kept": kept}
 
     rows = [row(best, winner.metrics[metric], 1.0, kept=True)]
+    winner_time, added_time = 1.0, 0.0
     for trial in candidates[1:]:
-        if len(winner.trials) == networks:
+        # Each network adds about as much time as the last.
+        if len(winner.trials) == networks or winner_time + added_time > MAX_QUERY_TIME:
             break
         chosen = [*winner.trials, trial]
         label = "+".join(str(own.number) for own in chosen)
@@ -103,20 +106,26 @@ def combine(trials: Trials, networks: int, data: Dataset[Any], runs: FinalRuns) 
             f"Trials {label} {'kept' if kept else 'dropped'}: {metric_label(metric)} {metrics[metric]:.4f}, "
             f"and a query takes {query_time:.1f} times as long."
         )
-        winner = larger if kept else winner
+        if kept:
+            winner, winner_time, added_time = larger, query_time, query_time - winner_time
     return Winner(winner.trials, winner.metrics, rows)
 
 
 def _combined(trials: Trials, chosen: Sequence[Trial]) -> RunConfig:
     """A member trains without validation, so it gets the epochs that its trial found."""
     first, *others = chosen
-    members = [trial.config.override({"train.epochs": trials.epochs_to_refit(trial)}) for trial in others]
+    seeds = ((first.kind.base.seed + place) % 2**32 for place in count(1))
+    members = [
+        trial.config.override({"train.epochs": trials.epochs_to_refit(trial), "seed": next(seeds)})
+        for trial in others
+    ]
     return with_members(first.kind.base.override(first.params), members)
 
 
 def _new_model(config: RunConfig, data: Dataset[Any]) -> Model[Any]:
     model = build_model(model_class(config.qualified_name), config, data.sizes)
     model.use_features(data.features)
+    model.is_trial = True
     return model.eval()
 
 

@@ -3,7 +3,7 @@
 import json
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -43,7 +43,8 @@ class FinalRuns:
     def weights(self, name: str, config: RunConfig, data: Dataset[Any]) -> dict[str, Tensor]:
         """Those of the checkpoint `name`, which is trained first unless it is there and finished."""
         on_step = partial(self.progress.advance, "Training")
-        (last,) = deque(run_epochs(self.plan(config, data), self.storage.child(name), on_step), maxlen=1)
+        plan = replace(self.plan(config, data), is_trial=True)
+        (last,) = deque(run_epochs(plan, self.storage.child(name), on_step), maxlen=1)
         return last.best_weights
 
     def child(self, role: str, label: str, config: RunConfig, data: Dataset[Any]) -> Run:

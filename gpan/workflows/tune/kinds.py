@@ -6,10 +6,11 @@ from dataclasses import replace
 
 from optuna.distributions import distribution_to_json, json_to_distribution
 
+from gpan.catalog.data import other_networks
 from gpan.catalog.models import configure
-from gpan.catalog.names import NETWORKS
 from gpan.core.config import RunConfig
 from gpan.core.errors import InputError
+from gpan.events.log import Log
 from gpan.tracking.store import Run, TrackingStore
 from gpan.training.progress import Progress
 from gpan.workflows.request import Request
@@ -22,10 +23,8 @@ from gpan.workflows.tune.trials import Kind
 SPACE, SAMPLED = "gpan.space", "data.sample_validation"
 
 
-def kinds_of(
-    request: Request, search: SearchOptions, progress: Progress, parent_run: Run | None
-) -> list[Kind]:
-    """The start's comes first. Each space leaves out the keys that --set has fixed."""
+def first_kind(request: Request, search: SearchOptions, progress: Progress, parent_run: Run | None) -> Kind:
+    """The start and its space."""
     config = replace(request.run_config(), members=())
     if not config.data.validation:
         raise InputError("A search compares trials on validation, so data.validation must be above 0.")
@@ -37,14 +36,23 @@ def kinds_of(
         progress.message(f"Fixed by --set, and so not searched: {', '.join(pinned)}.")
     if data_choices(space) and SAMPLED in config.flat():  # the sample's size follows the training part's
         config = config.override({SAMPLED: False})
-    spaces = [(config, space)]
+    return _kind(request, config, space)
+
+
+def other_kinds(request: Request, start: RunConfig, log: Log) -> list[Kind]:
+    """The networks to try beside the `start`, with their default spaces."""
     fixed = {key: value for key, value in request.overrides.items() if key.startswith(("model.", "train."))}
-    for name in NETWORKS.get(request.task.name, ()) if search.any_model and not search.space else ():
-        if name != config.qualified_name:
-            with suppress(InputError):  # it cannot take what the user has fixed
-                other = replace(configure(name, fixed), data=config.data, seed=config.seed)
-                spaces.append((other, read_space(None, other)))
-    return [Kind(base, {k: v for k, v in own.items() if k not in request.overrides}) for base, own in spaces]
+    kinds = []
+    for name in other_networks(start.qualified_name, log):
+        with suppress(InputError):  # it cannot take what the user has fixed
+            config = replace(configure(name, fixed), data=start.data, seed=start.seed)
+            kinds.append(_kind(request, config, read_space(None, config)))
+    return kinds
+
+
+def _kind(request: Request, config: RunConfig, space: Space) -> Kind:
+    """Without the keys that --set has fixed."""
+    return Kind(config, {key: values for key, values in space.items() if key not in request.overrides})
 
 
 def as_json(space: Space) -> dict[str, object]:

@@ -11,7 +11,7 @@ from gpan.core.errors import InputError
 from gpan.workflows.request import parse_duration
 
 MAX_TRIALS = 10_000
-DEFAULT_NETWORKS, MAX_NETWORKS = 2, 8
+DEFAULT_NETWORKS, MAX_NETWORKS = 3, 8
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, Floa
 from optuna.trial import FrozenTrial, TrialState
 
 from gpan.core.config import Value
+from gpan.workflows.tune.cost import EXPONENTS
 from gpan.workflows.tune.space import contains
 from gpan.workflows.tune.trials import PRUNED, RUNNING, Kind, Trial, Trials
 
@@ -59,15 +60,17 @@ def study_of(trials: Trials, kind: Kind, sampler: optuna.samplers.BaseSampler | 
 
 
 def _proposals(trials: Trials, suggestions: Iterable[Mapping[str, Value]]) -> Iterator[Proposal]:
-    """The openers, then the best so far with one key raised, then TPE's draws for the best kind."""
+    """The openers or else a neighbour of the start, the best with one key raised, and then TPE's draws."""
     yield from openers(trials, suggestions)
     best = next(iter(trials.contenders()), trials.all[0])
     kind, space = best.kind, best.kind.space
     seeds = (hash((kind.base.seed, len(trials.all), draw)) % 2**32 for draw in range(MAX_DRAWS))
+    nearby = {name: _near(space[name], best.params[name]) for name in ALWAYS_DRAWN if name in space}
+    if nearby and len(trials.all) == 1:  # at the same cost, it makes a good second network
+        yield kind, best.params | _drawn({k: v for k, v in nearby.items() if k not in EXPONENTS}, next(seeds))
     for key, factor in GROWTH.items():
         values = {trial.params.get(key) for trial in trials.all if trial.kind is kind}
         if key in space and len(values) == 1 and (raised := _raised(space[key], best.params[key], factor)):
-            nearby = {name: _near(space[name], best.params[name]) for name in ALWAYS_DRAWN if name in space}
             yield kind, best.params | _drawn(nearby, next(seeds)) | {key: raised}
     tpe = optuna.samplers.TPESampler(seed=next(seeds), n_startup_trials=1, constant_liar=True)
     yield kind, study_of(trials, kind, tpe).ask(space).params

@@ -42,7 +42,8 @@ class TrialRecords:
     def begin(self, trial: Trial) -> None:
         tags = {NUMBER: str(trial.number), SEARCHED: json.dumps(trial.params)}
         tags[KIND] = str(self._trials.kinds.index(trial.kind))
-        self._runs.begin(trial.name, self._tags | tags, trial.kind.base.flat() | trial.params, self._report)
+        params = trial.kind.base.flat() | trial.params | {"seed": trial.seed}
+        self._runs.begin(trial.name, self._tags | tags, params, self._report)
 
     def log_epochs(self, trial: Trial) -> None:
         """The objective is a run's first metric, in time and by name, so Compare opens on it."""
@@ -65,7 +66,8 @@ class TrialRecords:
     def _restore(self, run: Run) -> None:
         tags = run.snapshot.data.tags
         kind = self._trials.kinds[int(tags.get(KIND, 0))]
-        trial = Trial(int(tags[NUMBER]), kind, json.loads(tags[SEARCHED]))
+        seed = int(run.snapshot.data.params.get("seed", kind.base.seed))
+        trial = Trial(int(tags[NUMBER]), kind, json.loads(tags[SEARCHED]), seed)
         is_old = format_of(run) < FIRST_FORMAT_WITH_RANKER
         trial.is_outdated = is_old and issubclass(model_class(kind.base.qualified_name), RankedModel)
         if run.outcome in (FINISHED, PRUNED, FAILED):

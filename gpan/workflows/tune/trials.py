@@ -8,6 +8,7 @@ from typing import Any
 from gpan.catalog.models import model_class
 from gpan.core.config import RunConfig, Value
 from gpan.core.task import Task
+from gpan.ranking.model import RankedModel
 from gpan.training.checkpoint import History
 from gpan.training.trainer import of_network
 from gpan.workflows.tune.cost import relative_cost
@@ -50,6 +51,7 @@ class Trial:
     number: int
     kind: Kind
     params: dict[str, Value]
+    seed: int
     outcome: str = RUNNING
     history: History | None = None
     error: str = ""
@@ -63,7 +65,7 @@ class Trial:
     @property
     def config(self) -> RunConfig:
         """The config that it trains."""
-        config = self.kind.base.override(self.params)
+        config = self.kind.base.override(self.params | {"seed": self.seed})
         cheaper = model_class(config.qualified_name).trial_overrides
         return config.override({key: value for key, value in cheaper.items() if key in config.flat()})
 
@@ -108,7 +110,10 @@ class Trials:
         return sum(trial.cost * share(trial) for trial in self.all)
 
     def add(self, kind: Kind, params: dict[str, Value]) -> Trial:
-        trial = Trial(max((t.number for t in self.all), default=-1) + 1, kind, params)
+        """Networks that may be combined get a seed each, since with the same one they would err alike."""
+        number = max((trial.number for trial in self.all), default=-1) + 1
+        offset = number if issubclass(model_class(kind.base.qualified_name), RankedModel) else 0
+        trial = Trial(number, kind, params, (kind.base.seed + offset) % 2**32)
         self.all.append(trial)
         return trial
 

@@ -34,7 +34,7 @@ from gpan.workflows.train import allocate_resources
 from gpan.workflows.tune.combination import combine
 from gpan.workflows.tune.datasets import search_datasets
 from gpan.workflows.tune.final_runs import FinalRuns
-from gpan.workflows.tune.kinds import SPACE, as_json, kinds_of
+from gpan.workflows.tune.kinds import SPACE, as_json, first_kind, other_kinds
 from gpan.workflows.tune.options import DEFAULT_NETWORKS, MAX_TRIALS, SearchOptions
 from gpan.workflows.tune.publish import publish
 from gpan.workflows.tune.refit import refit, refit_start
@@ -43,7 +43,7 @@ from gpan.workflows.tune.trial_runs import Budget, TrialRuns
 from gpan.workflows.tune.trials import FAILED, Kind, Trials
 from gpan.workflows.tune.verdict import decide
 
-DEFAULT_TRIALS, DEFAULT_TRAININGS = 24, 4.0
+DEFAULT_TRIALS, DEFAULT_TRAININGS = 24, 3.5
 """By default no trial starts once the others cost so many trainings. All that follows costs as much again."""
 
 
@@ -53,12 +53,13 @@ def tune(
     """Run `gpan tune`, or resume the search of the same name. `parent_run` makes it a child run."""
     started, request = time.monotonic(), with_original_defaults(request)
     metric, requested = request.objective(), request.resources
-    trials = Trials(kinds_of(request, search, progress, parent_run), metric, request.task.objectives[metric])
-    own, *others = trials.kinds
+    own = first_kind(request, search, progress, parent_run)
     config, budget = own.base, _budget(search, own, started)
     name, out, storage = request.run_name(), Output.of(request.out), CheckpointStore.open(request.storage)
     source = request.source(config)
     data = source.split(config)
+    others = other_kinds(request, config, source.log) if search.any_model and not search.space else []
+    trials = Trials([own, *others], metric, request.task.objectives[metric])
     steps_per_epoch(len(data.train), config.train, requested.workers)
     datasets = search_datasets(request, config, own.space, data)
     progress.data(data.report)
