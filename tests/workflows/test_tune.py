@@ -147,7 +147,7 @@ def test_a_data_key_is_searched_only_if_validation_stays_the_same():
 def test_networks_are_combined_only_while_they_add_something(monkeypatch):
     space, options = {"train.l2": [0.06, 0.07]}, {"overrides": QUICK, "parallel": 1}
     monkeypatch.setattr(trials_module, "COST_PENALTY", -50)  # so that any network is worth its cost
-    result = gpan.tune("gpan", days(2), space=space, name="pair", **options)
+    result = gpan.tune("gpan", days(2), space=space, name="pair", networks=2, **options)
     first, second = result.members
     (run,) = children(result.run_id, "combination")
     assert second["kept"] and second["query_time"] < 2
@@ -155,12 +155,13 @@ def test_networks_are_combined_only_while_they_add_something(monkeypatch):
     assert result.metrics[OBJECTIVE] == second[OBJECTIVE]
     assert "Networks under one ranker" in Path(result.report).read_text()
     (member,) = gpan.load(result.model).model.members
+    assert member.config.seed == second["trial"] != result.config["seed"] == first["trial"]
     assert member.config.train.l2 == next(
         t["train.l2"] for t in result.trials if t["trial"] == second["trial"]
     )
     assert Request("gpan", config=result.winner).run_config().flat() == result.config
     monkeypatch.setattr(trials_module, "COST_PENALTY", 50)
-    again = gpan.tune("gpan", days(2), space=space, name="pair", **options)
+    again = gpan.tune("gpan", days(2), space=space, name="pair", networks=2, **options)
     assert [row["kept"] for row in again.members] == [True, False, False]
     assert gpan.load(again.model).model.members == []
 

@@ -5,7 +5,6 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import count
 from typing import Any
 
 import torch
@@ -76,7 +75,7 @@ def shortlist(trials: Trials, networks: int) -> list[Trial]:
 def combine(trials: Trials, networks: int, data: Dataset[Any], runs: FinalRuns) -> Winner:
     """Add networks to the best trial's, while each is worth its cost and a query stays quick."""
     best = trials.contenders()[0]
-    candidates = [trial for trial in shortlist(trials, networks) if _new_model(trial.config, data).has_ranker]
+    candidates = [trial for trial in shortlist(trials, networks) if has_ranker(trial.config, data)]
     winner, metric = Winner.of(best), trials.metric
     if len(candidates) < 2 or candidates[0] is not best:
         return winner
@@ -111,15 +110,19 @@ def combine(trials: Trials, networks: int, data: Dataset[Any], runs: FinalRuns) 
     return Winner(winner.trials, winner.metrics, rows)
 
 
+def has_ranker(config: RunConfig, data: Dataset[Any]) -> bool:
+    """Whether other networks could join this one."""
+    own_class = model_class(config.qualified_name)
+    return issubclass(own_class, RankedModel) and bool(
+        getattr(config.model, own_class.switch) or data.features
+    )
+
+
 def _combined(trials: Trials, chosen: Sequence[Trial]) -> RunConfig:
     """A member trains without validation, so it gets the epochs that its trial found."""
     first, *others = chosen
-    seeds = ((first.kind.base.seed + place) % 2**32 for place in count(1))
-    members = [
-        trial.config.override({"train.epochs": trials.epochs_to_refit(trial), "seed": next(seeds)})
-        for trial in others
-    ]
-    return with_members(first.kind.base.override(first.params), members)
+    members = [trial.config.override({"train.epochs": trials.epochs_to_refit(trial)}) for trial in others]
+    return with_members(first.kind.base.override(first.params | {"seed": first.seed}), members)
 
 
 def _new_model(config: RunConfig, data: Dataset[Any]) -> Model[Any]:

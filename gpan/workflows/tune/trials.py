@@ -8,7 +8,6 @@ from typing import Any
 from gpan.catalog.models import model_class
 from gpan.core.config import RunConfig, Value
 from gpan.core.task import Task
-from gpan.ranking.model import RankedModel
 from gpan.training.checkpoint import History
 from gpan.training.trainer import of_network
 from gpan.workflows.tune.cost import relative_cost
@@ -87,6 +86,8 @@ class Trials:
     metric: str
     sign: int
     """1 if more of the metric is better, -1 if less is."""
+    may_be_combined: bool = False
+    """Each then has a seed of its own, since with the same one their networks would err alike."""
     all: list[Trial] = field(default_factory=list)
 
     @property
@@ -110,10 +111,8 @@ class Trials:
         return sum(trial.cost * share(trial) for trial in self.all)
 
     def add(self, kind: Kind, params: dict[str, Value]) -> Trial:
-        """Networks that may be combined get a seed each, since with the same one they would err alike."""
         number = max((trial.number for trial in self.all), default=-1) + 1
-        offset = number if issubclass(model_class(kind.base.qualified_name), RankedModel) else 0
-        trial = Trial(number, kind, params, (kind.base.seed + offset) % 2**32)
+        trial = Trial(number, kind, params, (kind.base.seed + number * self.may_be_combined) % 2**32)
         self.all.append(trial)
         return trial
 

@@ -31,7 +31,7 @@ from gpan.workflows.runs import (
     with_original_defaults,
 )
 from gpan.workflows.train import allocate_resources
-from gpan.workflows.tune.combination import combine
+from gpan.workflows.tune.combination import combine, has_ranker
 from gpan.workflows.tune.datasets import search_datasets
 from gpan.workflows.tune.final_runs import FinalRuns
 from gpan.workflows.tune.kinds import SPACE, as_json, first_kind, other_kinds
@@ -59,7 +59,8 @@ def tune(
     source = request.source(config)
     data = source.split(config)
     others = other_kinds(request, config, source.log) if search.any_model and not search.space else []
-    trials = Trials([own, *others], metric, request.task.objectives[metric])
+    may_be_combined = budget.networks > 1 and has_ranker(config, data)
+    trials = Trials([own, *others], metric, request.task.objectives[metric], may_be_combined)
     steps_per_epoch(len(data.train), config.train, requested.workers)
     datasets = search_datasets(request, config, own.space, data)
     progress.data(data.report)
