@@ -203,25 +203,6 @@ def times(c: Candidates) -> Values:
     return found | {f"{n}_days": log1p(c.own(timed * np.exp(age / (-n * DAY)))) for n in (7, 30, 90)}
 
 
-@signals(None)
-def pace(c: Candidates) -> Values:
-    """How long the query has lasted, how long its last pause was, and how long ago it ended."""
-    events = c.events
-    if events.seconds is None:
-        return {}
-    age = _now(c)[events.row] - events.seconds
-    timed = np.isfinite(age)
-    age = np.where(timed, age, 0).clip(min=0)
-    idle, before = events.last(age), events.steps_back == 1
-    found = {
-        "timed": events.last(timed),
-        "idle": log1p(idle),
-        "last_gap": log1p((events.total(age * events.shares(before)) - idle).clip(min=0)),
-        "duration": log1p(events.total(age * (events.back == events.lengths[events.row] - 1))),
-    }
-    return {name: c.of_query(values) for name, values in found.items()}
-
-
 @signals(why.REPEAT)
 def types(c: Candidates) -> Values:
     """The query's events of each type: on the item, and last of all."""
