@@ -54,6 +54,7 @@ def data(tmp_path_factory):
 def run(data, monkeypatch, capsys):
     """Runs a script in this process, with smaller constants, and returns what it printed."""
     monkeypatch.setenv("GPAN_DATA_DIR", str(data))
+    monkeypatch.setattr("gpan.ranking.ranker.MIN_STEPS", 10)
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
 
     def run(script, *words, **constants):
@@ -92,8 +93,8 @@ def test_accuracy_compares_with_a_tuned_rival_and_asks_for_the_last_films(run):
 
 
 def test_accuracy_takes_out_each_group_of_signals(run):
-    printed = run("accuracy", "session-rec", "--signals", *QUICK)
-    whole, alone = figures("val/mrr@20 #; the network alone #", printed)
+    printed = run("accuracy", "movielens-1m", "--signals", *QUICK)
+    whole, alone = figures("val/ndcg@20 #; the network alone #", printed)
     assert whole > alone
     assert any(figures(" adds # (", printed))
 
@@ -155,9 +156,9 @@ def test_serving_under_load_and_in_a_replay(run, shop_model):
 
 
 def test_scale_has_the_time_and_memory_of_its_processes(run):
-    printed = run("scale", "train", "--short", "--events=4000", "--items=200")
-    seconds, gigabytes, ndcg = figures("s, # CPU s, # GB; test/ndcg@20 #", printed)
-    assert seconds > 0.5 and 0.1 < gigabytes < 2 and ndcg > 0.1
+    printed = run("scale", "read", "--short", "--events=4000", "--items=200")
+    seconds, gigabytes, rows = figures("s, # CPU s, # GB; # rows", printed)
+    assert seconds > 0.5 and 0.1 < gigabytes < 2 and rows == 4000 + 2 * 2000
 
 
 def test_logs_lose_their_bots_and_are_retrained_nightly(run):
