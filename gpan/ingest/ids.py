@@ -110,7 +110,7 @@ def guest_ids(users: Ids) -> Flags:
     if not len(people):
         return np.zeros_like(marked)
     # Where users are numbered from 0, the first may well be the busiest.
-    is_first = flags(pc.equal(names, "0")) & pc.any(pc.equal(names, "1")).as_py()
+    is_first = matches(names, "^0+$") & matches(names, "^0*1$").any()
     return marked & (rows > np.where(is_first, 2 * people.max(), 3 * np.median(people)).clip(min=10))
 
 

@@ -63,7 +63,8 @@ _USUAL = {
     ),
     "quantity": (
         "*quantity *qty *lineitemquantity *itemquantity *productquantity *qtyordered *quantityordered "
-        "*orderedquantity *orderqty *productqty *tiquantity *netquantity *units *menge",
+        "*orderedquantity *orderqty *productqty *tiquantity *netquantity *units *menge *anzahl "
+        "*quantitysold *qtysold *unitssold *netitemssold *cantidad *quantite *quantita *quantidade",
     ),
     "order": ("timeframe", "step sequence seq"),
 }
@@ -79,7 +80,8 @@ VISITOR = _RANKS["visitorid"]
 """The role and rank of ids that stand for a browser, signed in or not."""
 ORDER = _RANKS["orderid"][1]
 """From this rank on, a session is an order or a basket."""
-GUEST_IDS = ("0", "-1", "-1.0", "na", "guest", "anonymous", "anon", "unknown")
+_GUESTS = "-1,-1.0,na,guest,(guest),guest user,guest customer,gast,walk-in,walk in,anonymous,anon,unknown"
+GUEST_IDS = (*_GUESTS.split(","), *("0" * width for width in range(1, 17)))
 """What shops write, in lower case, for a customer without an account."""
 _NOUNS = "(product|item|order|purchase|checkout|cart|basket|bag|wishlist|list|recommendation|partially|wc|s)*"
 _NO_INTEREST = re.compile(
@@ -87,7 +89,8 @@ _NO_INTEREST = re.compile(
     "|productlistviewed|productlistfiltered|promotionviewed|productssearched"  # Segment
     "|listview|promoview|collectionviewed|searchsubmitted"  # Snowplow, and Shopify's pixel
     "|categorypageview|homepageview|recommendations?(served|viewed)"
-    "|.*impressions?|.*refund.*|.*(remove|delete)d?from.*"
+    "|.*impressions?|.*refund.*|.*(remove|delete)d?from.*|return(initiated|requested)"
+    "|void(ed)?|creditnote|retoure|storno|storniert"
     f"|{_NOUNS}(impression|exposure|shown|displayed|remove|removed|removal|delete|deleted|return|returned"
     f"|cancel|cancell?ed|cancellation|chargeback|failed|disliked?|unliked?|unfavou?rited?|thumbsdown){_NOUNS}"
 )

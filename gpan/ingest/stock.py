@@ -15,11 +15,15 @@ from gpan.ingest.ids import check_zeros, count_known, id_texts
 from gpan.ingest.item_rows import TableChoice, is_id_name
 from gpan.ingest.names import plain, usual
 from gpan.ingest.parse import reporting_damage
-from gpan.ingest.table import BadCell, Column, Table, as_text, is_list
+from gpan.ingest.table import MARKS, BadCell, Column, Table, as_text, is_list
+from gpan.items.table import TRUTHS, folded
 from gpan.locations import read_bytes
 
-_STOCK_COLUMN = re.compile(r"qty|quantity|stock|availab|inventory|onhand|soldout")
-_NONE_LEFT = re.compile(r"-.*|0+([.,]0+)?|false|f|no|n|out.?of.?stock|sold.?out|unavailable")
+_STOCK_COLUMN = re.compile(
+    r"qty|quantity|stock|availab|inventory|onhand|soldout|bestand|^(units|menge|anzahl)$"
+)
+_SOLD_OUT = re.compile(r"out.?of.?stock|sold.?out|unavailable|ausverkauft")
+_NONE_LEFT = re.compile(rf"-.*|0+([.,]0+)?|{_SOLD_OUT.pattern}")
 _REMEDY = "Write one id a line, or a table whose ids are in a column named sku."
 
 
@@ -90,8 +94,7 @@ def _id_column(table: Table, known: Vocabulary) -> list[str]:
         if counts.get(best, 0) < max(2, 2 * rival):
             raise InputError(f"No one column of {table.name} is plainly the model's items. {_REMEDY}")
     for n, cells in columns.items():
-        is_none_left = {bool(_NONE_LEFT.fullmatch(cell.lower())) for cell in set(cells)}
-        if n not in (best, *named) and _STOCK_COLUMN.search(plain(labels[n])) and len(is_none_left) > 1:
+        if n not in (best, *named) and _has_mixed_stock(labels[n], set(map(folded, set(cells)))):
             raise InputError(
                 f"By its column {labels[n][:60]!r}, {table.name} has items that are in stock and items that "
                 "are not, and a list applies to all of its rows. Keep only the rows that you mean."
@@ -99,6 +102,15 @@ def _id_column(table: Table, known: Vocabulary) -> list[str]:
     if not columns[best] and any(columns.values()):
         raise InputError(f"{table.name} has no id in its column {labels[best][:60]!r}. {_REMEDY}")
     return columns[best]
+
+
+def _has_mixed_stock(label: str, cells: set[str]) -> bool:
+    """Whether a column, known by its name or by its words, has some items in stock and others not."""
+    if not _STOCK_COLUMN.search(plain(label)):  # a status such as `discontinued` is no stock
+        in_stock = any(TRUTHS.get(cell) or cell == "available" for cell in cells)
+        return in_stock and any(map(_SOLD_OUT.fullmatch, cells))
+    cells = {cell for cell in cells.difference(MARKS.to_pylist()) if not cell.startswith("#")}  # as #VALUE!
+    return len({bool(_NONE_LEFT.fullmatch(cell)) or TRUTHS.get(cell) is False for cell in cells}) > 1
 
 
 def _columns(table: Table) -> dict[int, list[str]]:

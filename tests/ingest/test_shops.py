@@ -111,7 +111,7 @@ def test_an_apis_orders_have_a_row_for_each_line(tmp_path, form):
         assert events.notes["columns"].endswith("session = orders.id")
 
 
-@pytest.mark.parametrize("guest", ["0", "-1", "Guest", "anonymous"])
+@pytest.mark.parametrize("guest", ["0", "-1", "Guest", "anonymous", "00000", "Gast", "Walk-in"])
 def test_the_id_of_all_guests_is_no_person(guest):
     is_guest = LINES["order_id"].astype(int) % 4 == 0
     export = LINES.assign(customer_id=LINES["customer_id"].mask(is_guest, guest))
@@ -126,7 +126,8 @@ def test_the_id_of_all_guests_is_no_person(guest):
 
 def test_the_first_of_users_numbered_from_0_may_be_the_busiest():
     users = np.repeat(np.arange(30), [40, 30, *[3] * 28])
-    assert not read_events(pd.DataFrame({"user": users, "item": "a"}), "topn").dropped
+    for ids in (users, [f"{user:03}" for user in users]):
+        assert not read_events(pd.DataFrame({"user": ids, "item": "a"}), "topn").dropped
 
 
 def test_a_mostly_empty_user_gives_way_to_a_filled_one():
@@ -198,7 +199,7 @@ def test_the_finer_of_two_columns_of_types_is_taken():
 def test_which_types_show_interest():
     no = """view_item_list,view_promotion,remove_from_cart,refund,Product List Viewed,Product Removed,
         Product Removed from Wishlist,Order Refunded,Order Cancelled,productImpression,rec_impression,
-        product_removed_from_cart,RETURN,wc-cancelled,canceled,list_view"""
+        product_removed_from_cart,RETURN,wc-cancelled,canceled,list_view,voided,Retoure,return_requested"""
     yes = """view_item,select_item,add_to_cart,purchase,Product Clicked,Product Added to Wishlist,list_click,
         impression_click,returning_visit,Hair removal,Noise cancelling,Impressionism,"""
     assert list(filter(is_interest, f"{no},{yes}".split(","))) == yes.split(",")
@@ -226,7 +227,7 @@ def test_a_type_that_the_log_lacks_today_is_named_in_training(segment, capsys):
 
 
 @pytest.mark.parametrize("returned", [-1, -0.5, "-1", "\u22122", "(3)", "1-", "-1,000"])
-@pytest.mark.parametrize("name", ["Quantity", "qty", "Lineitem quantity"])
+@pytest.mark.parametrize("name", ["Quantity", "qty", "Lineitem quantity", "Anzahl", "Net items sold"])
 def test_a_negative_quantity_is_no_purchase(name, returned):
     others = [1, 0, None] if not isinstance(returned, str) else ["1,000", "-", ""]
     export = LINES.assign(**{name: np.resize(np.array([returned, *others], object), len(LINES))})

@@ -70,6 +70,8 @@ def test_every_spelling_gives_the_same_ids(tmp_path, spelling):
         ("sku\nB\n", ["sku", "B"]),
         ("item\n1.0\n503.0\n", ["1", "503"]),
         ("sku,qty\nB,1\nnew,2\n", ["B", "new"]),
+        ("sku,qty\nB,0\nUp,n/a\nA00-S,#REF!\n", ["B", "Up", "A00-S"]),
+        ("sku,status\nB,sold out\nUp,discontinued\n", ["B", "Up"]),
     ],
 )
 def test_empty_lists_and_odd_ids(tmp_path, content, ids):
@@ -87,6 +89,10 @@ def test_empty_lists_and_odd_ids(tmp_path, content, ids):
         ("41\n503\n", "leading zeros"),
         ("A00-S,A00-M,A01-L\n", "No one column"),
         ("sku,in_stock\nA00-S,0\nA00-M,1\n", "in stock and items that are not"),
+        ("sku,in_stock\nA00-S,ja\nA00-M,nein\n", "in stock and items that are not"),
+        ("sku,status\nA00-S,In stock\nA00-M,Out of stock\n", "in stock and items that are not"),
+        ("Artikelnummer;Bestand\nA00-S;0\nA00-M;7\n", "in stock and items that are not"),
+        ("sku,units\nA00-S,0\nA00-M,7\n", "in stock and items that are not"),
         ("sku,qty\nA00-S,0\nA00-M,0,0\n", "line 3"),
         ("sku,qty\n,0\n,0\n", "no id in its column"),
         (gzip.compress(b"A00-S\n" * 99)[:-9], "cut off"),
