@@ -1,12 +1,14 @@
 """Where a log is cut. Its events are put in an order in which those to hold out stand last."""
 
+from typing import Any
+
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
 from gpan.core.dataset import splitmix64
 from gpan.core.errors import InputError
-from gpan.core.sorting import counts_of, occurrences, stable_order
+from gpan.core.sorting import counts_of, stable_order
 from gpan.events.events import Events, hashes_of
 from gpan.events.moments import SAMPLE_ROWS, follows_ranks, id_ranks, run_starts
 
@@ -115,7 +117,7 @@ def under_cap(
     while (lower := max(floor, int(share * min(total, filled.clip(max=limit).sum())))) < limit:
         limit = lower
     over = np.flatnonzero((sizes > limit)[units])[::-1]
-    keep[over] = occurrences(units[over]) < limit
+    keep[over] = _occurrences(units[over]) < limit
     return keep
 
 
@@ -126,15 +128,20 @@ def capped(events: Events, share: float) -> Events:
     return events if keep.all() else events.with_columns(example=are_examples(events) & keep)
 
 
+def _occurrences(keys: NDArray[Any]) -> NDArray[np.int64]:
+    """For each key, how often it has come before. Where keys often repeat, this beats a sort."""
+    return np.asarray(pd.Series(keys).groupby(keys).cumcount(), np.int64)
+
+
 def _at_random(events: Events) -> NDArray[np.int64]:
     pairs = events.pairs()
-    return np.argsort(pairs ^ splitmix64(occurrences(pairs).astype(np.uint64)))
+    return np.argsort(pairs ^ splitmix64(_occurrences(pairs).astype(np.uint64)))
 
 
 def _by_distance_from_the_end(events: Events) -> NDArray[np.int64]:
     """A user's first event is never held out."""
-    following = occurrences(events.owners[::-1])[::-1]
-    return stable_order(-np.where(occurrences(events.owners) == 0, len(events), following))
+    following = _occurrences(events.owners[::-1])[::-1]
+    return stable_order(-np.where(_occurrences(events.owners) == 0, len(events), following))
 
 
 def _by_position_in_history(events: Events) -> NDArray[np.int64]:
@@ -144,7 +151,7 @@ def _by_position_in_history(events: Events) -> NDArray[np.int64]:
     about that share of every user's events.
     """
     user = events.owners
-    place = occurrences(user)
+    place = _occurrences(user)
     start = splitmix64(hashes_of(events.owner_ids)) / 2.0**64
     return np.argsort((place + start[user]) / np.bincount(user)[user] * (place > 0), kind="stable")
 
