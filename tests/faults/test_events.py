@@ -122,9 +122,9 @@ def test_a_killed_worker_a_swap_and_outages_lose_no_accepted_event_and_double_no
     assert not [log for log in logs if "Traceback" in log.read_text() or PASSWORD in log.read_text()]
 
 
-def test_a_password_from_the_environment_serves_trains_erases_and_prunes(folder, monkeypatch, cli):
+def test_a_password_from_the_environment_serves_reads_erases_and_prunes(folder, tmp_path, monkeypatch, cli):
     register("guarded", recommender(small()))
-    with valkey(folder, free_port(), PASSWORD) as store:
+    with valkey(tmp_path, free_port(), PASSWORD) as store:
         url, log = store.url.replace(f":{PASSWORD}@", ""), folder / "guarded.log"
         monkeypatch.setenv(PASSWORD_VARIABLE, PASSWORD)
         with serving(log, "models:/guarded/1", f"--events={url}", "--workers=2") as server:
