@@ -94,7 +94,8 @@ def _id_column(table: Table, known: Vocabulary) -> list[str]:
         if counts.get(best, 0) < max(2, 2 * rival):
             raise InputError(f"No one column of {table.name} is plainly the model's items. {_REMEDY}")
     for n, cells in columns.items():
-        if n not in (best, *named) and _has_mixed_stock(labels[n], set(map(folded, set(cells)))):
+        label = labels[n] if table.header or not _may_be_quantities(cells) else "quantity"
+        if n not in (best, *named) and _has_mixed_stock(label, set(map(folded, set(cells)))):
             raise InputError(
                 f"By its column {labels[n][:60]!r}, {table.name} has items that are in stock and items that "
                 "are not, and a list applies to all of its rows. Keep only the rows that you mean."
@@ -102,6 +103,11 @@ def _id_column(table: Table, known: Vocabulary) -> list[str]:
     if not columns[best] and any(columns.values()):
         raise InputError(f"{table.name} has no id in its column {labels[best][:60]!r}. {_REMEDY}")
     return columns[best]
+
+
+def _may_be_quantities(cells: list[str]) -> bool:
+    """Whether they are whole numbers, and not those of the rows."""
+    return all(map(str.isdigit, cells)) and cells != list(map(str, range(len(cells))))
 
 
 def _has_mixed_stock(label: str, cells: set[str]) -> bool:

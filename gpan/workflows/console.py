@@ -37,7 +37,7 @@ class _TerminalProgress(Progress):
             if report.notes.get(topic, "utf-8") != "utf-8":
                 self.message(f"{topic.capitalize()}: {report.notes[topic]}.")
         for rule, rows in report.cleaned.items():
-            for note in filter(None, (report.notes.get(rule), report.notes.get(f"test {rule}"))):
+            if note := report.notes.get(rule) or report.notes.get(f"test {rule}"):
                 self.message(f"Dropped as {rule}, {rows:,} rows: {note}.")
 
     def advance(self, what: str, done: int, total: int) -> None:

@@ -93,6 +93,7 @@ def test_empty_lists_and_odd_ids(tmp_path, content, ids):
         ("sku,status\nA00-S,In stock\nA00-M,Out of stock\n", "in stock and items that are not"),
         ("Artikelnummer;Bestand\nA00-S;0\nA00-M;7\n", "in stock and items that are not"),
         ("sku,units\nA00-S,0\nA00-M,7\n", "in stock and items that are not"),
+        ("A00-S,0\nA00-M,7\n", "in stock and items that are not"),
         ("sku,qty\nA00-S,0\nA00-M,0,0\n", "line 3"),
         ("sku,qty\n,0\n,0\n", "no id in its column"),
         (gzip.compress(b"A00-S\n" * 99)[:-9], "cut off"),
