@@ -74,6 +74,7 @@ def default_runs(name: str, given: Arguments, seeds: Sequence[int], keep: Path |
 def trained(config: RunConfig, data: Dataset[Any]) -> tuple[Model[Any], Metrics]:
     """With its validation metrics."""
     model = build_model(model_class(config.qualified_name), config, data.sizes)
+    model.is_trial = True
     *_, last = fit(model, data.without_test())
     return model.eval(), last.history.best.metrics
 

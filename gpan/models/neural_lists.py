@@ -94,6 +94,10 @@ class NeuralListModel(RankedModel[Interactions], ListModel):
             train.histories(self.sizes["users"]), train.position if train.by_time else None, train.weight
         )
 
+    def target_shares(self, targets: Interactions) -> Tensor:
+        """How much each held-out event counts in the ranker's fit. No user with many may decide it."""
+        return cast(Tensor, targets.user.bincount()[targets.user] ** -0.5)
+
     def held_out(self, train: Interactions) -> HeldOut:
         """They are scored from a graph and counts that end before them."""
         train = train.to(CPU)
@@ -101,7 +105,7 @@ class NeuralListModel(RankedModel[Interactions], ListModel):
         targets = later if later.goal is None else later[later.goal]
         histories = earlier.histories(self.sizes["users"])
         users, row = targets.user.unique(return_inverse=True)
-        share = row.bincount()[row] ** -0.5  # so that no user with many events decides
+        share = self.target_shares(targets)
         share = share if targets.weight is None else share * targets.weight / targets.weight.mean()
         keys, pair = pair_keys(row, targets.item).unique(return_inverse=True)
         wanted = Entries(*pairs_of(keys), share.new_zeros(len(keys)).scatter_reduce_(0, pair, share, "amax"))

@@ -1,5 +1,7 @@
 """What the ranker learns from a log, and that a poor log does not break it."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -128,3 +130,15 @@ def test_no_example_of_a_sequence_network_reads_a_held_out_event(name, split):
     examples = model.collator(other).train
     read = examples.prefixes[model.train_indices(train)].entries()[1]
     assert is_out.any() and len(read) and marked not in read
+
+
+def test_a_sequence_networks_ranker_weighs_each_users_next_step_most():
+    config, source = source_of("topn/sasrec", None, log(100, "user", people=20))
+    data = source.split(config)
+    targets = replace(
+        data.train[torch.arange(5)],
+        user=torch.tensor([0, 0, 0, 0, 3]),
+        moment=torch.tensor([7, 7, -1, -1, 9]),
+    )
+    shares = new_model(config, data).target_shares(targets)
+    assert shares.tolist() == pytest.approx([0.5**0.5, 0.5**0.5, 1 / 2, 1 / 3, 1])

@@ -5,13 +5,15 @@ from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any, ClassVar, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from gpan.core.config import RunConfig, setting
-from gpan.core.dataset import Queries, Tensors
+from gpan.core.dataset import UNKNOWN, Queries, Tensors
 from gpan.core.histories import Histories
 from gpan.core.task import BatchIndices
+from gpan.events.moments import run_starts
 from gpan.models.neural_lists import EmbeddingConfig, NeuralListModel
 from gpan.models.sequence.base import NeuralSessionModel
 from gpan.models.sequence.gpan import GPAN, GPANConfig
@@ -61,6 +63,14 @@ class SequenceListModel(NeuralListModel):
 
     def forward(self, batch: Tensors) -> Tensor:
         return cast(Tensor, self.network(batch))
+
+    def target_shares(self, targets: Interactions) -> Tensor:
+        """Its network predicts what comes next, so a user's nth held-out step counts 1 / n."""
+        user = targets.user.numpy()
+        moment = np.full(len(user), UNKNOWN) if targets.moment is None else targets.moment.numpy()
+        step = (run_starts(user, moment) | (moment == UNKNOWN)).cumsum()
+        shares = np.bincount(step)[step] ** -0.5 / (1 + step - step[user.searchsorted(user)])
+        return torch.from_numpy(shares).float()
 
     def embeddings_of(self, histories: Histories) -> Embeddings:
         network = self.network.embeddings()
