@@ -77,7 +77,7 @@ SETS: dict[str, Callable[[], Arguments]] = {
     "globo": lambda: {
         "model": "gpan",
         "data": path("logs/globo-news.csv.xz"),
-        "overrides": {"data.test_days": 1},
+        "overrides": {"data.test_days": 1} | ALL_OF_TRAINING,
     },
     "store": lambda: {
         "model": "gpan",
