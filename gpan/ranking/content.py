@@ -29,6 +29,8 @@ NETWORK_COSINE = 3.0
 """In `joint_vectors`: the weight of the network's cosine, beside the fitted weights of the columns'."""
 KIND_SHARE = 0.7
 """There, an item's category weighs at least as much as the network, and this share of the heaviest column."""
+TELLING_WIDTH = 9
+"""A narrower column is a number or has few values, which alone do not say what an item is like."""
 
 
 class Content:
@@ -126,18 +128,23 @@ def joint_vectors(
 ) -> torch.Tensor:
     """[known items, dim] -> [items, dim + width], whose cosines weigh the network and the columns.
 
-    A new item's `learned` vector is a ridge regression from its features.
+    A new item's `learned` vector is a ridge regression from its features. One with no telling cell gets
+    zeros, since the regression would make it the average item, which is like every other.
     """
     learned = unit_length(learned.cpu())
     predicted = fit_ridge(features.values, learned)
     trust = column_trust(ranker, features).sum(0) + bonus
     scales = torch.from_numpy(np.sqrt(trust / NETWORK_COSINE).repeat(features.widths))
+    widths = np.array(features.widths)
+    is_telling = torch.from_numpy((widths >= min(TELLING_WIDTH, widths.max())).repeat(widths))
     vectors = torch.empty(len(features), learned.shape[1] + len(scales))
     for first in range(0, len(features), CHUNK_ROWS):
         rows = slice(first, first + CHUNK_ROWS)
         values, own = features.values[rows].float(), learned[rows]
         network = torch.cat([own, unit_length(predicted(values[len(own) :]))])
         vectors[rows] = unit_length(torch.cat([network, values * scales], 1))
+        is_blank = ~values[len(own) :, is_telling].any(1)
+        vectors[rows][len(own) :][is_blank] = 0
     return vectors
 
 

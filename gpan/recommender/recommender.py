@@ -198,6 +198,7 @@ class Recommender:
         has_vector = (numbers != UNKNOWN) & (numbers < (len(similarity.vectors) if similarity else 0))
         parts = []
         if similarity:
+            has_vector[has_vector] = similarity.vectors.numpy()[numbers[has_vector]].any(1)
             asked = np.flatnonzero(has_vector)
             queries = Queries.of(numbers[asked], [1] * len(asked))
             lists = selection.lists(similarity, queries, k, self._own_variants(numbers[asked]))
@@ -328,7 +329,7 @@ class Recommender:
         return (_unknown(self.vocabularies["users"], users) if users else []) + self.unknown_items(items)
 
     def vectors(self) -> pd.DataFrame:
-        """The columns item and vector, a float32 array of unit length. `similar` ranks by their products."""
+        """The columns item and vector, a float32 array of length 1 or 0. `similar` ranks by their products."""
         ids, vectors = self.vector_matrix()
         return pd.DataFrame({"item": pd.array(ids, dtype="str"), "vector": list(vectors.copy())})
 

@@ -9,11 +9,11 @@ import pytest
 from gpan.catalog.data import load
 from gpan.catalog.models import configure
 from gpan.core.errors import InputError
-from gpan.core.reasons import AFTER, BEHAVIOUR, CONTENT, POPULAR, REPEAT, WITH
+from gpan.core.reasons import AFTER, BEHAVIOUR, CONTENT, POPULAR, REPEAT, TRENDING, WITH
 from gpan.ranking.ranker import Ranker
 from gpan.recommender import Recommender
 from gpan.training.trainer import fit
-from tests.items.shop import ITEMS, fitted, table, topic, with_table
+from tests.items.shop import ITEMS, LATE, fitted, table, topic, with_table
 from tests.logs import stars
 from tests.toys import new_model, recommender, small
 
@@ -133,6 +133,8 @@ def test_explain_adds_reasons_and_changes_no_row(name):
     assert ((rows["because"] != "") == rows["reason"].isin([AFTER, WITH, BEHAVIOUR, CONTENT])).all()
     assert set(rows["reason"][rows["fallback"] & (rows["item"] != "nowhere")]) == {POPULAR}
     of_unseen = rows[(rows["query"] == 57) & (rows["item"] != "i239")][:10]
+    in_fashion = (of_unseen["reason"] == TRENDING) & (of_unseen["item"].str[1:].astype(int) >= LATE)
+    of_unseen = of_unseen[~in_fashion]  # the shop's late items are
     assert set(zip(of_unseen["reason"], of_unseen["because"], strict=True)) == {(CONTENT, "i239")}
 
 
@@ -156,6 +158,13 @@ def test_a_rating_model_without_vectors_never_calls_an_item_similar_to_itself():
     rows = Recommender(model, data.vocabularies, {}).similar(np.int64(3), k=999)
     assert sorted([*rows["item"], "3"]) == sorted(data.vocabularies["items"].ids)
     assert rows["rank"].tolist() == list(range(1, len(rows) + 1))
+
+
+def test_a_new_item_with_nothing_but_a_price_is_similar_to_none():
+    model = with_table("gpan")[0].with_items(pd.DataFrame({"item": ["blank"], "price": [9.99]}))
+    rows = model.similar([*table()["item"], "blank"], 30)
+    assert "blank" not in set(rows["item"])
+    assert rows.groupby("query").size().tolist() == [30] * (ITEMS + 1)
 
 
 def test_similar_keeps_to_a_category_that_behaviour_says_nothing_of():
