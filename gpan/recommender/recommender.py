@@ -329,7 +329,7 @@ class Recommender:
         return (_unknown(self.vocabularies["users"], users) if users else []) + self.unknown_items(items)
 
     def vectors(self) -> pd.DataFrame:
-        """The columns item and vector, a float32 array of length 1 or 0. `similar` ranks by their products."""
+        """The columns item and vector, a float32 array of norm 1 or 0. `similar` ranks by their products."""
         ids, vectors = self.vector_matrix()
         return pd.DataFrame({"item": pd.array(ids, dtype="str"), "vector": list(vectors.copy())})
 
