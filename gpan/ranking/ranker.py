@@ -28,7 +28,7 @@ BATCH_ROWS, MIN_STEPS, MAX_STEPS, PASSES = 4096, 150, 2000, 8
 RATE = 0.01
 PENALTIES = (10.0, 6.0, 2.0, 2.0)
 """For each layer, the weight of the prior against the sum of all losses. So it decides on a small log."""
-FEW_TARGETS, MAX_PENALTY_FACTOR = 3000, 5
+FEW_TARGETS, MAX_PENALTY_FACTOR = 1500, 5
 """With fewer, the penalties rise in proportion: there are then more signals than the targets can weigh."""
 
 
