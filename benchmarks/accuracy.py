@@ -35,6 +35,7 @@ from gpan.core.task import Evaluation
 from gpan.ranking.model import RankedModel
 from gpan.ranking.signals import GROUPS, SignalGroup
 from gpan.training.trainer import build_model, fit, of_network
+from gpan.workflows import live_figures
 from gpan.workflows.tune.space import contains, read_space
 
 SHOWN = (
@@ -164,8 +165,11 @@ def main(words: Sequence[str] | None = None) -> None:
     parser.add_argument("--against", nargs="+", metavar="RIVAL")
     parser.add_argument("--keep", type=Path, metavar="FOLDER", help="save each model there, as SET-SEED")
     parser.add_argument("--signals", action="store_true")
+    parser.add_argument("--whole-replay", action="store_true", help="live figures from every test example")
     args = parser.parse_args(words)
     torch.set_num_threads(1)
+    if args.whole_replay:
+        live_figures.MAX_STEPS = live_figures.MAX_EXAMPLES = 10**9
     for name in args.sets:
         given = arguments(name, args.set + ["train.update=false"] * bool(args.against))
         if args.signals:

@@ -200,8 +200,9 @@ def _verdict(scores: dict[str, dict[str, PerExampleMetric]]) -> dict[str, Any]:
     if frozen.unit_count < MIN_UNITS:
         return {"frozen_loses": False, "text": "There are too few sessions to tell what live events gain."}
     lead = paired_gain(frozen, trending, 1)
-    gain = paired_gain(live, frozen, 1)
-    text = f"Live against frozen: {format_gain('hit_at_20', live, frozen, gain)}."
+    pairs = {metric: (own, scores["frozen"][metric]) for metric, own in scores["live"].items()}
+    gains = (format_gain(metric, *pair, paired_gain(*pair, 1)) for metric, pair in pairs.items())
+    text = f"Live against frozen: {'; '.join(gains)}."
     if lead.high < 0:
         advice = "It needs live events." if live.metric > trending.metric else "So does the live one."
         text = (
