@@ -55,7 +55,7 @@ class Model(nn.Module, ABC, Generic[S]):
     is_trial: bool = False
     """Whether it is only measured and never shipped, and so needs no heads for carts or live events."""
     passes: int = 1
-    """How often an epoch goes through the training examples. An update's does so once."""
+    """How often an epoch goes through the training examples. An update's does so half as often."""
     run_length: int = 1
     """So many consecutive examples stay together when they are shuffled, to share their computation."""
     window: int | None = None

@@ -101,7 +101,7 @@ def fit(
     history, best_weights = None, {}
     train_indices = model.task.train_indices(model, train) if only is None else only
     collate = model.task.collator(model, data.train)
-    passes = model.passes if only is None else 1
+    passes = model.passes if only is None else math.ceil(model.passes / 2)
     examples = passes * len(train_indices)
     if resume:
         model.load_state_dict(resume.weights)

@@ -24,7 +24,7 @@ from gpan.training.warm_start import trained_ids, warm_start
 WEIGHTS, STATISTICS, NOTHING = "weights", "statistics", "nothing"
 UPDATE_EPOCHS = 2
 REPLAY_RATIO = 0.25
-"""Old examples replayed for each new one, against catastrophic forgetting."""
+"""Old examples replayed for each new one and each of a model's passes, against catastrophic forgetting."""
 LR_FACTOR = 0.5
 """The update's learning rate, as a share of the training's."""
 MIN_EXAMPLES_FOR_DDP = 100_000
@@ -96,7 +96,7 @@ def _update_indices(trained: Model[Any], plan: TrainingPlan, update: UpdateData)
     seen = np.isin(np.arange(len(old)), trained.task.train_indices(trained, plan.data.train).numpy())
     # With data.min_item_count, the whole log keeps more of the old clicks than the training split did.
     seen[len(plan.data.train) :] = True
-    count = min(int(seen.sum()), round(REPLAY_RATIO * len(update.new)))
+    count = min(int(seen.sum()), round(min(1, REPLAY_RATIO * trained.passes) * len(update.new)))
     replayed = np.random.default_rng(plan.config.seed).choice(old[seen], count, replace=False)
     proposed = torch.cat([update.new, torch.from_numpy(old[~seen]), torch.from_numpy(replayed)])
     return trained.task.update_indices(trained, update.train, proposed)
