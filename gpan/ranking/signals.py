@@ -20,7 +20,7 @@ from gpan.ranking.candidates import OWN_FADE, Candidates, Chunk, distinct
 from gpan.ranking.content import PROFILES
 from gpan.ranking.counts import BY_TYPE, EVENTS, FADING, FIRST_SEEN, HISTORIES, LIKES, TYPES
 from gpan.ranking.events import Floats, Integers, log1p
-from gpan.ranking.kernels import NEAR, WALK
+from gpan.ranking.kernels import AFTER, BEFORE, NEAR, WALK
 from gpan.ranking.pairs import pair_signals, pair_sums
 
 Values = dict[str, NDArray[Any]]
@@ -107,6 +107,10 @@ def popularity(c: Candidates) -> Values:
         found["likes"] = log1p(items[:, LIKES])
         found["liked_share"] = np.log((items[:, LIKES] + 2 * usual) / (items[:, EVENTS] + 2) + 0.01)
         found["repeat_rate"] = _repeat_rate(items)
+        if sources.is_live:  # some items mostly begin sessions, and no network knows which of the new ones
+            pairs = counts.row_totals.take(c.item, axis=0, mode="clip")
+            for name, channel in (("follows", BEFORE), ("is_followed", AFTER)):
+                found[name] = np.log((pairs[:, channel] + 1) / (items[:, EVENTS] + 2))
         for number, column in enumerate(range(BY_TYPE.start + 1, BY_TYPE.stop), 1):
             if usual := float(totals[column] / max(1, totals[EVENTS])):
                 found[f"type_{number}"] = np.log((items[:, column] + 1) / (items[:, EVENTS] * usual + 1))
