@@ -96,7 +96,7 @@ class NeuralListModel(RankedModel[Interactions], ListModel):
 
     def target_shares(self, targets: Interactions) -> Tensor:
         """How much each held-out event counts in the ranker's fit. No user with many may decide it."""
-        return cast(Tensor, targets.user.bincount()[targets.user] ** -0.5)
+        return targets.user.bincount()[targets.user] ** -0.5
 
     def held_out(self, train: Interactions) -> HeldOut:
         """They are scored from a graph and counts that end before them."""
