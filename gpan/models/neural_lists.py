@@ -45,6 +45,7 @@ class NeuralListModel(RankedModel[Interactions], ListModel):
     prior: ClassVar[Mapping[str, float]] = {
         "network.log_probability": 0.5,
         "nearby.walk": 0.7,
+        "popularity.liked_share": 0.5,
         "repeats.fading_slowly": 2.0,
     }
 

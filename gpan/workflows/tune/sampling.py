@@ -66,7 +66,7 @@ def _proposals(trials: Trials, suggestions: Iterable[Mapping[str, Value]]) -> It
     kind, space = best.kind, best.kind.space
     seeds = (hash((kind.base.seed, len(trials.all), draw)) % 2**32 for draw in range(MAX_DRAWS))
     nearby = {name: _near(space[name], best.params[name]) for name in ALWAYS_DRAWN if name in space}
-    if nearby and len(trials.all) == 1:  # at the same cost, it makes a good second network
+    if len(trials.all) == 1 and GROWTH.keys() & space.keys():  # a second network at the start's cost
         yield kind, best.params | _drawn({k: v for k, v in nearby.items() if k not in EXPONENTS}, next(seeds))
     for key, factor in GROWTH.items():
         values = {trial.params.get(key) for trial in trials.all if trial.kind is kind}
