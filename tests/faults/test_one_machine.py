@@ -35,7 +35,8 @@ def kill_the_trial():
 
 
 def test_a_search_survives_a_killed_trial_a_killed_driver_and_ctrl_c(folder):
-    search, log = ["tune", "gpan", "--trials=2", "--parallel=1", "--name=hardy", *SLOW], folder / "hardy.log"
+    search = ["tune", "gpan", "--trials=2", "--parallel=1", "--cpus=1", "--name=hardy", *SLOW]
+    log = folder / "hardy.log"
     assert not runs("hardy")
     with command(log, *search) as driver:
         until(lambda: at_epoch(runs("hardy", "trial")) >= 1)

@@ -12,7 +12,7 @@ from gpan.ranking import model as ranked
 from gpan.ranking.arrivals import MAX_SEASON, season_offset
 from gpan.training.trainer import fit
 from tests.ddp import on_workers
-from tests.items.shop import ITEMS, fitted, log_for, source_of, table, topic, with_table
+from tests.items.shop import ITEMS, fitted, log, log_for, source_of, table, topic, with_table
 from tests.toys import new_model
 
 
@@ -21,14 +21,14 @@ def unseen_items(recommender):
 
 
 def test_features_that_carry_nothing_cost_nothing_and_leave_the_network_as_it_was():
-    plain, data = fitted("gpan", None)
-    shuffled, own = fitted(
-        "gpan", table().assign(item=lambda rows: rows["item"].sample(frac=1, random_state=0).array)
-    )
+    nonsense = table().assign(item=lambda rows: rows["item"].sample(frac=1, random_state=0).array)
+    plain, data = fitted("gpan", None, log(2700))
+    shuffled, own = fitted("gpan", nonsense, log(2700))
     assert shuffled.model.items.weight.equal(plain.model.items.weight)
     before, after = plain.model.evaluate(data.test).metrics, shuffled.model.evaluate(own.test).metrics
     assert after["hit_at_20"] == pytest.approx(before["hit_at_20"], abs=0.04)
-    assert with_table("gpan")[0].model.evaluate(own.test).metrics["hit_at_20"] > before["hit_at_20"] + 0.1
+    telling = fitted("gpan", table(), log(2700))[0]
+    assert telling.model.evaluate(own.test).metrics["hit_at_20"] > before["hit_at_20"] + 0.1
 
 
 def test_a_querys_profile_is_a_mean_that_favours_its_latest_items():
@@ -54,7 +54,7 @@ def test_a_long_table_and_a_long_tail_are_searched_by_cluster(monkeypatch):
         (ranked, "FREQUENT_EVENTS", 99),
     ]:
         monkeypatch.setattr(module, name, value)
-    recommender, data = fitted("gpan", table(0, 600))
+    recommender, data = fitted("gpan", table(0, 600), log(2700))
     assert recommender.model.evaluate(data.test).metrics["hit_at_20"] > 0.3
     grown = recommender.with_items(table(600, 608))
     rows = grown.recommend([["i1", "i9"], ["i599"]], k=999, exclude_seen=False, explain=True)

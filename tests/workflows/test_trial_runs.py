@@ -50,7 +50,7 @@ def test_a_time_budget_stops_all_but_the_first_trial(monkeypatch):
 def test_by_default_the_trials_stop_at_their_cost(monkeypatch):
     trials = Trials([default_kind("gpan")], METRIC, 1)
     run_search(monkeypatch, trials, Budget(24, trainings=DEFAULT_TRAININGS))
-    assert trials.spent - trials.all[-1].cost < 4 <= trials.spent < 6
+    assert trials.spent - trials.all[-1].cost < DEFAULT_TRAININGS <= trials.spent < 6
 
 
 def test_trials_run_in_several_waves_however_many_cores_there_are():

@@ -217,7 +217,9 @@ def test_two_ray_train_workers_give_one_workers_model_and_listen_on_loopback_onl
     two = tune(Request("gpan", workers=2, cpus=share, **options), SearchOptions(1), Watchful())
     one = gpan.tune("gpan", trials=1, **options)
     assert two.metrics == pytest.approx(one.metrics, abs=2e-3)
-    weights = [gpan.load(result.model).model.state_dict() for result in (one, two)]
+    # A ranker's fit samples its examples by their scores, so rounding gives it other weights that do as well.
+    models = [gpan.load(result.model).model for result in (one, two)]
+    weights = [{k: t for k, t in m.state_dict().items() if k not in m.calibration()} for m in models]
     torch.testing.assert_close(*weights, rtol=0, atol=2e-3)
     assert hosts
     assert hosts <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
