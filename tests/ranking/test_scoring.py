@@ -147,6 +147,7 @@ def test_the_live_fallback_starts_with_a_new_item_that_everyone_clicks():
 
 def test_a_model_whose_signals_are_missing_says_so(monkeypatch):
     model = trained("sessions")[0]
-    monkeypatch.delitem(GROUPS, "trends")
+    others = {name: group for name, group in GROUPS.items() if name != "trends"}
+    monkeypatch.setattr("gpan.ranking.signals.GROUPS", others)  # delitem would leave them in another order
     with pytest.raises(InputError, match="signals 'trends'"):
         model.recommend([["i1"]])
