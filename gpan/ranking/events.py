@@ -18,7 +18,7 @@ ITEM_BITS = 0xFFFFFFFF
 
 
 def log1p(values: NDArray[Any]) -> NDArray[Any]:
-    """Five times as fast as NumPy's own, which only AVX-512 vectorises. No signal needs its last digits."""
+    """Faster than NumPy's own, which only AVX-512 vectorises. No signal needs its last digits."""
     return np.asarray(np.log(1 + values))
 
 

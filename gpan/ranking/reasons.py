@@ -55,7 +55,7 @@ def _strengths(ranking: Ranking, asked: Candidates) -> dict[str, Floats]:
     ranker, usual = ranking.ranker, asked.chunk.candidates(with_own=False)
     inputs, others = (ranker.inputs(signals_of(own, ranker.groups), len(own)) for own in (asked, usual))
     sums = np.pad(others.cumsum(1, dtype=np.float64), ((0, 0), (1, 0)))[:, usual.start]
-    means = (np.diff(sums) / np.diff(usual.start).clip(min=1)).astype(np.float32)[:, asked.row]
+    means = (np.diff(sums) / usual.sizes.clip(min=1)).astype(np.float32)[:, asked.row]
     labels = np.array([GROUPS[name.partition(".")[0]].reason or "" for name in ranker.names])
     whole = ranker.scores(inputs)
     return {
@@ -89,7 +89,7 @@ def _most_paired(asked: Candidates, channels: list[int], weights: NDArray[Any]) 
     counts, events = asked.chunk.sources.counts, asked.events
     assert counts
     used = np.flatnonzero(events.back < PAIRED)
-    item, sizes = events.item[used].clip(max=len(counts)), np.diff(asked.start)[events.row[used]]
+    item, sizes = events.item[used].clip(max=len(counts)), asked.sizes[events.row[used]]
     start = np.append(0, sizes.cumsum())
     place = np.arange(start[-1]) + (asked.start[events.row[used]] - start[:-1]).repeat(sizes)
     scaled = np.outer(weights[used] * counts.inverse_root[item], 1 / counts.units[channels])
