@@ -54,6 +54,7 @@ class TrainConfig(ConfigSection):
     table_rate: float = setting(3.0, above=0)
     patience: int = setting(2, at_least=1)
     precision: str = setting("auto", choices=("auto", "fp32", "bf16"))
+    capture: bool = False
     update: bool = True
     min_bf16_dim: ClassVar[int] = 96
     """Narrower layers lose more to conversions than they gain from bf16."""

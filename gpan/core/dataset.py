@@ -1,7 +1,7 @@
 """Data as models see it: integer tensors, and the vocabularies that lead back to the user's ids."""
 
 import hashlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property
 from itertools import repeat
@@ -72,13 +72,27 @@ class Tensors:
 
     def to(self, device: torch.device) -> Self:
         """The record on `device`. A copy to a GPU does not make the host wait."""
-        moved: dict[str, Any] = {}
+        return self.map(
+            lambda own: own if own.device == device else own.to(device, None, device.type == "cuda")
+        )
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> Self:
+        """With each of its `tensors` changed, in their order."""
+        changed: dict[str, Any] = {}
         for name, value in vars(self).items():
+            if isinstance(value, Tensors | Tensor):
+                new = value.map(change) if isinstance(value, Tensors) else change(value)
+                if new is not value:
+                    changed[name] = new
+        return replace(self, **changed) if changed else self
+
+    def tensors(self) -> Iterator[Tensor]:
+        """Its own, and those of the records that it holds."""
+        for value in vars(self).values():
             if isinstance(value, Tensors):
-                moved[name] = value.to(device)
-            elif isinstance(value, Tensor) and value.device != device:
-                moved[name] = value.to(device, non_blocking=device.type == "cuda")
-        return replace(self, **moved) if moved else self
+                yield from value.tensors()
+            elif isinstance(value, Tensor):
+                yield value
 
 
 @dataclass(frozen=True)

@@ -27,12 +27,13 @@ class Histories(Queries):
     per_event = (*Queries.per_event, "liked")
 
     def __getitem__(self, index: slice | Tensor) -> Self:
-        return replace(super().__getitem__(index), user=self.user[index])
+        found = super().__getitem__(index)
+        return self if found is self else replace(found, user=self.user[index])
 
     def events(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """`entries`, and for each whether it is liked."""
-        query, item, back = self.entries()
-        return query, item, back, self.liked[self.end[query] - 1 - back]
+        query, position, back = (torch.from_numpy(own).to(self.values.device) for own in self.positions())
+        return query, self.values.take(position).long(), back, self.liked.take(position)
 
     def of_users(self, users: Tensor) -> Self:
         """From the histories of all users in order, those of some. An UNKNOWN user's is empty."""

@@ -1,10 +1,16 @@
-"""How much memory this process may use, and handing back what it has freed."""
+"""How much memory this process may use, and what becomes of the memory that it frees."""
 
 import ctypes
 import os
 import resource
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+LARGEST_HEAP_BLOCK = 32 << 20
+"""glibc maps a larger block by itself."""
 
 
 def memory_limit(cgroups: Path = Path("/sys/fs/cgroup"), own: Path = Path("/proc/self/cgroup")) -> int:
@@ -25,6 +31,21 @@ def memory_limit(cgroups: Path = Path("/sys/fs/cgroup"), own: Path = Path("/proc
 
 
 def trim_heap() -> None:
-    """Under glibc, release the heap's free pages: it keeps freed blocks of up to 32 MiB."""
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)
+    """Under glibc, release the heap's free pages."""
+    _glibc("malloc_trim", 0)
+
+
+@contextmanager
+def reusing_heap() -> Iterator[None]:
+    """Under glibc, keep what is freed inside the block. Else each training step faults the same pages in."""
+    _glibc("mallopt", M_MMAP_THRESHOLD, LARGEST_HEAP_BLOCK)
+    _glibc("mallopt", M_TRIM_THRESHOLD, 1 << 30)
+    try:
+        yield
+    finally:
+        _glibc("mallopt", M_TRIM_THRESHOLD, 2 * LARGEST_HEAP_BLOCK)  # where glibc's own rule ends up
+
+
+def _glibc(function: str, *arguments: int) -> None:
+    if sys.platform == "linux" and (found := getattr(ctypes.CDLL(None), function, None)):
+        found(*arguments)

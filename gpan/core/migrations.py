@@ -69,6 +69,9 @@ CHANGES = (
     ),
     Change(4, "data.rules", 3),
     Change(4, "data.goal", ""),
+    Change(4, "train.capture", False),
+    *(Change(4, "train.negatives", 512, added=False, model=model) for model in ("gat", "gcn")),
+    Change(4, "train.negatives", 1024, added=False, model="gpan"),
 )
 
 

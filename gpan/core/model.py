@@ -54,6 +54,8 @@ class Model(nn.Module, ABC, Generic[S]):
     """Whether it is only a network under another model's ranker, and so fits no counts and no ranker."""
     is_trial: bool = False
     """Whether it is only measured and never shipped, and so needs no heads for carts or live events."""
+    has_fixed_steps: bool = False
+    """Whether a batch's shape alone, one of a few, decides what a step does. No step reads the device."""
     passes: int = 1
     """How often an epoch goes through the training examples. An update's does so half as often."""
     run_length: int = 1

@@ -117,7 +117,7 @@ class Chunk:
         assert counts
         item = np.minimum(events.item, len(counts))
         by_channel = (1 / (1 + events.steps_back))[:, None] * BY_RECENCY + BY_PRESENCE
-        weights = counts.as_cosine(item)
+        weights = counts.as_cosine(item, counts.decay(item))
         weights *= by_channel * (events.liked & (events.back < PAIRED))[:, None]
         sources = events.start, item, weights
         return kernels.best_partners(sources, counts.table, counts.rarity, FROM_PAIRS, scratch(len(counts)))

@@ -123,13 +123,12 @@ class Counts:
         age = (self.clock[0] - self.row_clock[rows]) / -self.clock[1]
         return np.asarray(np.exp(age[:, None] * _RATES, dtype=np.float32))
 
-    def as_cosine(self, rows: Integers) -> Floats:
+    def as_cosine(self, rows: Integers, decay: Floats) -> Floats:
         """[rows, channels]: with the partner's `inverse_root`, it turns these rows' values into cosines."""
-        return np.asarray(self.decay(rows) * (self.inverse_root[rows][:, None] / self.units))
+        return np.asarray(decay * (self.inverse_root[rows][:, None] / self.units))
 
-    def as_share(self, rows: Integers) -> Floats:
+    def as_share(self, rows: Integers, decay: Floats) -> Floats:
         """[rows, channels]: it turns these rows' values into shares of their totals."""
-        decay = self.decay(rows)
         return np.asarray(decay / (self.row_totals[rows] * decay + SHRINK))
 
     def add(self, events: FlatEvents, age: NDArray[Any], weight: NDArray[Any] | None = None) -> Self:

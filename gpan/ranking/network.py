@@ -61,8 +61,9 @@ class Network:
         step = ENCODED_QUERIES // rows * rows
         for first in range(0, len(queries), step):
             vectors, bonus = self.embeddings.encode(queries[first : first + step])
-            for number, own in enumerate(vectors.split(rows)):
-                logits, added = self._matrix.multiply(own, buffer[: len(own)]), None
+            for number, start in enumerate(range(0, vectors.shape[0], rows)):
+                own = vectors[start : start + rows]
+                logits, added = self._matrix.multiply(own, buffer[: own.shape[0]]), None
                 if self._bias is not None:
                     logits += self._bias
                 if bonus is not None:

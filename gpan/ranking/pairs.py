@@ -52,7 +52,8 @@ def pair_signals(
 ) -> dict[str, Floats]:
     """For the candidates `item`, of which each query's begin at `start`. `listed` flags the known events."""
     rows, weightings = np.minimum(events.item, len(counts)), _weightings(events, listed)
-    scales = np.concatenate([counts.as_share(rows) / SHARE_UNIT, counts.as_cosine(rows)], 1)
+    decay = counts.decay(rows)
+    scales = np.concatenate([counts.as_share(rows, decay) / SHARE_UNIT, counts.as_cosine(rows, decay)], 1)
     weights = np.array([weightings[name] for name in _WEIGHTINGS]).T * scales.take(_SCALES, 1)
     sums = pair_sums(counts, (events.start, rows, weights), _CHANNELS, (start, item))
     partner_scale = counts.inverse_root.take(item, mode="clip")

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -56,8 +56,32 @@ class ItemEncoder(SparseEmbedding):
         return unit_length(rows) if self.normalize else rows
 
 
-def unit_length(rows: Tensor) -> Tensor:
-    return rows * (rows.square().sum(1, keepdim=True) + 1e-12).rsqrt()
+def unit_length(rows: Tensor, length: float = 1.0) -> Tensor:
+    """[n, dim], with each row scaled to this `length`. A row of zeros stays."""
+    if rows.requires_grad and torch.is_grad_enabled():
+        return cast(Tensor, cast(Any, _UnitLength).apply(rows, length))
+    return rows * _factors(rows, length)
+
+
+def _factors(rows: Tensor, length: float) -> Tensor:
+    return cast(Tensor, length / torch.linalg.vector_norm(rows, dim=1, keepdim=True).clamp_(min=1e-6))
+
+
+class _UnitLength(torch.autograd.Function):
+    """Autograd's own gradient takes twice as many passes over the rows."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, length: float) -> Tensor:
+        scaled = rows * (factors := _factors(rows, length))
+        ctx.length = length
+        ctx.save_for_backward(scaled, factors)
+        return scaled
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        scaled, factors = ctx.saved_tensors
+        along = (result := grad * scaled).sum(1, keepdim=True)
+        return torch.addcmul(grad, scaled, along, value=-(ctx.length**-2), out=result).mul_(factors), None
 
 
 LEVELS = 1 << 16

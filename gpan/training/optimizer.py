@@ -17,6 +17,7 @@ MOMENTS = ("exp_avg", "exp_avg_sq", "step")
 RMS_DECAY = 0.99
 WARM_UP = 0.03
 STEP_EPOCHS = 3
+Rate = float | Tensor
 
 
 class RowOptimizer(ABC):
@@ -31,10 +32,12 @@ class RowOptimizer(ABC):
         self.state = self._initial_state()
 
     @torch.no_grad()
-    def step(self, lr: float, context: DistributedContext) -> None:
+    def step(self, lr: Rate, context: DistributedContext) -> None:
         assert self.table.taken is not None, "a sparse table must be read through take() in every step"
         (rows, values), self.table.taken = self.table.taken, None
         grad = torch.zeros_like(values) if values.grad is None else values.grad
+        # Repeats of the last row fill up a padded batch. They take its gradient, so that all write the same.
+        grad = grad.index_select(0, rows.diff(prepend=rows[:1]).ne(0).cumsum(0))
         if context.size > 1:
             context.sum_(grad).div_(context.size)  # DDP averages too
         if self.decoupled:
@@ -50,7 +53,7 @@ class RowOptimizer(ABC):
     def _initial_state(self) -> dict[str, Tensor]: ...
 
     @abstractmethod
-    def _update(self, values: Tensor, grad: Tensor, lr: float, *state: Tensor) -> None:
+    def _update(self, values: Tensor, grad: Tensor, lr: Rate, *state: Tensor) -> None:
         """Change the rows' `values` and `state` in place."""
 
 
@@ -58,7 +61,7 @@ class RowAdam(RowOptimizer):
     def _initial_state(self) -> dict[str, Tensor]:
         return _moments(self.table.weight, (len(self.table.weight), 1))
 
-    def _update(self, values: Tensor, grad: Tensor, lr: float, *state: Tensor) -> None:
+    def _update(self, values: Tensor, grad: Tensor, lr: Rate, *state: Tensor) -> None:
         mean, square, step = state
         mean.lerp_(grad, 1 - BETAS[0])
         square.mul_(BETAS[1]).addcmul_(grad, grad, value=1 - BETAS[1])
@@ -73,12 +76,12 @@ class RowRMSprop(RowOptimizer):
     def _initial_state(self) -> dict[str, Tensor]:
         return {kind: self.table.weight.new_zeros(len(self.table.weight)) for kind in MOMENTS[1:]}
 
-    def _update(self, values: Tensor, grad: Tensor, lr: float, *state: Tensor) -> None:
+    def _update(self, values: Tensor, grad: Tensor, lr: Rate, *state: Tensor) -> None:
         square, step = state
         square.lerp_(grad.norm(dim=1).square_() / grad.shape[1], 1 - RMS_DECAY)
         step.add_(1)
         denominator = square.div(1 - RMS_DECAY**step).sqrt_().add_(self.eps)
-        values.addcdiv_(grad, denominator[:, None], value=-lr)
+        values.addcmul_(grad, (-lr / denominator)[:, None])
 
 
 class Optimizer:
@@ -101,7 +104,7 @@ class Optimizer:
         self._state |= {name: rows.state for name, rows in self._rows.items()}
 
     @torch.no_grad()
-    def step(self, lr: float, context: DistributedContext) -> None:
+    def step(self, lr: Rate, context: DistributedContext) -> None:
         grads = {name: p.grad for name, p in self._dense.items() if p.grad is not None}
         for is_table, rate in ((False, lr), (True, lr * self._table_rate)):
             if names := [name for name in grads if (name in self._tables) == is_table]:

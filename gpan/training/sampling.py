@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from gpan.training.softmax import FAR_BELOW
+
 Integers = NDArray[np.int64]
 
 
@@ -38,9 +40,19 @@ class PopularitySampler:
         self._edges = self.expected.cumsum()[:-1]
 
     def __call__(self, batch_items: Integers, rng: np.random.Generator) -> Sample:
-        drawn = self._edges.searchsorted(np.arange(self.draws) + rng.random(self.draws), side="right")
-        items, times = np.unique(drawn, return_counts=True)
-        return Sample(items, np.log(times / self.expected[items]))
+        items, log_weights = (row[0] for row in self.rows(1, rng))
+        return Sample(items[log_weights > FAR_BELOW], log_weights[log_weights > FAR_BELOW])
+
+    def rows(self, count: int, rng: np.random.Generator) -> tuple[Integers, NDArray[np.float64]]:
+        """[count, draws]: samples, each ascending. Of an item drawn twice, the first has the weight."""
+        items = self._edges.searchsorted(
+            np.arange(self.draws) + rng.random((count, self.draws)), side="right"
+        )
+        is_again, times = items[:, 1:] == items[:, :-1], np.ones(items.shape)
+        times[:, :-1] += is_again
+        log_weights = np.log(times / self.expected[items])
+        log_weights[:, 1:][is_again] = FAR_BELOW
+        return items, log_weights
 
 
 @dataclass(frozen=True)

@@ -4,13 +4,15 @@ An example's logits are its products with the candidates that the whole batch sh
 own, which the model works out itself. The target is always among its own.
 """
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from gpan.core.dataset import Tensors
+from gpan.training.padding import fixed_size, padded
 
 CPU_LOGITS, GPU_LOGITS = 1 << 17, 1 << 27
 """Logits in a chunk. On a CPU they fit the core's cache."""
@@ -31,16 +33,37 @@ class SoftmaxLayout(Tensors):
     log_weights: Tensor | None = None
     """[shared]: added to the logits of sampled candidates."""
     weights: Tensor | None = None
-    """[n]: how much each example counts, if not 1. All are positive."""
+    """[n]: how much each example counts, if not 1."""
     excluded: Tensor | None = None
     """[n, shared]: the further candidates that each example leaves out."""
+
+    def padded(self, examples: int) -> Self:
+        """For so many `examples`, and a `fixed_size` of sampled candidates. The further ones do not count."""
+        weights = torch.ones(len(self.targets)) if self.weights is None else self.weights
+        layout = replace(
+            self,
+            targets=padded(self.targets, examples),
+            duplicates=padded(self.duplicates, examples, -1),
+            weights=padded(weights, examples),
+        )
+        spare = 0 if self.log_weights is None else fixed_size(len(self.log_weights)) - len(self.log_weights)
+        if self.log_weights is not None:
+            layout = replace(layout, log_weights=F.pad(self.log_weights, (0, spare), value=FAR_BELOW))
+        if self.excluded is not None:
+            layout = replace(layout, excluded=F.pad(self.excluded, (0, spare, 0, examples - len(weights))))
+        return layout
+
+
+def product_type(values: Tensor) -> torch.dtype:
+    """The type in which autocast, if it is on, multiplies these."""
+    device = values.device.type
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else values.dtype
 
 
 def softmax_loss(queries: Tensor, shared: Tensor, own_logits: Tensor, layout: SoftmaxLayout) -> Tensor:
     """[n, dim], [shared, dim] and [n, own], with -inf in spare places -> the summed cross-entropy."""
-    device = "cuda" if queries.is_cuda else "cpu"
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else shared.dtype
-    with torch.autocast(device, enabled=False):
+    dtype = product_type(shared)
+    with torch.autocast(queries.device.type, enabled=False):
         loss: Tensor = _Loss.apply(queries.to(dtype), shared.to(dtype), own_logits, layout)  # type: ignore[no-untyped-call]
     return loss
 
@@ -59,6 +82,8 @@ class _Loss(torch.autograd.Function):
         duplicates = layout.duplicates.where(layout.duplicates >= 0, count)
         d_queries, d_shared = torch.empty_like(queries), torch.empty_like(shared)
         d_own = torch.empty_like(own_logits, dtype=exact)
+        weights = d_own.new_ones(len(queries), 1) if layout.weights is None else layout.weights[:, None]
+        weighted = (queries * weights).to(dtype)
         for start in range(0, len(queries), rows):
             batch = slice(start, start + rows)
             chunk = buffer[: len(queries[batch])]
@@ -74,16 +99,13 @@ class _Loss(torch.autograd.Function):
             chunk.scatter_(1, duplicates[batch], -torch.inf)
             chunk[:, count:] = own_logits[batch]
             torch.softmax(chunk, 1, out=chunk)
-            if layout.weights is not None:
-                chunk *= layout.weights[batch, None]
             d_own[batch], products = chunk[:, count:], products.to(dtype)
             torch.mm(products, shared, out=d_queries[batch])
-            d_shared.addmm_(products.T, queries[batch], beta=1 if start else 0)
-        weights = 1.0 if layout.weights is None else layout.weights[:, None]
-        weighted_probs = d_own.gather(1, layout.targets[:, None])
-        d_own.scatter_(1, layout.targets[:, None], weighted_probs - weights)
-        ctx.gradients = d_queries, d_shared, d_own.to(own_logits.dtype)
-        return -(weights * (weighted_probs / weights).clamp(min=torch.finfo(exact).tiny).log()).sum()
+            d_shared.addmm_(products.T, weighted[batch], beta=1 if start else 0)
+        probabilities = d_own.gather(1, layout.targets[:, None])
+        d_own.scatter_(1, layout.targets[:, None], probabilities - 1).mul_(weights)
+        ctx.gradients = d_queries.mul_(weights), d_shared, d_own.to(own_logits.dtype)
+        return -(weights * probabilities.clamp(min=torch.finfo(exact).tiny).log()).sum()
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, Protocol, runtime_checkable
 
@@ -14,12 +14,14 @@ from gpan.core.config import RunConfig, TrainConfig
 from gpan.core.dataset import Dataset, Split, Tensors
 from gpan.core.distributed_context import SINGLE_PROCESS, DistributedContext
 from gpan.core.errors import InputError, TrainingError
+from gpan.core.memory import reusing_heap
 from gpan.core.metrics import Metrics
 from gpan.core.model import Model
 from gpan.core.sorting import stable_order
 from gpan.core.task import BatchIndices
 from gpan.training.checkpoint import Checkpoint, Epoch, History
 from gpan.training.optimizer import EPS, Optimizer, learning_rate, update_eps
+from gpan.training.steps import Step, Stepper
 
 OnStep = Callable[[int, int], None]
 """Called with the steps done and the steps planned, over all epochs."""
@@ -51,17 +53,6 @@ def steps_per_epoch(examples: int, config: TrainConfig, workers: int = 1) -> int
             "Raise train.batch_size or lower --workers."
         )
     return steps
-
-
-def uses_bf16(config: RunConfig, device: torch.device) -> bool:
-    """Whether to train in bf16. `auto` needs hardware support: emulation is far slower than fp32."""
-    if (precision := config.train.precision) != "auto":
-        return precision == "bf16"
-    if getattr(config.model, "dim", 0) < config.train.min_bf16_dim:
-        return False
-    if device.type == "cuda":
-        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
-    return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
 def fit(
@@ -96,25 +87,23 @@ def fit(
     pretraining_seconds = 0.0
     if isinstance(model, Pretrains) and not resume:  # a checkpoint holds the result
         pretraining_seconds = model.pretrain(data.train, context, on_step, only)
-    eps = EPS if only is None else update_eps(len(only) / steps_per_epoch(len(only), config))
-    optimizer = Optimizer(model, config, 0.0 if model.l2_in_loss else config.l2, eps)
     history, best_weights = None, {}
     train_indices = model.task.train_indices(model, train) if only is None else only
     collate = model.task.collator(model, data.train)
     passes = model.passes if only is None else math.ceil(model.passes / 2)
     examples = passes * len(train_indices)
+    eps = EPS if only is None else update_eps(examples / steps_per_epoch(examples, config))
+    optimizer = Optimizer(model, config, 0.0 if model.l2_in_loss else config.l2, eps)
     if resume:
         model.load_state_dict(resume.weights)
         optimizer.restore(resume.optimizer)
         history, best_weights = resume.history, _copy(resume.best_weights)
-    loss_fn = context.data_parallel(model)
+    stepper = Stepper(model, optimizer, context)
 
     while not (history and history.finished):
         past = history.epochs if history else ()
         number, started = len(past) + 1, time.perf_counter() - (0 if past else pretraining_seconds)
-        loss = _train_epoch(
-            model, loss_fn, optimizer, collate, train_indices, passes, number, context, on_step
-        )
+        loss = _train_epoch(model, stepper, collate, train_indices, passes, number, context, on_step)
         seconds = time.perf_counter() - started
         metrics = _validate(model, val, context, metric) | {"train/loss": loss}
         epoch = Epoch(number, metrics, examples, seconds, time.perf_counter() - started - seconds)
@@ -180,8 +169,7 @@ def shuffled(indices: Tensor, run_length: int, rng: np.random.Generator) -> Tens
 
 def _train_epoch(
     model: Model[Any],
-    loss_fn: Callable[[Any], Tensor],
-    optimizer: Optimizer,
+    stepper: Stepper,
     collate: Callable[[BatchIndices], Tensors],
     train_indices: Tensor,
     passes: int,
@@ -192,26 +180,29 @@ def _train_epoch(
     """Go through the `train_indices` `passes` times; returns the mean loss."""
     config, device = model.config.train, context.device
     rng = np.random.default_rng([model.config.seed, number])
-    order = torch.cat([shuffled(train_indices, model.run_length, rng) for _ in range(passes)])
-    steps = steps_per_epoch(len(order), config, context.size)
-    batches = order.tensor_split(steps)
-    autocast = torch.autocast(device.type, torch.bfloat16, enabled=uses_bf16(model.config, device))
-    total = torch.zeros((), dtype=torch.float64, device=device)
+    order = train_indices.new_empty(passes, len(train_indices))
+    for row in order:
+        row.copy_(shuffled(train_indices, model.run_length, rng))
+    steps = steps_per_epoch(order.numel(), config, context.size)
+    first = (number - 1) * steps
+
+    def on_host() -> Iterator[Step]:
+        for step, examples in enumerate(order.flatten().tensor_split(steps), first):
+            batch = collate(BatchIndices(examples, context.share(len(examples)), rng))
+            yield Step(
+                batch, *torch.tensor([learning_rate(config, step, steps), context.size / len(examples)])
+            )
+
     model.train()
-    with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+    stepper.total.zero_()
+    with reusing_heap(), torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
         torch.manual_seed(int(rng.integers(2**62)) + context.rank)  # dropout differs by worker
-        for step, examples in enumerate(batches, start=(number - 1) * steps):
-            batch = collate(BatchIndices(examples, context.share(len(examples)), rng)).to(device)
-            with autocast:
-                loss = loss_fn(batch)
-            (loss * (context.size / len(examples))).backward()
-            optimizer.step(learning_rate(config, step, steps), context)
-            total += loss.detach()
-            if (step + 1) % CHECK_LOSS_EVERY == 0:
-                _require_finite(context.sum_(total.clone()), number)
+        for done, _ in enumerate(stepper.run(on_host()), first + 1):
+            if done % CHECK_LOSS_EVERY == 0:
+                _require_finite(context.sum_(stepper.total.clone()), number)
             if on_step:
-                on_step(step + 1, config.epochs * steps)
-    return _require_finite(context.sum_(total), number) / len(order)
+                on_step(done, config.epochs * steps)
+    return _require_finite(context.sum_(stepper.total), number) / order.numel()
 
 
 def _require_finite(loss: Tensor, epoch: int) -> float:

@@ -101,7 +101,7 @@ def test_short_sessions_share_rows():
     train = whole([[1, 2, 3]] * 200 + [list(range(17))], ITEMS)
     examples = shuffled(torch.arange(len(train)), 16, np.random.default_rng(0))
     batch = network().collator(train)(BatchIndices(examples, slice(0, len(train)), np.random.default_rng(0)))
-    assert len(train) <= len(batch.clicks) <= batch.windows.click.numel() < 1.1 * len(train)
+    assert len(train) <= len(batch.clicks) <= batch.prefixes.click.numel() < 1.1 * len(train)
 
 
 def test_runs_stay_together_and_are_cut_anew():

@@ -1,15 +1,19 @@
 """Each sparse or chunked computation against its dense, obvious twin."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.nn import functional as F
 
 import gpan.models.graph.batch as graphs
+from gpan.core.dataset import CPU
 from gpan.core.task import BatchIndices
 from gpan.models.graph.batch import Bipartite
-from gpan.models.graph.partition import log_partition
+from gpan.models.graph.loss import DISLIKE_MARGIN, graph_loss
 from gpan.tasks.topn.data import Interactions
 from tests.topn.toys import config_of, fitted, groceries, reviews
 
@@ -32,22 +36,26 @@ def counts_of(histories, items, weights=1.0):
     return torch.zeros(len(histories), items).index_put_((user, item), torch.ones(len(item)) * weights, True)
 
 
-@given(SEEDS)
-def test_with_every_item_drawn_the_partition_is_that_of_the_items_that_a_user_lacks(seed):
+@given(SEEDS, st.booleans())
+def test_with_every_item_drawn_an_event_competes_with_the_items_that_its_user_lacks(seed, repeats):
     torch.manual_seed(seed)
-    log, sizes = events(seed, 20), {"users": USERS, "items": ITEMS, "repeats": 0}
+    log, sizes = events(seed, 20), {"users": USERS, "items": ITEMS, "repeats": repeats}
+    asked = torch.arange(0, 20, 3)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(graphs, "GROUP_USERS", 2)
-        collate = graphs.GraphCollator(log, torch.ones(20, dtype=torch.bool), sizes, ITEMS)
-        batch = collate(BatchIndices(torch.arange(0, 20, 3), slice(1, 7), np.random.default_rng(seed)))
-    shapes = (len(batch.users), 3), (ITEMS, 3), (ITEMS,)
+        collate = graphs.GraphCollator(log, torch.ones(20, dtype=torch.bool), sizes, ITEMS, CPU)
+        workers = [
+            collate(BatchIndices(asked, share, np.random.default_rng(seed)))
+            for share in (slice(0, 3), slice(3, 7))
+        ]
+    shapes = (USERS, 3), (ITEMS, 3), (ITEMS,)
     inputs = users, items, bias = [torch.randn(*shape, requires_grad=True) for shape in shapes]
-    has = counts_of(log.histories(USERS), ITEMS)[batch.users] > 0
-    ours, plain = (
-        log_partition(*inputs, batch.negatives),
-        (users @ items.T + bias).masked_fill(has, -torch.inf).logsumexp(1),
-    )
-    gradients = [torch.autograd.grad(found.sin().sum(), inputs) for found in (ours, plain)]
+    logits, is_own = users @ items.T + bias, counts_of(log.histories(USERS), ITEMS) > 0
+    others = logits.masked_fill(is_own & (not repeats), -torch.inf).logsumexp(1)
+    margins = (logits[log.user, log.item] - others[log.user])[asked]
+    plain = F.softplus(torch.where(log.liked[asked], -margins, margins + DISLIKE_MARGIN)).sum()
+    ours = sum(graph_loss(*inputs, batch) for batch in workers)
+    gradients = [torch.autograd.grad(loss.sqrt(), inputs) for loss in (ours, plain)]
     torch.testing.assert_close((ours, gradients[0]), (plain, gradients[1]), atol=1e-4, rtol=1e-4)
 
 
@@ -106,5 +114,19 @@ def test_a_step_sees_neither_its_own_events_nor_the_rankers(rated):
     hidden = model.is_held_out(train)
     assert hidden.any() and not hidden[model.train_indices(train)].any()
     hidden[examples] = True
-    edges = batch.graph.to_users
-    assert edges.target.equal(train.user[~hidden]) and edges.source.equal(train.item[~hidden])
+    assert batch.graph().shown.equal((~hidden).float())
+
+
+@pytest.mark.parametrize("name", ["gat", "gcn"])
+def test_an_edge_that_is_not_shown_is_as_good_as_none(name):
+    recommender, data = fitted(config_of(name), reviews())[:2]
+    model, train = recommender.model, data.train
+    is_shown, sizes = torch.arange(len(train)) % 3 > 0, (model.sizes["users"], model.sizes["items"])
+    whole, part = (Bipartite.of(own.user, own.item, own.liked, *sizes) for own in (train, train[is_shown]))
+
+    def vectors(graph):
+        nodes = model.propagate(graph, model.users.weight, model.items.weight)
+        users = model.aggregate(nodes, graph.to_users, graph.liked, graph.shown, torch.arange(sizes[0]))
+        return nodes.items, users
+
+    torch.testing.assert_close(vectors(replace(whole, shown=is_shown.float())), vectors(part))

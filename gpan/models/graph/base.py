@@ -1,6 +1,5 @@
 """Models that pass messages over the graph of users and items, trained to restore edges that are hidden."""
 
-import math
 from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -8,13 +7,12 @@ from typing import cast
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from gpan.core.config import RunConfig, TrainConfig, setting
 from gpan.core.dataset import Queries
 from gpan.core.histories import Histories
 from gpan.models.graph.batch import Bipartite, GraphBatch, GraphCollator
-from gpan.models.graph.partition import log_partition
+from gpan.models.graph.loss import graph_loss
 from gpan.models.neural_lists import EmbeddingConfig, NeuralListModel
 from gpan.ranking.network import Embeddings
 from gpan.tasks.ratings.sparse import Edges
@@ -22,8 +20,6 @@ from gpan.tasks.topn.data import Interactions
 from gpan.training.layers import Dropout, ItemEncoder, SparseEmbedding, unit_length
 
 INIT_STD = 0.1
-DISLIKE_MARGIN = math.log(20)
-"""A disliked item is pushed down while the model gives it more than about a twentieth of the probability."""
 WIDE, NARROW, MAX_WIDE_NODES = 96, 48, 300_000
 """The default widths. A large graph is narrow, to save memory."""
 
@@ -42,7 +38,7 @@ class GraphConfig(EmbeddingConfig):
 class GraphTrainConfig(TrainConfig):
     """Adds the softmax's draws, and how often an epoch goes through the events."""
 
-    negatives: int = setting(512, at_least=1)
+    negatives: int = setting(256, at_least=1)
     passes: int = setting(6, at_least=1, at_most=1000)
 
 
@@ -68,11 +64,13 @@ class GraphListModel(NeuralListModel):
     """A graph neural network for lists. A subclass supplies `propagate` and `aggregate`."""
 
     reads_graph = True
+    has_fixed_steps = True
 
     def __init__(self, config: RunConfig, sizes: Mapping[str, int]) -> None:
         super().__init__(config, sizes)
         hparams = cast(GraphConfig, config.model)
         dim = hparams.width(sizes)
+        self.passes = cast(GraphTrainConfig, config.train).passes
         self.scale, self.dropout = hparams.cosine, Dropout(hparams.dropout)
         self.items = ItemEncoder(sizes["items"], dim, INIT_STD, sparse=False)
         self.users = SparseEmbedding(sizes["users"], dim, INIT_STD, sparse=False, holds=("users",))
@@ -88,33 +86,26 @@ class GraphListModel(NeuralListModel):
         """Pass messages between the [users, dim] and [items, dim] embeddings."""
 
     @abstractmethod
-    def aggregate(self, nodes: Nodes, edges: Edges, liked: Tensor, user: Tensor) -> Tensor:
-        """-> [targets, dim]: a vector for each user that `edges` lead to. A `user` may be UNKNOWN."""
+    def aggregate(self, nodes: Nodes, edges: Edges, liked: Tensor, shown: Tensor, user: Tensor) -> Tensor:
+        """-> [targets, dim]: a direction for each user that `edges` lead to. A `user` may be UNKNOWN."""
 
     def train_indices(self, train: Interactions) -> Tensor:
-        passes = cast(GraphTrainConfig, self.config.train).passes
-        return (~self.is_held_out(train)).nonzero()[:, 0].int().cpu().repeat(passes)
+        return (~self.is_held_out(train)).nonzero()[:, 0].int().cpu()
 
     def update_indices(self, train: Interactions, proposed: Tensor) -> Tensor:
         """All of them, since a step reads the whole graph however few events it predicts."""
-        passes = cast(GraphTrainConfig, self.config.train).passes
-        return torch.arange(len(train), dtype=torch.int32).repeat(passes)
+        return torch.arange(len(train), dtype=torch.int32)
 
     def collator(self, train: Interactions) -> GraphCollator:
         negatives = cast(GraphTrainConfig, self.config.train).negatives
-        return GraphCollator(train, ~self.is_held_out(train), self.sizes, negatives)
+        return GraphCollator(train, ~self.is_held_out(train), self.sizes, negatives, self.popularity.device)
 
     def forward(self, batch: GraphBatch) -> Tensor:
-        graph = batch.graph
-        with torch.autocast(batch.users.device.type, enabled=False):  # only the softmax gains from bf16
-            nodes = self.propagate(graph, self.dropout(self.users.weight), self.dropout(self.items.all()))
-            everyone = torch.arange(self.sizes["users"], device=batch.users.device)
-            users = self.aggregate(nodes, graph.to_users, graph.liked, everyone).index_select(0, batch.users)
-            users, items, bias = self.scale * unit_length(users), nodes.items, self._bias(graph)
-            own = batch.targets.dots(users, items) + bias.index_select(0, batch.targets.source)
-        others = log_partition(users, items, bias, batch.negatives).index_select(0, batch.targets.target)
-        losses = F.softplus(torch.where(batch.liked, others - own, own - others + DISLIKE_MARGIN))
-        return (losses if batch.weights is None else losses * batch.weights).sum()
+        graph = batch.graph()
+        with torch.autocast(graph.liked.device.type, enabled=False):  # only the softmax gains from bf16
+            nodes = self.propagate(graph, self.dropout(self.users.weight), self.dropout(self.items.weight))
+            users = self.aggregate(nodes, graph.to_users, graph.liked, graph.shown, self._users)
+        return graph_loss(unit_length(users, self.scale), nodes.items, self._bias(graph), batch)
 
     @torch.no_grad()
     def embeddings_of(self, histories: Histories) -> Embeddings:
@@ -126,17 +117,18 @@ class GraphListModel(NeuralListModel):
             asked = asked.to(nodes.items.device)
             row, item, _, liked = asked.events()
             edges = Edges.of(row, item, len(asked), self.sizes["items"])
-            return self.scale * unit_length(self.aggregate(nodes, edges, liked, asked.user)), None
+            vectors = self.aggregate(nodes, edges, liked, nodes.degree.new_ones(len(row)), asked.user)
+            return unit_length(vectors, self.scale), None
 
         return Embeddings(users, nodes.items, self._bias(graph))
 
     def _bias(self, graph: Bipartite) -> Tensor:
         """[items]: a learned multiple of the logarithm of each one's likes."""
-        likes = graph.to_items.total(graph.liked.index_select(0, graph.by_item).float()).log1p()
+        likes = graph.item_totals(graph.shown * graph.liked).log1p()
         return self.popularity_weight * (likes - likes.mean())
 
 
-def degree_weights(edges: Edges, item_degree: Tensor) -> Tensor:
-    """[edges] from items to users: 1 / sqrt(the user's degree * the item's)."""
-    user_degree = edges.start.diff().float()
-    return (user_degree.index_select(0, edges.target) * item_degree.index_select(0, edges.source)).rsqrt()
+def degree_weights(edges: Edges, shown: Tensor, item_degree: Tensor) -> Tensor:
+    """[edges] from items to users: 1 / sqrt(the user's degree * the item's), or 0 if it is not shown."""
+    of_users = edges.total(shown).clamp_(min=1).rsqrt_().index_select(0, edges.target)
+    return of_users.mul_(item_degree.index_select(0, edges.source).rsqrt_()).mul_(shown)

@@ -1,19 +1,21 @@
-"""The bipartite graph of users and items, and a training step's view of it."""
+"""The bipartite graph of users and items, and a training step's view of it.
 
-from dataclasses import dataclass
+The graph is built once, and stays on the model's device. A step hides its own events by a weight of 0, so all
+steps have the same shapes.
+"""
+
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from gpan.core.dataset import Tensors
 from gpan.core.histories import Histories
 from gpan.core.memory import trim_heap
-from gpan.core.sorting import grouped_order
+from gpan.core.sorting import counts_of, grouped_order
 from gpan.core.task import BatchIndices
-from gpan.models.graph.partition import Negatives
 from gpan.tasks.ratings.sparse import Edges
 from gpan.tasks.topn.data import Interactions
 from gpan.training.sampling import PopularitySampler
@@ -31,19 +33,25 @@ class Bipartite(Tensors):
 
     to_users: Edges
     to_items: Edges
-    liked: Tensor
-    """[edges], in the order of `to_users`."""
     by_item: Tensor
     """[edges]: for each edge of `to_items`, its place in `to_users`."""
+    liked: Tensor
+    shown: Tensor
+    """1 for an edge that carries messages, else 0. These two are [edges], in the order of `to_users`."""
+    has_dislikes: bool
 
     @classmethod
     def of(cls, user: Tensor, item: Tensor, liked: Tensor, users: int, items: int) -> Self:
         """[edges] each, sorted by user. Each direction holds the other as its transpose, sorted just once."""
-        by_item = torch.from_numpy(grouped_order(item.cpu().numpy(), items)[0]).to(item.device).long()
-        by_user = torch.empty_like(by_item).scatter_(0, by_item, torch.arange(len(item), device=item.device))
+        user, item = user.int(), item.int()
+        by_item = torch.from_numpy(grouped_order(item.cpu().numpy(), items)[0]).to(item.device)
+        by_user = torch.empty_like(by_item)
+        by_user[by_item] = torch.arange(len(item), dtype=by_item.dtype, device=item.device)
         forth = Edges.of(user, item, users, items)
         back = Edges.of(item.index_select(0, by_item), user.index_select(0, by_item), items, users)
-        return cls(forth.with_transpose(back, by_item), back.with_transpose(forth, by_user), liked, by_item)
+        to_users, to_items = forth.with_transpose(back, by_item), back.with_transpose(forth, by_user)
+        shown = torch.ones(len(item), device=item.device)
+        return cls(to_users, to_items, by_item, liked, shown, not liked.all())
 
     @classmethod
     def of_histories(cls, histories: Histories, items: int) -> Self:
@@ -53,73 +61,89 @@ class Bipartite(Tensors):
     @property
     def item_degree(self) -> Tensor:
         """[items], at least 1"""
-        return self.to_items.start.diff().clamp(min=1).float()
+        return self.item_totals(self.shown).clamp_(min=1)
+
+    def item_totals(self, values: Tensor) -> Tensor:
+        """[edges] -> [items]"""
+        return values.new_zeros(self.to_items.targets).index_add_(0, self.to_users.source, values)
 
 
 @dataclass(frozen=True)
 class GraphBatch(Tensors):
-    """The graph without one step's events, and this worker's share of those events to predict."""
+    """The events that one step predicts. A worker takes those of some consecutive groups of users.
 
-    graph: Bipartite
-    users: Tensor
-    """The distinct users of the events."""
-    targets: Edges
-    """From items to places in `users`."""
-    liked: Tensor
-    """[targets]"""
-    negatives: Negatives
-    weights: Tensor | None = None
-    """[targets]: how much each counts, if not 1."""
+    Each group has its own draws. With so few steps, draws shared by all would never push most items down.
+    """
+
+    whole: Bipartite
+    events: Tensor
+    """Their places among the edges, ascending."""
+    weights: Tensor
+    """[events]: how much each counts, which is 0 for another worker's."""
+    negatives: Tensor
+    """[groups, draws]: items, each row ascending."""
+    log_weights: Tensor
+    """Beside `negatives`: the logarithm of how many items each stands for."""
+    group_size: int
+    first_group: int
+    group_starts: tuple[int, ...]
+    """Where each group's edges begin, and where the last group's end."""
+    excludes_own: bool
+    """Whether an item that a user has is no rival."""
+
+    def graph(self) -> Bipartite:
+        """Without the events."""
+        return replace(self.whole, shown=self.whole.shown.index_fill(0, self.events.long(), 0))
+
+    def targets(self) -> Edges:
+        """The events, as edges from items to users."""
+        edges = self.whole.to_users
+        user, item = (ends.index_select(0, self.events) for ends in (edges.target, edges.source))
+        return Edges(torch.searchsorted(self.events, edges.start, out_int32=True), user, item, edges.sources)
 
 
 class GraphCollator:
-    """Turns the indices of a step into a `GraphBatch`, on the CPU."""
+    """Turns the indices of a step into a `GraphBatch`."""
 
-    def __init__(self, train: Interactions, visible: Tensor, sizes: dict[str, int], negatives: int) -> None:
-        """`visible` flags the events that may be edges."""
-        self.train, self.visible, self.sizes = train, visible.numpy(), sizes
-        counts = np.bincount(train.item.numpy()[self.visible], minlength=sizes["items"])
+    def __init__(
+        self,
+        train: Interactions,
+        visible: Tensor,
+        sizes: dict[str, int],
+        negatives: int,
+        device: torch.device,
+    ) -> None:
+        """`visible` flags the events that may carry messages."""
+        graph = Bipartite.of(train.user, train.item, train.liked, sizes["users"], sizes["items"])
+        self.graph, self.weight = replace(graph, shown=visible.float()).to(device), train.weight
+        counts = counts_of(train.item[visible].numpy(), sizes["items"])
         self.sampler = PopularitySampler(counts, negatives, SAMPLER_POWER)
-        barred = self.visible & (not sizes["repeats"])
-        self._had_by, self._had = (ids.numpy()[barred].astype(np.int32) for ids in (train.user, train.item))
-        self._group_starts = self._had_by.searchsorted(
-            np.arange(0, sizes["users"] + GROUP_USERS, GROUP_USERS)
-        )
+        self.excludes_own = not sizes["repeats"]
+        self.group_starts = (*graph.to_users.start[:-1:GROUP_USERS].tolist(), len(train))
 
     def __call__(self, indices: BatchIndices) -> GraphBatch:
-        train, items, tensor = self.train, self.sizes["items"], torch.from_numpy
-        if len(train) > TRIM_ABOVE:
+        if self.group_starts[-1] > TRIM_ABOVE:
             trim_heap()
-        examples, visible = np.sort(indices.examples.numpy()), self.visible.copy()
-        visible[examples] = False
-        edges, own = train[tensor(np.flatnonzero(visible))], train[tensor(examples[indices.share]).long()]
-        graph = Bipartite.of(edges.user, edges.item, edges.liked, self.sizes["users"], items)
-        users, row = own.user.unique_consecutive(return_inverse=True)
-        negatives = self._negatives(users.numpy(), int(indices.rng.integers(2**62)))
-        targets = Edges.of(row, own.item, len(users), items)
-        return GraphBatch(graph, users, targets, own.liked, negatives, own.weight)
-
-    def _negatives(self, users: NDArray[np.int64], key: int) -> Negatives:
-        """A group's draws depend on its number and `key` alone, so every worker gets the same."""
-        groups, firsts = np.unique(users // GROUP_USERS, return_index=True)
-        row, column = np.full(self.sizes["users"], -1), np.full(self.sizes["items"], -1)
-        row[users] = np.arange(len(users))
-        samples, excluded = [], []
-        for group, first in zip(groups, firsts, strict=True):
-            samples.append(sample := self.sampler(users[:0], np.random.default_rng([key, group])))
-            events = slice(*self._group_starts[group : group + 2])
-            column[sample.items] = np.arange(len(sample.items))
-            rows, columns = row[self._had_by[events]], column[self._had[events]]
-            excluded.append(((rows - first) * len(sample.items) + columns)[(rows >= 0) & (columns >= 0)])
-            column[sample.items] = -1
-        sizes = np.cumsum(
-            [(0, 0), *((len(s.items), len(e)) for s, e in zip(samples, excluded, strict=True))], 0
+        events = torch.from_numpy(np.sort(indices.examples.int().numpy()))
+        groups = len(self.group_starts) - 1
+        first, end = (
+            round(groups * edge / len(events)) for edge in (indices.share.start, indices.share.stop)
         )
-        starts = [
-            (first, *ends) for first, ends in zip([*firsts.tolist(), len(users)], sizes.tolist(), strict=True)
-        ]
-        items, log_weights, places = (
-            torch.from_numpy(np.concatenate(parts))
-            for parts in ([s.items for s in samples], [s.log_weights for s in samples], excluded)
+        starts = self.group_starts[first : end + 1]
+        weights = ((events >= starts[0]) & (events < starts[-1])).float()
+        if self.weight is not None:
+            weights *= self.weight.index_select(0, events)
+        items, log_weights = (
+            torch.from_numpy(own[first:end]) for own in self.sampler.rows(groups, indices.rng)
         )
-        return Negatives(items, log_weights.float(), places, starts)
+        return GraphBatch(
+            self.graph,
+            events,
+            weights,
+            items,
+            log_weights.float(),
+            GROUP_USERS,
+            first,
+            starts,
+            self.excludes_own,
+        )

@@ -30,7 +30,7 @@ class LightGCN(GraphListModel):
 
     def propagate(self, graph: Bipartite, users: Tensor, items: Tensor) -> Nodes:
         degree, layers = graph.item_degree, cast(LightGCNConfig, self.config.model).layers
-        to_users = degree_weights(graph.to_users, degree)
+        to_users = degree_weights(graph.to_users, graph.shown, degree)
         to_items, messages, total = to_users.index_select(0, graph.by_item), items, items
         for layer in range(1, layers + 1):
             heard = graph.to_users.product(to_users, items) if layer < layers else users
@@ -38,8 +38,8 @@ class LightGCN(GraphListModel):
             messages, total = total, total + items
         return Nodes(unit_length(total), messages, degree)
 
-    def aggregate(self, nodes: Nodes, edges: Edges, liked: Tensor, user: Tensor) -> Tensor:
+    def aggregate(self, nodes: Nodes, edges: Edges, liked: Tensor, shown: Tensor, user: Tensor) -> Tensor:
         """The sum of a user's layers is one product with the sum of the items' layers before them."""
         own = cast(LightGCNConfig, self.config.model).own * (user != UNKNOWN)[:, None]
-        heard = edges.product(degree_weights(edges, nodes.degree), nodes.messages)
+        heard = edges.product(degree_weights(edges, shown, nodes.degree), nodes.messages)
         return heard.addcmul(self.users.weight.index_select(0, user.clamp(min=0)), own)

@@ -2,7 +2,7 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar, cast
@@ -11,19 +11,19 @@ import torch
 from torch import Tensor
 
 from gpan.core.config import RunConfig, Value
-from gpan.core.dataset import CPU, Queries
+from gpan.core.dataset import CPU, Queries, Tensors
 from gpan.core.model import Scorer
 from gpan.core.scores import Entries
+from gpan.core.task import BatchIndices
 from gpan.models.sessions import SessionModel
 from gpan.ranking.arrivals import PSEUDO_EVENTS, season_offset
 from gpan.ranking.model import HeldOut, RankedModel
 from gpan.ranking.network import Bonus, Embeddings
 from gpan.ranking.replay import Past, Questions
 from gpan.tasks.sessions.batch import SessionBatch
-from gpan.tasks.sessions.collate import TrainingBatch
+from gpan.tasks.sessions.collate import SessionCollator, SoftmaxBatch, TrainingBatch
 from gpan.tasks.sessions.config import NeuralConfig, SessionDataConfig, SoftmaxTrainConfig
 from gpan.tasks.sessions.data import Examples, goal_questions, held_out_examples, held_out_sessions
-from gpan.tasks.sessions.windows import WindowBatch
 from gpan.training.layers import Dropout, ItemEncoder, unit_length
 from gpan.training.softmax import softmax_loss
 
@@ -142,6 +142,13 @@ class NeuralSessionModel(RankedModel[Examples], SessionModel):
         own, past = past.histories[sessions], replace(past, histories=others)
         return HeldOut(questions, own, past, self.embeddings(), popularity, season, asked_at)
 
+    def collator(self, train: Examples) -> Callable[[BatchIndices], Tensors]:
+        collate = self._unpadded_collator(train)
+        return (lambda indices: collate(indices).padded()) if self.has_fixed_steps else collate
+
+    def _unpadded_collator(self, train: Examples) -> Callable[[BatchIndices], SoftmaxBatch]:
+        return SessionCollator(self.config, self.sizes["items"], train)
+
     def forward(self, batch: TrainingBatch) -> Tensor:
         prefixes = batch.prefixes
         clicked, targets, shared = self.look_up(batch)
@@ -153,13 +160,17 @@ class NeuralSessionModel(RankedModel[Examples], SessionModel):
         queries, bonus = self._queries(prefixes, clicks)
         of_clicks, of_targets = (prefixes.broadcast(queries) * clicked).sum(1), (queries * targets).sum(1)
         of_clicks = of_clicks if bonus is None else of_clicks + bonus
-        own = batch.own_bias.to(of_clicks.dtype).index_put(
-            (prefixes.prefix, prefixes.back), of_clicks, accumulate=True
+        places = prefixes.back.add(prefixes.prefix, alpha=batch.own_bias.shape[1])
+        own = (
+            batch.own_bias.to(of_clicks.dtype)
+            .flatten()
+            .index_add(0, places, of_clicks)
+            .view(len(queries), -1)
         )
         own[:, -1] += of_targets
         return softmax_loss(queries, shared, own, batch.layout)
 
-    def look_up(self, batch: TrainingBatch | WindowBatch) -> tuple[Tensor, Tensor, Tensor]:
+    def look_up(self, batch: SoftmaxBatch) -> tuple[Tensor, Tensor, Tensor]:
         """The vectors of a batch's clicks, targets and shared candidates."""
         rows = self.items.all() if batch.items is None else self.items(batch.items)
         # One lookup for all three, so that their gradients are added up in one pass.
@@ -198,4 +209,4 @@ class NeuralSessionModel(RankedModel[Examples], SessionModel):
         return self.dropout(clicks) if self.hparams.input_dropout else clicks
 
     def scaled(self, vectors: Tensor) -> Tensor:
-        return unit_length(vectors) * self.hparams.cosine if self.hparams.cosine else vectors
+        return unit_length(vectors, self.hparams.cosine) if self.hparams.cosine else vectors

@@ -1,8 +1,7 @@
 """GPAN: the graph positional attention network of Dong et al. Equation numbers are the paper's."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import reduce
 from typing import ClassVar, cast
 
 import torch
@@ -59,18 +58,24 @@ class GraphAttention(nn.Module):
         self.w = nn.Linear(dim, dim, bias=False)
         self.a = nn.Parameter(torch.empty(2 * relations, dim))  # the halves for node i, then for node j
 
-    def weights(self, slots: Tensor, graphs: SessionGraphs) -> Tensor:
-        """[bins, width, dim] -> [bins, width, width]: each row's attention to its neighbours (eq. 1-3)"""
+    def scores(self, slots: Tensor, graphs: SessionGraphs) -> Tensor:
+        """[bins, width, dim] -> [bins, width, width]: of each row for each column (eq. 1-2)"""
         own, other = F.linear(slots, self.a @ self.w.weight).chunk(2, dim=2)
-        other = other.mT
-        if own.shape[2] > 1:
-            own, other = own.gather(2, graphs.relation), other.gather(1, graphs.relation)
-        return masked_softmax(F.leaky_relu(own + other, LEAK), graphs.linked)
+        if own.shape[2] == 1:
+            return own + other.mT
+        return own.gather(2, graphs.relation) + other.mT.gather(1, graphs.relation)
 
-    def forward(self, slots: Tensor, graphs: SessionGraphs, batch: SessionBatch) -> Tensor:
-        """[bins, width, dim] -> [clicks, dim]. W is linear, so it is applied last, to real clicks only."""
-        mixed: Tensor = self.w(batch.unpack(self.weights(slots, graphs) @ slots))
-        return mixed
+
+def attend(layers: Sequence[GraphAttention], clicks: Tensor, batch: SessionBatch) -> Tensor:
+    """[clicks, dim] -> [clicks, dim]: the sum of the `layers`' outputs, in one pass (eq. 3-5).
+
+    W is linear, so it is applied last, to real clicks only.
+    """
+    slots, graphs = batch.pack(clicks), SessionGraphs.of(batch)
+    scores = torch.stack([layer.scores(slots, graphs) for layer in layers], 2)
+    weights = masked_softmax(F.leaky_relu(scores, LEAK), graphs.linked[:, :, None])
+    mixed = torch.bmm(weights.flatten(1, 2), slots).view(*slots.shape[:2], -1)
+    return F.linear(batch.unpack(mixed), torch.cat([layer.w.weight for layer in layers], 1))
 
 
 class PositionLayer(nn.Module):
@@ -116,8 +121,8 @@ class SelfAttentionBlock(nn.Module):
         """[clicks, dim] -> [clicks, dim]; if `summed`, their sum for each prefix, [prefixes, dim]."""
         slots, (w_q, w_k, w_v) = batch.pack(clicks), self.qkv.weight.chunk(3)
         if self.heads == 1:  # then Q and K fold into one matrix, and V can follow the weighted sum
-            weights = masked_softmax((slots @ (self.scale * w_q.T @ w_k)) @ slots.mT, batch.together)
-            attended = F.linear(batch.unpack(weights @ slots), w_v)
+            weights = masked_softmax(torch.bmm(slots @ (self.scale * w_q.T @ w_k), slots.mT), batch.together)
+            attended = F.linear(batch.unpack(torch.bmm(weights, slots)), w_v)
         else:
             q, k, v = (
                 F.linear(slots, w).unflatten(2, (self.heads, -1)).transpose(1, 2)
@@ -125,17 +130,20 @@ class SelfAttentionBlock(nn.Module):
             )
             heads = masked_softmax(q @ k.mT, batch.together[:, None]) @ v
             attended = batch.unpack(heads.transpose(1, 2).flatten(2))
-        long_term = self.dropout(self.w6(self.w5(attended.relu_()).relu_()))
-        if summed:  # eq. 13 is linear, so summing first gives the same for less
-            clicks, long_term = batch.sum(clicks), batch.sum(long_term)
-        mixed: Tensor = clicks + self.w8(long_term - clicks)
+        hidden = self.w5(attended.relu_()).relu_()
+        if summed:  # the rest is linear, so summing first gives the same for less
+            clicks = batch.sum(clicks)
+            long_term = F.linear(batch.sum(hidden), self.w6.weight) + batch.lengths[:, None] * self.w6.bias
+        else:
+            long_term = self.w6(hidden)
+        mixed: Tensor = clicks + self.w8(self.dropout(long_term) - clicks)
         return mixed
 
 
 class GPAN(NeuralSessionModel):
     """Graph attention, a position layer and a gate, then self-attention over the session."""
 
-    defaults = RunConfig("gpan", GPANConfig(), SoftmaxTrainConfig(), SessionDataConfig())
+    defaults = RunConfig("gpan", GPANConfig(), SoftmaxTrainConfig(negatives=512), SessionDataConfig())
     presets: ClassVar[Mapping[str, Mapping[str, Value]]] = {
         "wide": _WIDE,
         "paper": {
@@ -166,6 +174,7 @@ class GPAN(NeuralSessionModel):
         super().__init__(config, sizes)
         hparams = cast(GPANConfig, config.model)
         dim, self.read_out = hparams.dim, hparams.read_out
+        self.has_fixed_steps = type(self) is GPAN and self.read_out != "sum_first"
         graphs = [GraphAttention(dim, n) for n in (len(RELATIONS), 1)[: 1 + hparams.undirected]]
         blocks = [SelfAttentionBlock(dim, hparams.heads, hparams.dropout) for _ in range(hparams.layers)]
         self.graphs = nn.ModuleList(graphs)
@@ -188,8 +197,7 @@ class GPAN(NeuralSessionModel):
                 self.w4.weight.add_(2 / dim)  # z starts near 1, never near 0 or below it
 
     def encode(self, clicks: Tensor, batch: SessionBatch) -> tuple[Tensor, Tensor | None]:
-        slots, graphs = batch.pack(clicks), SessionGraphs.of(batch)
-        h = reduce(torch.add, (layer(slots, graphs, batch) for layer in self.graphs))  # eq. 5
+        h = attend(cast(Sequence[GraphAttention], self.graphs), clicks, batch)
         gate = self.gate(h, self.position(h, batch) if self.position else h, batch)
         state = self.w4(gate) * h  # eq. 8-9
         bonus = self.bonus(gate)[:, 0] if self.bonus else None

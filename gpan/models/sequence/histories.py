@@ -36,7 +36,7 @@ class SequenceListModel(NeuralListModel):
             replace(config, model=self.network_config(**shape, blend=False)),
             {"items": sizes["items"], "clicks": sizes["events"], "repeats": sizes["repeats"]},
         )
-        self.passes = self.network.passes
+        self.passes, self.has_fixed_steps = self.network.passes, self.network.has_fixed_steps
         self.run_length = self.network.run_length
 
     @abstractmethod

@@ -16,12 +16,10 @@ from gpan.tasks.sessions.config import NeuralConfig, SessionDataConfig, SoftmaxT
 from gpan.tasks.sessions.data import Examples
 from gpan.tasks.sessions.windows import WindowBatch, WindowCollator
 from gpan.training.layers import Dropout
-from gpan.training.softmax import FAR_BELOW, softmax_loss
+from gpan.training.softmax import FAR_BELOW, product_type, softmax_loss
 
 DISTANCES = 32
 """Attention has a bias for so many ranges of distance, which grow with it."""
-ROW_MULTIPLE = 128
-"""A step's clicks are padded to a multiple of this, since bf16 compiles a kernel for each new shape."""
 MAX_PASSES, EPOCH_EXAMPLES = 10, 7_000_000
 
 
@@ -65,9 +63,9 @@ class Block(nn.Module):
         self.dropout = Dropout(dropout)
 
     def forward(
-        self, states: Tensor, batch: SessionBatch, mask: Tensor, slots: Tensor, rows: Tensor | None
+        self, states: Tensor, batch: SessionBatch, mask: Tensor, rows: Tensor | None = None
     ) -> Tensor:
-        """[clicks, dim] -> the new states of the clicks `rows`, or of all. Those lie in the `slots`."""
+        """[clicks, dim] -> the new states of the clicks `rows`, or of all."""
         heads, dim = len(self.distance_bias), states.shape[1]
         projected = batch.pack(self.project(F.layer_norm(states, (dim,))))
         query, key, value = (
@@ -75,6 +73,7 @@ class Block(nn.Module):
         )
         scores = (query * query.shape[-1] ** -0.5) @ key.mT
         scores = scores.add_(self._bias(mask.shape[-1]).to(scores.dtype)).add_(mask)
+        slots = batch.slot if rows is None else batch.slot.index_select(0, rows)
         attended = (scores.softmax(-1) @ value).transpose(1, 2).reshape(-1, dim).index_select(0, slots)
         states = states if rows is None else states.index_select(0, rows)
         states = states + self.dropout(self.merge(attended))
@@ -84,7 +83,8 @@ class Block(nn.Module):
         """[heads, width, width]. Before any training, attention falls with the distance."""
         places = torch.arange(width, device=self.distance_bias.device)
         log_distance = places.log1p()
-        by_distance = self.distance_bias[:, (5 * log_distance).long().clamp(max=DISTANCES - 1)] - log_distance
+        ranges = (5 * log_distance).long().clamp(max=DISTANCES - 1)
+        by_distance = self.distance_bias.index_select(1, ranges) - log_distance
         return by_distance.index_select(1, (places[:, None] - places).clamp(min=0).flatten()).view(
             -1, width, width
         )
@@ -100,12 +100,12 @@ class SASRec(NeuralSessionModel):
         own = cast(SASRecConfig, config.model)
         self.blocks = nn.ModuleList(Block(own.dim, own.heads, own.dropout) for _ in range(own.layers))
         self.norm = nn.LayerNorm(own.dim)
-        self.run_length = own.window
+        self.run_length, self.has_fixed_steps = own.window, type(self) is SASRec
         self.passes = cast(CausalTrainConfig, config.train).passes or default_passes(
             sizes["clicks"], sizes["items"]
         )
 
-    def collator(self, train: Examples) -> WindowCollator:
+    def _unpadded_collator(self, train: Examples) -> WindowCollator:
         exclude_seen = not self.sizes.get("repeats", True)
         return WindowCollator(
             self.config, self.sizes["items"], train, self.hparams.window, exclude_seen=exclude_seen
@@ -113,7 +113,7 @@ class SASRec(NeuralSessionModel):
 
     def forward(self, batch: WindowBatch) -> Tensor:  # type: ignore[override]
         clicks, targets, shared = self.look_up(batch)
-        queries = self.scaled(self.states(self.dropped(clicks), batch.windows, batch.last_clicks))
+        queries = self.scaled(self.states(self.dropped(clicks), batch.prefixes, batch.last_clicks))
         return softmax_loss(queries, shared, (queries * targets).sum(1, keepdim=True), batch.layout)
 
     def encode(self, clicks: Tensor, batch: SessionBatch) -> tuple[Tensor, None]:
@@ -121,12 +121,10 @@ class SASRec(NeuralSessionModel):
 
     def states(self, clicks: Tensor, batch: SessionBatch, wanted: Tensor) -> Tensor:
         """[clicks, dim] -> [wanted, dim]: the last block's output at some of the clicks."""
-        device = clicks.device.type
-        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else clicks.dtype
+        dtype = product_type(clicks)
         mask = batch.together.tril()[:, None].logical_not_().to(dtype).mul_(FAR_BELOW)
-        spare = -len(clicks) % ROW_MULTIPLE if self.training else 0
-        states = F.pad(clicks * clicks.shape[1] ** 0.5, (0, 0, 0, spare)).to(dtype)
+        states = (clicks * clicks.shape[1] ** 0.5).to(dtype)
         for block in self.blocks[:-1]:
-            states = block(states, batch, mask, F.pad(batch.slot, (0, spare)), None)
-        states = self.blocks[-1](states, batch, mask, batch.slot[wanted], wanted)
+            states = block(states, batch, mask)
+        states = self.blocks[-1](states, batch, mask, wanted)
         return cast(Tensor, self.norm(states.to(clicks.dtype)))

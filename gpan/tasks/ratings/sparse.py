@@ -11,6 +11,9 @@ from torch.nn import functional as F
 from gpan.core.dataset import Tensors
 from gpan.training.layers import grouped_softmax
 
+FEW_EDGES = 512
+"""Up to here, gathering both rows of each edge is quicker than setting up a sparse matrix."""
+
 
 @dataclass(frozen=True)
 class Edges(Tensors):
@@ -29,11 +32,11 @@ class Edges(Tensors):
     @classmethod
     def of(cls, target: Tensor, source: Tensor, targets: int, sources: int) -> Self:
         """`target` must be sorted."""
-        return cls(_starts(target, targets), target, source, sources)
+        return cls(_starts(target, targets).to(source.dtype), target, source, sources)
 
     @property
     def targets(self) -> int:
-        return len(self.start) - 1
+        return self.start.shape[0] - 1
 
     def with_transpose(self, transpose: "Edges", order: Tensor) -> Self:
         """These edges, for a caller that has their transpose already."""
@@ -57,7 +60,7 @@ class Edges(Tensors):
 
     def total(self, values: Tensor) -> Tensor:
         """[edges] -> [targets]"""
-        return values.new_zeros(self.targets).scatter_add(0, self.target, values)
+        return values.new_zeros(self.targets).index_add_(0, self.target, values)
 
     def softmax(self, scores: Tensor) -> Tensor:
         """[edges] -> [edges], adding up to 1 for each target"""
@@ -65,10 +68,14 @@ class Edges(Tensors):
 
     def product(self, weights: Tensor, rows: Tensor) -> Tensor:
         """[edges], [sources, dim] -> [targets, dim]: each target's weighted sum of its sources' rows"""
+        if not torch.is_grad_enabled():
+            return csr_product(self.start, self.source, weights.float(), rows.float())
         return cast(Tensor, cast(Any, _Product).apply(weights.float(), rows.float().contiguous(), self))
 
     def dots(self, left: Tensor, right: Tensor) -> Tensor:
         """[targets, dim], [sources, dim] -> [edges]: the dot product of each edge's two rows"""
+        if not torch.is_grad_enabled():
+            return _sampled_product(self, left, right)
         return cast(Tensor, cast(Any, _Dots).apply(left.contiguous(), right.contiguous(), self))
 
 
@@ -108,7 +115,8 @@ class _Dots(torch.autograd.Function):
 
 
 def _starts(group: Tensor, groups: int) -> Tensor:
-    return F.pad(group.bincount(minlength=groups).cumsum(0), (1, 0))
+    """`bincount` would wait for a GPU."""
+    return torch.searchsorted(group, torch.arange(groups + 1, dtype=group.dtype, device=group.device))
 
 
 def csr_product(start: Tensor, column: Tensor, values: Tensor, rows: Tensor) -> Tensor:
@@ -120,7 +128,7 @@ def csr_product(start: Tensor, column: Tensor, values: Tensor, rows: Tensor) -> 
 
 def _sampled_product(edges: Edges, left: Tensor, right: Tensor) -> Tensor:
     """[targets, dim], [sources, dim] -> [edges]: the dot product of each edge's two rows"""
-    if not 0 < len(edges.source) <= edges.targets * edges.sources:  # torch refuses so many repeated edges
+    if not FEW_EDGES < edges.source.shape[0] <= edges.targets * edges.sources:  # torch refuses more
         return (left.index_select(0, edges.target) * right.index_select(0, edges.source)).sum(1)
     zeros = left.new_zeros(len(edges.source))
     with warnings.catch_warnings(), torch.autocast(left.device.type, enabled=False):

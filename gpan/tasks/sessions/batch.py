@@ -15,10 +15,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from gpan.core.dataset import Queries, Tensors
+from gpan.training.padding import fixed_size, padded
 
 MIN_WIDTH = 4
 """On CUDA, torch hands a batched product of inner size 1 to Triton, which needs a C compiler."""
-_MINUS_INFINITY = torch.tensor(-torch.inf)
 VECTOR_WIDTH = 16
 """Floats in a CPU's widest register."""
 
@@ -74,6 +74,24 @@ class SessionBatch(Tensors):
             *map(torch.from_numpy, (*flat, click.reshape(-1, width), together, same, is_node[:, None]))
         )
 
+    def padded(self) -> Self:
+        """With a `fixed_size` of prefixes, clicks and bins. The further clicks belong to a further prefix."""
+        prefixes, clicks, bins = map(fixed_size, (len(self.lengths) + 1, len(self.item), len(self.click)))
+        alone = torch.eye(self.click.shape[1], dtype=torch.bool)
+        return type(self)(
+            padded(self.lengths, prefixes),
+            padded(self.prefix, clicks, prefixes - 1),
+            padded(self.item, clicks),
+            padded(self.back, clicks),
+            padded(self.count, clicks),
+            padded(self.latest, clicks),
+            padded(self.slot, clicks),
+            padded(self.click, bins),
+            padded(self.together, bins, alone),
+            padded(self.same, bins, alone),
+            padded(self.is_node, bins, True),
+        )
+
     def pack(self, clicks: Tensor) -> Tensor:
         """[clicks, ...] -> [bins, width, ...]"""
         return clicks.index_select(0, self.click.flatten()).view(*self.click.shape, *clicks.shape[1:])
@@ -101,7 +119,7 @@ class SessionBatch(Tensors):
 
 def masked_softmax(scores: Tensor, mask: Tensor) -> Tensor:
     """A softmax over the last axis, among the places where `mask` holds."""
-    scores = scores.where(mask, _MINUS_INFINITY)
+    scores = scores.where(mask, scores.new_full((), -torch.inf))
     # torch vectorises only along the innermost axis, so many short rows are transposed.
     if scores.is_cpu and scores.shape[-1] < VECTOR_WIDTH <= scores.shape[0]:
         return scores.flatten(0, -2).T.softmax(0).T.reshape(scores.shape)

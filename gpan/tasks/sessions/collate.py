@@ -1,7 +1,7 @@
 """Assembles the batches of a neural session model, and samples their candidates."""
 
-from dataclasses import dataclass
-from typing import cast
+from dataclasses import dataclass, replace
+from typing import Self, cast
 
 import numpy as np
 import torch
@@ -14,16 +14,14 @@ from gpan.core.task import BatchIndices
 from gpan.tasks.sessions.batch import SessionBatch
 from gpan.tasks.sessions.config import NeuralConfig, SoftmaxTrainConfig
 from gpan.tasks.sessions.data import Examples
+from gpan.training.padding import fixed_size, padded
 from gpan.training.sampling import Integers, PopularitySampler, Sampler, UniformSampler
 from gpan.training.softmax import SoftmaxLayout
 
 
 @dataclass(frozen=True)
-class TrainingBatch(Tensors):
-    """The input of a neural session model's `forward`. All but `items` and `shared` is this worker's share.
-
-    An example's own logits are those of its clicks, latest first, and then that of its target.
-    """
+class SoftmaxBatch(Tensors):
+    """What a neural session model's `forward` takes. All but `items` and `shared` is this worker's share."""
 
     prefixes: SessionBatch
     items: Tensor | None
@@ -32,14 +30,38 @@ class TrainingBatch(Tensors):
     targets: Tensor
     shared: Tensor | None
     """These three hold places in `items`. None is all of them."""
+    layout: SoftmaxLayout
+
+    def padded(self) -> Self:
+        """In one of a few shapes, and with the same loss."""
+        prefixes, examples = self.prefixes.padded(), fixed_size(len(self.targets) + 1)
+        items, shared = self.items, self.shared
+        return replace(
+            self,
+            prefixes=prefixes,
+            items=None if items is None else padded(items, fixed_size(len(items)), items[-1]),
+            clicks=padded(self.clicks, len(prefixes.item)),
+            targets=padded(self.targets, examples),
+            shared=None if shared is None else padded(shared, fixed_size(len(shared))),
+            layout=self.layout.padded(examples),
+        )
+
+
+@dataclass(frozen=True)
+class TrainingBatch(SoftmaxBatch):
+    """An example is a prefix. Its own logits are those of its clicks, latest first, and then its target's."""
+
     own_bias: Tensor
     """[prefixes, own]: 0 for the logits that count; -inf for spare places and an item's earlier clicks."""
-    layout: SoftmaxLayout
+
+    def padded(self) -> Self:
+        batch = super().padded()
+        return replace(batch, own_bias=padded(self.own_bias, len(batch.targets)))
 
 
 @dataclass(frozen=True)
 class Candidates:
-    """The items of one step. `items` and `shared` are as in `TrainingBatch`."""
+    """The items of one step. `items` and `shared` are as in `SoftmaxBatch`."""
 
     place: Integers
     """[catalogue]: each one's place in `items`, for those that are there."""
@@ -102,7 +124,7 @@ class SessionCollator:
         all_clicked = clicked if len(targets) == len(all_targets) else prefixes.host_entries()[1]
         candidates = self.sample(all_clicked, all_targets, indices.rng)
 
-        own = np.full((len(targets), int(batch.lengths.max()) + 1), -1)
+        own = np.full((len(targets), batch.click.shape[1] + 1), -1)
         own[batch.prefix.numpy(), batch.back.numpy()], own[:, -1] = (
             np.where(batch.latest.numpy(), clicked, -1),
             targets,
@@ -117,13 +139,13 @@ class SessionCollator:
             candidates.places(clicked),
             candidates.places(targets),
             candidates.shared,
-            tensor(np.where(own < 0, np.float32(-np.inf), np.float32(0))),
             SoftmaxLayout(
                 tensor(target_place),
                 tensor(duplicates),
                 candidates.log_weights,
                 self.train.weights(indices.examples[indices.share]),
             ),
+            tensor(np.where(own < 0, np.float32(-np.inf), np.float32(0))),
         )
 
 

@@ -1,17 +1,19 @@
 """Assembles the batches of a causal network, which learns all examples of a window in one pass."""
 
 from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from gpan.core.config import RunConfig
-from gpan.core.dataset import Queries, Tensors
+from gpan.core.dataset import Queries
 from gpan.core.task import BatchIndices
 from gpan.tasks.sessions.batch import SessionBatch
-from gpan.tasks.sessions.collate import Candidates, CandidateSampler
+from gpan.tasks.sessions.collate import Candidates, CandidateSampler, SoftmaxBatch
 from gpan.tasks.sessions.data import Examples
+from gpan.training.padding import padded
 from gpan.training.sampling import Integers
 from gpan.training.softmax import SoftmaxLayout
 
@@ -22,17 +24,15 @@ MAX_SEEN = 2048
 
 
 @dataclass(frozen=True)
-class WindowBatch(Tensors):
-    """The input of a causal network's `forward`. `items`, `clicks` and the like are as in `TrainingBatch`."""
+class WindowBatch(SoftmaxBatch):
+    """For a causal network: the `prefixes` are windows, each of which holds several examples."""
 
-    windows: SessionBatch
     last_clicks: Tensor
-    """[examples]: the place of each one's last click among those of the `windows`."""
-    items: Tensor | None
-    clicks: Tensor
-    targets: Tensor
-    shared: Tensor | None
-    layout: SoftmaxLayout
+    """[examples]: the place of each one's last click among the windows' clicks."""
+
+    def padded(self) -> Self:
+        batch = super().padded()
+        return replace(batch, last_clicks=padded(self.last_clicks, len(batch.targets)))
 
 
 class WindowCollator:
@@ -65,16 +65,8 @@ class WindowCollator:
             self.train.weights(indices.examples[indices.share]),
             _seen(prefixes, number, candidates) if self.exclude_seen else None,
         )
-        clicks = candidates.places(batch.item.numpy())
-        return WindowBatch(
-            batch,
-            last_clicks,
-            candidates.items,
-            clicks,
-            candidates.places(targets),
-            candidates.shared,
-            layout,
-        )
+        clicks, wanted = candidates.places(batch.item.numpy()), candidates.places(targets)
+        return WindowBatch(batch, candidates.items, clicks, wanted, candidates.shared, layout, last_clicks)
 
 
 def cut_windows(prefixes: Queries, size: int) -> tuple[Queries, Integers]:
