@@ -44,8 +44,8 @@ DIGINETICA_SESSIONS, DIGINETICA_ITEMS = 186_670, 43_097
 ENDLESS = {"train.epochs": 10_000}
 GPU_VARIANTS: dict[str, dict[str, object]] = {
     "default": {},
-    "in bf16": {"train.precision": "bf16"},
-    "in bf16, batch 4,096": {"train.precision": "bf16", "train.batch_size": 4096},
+    "captured": {"train.capture": True},
+    "captured, batch 4,096": {"train.capture": True, "train.batch_size": 4096},
     "in bf16, full softmax, K=4": {"train.precision": "bf16", "train.negatives": 0, "model.layers": 4},
 }
 PEER_LOSSES: dict[str, dict[str, object]] = {

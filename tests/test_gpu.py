@@ -5,8 +5,8 @@ import torch
 
 from gpan.catalog.models import configure
 from gpan.catalog.names import MODELS, qualified
+from gpan.core import index
 from gpan.core.distributed_context import DistributedContext
-from gpan.ranking import content
 from gpan.tasks.demos import generated_ratings
 from gpan.tasks.ratings.log import RatingLog
 from gpan.tasks.topn.task import TOPN
@@ -53,6 +53,18 @@ def test_a_model_trained_on_a_gpu_scores_the_same_on_a_cpu(task, name):
     assert on_gpu[metric.removeprefix("val/")] == pytest.approx(on_cpu, abs=0.02)
 
 
+@pytest.mark.parametrize("name", ["gpan", "sasrec", "topn/sasrec", "topn/gat"])
+def test_captured_steps_learn_what_plain_ones_do(name):
+    def losses(capture):
+        settings = {"train.epochs": 2, "train.min_steps": 60, "model.dropout": 0, "train.precision": "fp32"}
+        config = configure(name, settings | {"train.capture": capture})
+        data = LOGS["topn" if "/" in name else "sessions"]().split(config)
+        *_, last = fit(new_model(config, data), data, GPU)
+        return [epoch.metrics["train/loss"] for epoch in last.history.epochs]
+
+    assert losses(True) == pytest.approx(losses(False), rel=1e-3)
+
+
 def test_a_run_resumes_on_a_gpu(tmp_path):
     config = small(model__dropout=0)
     data = toy_log().split(config)
@@ -68,7 +80,7 @@ def test_a_run_resumes_on_a_gpu(tmp_path):
     [("sessions", "gpan", 10), ("sessions", "gpan", 9999), ("topn", "gat", 9999), ("ratings", "gat", 9999)],
 )
 def test_item_features_are_fitted_and_scored_on_a_gpu_as_on_a_cpu(task, name, most_exact, monkeypatch):
-    monkeypatch.setattr(content, "MAX_EXACT", most_exact)
+    monkeypatch.setattr(index, "MIN_VALUES", 16 * most_exact)
     config = configure(qualified(name, task), {"train.epochs": 1})
     data = with_random_features(LOGS[task]().split(config))
     list(fit(model := new_model(config, data), data, GPU))

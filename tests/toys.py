@@ -85,7 +85,7 @@ def with_random_features(data, unseen=30):
     count = data.sizes["items"] + unseen
     values = torch.randn(count, 2, 8, generator=torch.Generator().manual_seed(0))
     values = torch.nn.functional.normalize(values, dim=2).flatten(1).half()
-    features = ItemFeatures(values, (8, 8), torch.arange(count).int() % 5)
+    features = ItemFeatures(values, (8, 8))
     items = data.vocabularies["items"].followed_by([f"new {number}" for number in range(unseen)])
     assert len(items) == count
     sizes = {**data.sizes, "feature_columns": 2}

@@ -1,5 +1,6 @@
 """Data as models see it: integer tensors, and the vocabularies that lead back to the user's ids."""
 
+import copy
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
@@ -39,7 +40,11 @@ class Vocabulary:
         """These ids, and then those of the distinct `ids` that are not among them."""
         if not len(ids):
             return self
-        return type(self)(np.append(self.ids, np.asarray(ids, object)[self.encode(ids) == UNKNOWN]))
+        new = np.asarray(ids, object)[self.encode(ids) == UNKNOWN]
+        longer = copy.copy(self)
+        longer.ids = np.append(self.ids, new)
+        longer._numbers = self._numbers | dict(zip(new, range(len(self), len(longer)), strict=True))
+        return longer
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -245,8 +250,6 @@ class ItemFeatures:
     """fp16 [items, width]: the table's columns side by side, each a unit vector, or 0 for an empty cell."""
     widths: tuple[int, ...]
     """Of the columns."""
-    cluster: Tensor
-    """[items]: groups of items with similar values, so that a search need not read them all."""
     added: int = 0
     """How many items, at the end, were added after training."""
     kinds: tuple[int, ...] = ()

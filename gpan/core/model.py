@@ -66,6 +66,8 @@ class Model(nn.Module, ABC, Generic[S]):
     """Whether it can recommend an item that it knows only from the query."""
     item_features: ItemFeatures | None = None
     """Those of the item table, if there is one. They never change in training, so no checkpoint has them."""
+    kept: dict[str, Any] | None = None
+    """In a `view` whose weights no longer change: what has been worked out from them, such as an index."""
 
     def __init__(self, config: RunConfig, sizes: Mapping[str, int]) -> None:
         """`sizes` has the number of `items`, and whatever else the task counts."""
@@ -165,13 +167,13 @@ class Model(nn.Module, ABC, Generic[S]):
                 module.item_features = features
 
     @final
-    def with_features(self, features: ItemFeatures) -> Self:
-        """A model that shares this one's weights and buffers, and has other features."""
+    def view(self, **attributes: Any) -> Self:
+        """A model that shares its weights and buffers. It, and any model inside it, has these attributes."""
         view = copy.copy(self)
-        view.item_features, view._modules = features, dict(self._modules)
+        vars(view).update(attributes, _modules=dict(self._modules))
         for name, child in self.named_children():
             if isinstance(child, Model):
-                setattr(view, name, child.with_features(features))
+                setattr(view, name, child.view(**attributes))
         return view
 
     @final

@@ -102,3 +102,13 @@ def last_indices(keys: NDArray[Any], count: int) -> NDArray[np.int32]:
         chunk = keys[first : first + CHUNK_SIZE].astype(np.intp)
         last[chunk] = np.arange(first, first + len(chunk), dtype=np.int32)  # of several, the last one stays
     return last
+
+
+def distinct(keys: NDArray[np.int64]) -> NDArray[np.int64]:
+    """`np.unique`, by a plain sort, which is several times as fast."""
+    keys = np.sort(keys)
+    return np.concatenate([keys[:1], keys[1:][keys[1:] != keys[:-1]]])
+
+
+def union(*keys: NDArray[np.int64]) -> NDArray[np.int64]:
+    return distinct(np.concatenate(keys))

@@ -14,7 +14,6 @@ from pandas.api.types import union_categoricals
 from torch import Tensor
 
 from gpan.core.dataset import UNKNOWN, ItemFeatures, Vocabulary, digest_of_texts
-from gpan.items.clusters import MAX_EXACT, centres_of, cluster, nearest
 from gpan.items.featurizer import Featurizer
 from gpan.items.table import CATEGORY, NUMBER, TRUTHS, ColumnSpec, ItemTable, folded, truths
 
@@ -53,7 +52,7 @@ class ItemCatalogue:
         """Fit a featurizer on `table`, and apply it."""
         featurizer = Featurizer.fit(table)
         values, items = featurizer.transform(table), Vocabulary(table.ids)
-        features = ItemFeatures(values, featurizer.widths, cluster(values), kinds=featurizer.kinds)
+        features = ItemFeatures(values, featurizer.widths, kinds=featurizer.kinds)
         attributes = {spec: cells for spec, cells in table.columns.items() if spec.kind in (CATEGORY, NUMBER)}
         has_row = np.ones(len(items), bool)
         own = cls(table.name, table.digest(), items, featurizer, features, attributes, has_row, table.notes)
@@ -112,13 +111,11 @@ class ItemCatalogue:
         items, before = self.items.followed_by(table.ids), self.features
         kept = np.append(np.arange(len(self.items)), np.full(len(items) - len(self.items), UNKNOWN))
         grown, rows = self._taken(items, kept), items.encode(table.ids)
-        values, clusters = grown.features.values, grown.features.cluster
+        values = grown.features.values
         new = self.featurizer.transform(table)
-        at, changed = torch.from_numpy(rows), torch.zeros(len(rows), dtype=torch.bool)
         for spec, place in self.featurizer.places():
             if spec in table.columns:
-                changed |= (values[at, place] != new[:, place]).any(1)
-                values[at, place] = new[:, place]
+                values[rows, place] = new[:, place]
         attributes = {
             spec: _overwritten(cells, rows, table.columns[spec]) if spec in table.columns else cells
             for spec, cells in grown.attributes.items()
@@ -128,23 +125,18 @@ class ItemCatalogue:
             texts.setdefault(name, np.full(len(items), None))[rows] = cells
         for spec, place, takers, siblings in self._inheritance(table, rows, values):
             values[rows[takers], place] = before.values[siblings, place]
-            changed[takers] = True
             if spec.name in self.texts:
                 texts[spec.name][rows[takers]] = self.texts[spec.name][siblings]
             if spec in attributes:
                 inherited = self.attributes[spec][siblings]
                 attributes[spec] = _overwritten(attributes[spec], rows[takers], inherited)
-        if len(items) > max(MAX_EXACT, 4 * (int(before.cluster.max()) + 1) ** 2):
-            clusters = cluster(values)
-        elif len(items) > MAX_EXACT and changed.any():
-            clusters[at[changed]] = nearest(values[at[changed]], centres_of(before.values, before.cluster))
         grown.has_row[rows] = True
         added = before.added + len(items) - len(self.items)
         return replace(
             grown,
             digest=digest_of_texts(self.digest, digest),
             last_merged=digest,
-            features=ItemFeatures(values, before.widths, clusters, added, before.kinds),
+            features=ItemFeatures(values, before.widths, added, before.kinds),
             attributes=attributes,
             texts=texts,
         )
@@ -163,7 +155,7 @@ class ItemCatalogue:
         about = {"name": self.name, "digest": self.digest, "id_column": self.featurizer.id_column}
         reading = {"encoding": self.encoding, "level": self.level}
         tensors = {name: torch.tensor(array) for name, array in arrays.items()}
-        tensors |= {"values": self.features.values, "cluster": self.features.cluster}
+        tensors["values"] = self.features.values
         texts = {name: cells.tolist() for name, cells in self.texts.items()}
         return about | reading | {"added": self.features.added, "columns": columns, "texts": texts}, tensors
 
@@ -182,9 +174,7 @@ class ItemCatalogue:
                 names = pd.Index(column.get("categories", []), dtype="str")
                 attributes[spec] = pd.Categorical.from_codes(cells, names) if spec.kind == CATEGORY else cells
         featurizer, has_row = Featurizer(about["id_column"], arrays), tensors["has_row"].numpy()
-        features = ItemFeatures(
-            tensors["values"], featurizer.widths, tensors["cluster"], about["added"], featurizer.kinds
-        )
+        features = ItemFeatures(tensors["values"], featurizer.widths, about["added"], featurizer.kinds)
         own = cls(about["name"], about["digest"], items, featurizer, features, attributes, has_row)
         texts = {name: np.array(cells, object) for name, cells in about.get("texts", {}).items()}
         return replace(own, encoding=about.get("encoding"), level=about.get("level", ""), texts=texts)
@@ -213,12 +203,11 @@ class ItemCatalogue:
     def _taken(self, items: Vocabulary, rows: NDArray[np.int64]) -> Self:
         """A copy of these rows, where UNKNOWN stands for an empty one."""
         at, missing = torch.from_numpy(rows).clamp(min=0), torch.from_numpy(np.flatnonzero(rows == UNKNOWN))
-        values, clusters = self.features.values.index_select(0, at), self.features.cluster[at]
-        values[missing], clusters[missing] = 0, self.features.cluster.max() + 1
+        values = self.features.values.index_select(0, at).index_fill_(0, missing, 0)
         return replace(
             self,
             items=items,
-            features=ItemFeatures(values, self.features.widths, clusters, kinds=self.features.kinds),
+            features=ItemFeatures(values, self.features.widths, kinds=self.features.kinds),
             attributes={
                 s: pd.api.extensions.take(c, rows, allow_fill=True) for s, c in self.attributes.items()
             },

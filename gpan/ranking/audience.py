@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 
 from gpan.core.histories import Histories
 from gpan.core.scores import Entries
-from gpan.ranking.candidates import Candidates, Chunk, distinct
+from gpan.core.sorting import distinct
+from gpan.ranking.candidates import Candidates, Chunk
 from gpan.ranking.events import FlatEvents, Floats, Integers
 from gpan.ranking.kernels import WALK
 from gpan.ranking.network import ENCODED_QUERIES
@@ -69,16 +70,15 @@ class Audience:
             likeness, alike = (values @ values[item]).float().topk(min(ALIKE, len(values)))
             weights[alike.numpy()] = likeness.softmax(0).numpy()
         if (counts := sources.counts) and item < len(counts):
-            row = counts.row_offset[item] + np.arange(counts.row_size[item])
-            partners = counts.pool.partners[row]
-            strengths = counts.pool.values[row, WALK] * counts.inverse_root[partners]
+            pairs = counts.pairs(np.array([item]))
+            partners = pairs.partners.astype(np.int64)
+            strengths = pairs.values[:, WALK] * counts.inverse_root[partners]
             weights[partners] += strengths / max(strengths.sum(), 1e-9)
         weights[item] = 1
         guesses = [events.total(weights[events.item] * events.liked), self._log_activity]
         if sources.known[item]:
-            guesses.append(
-                (self._vectors @ sources.networks[0].embeddings.items[item]).numpy() + self._log_activity
-            )
+            vector = sources.networks[0].embeddings.vectors(torch.tensor([item]))[0]
+            guesses.append((self._vectors @ vector).numpy() + self._log_activity)
         is_open = (events.lengths > 0) & ~(exclude_seen & (events.total(events.item == item) > 0))
         users = np.flatnonzero(is_open)
         return distinct(

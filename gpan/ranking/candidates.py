@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,17 +12,20 @@ from numpy.typing import NDArray
 from gpan.core.dataset import Queries
 from gpan.core.histories import Histories
 from gpan.core.ranking import top_k
+from gpan.core.sorting import distinct, union
 from gpan.ranking import kernels
 from gpan.ranking.content import Content
-from gpan.ranking.counts import FADING, Counts, scratch
+from gpan.ranking.counts import EVENTS, FADING, Counts, scratch
 from gpan.ranking.events import ITEM_BITS, Flags, FlatEvents, Floats, Integers
 from gpan.ranking.kernels import AFTER, AFTER_LATELY, CHANNELS, NEAR, WALK
-from gpan.ranking.network import Encoded, Network, best_columns, read, write
+from gpan.ranking.network import Encoded, Network, best_columns
 from gpan.ranking.pairs import PAIRED, pair_signals
 
 FROM_NETWORK, FROM_PAIRS, FROM_HISTORY, FROM_CONTENT, FROM_TRENDS = 64, 48, 160, 16, 8
 """How many candidates each source gives a query. Only FROM_HISTORY are items that it holds."""
 FROM_LIVE_TRENDS, FROM_EARLIER_ORDERS = 48, 48
+LIVE_SPAN = FADING.start + 2
+"""The decayed count that says what is popular now."""
 OWN_FADE = 300.0
 """A decay constant, counted in the query's events."""
 BY_RECENCY, BY_PRESENCE = (np.isin(range(CHANNELS), own) for own in ((NEAR, AFTER, AFTER_LATELY), WALK))
@@ -38,52 +41,64 @@ class Sources:
     content: Content | None
     known: Flags
     """[catalogue + 1]: the items that the networks know. The last entry stands for all unknown items."""
-    popularity: Floats
-    """[catalogue + 1]: each item's share of the events."""
+    known_count: int
+    """A scale that, unlike the catalogue's size, stays as items are added."""
+    shares: Floats
+    """[catalogue + 1]: each item's share of the training events."""
+    leaders: Integers
+    """Ascending. They hold the FROM_NETWORK items with the largest `shares`."""
     is_live: bool = False
     """Whether the counts are at most minutes old."""
     baskets: Counts | None = None
     """Where queries are carts: the counts of the log's baskets, if those are not its histories."""
 
-    @cached_property
-    def known_count(self) -> int:
-        """A scale that, unlike the catalogue's size, stays as items are added."""
-        return int(self.known.sum())
+    @property
+    def size(self) -> int:
+        """The items that have numbers, and one more."""
+        return max(len(self.known), len(self.counts or ()) + 1)
 
-    @cached_property
-    def listed(self) -> Flags:
-        """[catalogue + 1]: the items that can be recommended to a query that does not hold them."""
-        listed = self.known.copy()
+    def popularity(self, items: Integers) -> Floats:
+        """Each one's share of the events: of the latest ones, if the counts are live."""
+        if self.counts and self.is_live:
+            total = float(max(self.counts.totals[LIVE_SPAN], 1e-9))
+            return self.counts.items[items][:, LIVE_SPAN] / total
+        return self.shares.take(items, mode="clip")
+
+    def is_listed(self, items: Integers) -> Flags:
+        """Whether each can be recommended to a query that does not hold it."""
+        listed = self.known.take(items, mode="clip")
+        if listed.all():
+            return listed
         if self.counts:
-            listed[: len(self.counts)] |= self.counts.items[:-1, 0] > 0
+            listed |= self.counts.items[items][:, EVENTS] > 0
         if self.content:
-            listed[: len(self.content.features)] = True
+            listed |= items < len(self.content.features)
         return listed
 
     @cached_property
     def by_popularity(self) -> Integers:
-        """The `listed` items, most popular first."""
-        order = np.argsort(-self.popularity, kind="stable")
-        return order[self.listed[order]]
+        """The listed items, most popular first."""
+        return self._in_order(np.arange(self.size))
+
+    @cached_property
+    def most_popular(self) -> Integers:
+        """The start of `by_popularity`, without a pass over all items."""
+        leaders = self.counts.leaders if self.counts and self.is_live else self.leaders
+        return self._in_order(leaders)[:FROM_NETWORK]
 
     @cached_property
     def trending(self) -> Integers:
         """The most popular items over a long span and over a short one."""
         if not self.counts:
-            return self.by_popularity[:FROM_TRENDS]
-        fading = torch.from_numpy(self.counts.items[:-1, [FADING.start + 1, FADING.stop - 2]].T.copy())
-        likes, items = top_k(fading, FROM_LIVE_TRENDS if self.is_live else FROM_TRENDS)
-        return np.unique(items[likes > 0].numpy())
+            return self.most_popular[:FROM_TRENDS]
+        fading = self.counts.items[self.counts.leaders][:, [FADING.start + 1, FADING.stop - 2]]
+        count = FROM_LIVE_TRENDS if self.is_live else FROM_TRENDS
+        likes, places = top_k(torch.from_numpy(fading.T.copy()), count)
+        return self.counts.leaders[distinct(places[likes > 0].numpy())]
 
-
-class Best(NamedTuple):
-    """A network's best items for each query of a chunk, apart from the query's own."""
-
-    items: Integers
-    """[queries, FROM_NETWORK]"""
-    logits: Floats
-    own_logit: Floats
-    """[queries]: the largest among the query's own items."""
+    def _in_order(self, items: Integers) -> Integers:
+        items = items[self.is_listed(items)]
+        return items[np.argsort(-self.popularity(items), kind="stable")]
 
 
 class Chunk:
@@ -96,11 +111,11 @@ class Chunk:
         self.earlier = None if queries.earlier is None else FlatEvents.of(queries.earlier.last(PAIRED))
         self.known = sources.known.take(events.item, mode="clip")
         """[events]: whether the networks know the event's item."""
-        self.listed = sources.listed.take(events.item, mode="clip")
+        self.listed = sources.is_listed(events.item)
         self.is_empty = events.total(self.listed) == 0
         """[queries]: those that get the fallback."""
         self.keys = (events.row << 32) + events.item
-        self.best = list(map(self._best_of, sources.networks, encoded))
+        self.best = [own.best(self.keys, FROM_NETWORK) for own in encoded]
 
     def __len__(self) -> int:
         return self.events.queries
@@ -120,7 +135,8 @@ class Chunk:
         weights = counts.as_cosine(item, counts.decay(item))
         weights *= by_channel * (events.liked & (events.back < PAIRED))[:, None]
         sources = events.start, item, weights
-        return kernels.best_partners(sources, counts.table, counts.rarity, FROM_PAIRS, scratch(len(counts)))
+        rows, marks = counts.rows(item), scratch(len(counts))
+        return kernels.best_partners(sources, rows, counts.rarity.parts, FROM_PAIRS, marks)
 
     def candidates(self, *, with_own: bool) -> "Candidates":
         """The union of what each source proposes. It depends on no filter."""
@@ -130,18 +146,18 @@ class Chunk:
         if sources.content:
             keys += sources.content.search(self.profiles, FROM_CONTENT)
         if self.earlier:
-            listed = sources.listed.take(self.earlier.item, mode="clip")
+            listed = sources.is_listed(self.earlier.item)
             count = FROM_EARLIER_ORDERS if self.of_users else FROM_CONTENT
             keys.append(_most_used(self.earlier, listed, count))
         if self.is_empty.any():
             keys = [own[~self.is_empty[own >> 32]] for own in keys]
-            keys.append((rows + sources.by_popularity[:FROM_NETWORK])[self.is_empty].ravel())
+            keys.append((rows + sources.most_popular)[self.is_empty].ravel())
         if sources.counts:
             partners, strengths = self.partners
             keys.append((rows + partners)[strengths > 0])
         if with_own:
             keys.append(_most_used(self.events, np.ones(len(self.keys), bool), FROM_HISTORY))
-        return Candidates(self, distinct(np.concatenate(keys)))
+        return Candidates(self, union(*keys))
 
     def more_candidates(self, wanted: Flags, count: int, excluded: Flags, seen: Integers) -> Integers:
         """The keys of at least `count` items for each `wanted` query, if so many are left.
@@ -161,18 +177,6 @@ class Chunk:
                 keys += sources.content.search(self.profiles, count, excluded)
         found = np.concatenate(keys)
         return distinct(found[wanted[found >> 32]])
-
-    def _best_of(self, network: Network, encoded: Encoded) -> Best:
-        dense = encoded.scores.dense
-        own, is_scored = network.places(self.keys)
-        own_logits = read(dense, own)
-        write(dense, own, np.full(len(own), -np.inf, np.float32))
-        columns = best_columns(dense, FROM_NETWORK)
-        logits = read(dense, columns + np.arange(len(self))[:, None] * len(network.items))
-        write(dense, own, own_logits)
-        own_logit = np.full(len(self), -np.inf, np.float32)
-        np.maximum.at(own_logit, self.events.row[is_scored], own_logits)
-        return Best(network.items[columns], logits, own_logit)
 
 
 class Candidates:
@@ -195,7 +199,7 @@ class Candidates:
     def item_counts(self) -> Floats:
         """[candidates, columns]: their rows of `Counts.items`, with each column contiguous."""
         assert self.chunk.sources.counts
-        return self.chunk.sources.counts.items.take(self.item, axis=0, mode="clip").T.copy().T
+        return self.chunk.sources.counts.items[self.item].T.copy().T
 
     @cached_property
     def pairs(self) -> dict[str, Floats]:
@@ -232,12 +236,6 @@ class Candidates:
         """[events] -> [candidates]: the sum over the query's events on the candidate."""
         places = self.event_places if places is None else places
         return np.bincount(places, weights, len(self) + 1)[:-1].astype(np.float32)
-
-
-def distinct(keys: Integers) -> Integers:
-    """`np.unique`, by a plain sort, which is several times as fast."""
-    keys = np.sort(keys)
-    return np.concatenate([keys[:1], keys[1:][keys[1:] != keys[:-1]]])
 
 
 def _most_used(events: FlatEvents, used: Flags, count: int) -> Integers:

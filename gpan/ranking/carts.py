@@ -8,8 +8,8 @@ import torch
 from gpan.core.dataset import UNKNOWN, Queries
 from gpan.core.histories import Histories
 from gpan.core.scores import Entries
+from gpan.core.sorting import distinct
 from gpan.events.moments import run_starts
-from gpan.ranking.candidates import distinct
 from gpan.ranking.events import ITEM_BITS, Flags, FlatEvents, Floats, Integers
 from gpan.ranking.replay import Past, Questions
 

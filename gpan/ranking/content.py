@@ -1,14 +1,15 @@
 """An item table as a source of candidates and of signals."""
 
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from gpan.core.dataset import ItemFeatures
+from gpan.core.index import CHUNK_ROWS, ItemIndex
 from gpan.core.ranking import ItemMatrix
-from gpan.items.clusters import CHUNK_ROWS, MAX_EXACT, ClusterIndex
 from gpan.items.ridge import fit_ridge
 from gpan.ranking import kernels
 from gpan.ranking.events import Flags, FlatEvents, Floats, Integers
@@ -36,14 +37,24 @@ TELLING_WIDTH = 9
 class Content:
     """Compares queries with items by their features, column by column."""
 
-    def __init__(self, features: ItemFeatures, known: Flags, trust: Floats) -> None:
-        """`known` flags the items that the networks know. `trust`, [2, columns], weighs the `profiles`."""
+    def __init__(
+        self, features: ItemFeatures, known: Flags, trust: Floats, earlier: Self | None = None
+    ) -> None:
+        """`known` flags the items that the networks know. `trust`, [2, columns], weighs the `profiles`.
+
+        An `earlier` one, of the same model, lends its indexes.
+        """
         self.features, self.edges = features, np.cumsum([0, *features.widths])
         self.trust = trust.repeat(features.widths, axis=1)
         is_added = np.arange(len(features)) >= len(features) - features.added
         known = known[: len(features)]
         pools = (known, ~known & ~is_added, is_added)  # apart, so that no kind crowds another out
-        self._pools = [_Pool(features, np.flatnonzero(pool)) for pool in pools if pool.any()]
+        lent = earlier._pools if earlier else {}
+        self._pools: dict[int, _Pool] = {
+            kind: _Pool(features, np.flatnonzero(pool), lent.get(kind))
+            for kind, pool in enumerate(pools)
+            if pool.any()
+        }
 
     @cached_property
     def table(self) -> NDArray[np.int8]:
@@ -85,13 +96,13 @@ class Content:
         """For each pair: the best mean cosine with one of the query's latest liked items, and that item."""
         last = len(self.features)
         sources = events.start, np.minimum(events.item, last), events.liked & (events.back < COMPARED)
-        found, nearest = kernels.likeness(self.table, sources, row, np.minimum(item, last))
+        found, nearest = kernels.likeness(self.table, None, sources, row, np.minimum(item, last))
         return found[2] / (LEVELS**2 * len(self.features.widths)), nearest
 
     def search(self, profiles: Floats, count: int, excluded: Flags | None = None) -> list[Integers]:
         """As `pair_keys`: the `count` items of each pool that are most like each query."""
         vectors = torch.from_numpy((profiles * self.trust).sum(1))
-        return [pool.search(vectors, count, excluded) for pool in self._pools]
+        return [pool.search(vectors, count, excluded) for pool in self._pools.values()]
 
 
 def content_prior(features: ItemFeatures | None) -> dict[str, float]:
@@ -149,19 +160,25 @@ def joint_vectors(
 
 
 class _Pool:
-    def __init__(self, features: ItemFeatures, items: Integers) -> None:
-        self.items = items
-        if len(items) > MAX_EXACT:
-            self.index: ClusterIndex | ItemMatrix = ClusterIndex(features, torch.from_numpy(items))
+    """Some items, to be searched by their features."""
+
+    def __init__(self, features: ItemFeatures, items: Integers, earlier: Self | None) -> None:
+        self.items, values = items, features.values.index_select(0, torch.from_numpy(items))
+        self.index: ItemIndex | ItemMatrix
+        if ItemIndex.pays_for(values):
+            lender = earlier.index if earlier and isinstance(earlier.index, ItemIndex) else None
+            self.index = ItemIndex(values, None, lender)
         else:
-            self.index = ItemMatrix(features.values[items].float())
+            self.index = ItemMatrix(values.float())
 
     def search(self, vectors: torch.Tensor, count: int, excluded: Flags | None) -> Integers:
-        if isinstance(self.index, ClusterIndex):
-            row, item = self.index.search(vectors, count)
-            return ((row << 32) + item).numpy()
-        scores = self.index.multiply(vectors, torch.empty(len(vectors), len(self.items)))
+        if isinstance(self.index, ItemIndex):
+            scores, places = self.index.search(vectors, count)
+            items = self.items[places]
+        else:
+            scores = self.index.multiply(vectors, torch.empty(len(vectors), len(self.items))).numpy()
+            items = self.items[None]
         if excluded is not None:
-            scores.masked_fill_(torch.from_numpy(excluded[self.items]), -torch.inf)
-        best = self.items[best_columns(scores, count)]
+            np.copyto(scores, -np.inf, where=excluded[items])
+        best = np.take_along_axis(items, best_columns(torch.from_numpy(scores), count), 1)
         return np.asarray((np.arange(len(best))[:, None] << 32) + best).ravel()

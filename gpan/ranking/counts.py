@@ -2,24 +2,27 @@
 
 Counts only ever add events. So the same code builds them from a log, replays a log for the ranker's examples,
 and follows new events. Their clock is the number of events counted, which needs no times and keeps pace with
-the traffic.
+the traffic. Adding events reads and writes the rows of their items, and shares all others.
 """
 
 import threading
 from collections.abc import Mapping
-from dataclasses import dataclass, fields, replace
-from functools import cached_property, lru_cache
-from typing import Any, Self
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any, Self, cast
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gpan.core.sorting import stable_order
+from gpan.core.ranking import top_k
+from gpan.core.sorting import stable_order, union
+from gpan.events.moments import run_starts
 from gpan.ranking import kernels
 from gpan.ranking.events import FlatEvents, Floats, Integers
 from gpan.ranking.kernels import AFTER, AFTER_LATELY, BEFORE, CHANNELS, NEAR_LATELY
+from gpan.ranking.patched import Patched
 
 SPANS = (0.4, 0.1, 0.02, 0.004, 0.0007)
 """Decay constants of an item's popularity, as shares of the training log."""
@@ -35,6 +38,8 @@ BY_TYPE = slice(FADING.stop, FADING.stop + TYPES)
 """The columns of `Counts.items`."""
 MIN_PARTNERS, MAX_PARTNERS, MAX_PAIRS = 24, 96, 8_000_000
 """An item keeps its strongest partners: fewer in a catalogue that would otherwise pass MAX_PAIRS."""
+LEADERS = 64
+"""So many of the most liked items under each decay are followed."""
 _APPENDING = threading.Lock()
 """Counts share their pool, so only one at a time may check for room in it and write."""
 _PER_ITEM = ("items", "row_offset", "row_size", "row_totals", "row_clock")
@@ -42,17 +47,21 @@ _PER_ITEM = ("items", "row_offset", "row_size", "row_totals", "row_clock")
 
 @dataclass
 class PairPool:
-    """The rows of the pair table. It is only appended to, so older counts that share it stay valid."""
+    """Rows of the pair table, end to end. It only grows, so older counts that share it stay valid."""
 
     partners: NDArray[np.int32]
     values: Floats
     """[places, channels]"""
     used: int
 
+    @classmethod
+    def empty(cls, places: int) -> Self:
+        return cls(np.empty(places, np.int32), np.empty((places, CHANNELS), np.float32), 0)
+
 
 @dataclass(frozen=True)
 class Counts:
-    """Counts of a log's events. Every array has a last, empty row, which stands for all unknown items.
+    """Counts of a log's events. An item that has none, or is unknown, has empty rows.
 
     For an item and a partner in one session or history, the channels count:
     - NEAR: that they are close, by 1 / sqrt(distance)
@@ -62,63 +71,91 @@ class Counts:
     - WALK: those histories, each by 1 / its length
     """
 
-    items: Floats
-    """[items + 1, columns]: events, weighted likes, histories that hold it, the clock at its first event,
-    likes under each decay, and events of each type."""
-    row_offset: Integers
-    row_size: NDArray[np.int32]
-    row_totals: Floats
-    """[items + 1, channels]: over all partners, the dropped ones too."""
-    row_clock: NDArray[np.float64]
+    size: int
+    """How many items they have numbers for."""
+    items: Patched
+    """[columns]: events, weighted likes, histories that hold it, the clock at its first event, likes under
+    each decay, and events of each type."""
+    row_offset: Patched
+    """In the `base`, or past its end in the `pool`."""
+    row_size: Patched
+    row_totals: Patched
+    """[channels]: over all partners, the dropped ones too."""
+    row_clock: Patched
     """When each row was last written. Its decay since then is applied as it is read."""
+    inverse_root: Patched
+    """1 / sqrt(the histories that hold it), by which a pair's count becomes a cosine."""
+    rarity: Patched
+    """A milder `inverse_root`, so that best sellers are not everyone's best partners."""
+    totals: NDArray[np.float64]
+    """[columns]: the sums over all items."""
+    leaders: Integers
+    """Ascending. They hold the LEADERS of each FADING column."""
     units: Floats
     """[channels]: a pair's mean count over the root of its items' histories, so one scale suits every log."""
     clock: NDArray[np.float64]
     """[3]: the events counted, those of the training log, and the Unix time of the latest, or -inf."""
+    base: PairPool
+    """The rows as they were first counted or loaded, in order of item."""
     pool: PairPool
+    written: Integers
+    """The items whose rows are in the `pool`, ascending."""
+
+    @classmethod
+    def of(cls, arrays: Mapping[str, NDArray[Any]]) -> Self:
+        """From what `arrays` gives."""
+        items, partners = arrays["items"], arrays["partners"]
+        inverse_root = _inverse_root(items)
+        return cls(
+            len(items) - 1,
+            **{name: Patched(arrays[name]) for name in _PER_ITEM},
+            inverse_root=Patched(inverse_root),
+            rarity=Patched(np.sqrt(inverse_root)),
+            totals=items.sum(0, dtype=np.float64),
+            leaders=_leaders(items[:-1]),
+            units=arrays["units"],
+            clock=arrays["clock"],
+            base=PairPool(partners, arrays["values"], len(partners)),
+            pool=PairPool.empty(0),
+            written=np.zeros(0, np.int64),
+        )
 
     @classmethod
     def empty(cls, items: int, log_size: int = 1) -> Self:
         """`log_size`, the events of the training log, sets the decay constants."""
-        return cls(
-            items=np.zeros((items + 1, BY_TYPE.stop), np.float32),
-            row_offset=np.zeros(items + 1, np.int64),
-            row_size=np.zeros(items + 1, np.int32),
-            row_totals=np.zeros((items + 1, CHANNELS), np.float32),
-            row_clock=np.zeros(items + 1),
-            units=np.ones(CHANNELS, np.float32),
-            clock=np.array([0, log_size, -np.inf]),
-            pool=PairPool(np.zeros(0, np.int32), np.zeros((0, CHANNELS), np.float32), 0),
-        )
+        arrays = {
+            "items": np.zeros((1, BY_TYPE.stop), np.float32),
+            "row_offset": np.zeros(1, np.int64),
+            "row_size": np.zeros(1, np.int32),
+            "row_totals": np.zeros((1, CHANNELS), np.float32),
+            "row_clock": np.zeros(1),
+            "units": np.ones(CHANNELS, np.float32),
+            "clock": np.array([0, log_size, -np.inf]),
+            "partners": np.zeros(0, np.int32),
+            "values": np.zeros((0, CHANNELS), np.float32),
+        }
+        return cls.of(cast(dict[str, NDArray[Any]], arrays)).grown(items)
 
     def __len__(self) -> int:
-        return len(self.items) - 1
+        return self.size
 
     @property
     def latest_time(self) -> float:
         return float(self.clock[2])
 
-    @property
-    def table(self) -> tuple[NDArray[Any], ...]:
-        """The pairs, as the kernels take them."""
-        return self.row_offset, self.row_size, self.pool.partners, self.pool.values
+    def rows(self, items: Integers) -> tuple[NDArray[Any], ...]:
+        """Those of the pair table, as the kernels take them."""
+        pools = self.base.partners, self.base.values, self.pool.partners, self.pool.values
+        return self.row_offset[items], self.row_size[items], *pools
 
-    @cached_property
-    def totals(self) -> NDArray[np.float64]:
-        """[columns]: the sums over all items."""
-        return np.asarray(self.items.sum(0, dtype=np.float64))
+    def pairs(self, items: Integers, spare: int = 0) -> PairPool:
+        """A copy of their rows, with `spare` free places."""
+        rows = self.rows(items)
+        pool = PairPool.empty((used := int(rows[1].sum())) + spare)
+        kernels.copy_rows(rows, pool.partners, pool.values)
+        return replace(pool, used=used)
 
-    @cached_property
-    def inverse_root(self) -> Floats:
-        """[items + 1]: 1 / sqrt(the histories that hold it), by which a pair's count becomes a cosine."""
-        return np.asarray(self.items[:, HISTORIES].clip(min=1) ** -0.5)
-
-    @cached_property
-    def rarity(self) -> Floats:
-        """[items + 1]: a milder `inverse_root`, so that best sellers are not everyone's best partners."""
-        return np.sqrt(self.inverse_root)
-
-    def decay(self, rows: Integers | slice) -> Floats:
+    def decay(self, rows: Integers) -> Floats:
         """[rows, channels]: what is left, by now, of the values that these rows hold."""
         age = (self.clock[0] - self.row_clock[rows]) / -self.clock[1]
         return np.asarray(np.exp(age[:, None] * _RATES, dtype=np.float32))
@@ -137,130 +174,180 @@ class Counts:
         `events` are whole sessions or histories. `age` is how many new events came after each, or -1 for one
         that is counted already, and is there only to be paired with the new ones.
         """
-        is_new = age >= 0
-        is_first = kernels.first_occurrences(events.start, events.item, len(self))
-        clock = self.clock + np.array([is_new.sum(), 0, 0])
-        if events.seconds is not None:
-            clock[2] = np.fmax.reduce(events.seconds, initial=self.latest_time)
-        added = replace(self, clock=clock, items=self._item_counts(events, age, weight, is_first))
+        if not len(age):
+            return self
+        by_item = stable_order(events.item)
+        changed, row = _distinct(events.item, by_item)
+        is_first = kernels.first_occurrences(events.start, row, len(changed))
+        added = self._with_items(changed, row, events, age, weight, is_first)
+        reachable = np.bincount(row, events.lengths[events.row])
         with _APPENDING:
-            added = added._with_pairs(events, age, is_first)
-        return added if self.clock[0] else replace(added, units=added._mean_cosines())
+            added = added._with_pairs(changed, reachable, by_item, events, age, is_first)
+        if self.clock[0]:
+            return added
+        pool, used = added.pool, added.pool.used
+        base = PairPool(pool.partners[:used], pool.values[:used], used)
+        first = self.of(replace(added, base=base, written=changed[:0]).arrays())
+        return replace(first, units=first._mean_cosines())
 
     def grown(self, items: int) -> Self:
-        """With empty rows for more items."""
-        if items <= len(self):
-            return self
-        rows: dict[str, Any] = {name: getattr(self, name) for name in _PER_ITEM}
-        for name, own in rows.items():
-            rows[name] = np.pad(own, [(0, items - len(self)), (0, 0)][: own.ndim])
-        return replace(self, **rows)
+        """With numbers for more items."""
+        return replace(self, size=max(self.size, items))
 
     def renumbered(self, numbers: Integers, items: int) -> Self:
         """For so many `items`, where item i is now `numbers[i]`, or is dropped if that is negative."""
-        compact = self._compacted(0)
-        partners = numbers[compact.pool.partners]
-        kept = partners >= 0
-        dropped = np.append(0, (~kept).cumsum())
-        start, end = compact.row_offset, compact.row_offset + compact.row_size
-        compact = replace(
-            compact,
-            row_offset=start - dropped[start],
-            row_size=(compact.row_size - dropped[end] + dropped[start]).astype(np.int32),
-            pool=PairPool(partners[kept].astype(np.int32), compact.pool.values[kept], int(kept.sum())),
-        )
+        if np.array_equal(numbers, np.arange(len(self))):
+            return self.grown(items)
         source = np.full(items + 1, len(self))
         source[numbers[numbers >= 0]] = np.flatnonzero(numbers >= 0)
-        rows: dict[str, Any] = {name: getattr(compact, name)[source] for name in _PER_ITEM}
-        return replace(compact, **rows)
+        arrays = {name: getattr(self, name)[source] for name in _PER_ITEM}
+        pairs, ends = self.pairs(source), arrays["row_size"].cumsum()
+        partners = numbers[pairs.partners].astype(np.int32)
+        is_kept = partners >= 0
+        edges = np.append(0, is_kept.cumsum())[np.append(0, ends)]
+        arrays |= {"row_offset": edges[:-1], "row_size": np.diff(edges).astype(np.int32)}
+        arrays |= {"partners": partners[is_kept], "values": pairs.values[is_kept]}
+        return self.of(arrays | {"units": self.units, "clock": self.clock})
+
+    def arrays(self) -> dict[str, NDArray[Any]]:
+        """With a row for each item, and a last, empty one. The rows of pairs lie in order of item."""
+        arrays = {name: getattr(self, name).whole(len(self) + 1) for name in _PER_ITEM}
+        arrays["row_offset"] = _starts(arrays["row_size"])
+        pairs = self.pairs(np.arange(len(self))) if len(self.written) else self.base
+        arrays |= {"units": self.units, "clock": self.clock}
+        return arrays | {"partners": pairs.partners, "values": pairs.values}
 
     def tensors(self) -> dict[str, Tensor]:
         """What is stored."""
-        compact = self._compacted(0)
-        arrays = {spec.name: getattr(compact, spec.name) for spec in fields(self) if spec.name != "pool"}
-        arrays |= {"partners": compact.pool.partners, "values": compact.pool.values}
-        return {name: torch.from_numpy(array) for name, array in arrays.items()}
+        return {name: torch.from_numpy(array) for name, array in self.arrays().items()}
 
     @classmethod
     def of_tensors(cls, tensors: Mapping[str, Tensor]) -> Self:
         """The reverse of `tensors`."""
-        arrays: dict[str, Any] = {name: tensor.cpu().numpy() for name, tensor in tensors.items()}
-        partners = arrays.pop("partners")
-        pool = PairPool(partners, arrays.pop("values"), len(partners))
-        return cls(**arrays, pool=pool)
+        return cls.of({name: tensor.cpu().numpy() for name, tensor in tensors.items()})
 
-    def _item_counts(
-        self, events: FlatEvents, age: NDArray[Any], weight: NDArray[Any] | None, is_first: NDArray[np.bool_]
-    ) -> Floats:
+    def _with_items(
+        self,
+        changed: Integers,
+        row: NDArray[np.int32],
+        events: FlatEvents,
+        age: NDArray[Any],
+        weight: NDArray[Any] | None,
+        is_first: NDArray[np.bool_],
+    ) -> Self:
+        """With all but the pairs. `row` has each event's place among the `changed` items."""
         new = np.flatnonzero(age >= 0)
-        item, size = events.item[new], len(self.items)
+        row, size, spans = row[new], len(changed), self.clock[1] * np.array(SPANS)
         likes = events.liked[new] * (1.0 if weight is None else weight[new])
-        items = self.items.copy()
+        left = np.ones(BY_TYPE.stop)
+        left[FADING] = np.exp(-len(new) / spans)
+        rows = self.items[changed] * left.astype(np.float32)
+        others = self.totals * left - rows.sum(0, dtype=np.float64)
         oldest = np.zeros(size, age.dtype)
-        np.maximum.at(oldest, item, age[new])
-        arrived = item[items[item, EVENTS] == 0]
-        items[arrived, FIRST_SEEN] = self.clock[0] + len(new) - oldest[arrived]
-        items[:, EVENTS] += np.bincount(item, minlength=size)
-        items[:, LIKES] += np.bincount(item, likes, size)
-        items[:, HISTORIES] += np.bincount(item, is_first[new], size)
-        for column, span in enumerate(self.clock[1] * np.array(SPANS), FADING.start):
-            items[:, column] *= np.exp(-len(new) / span)
-            items[:, column] += np.bincount(item, likes * np.exp(-age[new] / span), size)
+        np.maximum.at(oldest, row, age[new])
+        arrived = row[rows[row, EVENTS] == 0]
+        rows[arrived, FIRST_SEEN] = self.clock[0] + len(new) - oldest[arrived]
+        rows[:, EVENTS] += np.bincount(row, minlength=size)
+        rows[:, LIKES] += np.bincount(row, likes, size)
+        rows[:, HISTORIES] += np.bincount(row, is_first[new], size)
+        for column, span in enumerate(spans, FADING.start):
+            rows[:, column] += np.bincount(row, likes * np.exp(-age[new] / span), size)
         if events.type is not None:
             for number in range(TYPES):
-                items[:, BY_TYPE.start + number] += np.bincount(item, events.type[new] == number, size)
-        return items
+                rows[:, BY_TYPE.start + number] += np.bincount(row, events.type[new] == number, size)
+        clock = self.clock + np.array([len(new), 0, 0])
+        if events.seconds is not None:
+            clock[2] = np.fmax.reduce(events.seconds, initial=self.latest_time)
+        items, contenders = self.items.with_rows(changed, rows, left), union(self.leaders, changed)
+        return replace(
+            self,
+            items=items,
+            inverse_root=self.inverse_root.with_rows(changed, _inverse_root(rows)),
+            rarity=self.rarity.with_rows(changed, np.sqrt(_inverse_root(rows))),
+            totals=others.clip(min=0) + rows.sum(0, dtype=np.float64),
+            leaders=contenders[_leaders(items[contenders])],
+            clock=clock,
+        )
 
-    def _with_pairs(self, events: FlatEvents, age: NDArray[Any], is_first: NDArray[np.bool_]) -> Self:
+    def _with_pairs(
+        self,
+        changed: Integers,
+        reachable: NDArray[Any],
+        by_item: Integers,
+        events: FlatEvents,
+        age: NDArray[Any],
+        is_first: NDArray[np.bool_],
+    ) -> Self:
+        """Each of the `changed` items can gain `reachable` partners at most."""
         kept = int(np.clip(MAX_PAIRS // max(1, len(self)), MIN_PARTNERS, MAX_PARTNERS))
-        reachable = np.bincount(events.item, events.lengths[events.row], len(self.items))
-        changed = reachable > 0
-        needed = int(np.minimum(kept, (reachable + self.row_size)[changed]).sum())
-        counts = self
-        if self.pool.used + needed > len(self.pool.partners):
-            counts = self._compacted(needed + int(self.row_size.sum()))
-        table: list[Any] = [own.copy() for own in (counts.row_offset, counts.row_size, counts.row_totals)]
+        counts = self._with_room(int(np.minimum(kept, reachable + self.row_size[changed]).sum()))
+        rows, totals = counts.rows(changed), self.row_totals[changed]
         spans = self.clock[1] * np.array([*PAIR_SPANS.values()])
         counts.pool.used = kernels.count_pairs(
             (events.start, events.row, events.item, events.steps_back, is_first, age >= 0),
             np.exp(np.outer(age.clip(min=0), -1 / spans), dtype=np.float32),
-            stable_order(events.item),
-            (table[0], table[1], counts.pool.partners, counts.pool.values, table[2]),
-            self.decay(slice(None)),
-            self.rarity,
+            by_item,
+            rows,
+            totals,
+            self.decay(changed),
+            self.rarity.parts,
             kept,
             counts.pool.used,
+            scratch(len(self)),
         )
-        row_clock = np.where(changed, self.clock[0], self.row_clock)
         return replace(
-            counts, row_offset=table[0], row_size=table[1], row_totals=table[2], row_clock=row_clock
+            counts,
+            row_offset=counts.row_offset.with_rows(changed, rows[0]),
+            row_size=self.row_size.with_rows(changed, rows[1]),
+            row_totals=self.row_totals.with_rows(changed, totals),
+            row_clock=self.row_clock.with_rows(changed, np.full(len(changed), self.clock[0])),
+            written=union(self.written, changed),
         )
 
-    def _compacted(self, spare: int) -> Self:
-        """With a pool of its own that holds just the rows in use, and `spare` free places."""
-        used, pool = int(self.row_size.sum()), self.pool
-        if not spare and used == pool.used:
-            return replace(self, pool=PairPool(pool.partners[:used], pool.values[:used], used))
-        start = self.row_size.cumsum(dtype=np.int64) - self.row_size
-        places = np.arange(used) + (self.row_offset - start).repeat(self.row_size)
-        partners = np.empty(used + spare, np.int32)
-        values = np.empty((used + spare, CHANNELS), np.float32)
-        pool.partners.take(places, out=partners[:used])
-        pool.values.take(places, axis=0, out=values[:used])
-        return replace(self, row_offset=start, pool=PairPool(partners, values, used))
+    def _with_room(self, places: int) -> Self:
+        """If the pool lacks so many, with one of its own that holds just the rows in use."""
+        if self.pool.used + places <= len(self.pool.partners):
+            return self
+        sizes = self.row_size[self.written]
+        offsets = self.row_offset.with_rows(self.written, len(self.base.partners) + _starts(sizes))
+        return replace(self, row_offset=offsets, pool=self.pairs(self.written, places + int(sizes.sum())))
 
     def _mean_cosines(self) -> Floats:
-        """After the first `add`, whose rows lie in order. The first suffice, as items are in random order."""
-        rows = int(self.row_size.cumsum().searchsorted(200_000)) + 1
-        scale = self.inverse_root[:rows].repeat(self.row_size[:rows])
-        scale *= self.inverse_root[self.pool.partners[: len(scale)]]
-        values = self.pool.values[: len(scale)]
+        """Of the `base`. Its first rows suffice, as items are in random order."""
+        sizes, inverse_root = self.row_size.base, self.inverse_root.base
+        rows = int(sizes.cumsum().searchsorted(200_000)) + 1
+        scale = inverse_root[:rows].repeat(sizes[:rows])
+        scale *= inverse_root[self.base.partners[: len(scale)]]
+        values = self.base.values[: len(scale)]
         return np.asarray(
             (np.einsum("p,pc", scale, values) + 1e-3) / ((values > 0).sum(0) + 1e-3), np.float32
         )
 
 
-@lru_cache(4)
 def scratch(items: int) -> NDArray[np.int32]:
     """Zeros for the kernels to mark items in. A new array would cost each call a pass over all items."""
-    return np.zeros(items + 1, np.int32)
+    return _zeros(1 << items.bit_length())
+
+
+@lru_cache(4)
+def _zeros(size: int) -> NDArray[np.int32]:
+    return np.zeros(size, np.int32)
+
+
+def _distinct(items: Integers, order: Integers) -> tuple[Integers, NDArray[np.int32]]:
+    """`np.unique` with the inverse, from an `order` that sorts them."""
+    is_start, inverse = run_starts(items[order]), np.empty(len(items), np.int32)
+    inverse[order] = is_start.cumsum(dtype=np.int32) - 1
+    return items[order[is_start]].astype(np.int64), inverse
+
+
+def _inverse_root(rows: Floats) -> Floats:
+    return np.asarray(rows[:, HISTORIES].clip(min=1) ** -0.5)
+
+
+def _leaders(rows: Floats) -> Integers:
+    return np.unique(top_k(torch.from_numpy(rows[:, FADING].T.copy()), LEADERS)[1].numpy())
+
+
+def _starts(sizes: NDArray[np.int32]) -> Integers:
+    return np.asarray(sizes.cumsum(dtype=np.int64) - sizes)

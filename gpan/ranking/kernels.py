@@ -1,7 +1,8 @@
 """The ranker's inner loops, compiled by Numba and cached on disk.
 
 Lists of any length lie end to end: list q is `start[q]:start[q + 1]`. A `scratch` is zero before and after
-a call, and the kernels hold the interpreter's lock, so threads may share one.
+a call, and the kernels hold the interpreter's lock, so threads may share one. `rows` are `Counts.rows`, and a
+`rarity` is the `parts` of a `Patched`.
 """
 
 from typing import Any
@@ -44,6 +45,38 @@ def _largest(values: Array, count: int) -> Array:
                 heap[0] = place
                 _sift_down(heap, values, np.int64(0))
     return heap
+
+
+@kernel
+def _row(rows: tuple[Array, ...], number: int) -> tuple[Array, Array]:
+    """The partners and the [partners, channels] values of one of the `rows`."""
+    offset, size = rows[0][number], rows[1][number]
+    partners, values = rows[2], rows[3]
+    if offset >= len(partners):
+        offset, partners, values = offset - len(partners), rows[4], rows[5]
+    return partners[offset : offset + size], values[offset : offset + size]
+
+
+@kernel
+def _scale_by_item(values: Array, item: Array, rarity: tuple[Array, Array, Array]) -> None:
+    base, changed, rows = rarity
+    for place in range(len(values)):
+        at = np.searchsorted(changed, item[place]) if len(changed) else 0
+        is_changed = at < len(changed) and changed[at] == item[place]
+        values[place] *= rows[at] if is_changed else base[min(item[place], len(base) - 1)]
+
+
+@kernel
+def copy_rows(rows: tuple[Array, ...], partners: Array, values: Array) -> None:
+    """Write them end to end."""
+    end = 0
+    for number in range(len(rows[0])):
+        own_partners, own_values = _row(rows, number)
+        for pair in range(len(own_partners)):
+            partners[end] = own_partners[pair]
+            for channel in range(CHANNELS):
+                values[end, channel] = own_values[pair, channel]
+            end += 1
 
 
 @kernel
@@ -92,35 +125,38 @@ def count_pairs(
     events: tuple[Array, Array, Array, Array, Array, Array],
     fading: Array,
     by_item: Array,
-    table: tuple[Array, Array, Array, Array, Array],
+    rows: tuple[Array, ...],
+    totals: Array,
     decay: Array,
-    rarity: Array,
+    rarity: tuple[Array, Array, Array],
     kept: int,
     free: int,
+    scratch: Array,
 ) -> int:
-    """Add the pairs that a new event takes part in, and write each changed row anew from place `free` on.
+    """Add the pairs that a new event takes part in, and append each of the `rows` anew from place `free` on.
 
     `fading`, [events, 2], weighs an event in the two channels that favour late ones, and `by_item` sorts the
-    events. `decay`, [items, channels], ages what a row holds. Returns the next free place.
+    events. The `rows`, their `totals` and the `decay` that ages them are those of the events' items,
+    ascending. Returns the next free place.
     """
     start, history, item, step, is_first, is_new = events
-    row_offset, row_size, partners, values, totals = table
-    slot = np.full(len(rarity), -1, np.int32)
-    found = np.empty(len(rarity), np.int32)
-    sums = np.zeros((len(rarity), CHANNELS), np.float32)
+    row_offset, row_size, base_partners, _, partners, values = rows
+    found = np.empty(min(len(scratch), len(item) + row_size.max()), np.int32)
+    sums = np.zeros((len(found), CHANNELS), np.float32)
     at = 0
-    while at < len(by_item):
+    for row in range(len(row_size)):
         own = item[by_item[at]]
-        size = row_size[own]
+        size = row_size[row]
+        old_partners, old_values = _row(rows, row)
         for place in range(size):
-            found[place] = partners[row_offset[own] + place]
-            slot[found[place]] = place
+            found[place] = old_partners[place]
+            scratch[found[place]] = place + 1
             for channel in range(CHANNELS):
-                sums[place, channel] = values[row_offset[own] + place, channel] * decay[own, channel]
+                sums[place, channel] = old_values[place, channel] * decay[row, channel]
         for channel in range(CHANNELS):
-            totals[own, channel] *= decay[own, channel]
+            totals[row, channel] *= decay[row, channel]
             for place in range(size):
-                totals[own, channel] -= sums[place, channel]
+                totals[row, channel] -= sums[place, channel]
 
         while at < len(by_item) and item[by_item[at]] == own:
             event = by_item[at]
@@ -133,11 +169,11 @@ def count_pairs(
                 later = max(event, other)
                 if item[other] == own or not is_new[later] or not (is_shared or distance <= NEAR_REACH):
                     continue
-                place = slot[item[other]]
+                place = scratch[item[other]] - 1
                 if place < 0:
-                    place = slot[item[other]] = size
-                    found[size] = item[other]
+                    place, found[size] = size, item[other]
                     size += 1
+                    scratch[item[other]] = size
                 if is_shared:
                     sums[place, SHARED] += 1
                     sums[place, WALK] += 1 / min(end - first, 2 * SHARED_REACH)
@@ -152,20 +188,20 @@ def count_pairs(
         strength = np.zeros(size, np.float32)
         for place in range(size):
             for channel in range(CHANNELS):
-                totals[own, channel] += sums[place, channel]
+                totals[row, channel] += sums[place, channel]
         for place in range(size):
             for channel in (NEAR_LATELY, AFTER, AFTER_LATELY, WALK, SHARED):
-                strength[place] += sums[place, channel] / (totals[own, channel] + 1)
-            strength[place] *= rarity[found[place]]
-        row_offset[own] = free
-        row_size[own] = min(size, kept)
+                strength[place] += sums[place, channel] / (totals[row, channel] + 1)
+        _scale_by_item(strength, found, rarity)
+        row_offset[row] = len(base_partners) + free
+        row_size[row] = min(size, kept)
         for place in _largest(strength, kept):
             partners[free] = found[place]
             for channel in range(CHANNELS):
                 values[free, channel] = sums[place, channel]
             free += 1
         for place in range(size):
-            slot[found[place]] = -1
+            scratch[found[place]] = 0
             for channel in range(CHANNELS):
                 sums[place, channel] = 0
     return free
@@ -173,7 +209,11 @@ def count_pairs(
 
 @kernel
 def best_partners(
-    sources: tuple[Array, Array, Array], table: tuple[Array, ...], rarity: Array, count: int, scratch: Array
+    sources: tuple[Array, Array, Array],
+    rows: tuple[Array, ...],
+    rarity: tuple[Array, Array, Array],
+    count: int,
+    scratch: Array,
 ) -> tuple[Array, Array]:
     """For each query, the `count` other items most strongly paired with its own, and how strongly.
 
@@ -181,21 +221,21 @@ def best_partners(
     [queries, count], strongest first, and a spare place has the strength 0.
     """
     start, item, weights = sources
-    row_offset, row_size, partners, values = table
     best = np.zeros((len(start) - 1, count), np.int64)
     strengths = np.zeros((len(start) - 1, count), np.float32)
     for query in range(len(start) - 1):
         most = 0
         for event in range(start[query], start[query + 1]):
             scratch[item[event]] = -1
-            most += row_size[item[event]]
+            most += rows[1][event]
         found = np.empty(most, np.int32)
         sums = np.zeros(most, np.float32)
         size = 0
         for event in range(start[query], start[query + 1]):
             if weights[event, WALK] == 0:
                 continue
-            for pair in range(row_offset[item[event]], row_offset[item[event]] + row_size[item[event]]):
+            partners, values = _row(rows, event)
+            for pair in range(len(partners)):
                 if scratch[partners[pair]] == 0:
                     found[size] = partners[pair]
                     size += 1
@@ -205,8 +245,8 @@ def best_partners(
                     for channel in range(CHANNELS):
                         total += weights[event, channel] * values[pair, channel]
                     sums[scratch[partners[pair]] - 1] += total
+        _scale_by_item(sums[:size], found, rarity)
         for place in range(size):
-            sums[place] *= rarity[found[place]]
             scratch[found[place]] = 0
         for event in range(start[query], start[query + 1]):
             scratch[item[event]] = 0
@@ -223,25 +263,25 @@ def best_partners(
 
 @kernel
 def pair_sums(
-    sources: tuple[Array, Array, Array],
-    table: tuple[Array, ...],
+    sources: tuple[Array, Array],
+    rows: tuple[Array, ...],
     channels: Array,
     candidates: tuple[Array, Array],
     scratch: Array,
 ) -> Array:
     """-> [candidates, n]: for each of the n `channels`, its weighted sum over the candidate's query's items.
 
-    `sources` are the queries' starts, their items, and each item's [n] weights.
+    `sources` are the queries' starts, and the [n] weights of each of their items' `rows`.
     """
-    start, item, weights = sources
-    row_offset, row_size, partners, values = table
+    start, weights = sources
     candidate_start, candidate = candidates
     sums = np.zeros((len(candidate), len(channels)), np.float32)
     for query in range(len(start) - 1):
         for place in range(candidate_start[query], candidate_start[query + 1]):
             scratch[candidate[place]] = place + 1
         for event in range(start[query], start[query + 1]):
-            for pair in range(row_offset[item[event]], row_offset[item[event]] + row_size[item[event]]):
+            partners, values = _row(rows, event)
+            for pair in range(len(partners)):
                 place = scratch[partners[pair]] - 1
                 if place >= 0:
                     for n in range(len(channels)):
@@ -272,9 +312,9 @@ def products(table: Array, edges: Array, vectors: Array, row: Array, item: Array
 
 @kernel
 def likeness(
-    table: Array, sources: tuple[Array, Array, Array], row: Array, item: Array
+    table: Array, scales: Array | None, sources: tuple[Array, Array, Array], row: Array, item: Array
 ) -> tuple[Array, Array]:
-    """Compare each (row, item) with that query's items, by products of the `table`'s rows.
+    """Compare each (row, item) with that query's items, by products of the `table`'s scaled rows.
 
     `sources` are the queries' starts, their items, and which of those to use. Returns [3, pairs]: the product
     with the query's last item, the mean product, and the largest if it is positive, else 0; and the item that
@@ -289,11 +329,17 @@ def likeness(
         if pair == 0 or row[pair] != row[pair - 1]:
             events = first + np.flatnonzero(is_used[first:end])
             vectors = table[own[events]].astype(np.float32)
-        vector = table[item[pair]]
+            if scales is not None:
+                for place, event in enumerate(events):
+                    for column in range(table.shape[1]):
+                        vectors[place, column] *= scales[own[event]]
+        vector = table[min(item[pair], len(table) - 1)]
         for place, event in enumerate(events):
             product = np.float32(0)
             for column in range(len(vector)):
                 product += np.float32(vector[column]) * vectors[place, column]
+            if scales is not None:
+                product *= scales[item[pair]]
             found[1, pair] += product / len(events)
             if event == end - 1:
                 found[0, pair] = product

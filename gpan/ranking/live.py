@@ -204,7 +204,7 @@ class Live:
 
     def _is_listed(self, items: Integers) -> Flags:
         if self.ranking:
-            return self.ranking.sources.listed.take(items, mode="clip")
+            return self.ranking.sources.is_listed(items)
         return items < self.model.catalogue_size
 
     def _numbered(self, events: Mapping[str, NDArray[Any]]) -> Rows:
@@ -307,7 +307,7 @@ class Live:
         if not missing:
             return self
         if len(new_items) + missing > MAX_NEW_ITEMS:
-            lately = counts.items[len(items) : -1, FADING.start]
+            lately = counts.items[np.arange(len(items), len(counts))][:, FADING.start]
             kept = np.argsort(-lately, kind="stable")[: MAX_NEW_ITEMS // 2]
             numbers = np.append(np.arange(len(items)), np.full(len(new_items), UNKNOWN))
             numbers[len(items) + kept] = len(items) + np.arange(len(kept))

@@ -16,12 +16,13 @@ from gpan.core.dataset import CPU, FEATURE_COLUMNS, DataReport, Dataset, Queries
 from gpan.core.distributed_context import DistributedContext
 from gpan.core.errors import InputError
 from gpan.core.model import ListScorer, Model, Scorer
+from gpan.core.ranking import top_k
 from gpan.core.reasons import Explainer
 from gpan.core.scores import Scores, Shortlist
 from gpan.events.moments import SETS
 from gpan.ranking import carts, replay
 from gpan.ranking.arrivals import new_item_offsets
-from gpan.ranking.candidates import Sources
+from gpan.ranking.candidates import FROM_NETWORK, Sources
 from gpan.ranking.content import Content, column_trust, content_prior, joint_vectors, kind_bonus
 from gpan.ranking.counts import EVENTS, Counts
 from gpan.ranking.events import Flags
@@ -195,7 +196,9 @@ class RankedModel(Model[S]):
         prior |= dict.fromkeys(shares, prior[NETWORK] / len(shares))
         networks = [held_out.embeddings, *(member.held_out(train).embeddings for member in self.members)]
         ranker, popularity = Ranker.of_prior(prior), held_out.popularity.cpu() * torch.from_numpy(known)
-        ranking = self._ranking(networks, counts, ranker, popularity, known)
+        ranking = self._ranking(
+            self._networks(networks, popularity, known), counts, ranker, popularity, known
+        )
         asked = (
             (ranking, questions) for questions in replay.varied(held_out.questions, rng, SETS in self.sizes)
         )
@@ -244,8 +247,9 @@ class RankedModel(Model[S]):
         asked_at, past = held_out.asked_at.numpy(), self.past(train.to(CPU))
         since = int(np.quantile(asked_at, 0.02, method="lower"))  # a few sessions began long before
         counts = past.before(since).counts(self.sizes["items"], len(train))
-        known = (counts.items[:-1, EVENTS] > 0) & (held_out.popularity.cpu().numpy() > 0)
-        frozen = self._ranking(networks, counts, prior, held_out.popularity, known)
+        known = (counts.items.whole(len(counts))[:, EVENTS] > 0) & (held_out.popularity.cpu().numpy() > 0)
+        scored = self._networks(networks, held_out.popularity, known)
+        frozen = self._ranking(scored, counts, prior, held_out.popularity, known)
         steps = replay.in_order_of_time(counts, past, asked_at, since, replay.delay_for(asked_at, since))
         asked = (
             (ranking, questions)
@@ -276,8 +280,7 @@ class RankedModel(Model[S]):
         if not self.ranker.value:
             return self.scorer()
         ranking = self.ranking()
-        offsets = -carts.popularity_discount(ranking.sources.popularity)
-        ranking = replace(ranking, offsets=offsets if ranking.offsets is None else offsets + ranking.offsets)
+        ranking = replace(ranking, discounts=carts.popularity_discount(ranking.sources.shares))
         return ranking.for_carts(self.cart_ranker.value or ranking.ranker, self.baskets.value)
 
     @torch.no_grad()
@@ -304,8 +307,12 @@ class RankedModel(Model[S]):
         known, offsets = np.ones(self.sizes["items"], bool), None
         if self.arrivals is not None and self.item_features:
             offsets = new_item_offsets(self.arrivals.tolist(), len(known), self.item_features)
-        networks = [model.embeddings() for model in (self, *self.members)]
-        return self._ranking(networks, self.counts.value, ranker, self.popularity, known, offsets)
+        kept = {} if self.kept is None else self.kept
+        if "networks" not in kept:
+            embeddings = [model.embeddings() for model in (self, *self.members)]
+            kept["networks"] = self._networks(embeddings, self.popularity, known)
+        ranking = self._ranking(kept["networks"], self.counts.value, ranker, self.popularity, known)
+        return replace(ranking, offsets=offsets)
 
     def live(self, frozen: Ranking, counts: Counts) -> Ranking:
         """Its `ranking`, for `counts` that follow the events as they happen."""
@@ -317,31 +324,32 @@ class RankedModel(Model[S]):
         return partial(explain, self.ranking())
 
     def item_vectors(self) -> Tensor:
-        vectors = self.embeddings().items
+        vectors = self.embeddings().items  # only their directions count
         if not (self.uses_content and self.item_features and self.ranker.value):
             return vectors
         return joint_vectors(vectors, self.item_features, self.ranker.value, self.kind_bonus.cpu().numpy())
 
+    def _networks(self, embeddings: Sequence[Embeddings], popularity: Tensor, known: Flags) -> list[Network]:
+        of_known = popularity.cpu().masked_fill(torch.from_numpy(~known), -1)
+        shortlist = self._shortlist(of_known.to(self.popularity), known.sum())
+        return [Network(own, shortlist) for own in embeddings]
+
     def _ranking(
         self,
-        embeddings: Sequence[Embeddings],
+        networks: Sequence[Network],
         counts: Counts | None,
         ranker: Ranker,
         popularity: Tensor,
         known: Flags,
-        offsets: Any = None,
     ) -> Ranking:
         spare, content = (0, self.catalogue_size + 1 - len(known)), None
-        unknown = torch.from_numpy(~known)
-        shortlist = self._shortlist(
-            popularity.cpu().masked_fill(unknown, -1).to(self.popularity), known.sum()
-        )
-        known = np.pad(known, spare)
+        known, shares = np.pad(known, spare), np.pad(popularity.cpu().numpy(), spare)
         if self.uses_content and self.item_features:
-            content = Content(self.item_features, known, column_trust(ranker, self.item_features))
-        networks = [Network(own, shortlist) for own in embeddings]
-        sources = Sources(networks, counts, content, known, np.pad(popularity.cpu().numpy(), spare))
-        return Ranking(sources, ranker, self.window, not self.exclude_seen, self.repeats_unknown, offsets)
+            kept, trust = {} if self.kept is None else self.kept, column_trust(ranker, self.item_features)
+            content = kept["content"] = Content(self.item_features, known, trust, kept.get("content"))
+        leaders = np.sort(top_k(torch.from_numpy(shares[None]), FROM_NETWORK)[1][0].numpy())
+        sources = Sources(networks, counts, content, known, int(known.sum()), shares, leaders)
+        return Ranking(sources, ranker, self.window, not self.exclude_seen, self.repeats_unknown)
 
     def _shortlist(self, popularity: Tensor, size: int) -> Shortlist:
         """The items that the network scores for every query. The counts bring in others as they matter."""

@@ -51,12 +51,12 @@ def pair_signals(
     counts: Counts, events: FlatEvents, listed: NDArray[np.bool_], start: Integers, item: Integers
 ) -> dict[str, Floats]:
     """For the candidates `item`, of which each query's begin at `start`. `listed` flags the known events."""
-    rows, weightings = np.minimum(events.item, len(counts)), _weightings(events, listed)
+    rows, weightings = events.item, _weightings(events, listed)
     decay = counts.decay(rows)
     scales = np.concatenate([counts.as_share(rows, decay) / SHARE_UNIT, counts.as_cosine(rows, decay)], 1)
     weights = np.array([weightings[name] for name in _WEIGHTINGS]).T * scales.take(_SCALES, 1)
     sums = pair_sums(counts, (events.start, rows, weights), _CHANNELS, (start, item))
-    partner_scale = counts.inverse_root.take(item, mode="clip")
+    partner_scale = counts.inverse_root[item]
     np.multiply(sums, partner_scale, out=sums, where=(_SCALES >= CHANNELS)[:, None])
     return dict(zip(PAIR_SIGNALS, log1p(sums), strict=True))
 
@@ -69,11 +69,12 @@ def pair_sums(
 ) -> Floats:
     """`kernels.pair_sums` as [n, candidates], for items that the counts may not have."""
     start, item, weights = sources
-    sources = start, np.minimum(item, len(counts)), np.ascontiguousarray(weights, np.float32)
+    weighted = start, np.ascontiguousarray(weights, np.float32)
     candidates = candidates[0], np.minimum(candidates[1], len(counts))
-    return kernels.pair_sums(
-        sources, counts.table, np.array(channels), candidates, scratch(len(counts))
-    ).T.copy()
+    sums = kernels.pair_sums(
+        weighted, counts.rows(item), np.array(channels), candidates, scratch(len(counts))
+    )
+    return sums.T.copy()
 
 
 def _weightings(events: FlatEvents, listed: NDArray[np.bool_]) -> dict[str, NDArray[Any]]:

@@ -62,14 +62,18 @@ class Ranker:
     """[units]"""
     slopes: Tensor
     """[signals]: how much a likely candidate's score rises with each, on average."""
+    limits: Tensor
+    """[3, signals]: the least and the largest value that the fit saw, and the prior's weight.
+
+    Past those values only the prior counts. A new item can lie far outside, where the fit says nothing.
+    """
 
     @classmethod
     def of_prior(cls, prior: Mapping[str, float]) -> Self:
         """The linear ranker with these weights."""
         linear = torch.tensor([*prior.values()], dtype=torch.float32)
-        return cls(
-            tuple(prior), linear, torch.zeros(1, len(prior) + 1), torch.zeros(1, 2), torch.zeros(1), linear
-        )
+        hidden = torch.zeros(1, len(prior) + 1), torch.zeros(1, 2), torch.zeros(1)
+        return cls(tuple(prior), linear, *hidden, linear, no_limits(len(prior)))
 
     @cached_property
     def groups(self) -> list[str]:
@@ -85,6 +89,7 @@ class Ranker:
             linear=self.linear[kept],
             first=self.first[:, [*kept, -1]],
             slopes=self.slopes[kept],
+            limits=self.limits[:, kept],
         )
 
     def inputs(self, signals: Mapping[str, NDArray[Any]], candidates: int) -> Floats:
@@ -93,7 +98,10 @@ class Ranker:
 
     def scores(self, inputs: Floats) -> Floats:
         """[signals, candidates] -> [candidates]"""
-        return self._forward(torch.from_numpy(inputs.T)).numpy()
+        low, high, prior = self._limits
+        within = np.minimum(np.maximum(inputs, low), high)
+        beyond = torch.from_numpy((inputs - within).T)
+        return self._forward(torch.from_numpy(within.T)).addmv_(beyond, prior).numpy()
 
     def slope(self, name: str) -> float:
         return float(self.slopes[self.names.index(name)]) if name in self.names else 0.0
@@ -117,8 +125,16 @@ class Ranker:
         return torch.addmv(inputs @ self.linear, hidden, self.out)
 
     @cached_property
+    def _limits(self) -> tuple[Floats, Floats, Tensor]:
+        return self.limits[0, :, None].numpy(), self.limits[1, :, None].numpy(), self.limits[2]
+
+    @cached_property
     def _layers(self) -> list[tuple[Tensor, Tensor]]:
         return [(layer[:, :-1].T, layer[:, -1]) for layer in (self.first, self.second)]
+
+
+def no_limits(signals: int) -> Tensor:
+    return torch.tensor([[-torch.inf], [torch.inf], [0]]).repeat(1, signals)
 
 
 def stacked(signals: Mapping[str, NDArray[Any]], names: Sequence[str], candidates: int) -> Floats:
@@ -138,6 +154,7 @@ def fit_ranker(lists: Lists, prior: Ranker, linear_only: Sequence[str], seed: in
     rng, signals = np.random.default_rng(seed), torch.from_numpy(lists.signals)
     start = torch.tensor([prior.slope(name) for name in lists.names])
     offset = signals @ start + torch.from_numpy(lists.offset)
+    limits = torch.stack([signals.amin(0), signals.amax(0), start])
     std, mean = torch.std_mean(signals[:: 1 + len(signals) // 100_000], 0, correction=0)
     scale = (1 / std.clamp(min=0.25)).where(std > 1e-4, 0)  # a rare flag must not become huge
     signals.sub_(mean).mul_(scale)
@@ -150,7 +167,8 @@ def fit_ranker(lists: Lists, prior: Ranker, linear_only: Sequence[str], seed: in
     weights = nn.ParameterList([torch.zeros(len(start)), first, second, torch.zeros(HIDDEN[1])])
 
     def correction() -> Ranker:
-        return Ranker(tuple(lists.names), weights[0], weights[1] * is_read, weights[2], weights[3], start)
+        linear, first, second, out = weights
+        return Ranker(tuple(lists.names), linear, first * is_read, second, out, start, limits)
 
     number, target = torch.from_numpy(lists.number), torch.from_numpy(lists.target)
     edges = np.unique([*lists.number.searchsorted(lists.number[::BATCH_ROWS]), len(number)])

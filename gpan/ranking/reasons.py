@@ -7,7 +7,6 @@ from numpy.typing import NDArray
 
 import gpan.core.reasons as why
 from gpan.core.dataset import UNKNOWN, Queries
-from gpan.ranking import kernels
 from gpan.ranking.candidates import Candidates
 from gpan.ranking.events import Floats, Integers
 from gpan.ranking.kernels import AFTER, NEAR, WALK
@@ -67,7 +66,8 @@ def _strengths(ranking: Ranking, asked: Candidates) -> dict[str, Floats]:
 def _links(asked: Candidates) -> dict[str, Integers]:
     """For the reasons that rest on one of the query's items: that item, or UNKNOWN where none is linked."""
     sources, events = asked.chunk.sources, asked.events
-    links = {why.BEHAVIOUR: _nearest(asked, sources.networks[0].on_host[0])}
+    is_compared = asked.chunk.known & (events.back < COMPARED)
+    links = {why.BEHAVIOUR: sources.networks[0].likeness(events, is_compared, asked.row, asked.item)[1]}
     links[why.BEHAVIOUR][~asked.known] = UNKNOWN
     if content := sources.content:
         links[why.CONTENT] = content.nearest(events, asked.row, asked.item)[1]
@@ -76,12 +76,6 @@ def _links(asked: Candidates) -> dict[str, Integers]:
         links[why.WITH] = _most_paired(asked, [NEAR, WALK], recency**0.5)
         links[why.AFTER] = _most_paired(asked, [AFTER], recency)
     return links
-
-
-def _nearest(asked: Candidates, table: Floats) -> Integers:
-    events = asked.events
-    sources = events.start, events.item, asked.chunk.known & (events.back < COMPARED)
-    return np.asarray(kernels.likeness(table, sources, asked.row, asked.item.clip(max=len(table) - 1))[1])
 
 
 def _most_paired(asked: Candidates, channels: list[int], weights: NDArray[Any]) -> Integers:

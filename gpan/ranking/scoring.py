@@ -12,13 +12,11 @@ from gpan.core.dataset import CPU, Queries
 from gpan.core.ranking import best_first
 from gpan.core.scores import Scores, pair_keys
 from gpan.ranking.candidates import FROM_NETWORK, Candidates, Chunk, Sources
-from gpan.ranking.counts import EVENTS, FADING, Counts
+from gpan.ranking.counts import EVENTS, Counts
 from gpan.ranking.events import ITEM_BITS, Flags, Floats, Integers
 from gpan.ranking.ranker import Ranker
 from gpan.ranking.signals import signals_of
 
-LIVE_SPAN = FADING.start + 2
-"""The decayed count that says what is popular now."""
 MAX_CHUNK_ROWS = 128
 """Queries ranked at once. Their signals then stay in the cache."""
 
@@ -36,23 +34,16 @@ class Ranking:
     keeps_unknown: bool
     """Whether that goes for items that only the query knows."""
     offsets: Floats | None = None
-    """[catalogue + 1]: added to an item's score, unless the query holds it."""
+    """[catalogue + 1]: added to the score of an item with no counted event, unless the query holds it."""
+    discounts: Floats | None = None
+    """[catalogue + 1]: taken off the score of any item that the query does not hold."""
 
     def __call__(self, queries: Queries) -> Iterator["RankedScores"]:
         return (RankedScores(self, chunk) for chunk in self.chunks(queries))
 
     def following(self, counts: Counts, *, is_live: bool = True) -> Self:
         """With later counts, which may have more items. It shares the networks and the content."""
-        spare = (0, max(0, len(counts) + 1 - len(self.sources.known)))
-        popularity, offsets = np.pad(self.sources.popularity, spare), self.offsets
-        if is_live:
-            popularity[: len(counts) + 1] = counts.items[:, LIVE_SPAN] / max(counts.totals[LIVE_SPAN], 1e-9)
-        if offsets is not None:
-            offsets = np.pad(offsets, spare)
-            offsets[: len(counts)] *= counts.items[:-1, EVENTS] == 0
-        known = np.pad(self.sources.known, spare)
-        sources = replace(self.sources, counts=counts, known=known, popularity=popularity, is_live=is_live)
-        return replace(self, sources=sources, offsets=offsets)
+        return replace(self, sources=replace(self.sources, counts=counts, is_live=is_live))
 
     def for_carts(self, ranker: Ranker, baskets: Counts | None) -> Self:
         """With another head, for queries whose own items are never wanted."""
@@ -64,7 +55,7 @@ class Ranking:
         is_known = sources.known.take(queries.host_entries()[1], mode="clip")
         known = queries.only(is_known)
         if not (self.keeps_unknown or known is queries):
-            queries = queries.only(sources.listed.take(queries.host_entries()[1], mode="clip"))
+            queries = queries.only(sources.is_listed(queries.host_entries()[1]))
         rows = min(MAX_CHUNK_ROWS, *(network.chunk_rows for network in sources.networks))
         streams = (network.chunks(known, rows) for network in sources.networks)
         for number, encoded in enumerate(zip(*streams, strict=True)):
@@ -75,9 +66,12 @@ class Ranking:
         signals = signals_of(candidates, self.ranker.groups)
         scores = self.ranker.scores(self.ranker.inputs(signals, len(candidates)))
         if self.offsets is not None:
-            scores += self.offsets.take(candidates.item, mode="clip") * ~candidates.is_own
+            is_new = candidates.item_counts[:, EVENTS] == 0 if self.sources.counts else True
+            scores += self.offsets.take(candidates.item, mode="clip") * (is_new & ~candidates.is_own)
+        if self.discounts is not None:
+            scores -= self.discounts.take(candidates.item, mode="clip") * ~candidates.is_own
         if candidates.chunk.is_empty.any():
-            popularity = self.sources.popularity.take(candidates.item, mode="clip")
+            popularity = self.sources.popularity(candidates.item)
             fallback = np.where(candidates.is_own, 2 + scores / (1 + np.abs(scores)), popularity)
             scores = np.where(candidates.chunk.is_empty[candidates.row], fallback, scores)
         return scores
@@ -112,8 +106,7 @@ class RankedScores:
         keys, values = candidates.keys[allowed], scores[allowed]
         is_short = np.bincount(keys >> 32, minlength=len(chunk)) < k
         if is_short.any():
-            listed = self.ranking.sources.listed
-            excluded = np.zeros_like(listed) if self.excluded is None else self.excluded
+            excluded = np.zeros(self.ranking.sources.size, bool) if self.excluded is None else self.excluded
             more = chunk.more_candidates(
                 is_short, k + FROM_NETWORK, excluded, keys[:0] if barred is None else barred
             )
@@ -139,7 +132,7 @@ class RankedScores:
         scores[row, place] = values
         items[row, place] = keys & ITEM_BITS
         best = np.arange(len(self))[:, None], best_first(scores, items)[:, :k]
-        device = self.network.dense.device
+        device = self.chunk.encoded[0].device
         return torch.from_numpy(scores[best]).to(device), torch.from_numpy(items[best]).to(device)
 
     def _allowed(self, keys: Integers, barred: Integers | None) -> Flags:

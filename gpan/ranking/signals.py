@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 
 import gpan.core.reasons as why
 from gpan.core.errors import InputError
-from gpan.ranking import kernels
-from gpan.ranking.candidates import OWN_FADE, Candidates, Chunk, distinct
+from gpan.core.sorting import distinct
+from gpan.ranking.candidates import OWN_FADE, Candidates, Chunk
 from gpan.ranking.content import PROFILES
 from gpan.ranking.counts import BY_TYPE, EVENTS, FADING, FIRST_SEEN, HISTORIES, LIKES, TYPES
 from gpan.ranking.events import Floats, Integers, log1p
@@ -87,7 +87,7 @@ def query(c: Candidates) -> Values:
         "unknown": _unknown_share(c.chunk),
     }
     if counts:
-        items = counts.items.take(events.item, axis=0, mode="clip")
+        items = counts.items[events.item]
         log_events = log1p(items[:, EVENTS])
         found["last_popularity"] = events.last(log_events)
         found["popularity"] = events.total(log_events) / lengths
@@ -99,7 +99,7 @@ def query(c: Candidates) -> Values:
 def popularity(c: Candidates) -> Values:
     """How often the item is chosen, liked, chosen again, and in events of each type."""
     sources = c.chunk.sources
-    share = sources.popularity.take(c.item, mode="clip")
+    share = sources.popularity(c.item)
     found: Values = {"share": np.log(share * np.float32(sources.known_count) + np.float32(0.1))}
     if counts := sources.counts:
         items, totals = c.item_counts, counts.totals
@@ -108,7 +108,7 @@ def popularity(c: Candidates) -> Values:
         found["liked_share"] = np.log((items[:, LIKES] + 2 * usual) / (items[:, EVENTS] + 2) + 0.01)
         found["repeat_rate"] = _repeat_rate(items)
         if sources.is_live:  # some items mostly begin sessions, and no network knows which of the new ones
-            pairs = counts.row_totals.take(c.item, axis=0, mode="clip")
+            pairs = counts.row_totals[c.item]
             for name, channel in (("follows", BEFORE), ("is_followed", AFTER)):
                 found[name] = np.log((pairs[:, channel] + 1) / (items[:, EVENTS] + 2))
         for number, column in enumerate(range(BY_TYPE.start + 1, BY_TYPE.stop), 1):
@@ -173,7 +173,7 @@ def baskets(c: Candidates) -> Values:
     if not (counts := c.chunk.sources.baskets):
         return {}
     pairs = pair_signals(counts, c.events, c.chunk.listed, c.start, c.item)
-    held = counts.items[:, HISTORIES].take(c.item, mode="clip")
+    held = counts.items[c.item][:, HISTORIES]
     return _of_group(pairs, "nearby.") | {"count": log1p(held)}
 
 
@@ -260,12 +260,10 @@ def content(c: Candidates) -> Values:
 
 def _of_network(c: Candidates, number: int) -> Values:
     chunk, events = c.chunk, c.events
-    encoded, (units, lengths, biases) = chunk.encoded[number], chunk.sources.networks[number].on_host
-    item = np.where(c.known, c.item, -1)
-    sources = events.start, events.item, chunk.known & events.liked & (events.back < COMPARED)
-    like_last, like_mean, like_nearest = kernels.likeness(units, sources, c.row, item)[0]
-    product = kernels.products(units, np.array([0, units.shape[1]]), encoded.vectors[:, None], c.row, item)
-    logit = product[0, 0] * lengths[item] + biases[item]
+    encoded, item = chunk.encoded[number], np.where(c.known, c.item, -1)
+    is_compared = chunk.known & events.liked & (events.back < COMPARED)
+    like_last, like_mean, like_nearest = encoded.network.likeness(events, is_compared, c.row, item)[0]
+    logit = encoded.logits(c.row, item)
     if encoded.bonus is not None:
         keys, amounts = encoded.bonus
         logit += c.own(amounts, c.places(keys))
@@ -292,9 +290,9 @@ def _cosine(c: Candidates, start: Integers, item: Integers, channel: int, weight
     """As a `PairSignal` that is a cosine, from other lists of items than the queries'."""
     counts = c.chunk.sources.baskets or c.chunk.sources.counts
     assert counts
-    weights = weights * counts.inverse_root.take(item, mode="clip") / counts.units[channel]
+    weights = weights * counts.inverse_root[item] / counts.units[channel]
     sums = pair_sums(counts, (start, item, weights[:, None]), [channel], (c.start, c.item))[0]
-    return log1p(sums * counts.inverse_root.take(c.item, mode="clip"))
+    return log1p(sums * counts.inverse_root[c.item])
 
 
 def _now(c: Candidates) -> NDArray[np.float64]:

@@ -18,13 +18,14 @@ from torch.nn import functional as F
 from gpan.core.dataset import Dataset, Queries
 from gpan.core.distributed_context import SINGLE_PROCESS
 from gpan.core.model import Model
-from gpan.ranking.candidates import Candidates, distinct
+from gpan.core.sorting import distinct
+from gpan.ranking.candidates import Candidates
 from gpan.ranking.content import PROFILES
-from gpan.ranking.counts import EVENTS, FADING, HISTORIES, LIKES, SHRINK, SPANS, Counts, PairPool
+from gpan.ranking.counts import EVENTS, FADING, HISTORIES, LIKES, SHRINK, SPANS, Counts
 from gpan.ranking.events import ITEM_BITS
 from gpan.ranking.kernels import AFTER, CHANNELS, NEAR, NEAR_LATELY, SHARED, WALK
 from gpan.ranking.model import RankedModel
-from gpan.ranking.ranker import Ranker, stacked
+from gpan.ranking.ranker import Ranker, no_limits, stacked
 from gpan.ranking.signals import signals_of
 from gpan.training.checkpoint import Checkpoint
 
@@ -219,7 +220,7 @@ def _ranker(x: State, hidden: Tensor, scores: State, of_unseen: State) -> Ranker
     second = [inputs[:, used], -inputs[:, used], inputs[:, one + 1 :][:, : len(hidden)]]
     second += [-torch.stack(gates), inputs[:, [one]]]
     names, zeros = tuple([*x][place] for place in used), torch.zeros(len(used))
-    return Ranker(names, zeros, first, torch.cat(second, 1), torch.tensor(out), zeros)
+    return Ranker(names, zeros, first, torch.cat(second, 1), torch.tensor(out), zeros, no_limits(len(used)))
 
 
 def _log_total(model: RankedModel[Any], x: State) -> Tensor:
@@ -253,7 +254,7 @@ def _sample_queries(model: RankedModel[Any], rng: np.random.Generator) -> Querie
     counts = model.counts.value or Counts.empty(model.sizes["items"])
     popularity, sessions = model.popularity.double().numpy(), []
     for item in rng.choice(len(counts), SAMPLED_QUERIES, p=popularity / popularity.sum()):
-        partners = counts.pool.partners[counts.row_offset[item] :][: counts.row_size[item]]
+        partners = counts.pairs(np.array([item])).partners
         sessions.append([item, *rng.choice([item, *partners], rng.geometric(0.3) - 1)])
     return Queries.of(np.concatenate(sessions), map(len, sessions))
 
@@ -267,8 +268,8 @@ def _click_counts(model: RankedModel[Any], blend: State) -> Counts:
     values = {NEAR: near, NEAR_LATELY: near, AFTER: after}
     pairs = {channel: (item, blend["partner"], own) for channel, own in values.items()}
     counts = _counts(clicks, clicks, clicks, blend["trend"], pairs)
-    counts.row_totals[:-1, list(values)] = clicks[:, None].numpy()
-    return counts
+    counts["row_totals"][:-1, list(values)] = clicks[:, None].numpy()
+    return Counts.of(counts)
 
 
 def _history_counts(network: State, statistics: State) -> Counts:
@@ -284,28 +285,28 @@ def _history_counts(network: State, statistics: State) -> Counts:
         units[channel] = least / values.min() if len(values) else 1
         pairs[channel] = item, partner, values * float(units[channel])
     counts = _counts(had.bincount(minlength=len(likes)), likes.expm1(), histories, trend, pairs)
-    return replace(counts, units=units)
+    return Counts.of(counts | {"units": units})
 
 
 def _counts(
     events: Tensor, likes: Tensor, histories: Tensor, trend: Tensor, pairs: Mapping[int, Pairs]
-) -> Counts:
-    """From [items] columns, and the `pairs` of each channel."""
+) -> dict[str, Any]:
+    """As `Counts.arrays`, from [items] columns, and the `pairs` of each channel."""
     size = round(float(events.sum()))
-    counts = Counts.empty(len(events), max(1, size))
-    counts.clock[0] = counts.row_clock[:] = size
+    counts = Counts.empty(len(events), max(1, size)).arrays()
+    counts["clock"][0] = counts["row_clock"][:] = size
     # A trend is (lately + 0.5) / (likes * share + 0.5), where `share` is that of all likes that are late.
     rise = trend.double().expm1()
     share = (-0.5 * rise.sum() / (likes * rise).sum()).nan_to_num(TREND_SPAN).clamp(1e-3, 1)
     lately = (rise + 1) * (likes * share + 0.5) - 0.5
-    counts.items[:-1, [EVENTS, LIKES, HISTORIES]] = torch.stack([events, likes, histories], 1).numpy()
-    counts.items[:-1, FADING] = np.outer(lately.clamp(min=0), SPANS) / TREND_SPAN
+    counts["items"][:-1, [EVENTS, LIKES, HISTORIES]] = torch.stack([events, likes, histories], 1).numpy()
+    counts["items"][:-1, FADING] = np.outer(lately.clamp(min=0), SPANS) / TREND_SPAN
     keys = {channel: ((item << 32) + partner).numpy() for channel, (item, partner, _) in pairs.items()}
     union = distinct(np.concatenate([*keys.values()]))
     values = np.zeros((len(union), CHANNELS), np.float32)
     for channel, (item, _, own) in pairs.items():
         values[union.searchsorted(keys[channel]), channel] = own.numpy()
-        counts.row_totals[:, channel] = np.bincount(item, own, len(counts.items))
-    counts.row_size[:] = np.bincount(union >> 32, minlength=len(counts.items))
-    counts.row_offset[:] = counts.row_size.cumsum() - counts.row_size
-    return replace(counts, pool=PairPool((union & ITEM_BITS).astype(np.int32), values, len(union)))
+        counts["row_totals"][:, channel] = np.bincount(item, own, len(events) + 1)
+    counts["row_size"][:] = np.bincount(union >> 32, minlength=len(events) + 1)
+    counts["row_offset"][:] = counts["row_size"].cumsum() - counts["row_size"]
+    return counts | {"partners": (union & ITEM_BITS).astype(np.int32), "values": values}

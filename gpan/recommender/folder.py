@@ -12,6 +12,7 @@ from typing import Any
 
 from filelock import FileLock
 from safetensors.torch import load_file
+from torch import Tensor
 
 from gpan.catalog.models import configure, model_class
 from gpan.catalog.plugins import running_digest
@@ -25,6 +26,7 @@ from gpan.items.catalogue import ItemCatalogue
 from gpan.ranking.upgrade import upgraded
 from gpan.recommender.record import TrainingRecord
 from gpan.training.checkpoint import save_tensors
+from gpan.training.layers import SparseEmbedding
 from gpan.training.trainer import build_model
 
 MANIFEST = "manifest.json"
@@ -115,7 +117,7 @@ def _read(folder: Path, text: bytes) -> Contents:
         paths = {role: _verified(folder, entry) for role, entry in manifest["files"].items()}
         config = configure(manifest["config"]["model"], manifest["config"], format=manifest["gpan_format"])
         model = build_model(model_class(config.qualified_name), config, manifest["sizes"])
-        model.load_state_dict(upgraded(model, load_file(paths["weights"])))
+        _load_weights(model, upgraded(model, load_file(paths["weights"])))
         ids = json.loads(paths["vocabulary"].read_bytes())
         trained_on = {"format": manifest["gpan_format"], **manifest["trained_on"]}
         record = TrainingRecord.of(load_file(paths["record"])) if "record" in paths else None
@@ -135,6 +137,15 @@ def _read(folder: Path, text: bytes) -> Contents:
         raise InputError(
             f"{folder / MANIFEST} is damaged ({error!r}). Restore it, or train again."
         ) from error
+
+
+def _load_weights(model: Model[Any], state: Mapping[str, Tensor]) -> None:
+    """Embedding tables stay in the mapped file, so the processes of a server share them."""
+    for name, module in model.named_modules():
+        stored = state.get(f"{name}.weight") if isinstance(module, SparseEmbedding) else None
+        if stored is not None and (stored.shape, stored.dtype) == (module.weight.shape, module.weight.dtype):
+            module.get_parameter("weight").data = stored
+    model.load_state_dict(state)
 
 
 def file_names(folder: Path) -> list[str]:

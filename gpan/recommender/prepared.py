@@ -37,10 +37,15 @@ class Prepared:
     """A model's scorer, predictor, explainer and item vectors, and what its rules are looked up in."""
 
     def __init__(self, model: Model[Any], known: Vocabulary, items: ItemCatalogue | None) -> None:
-        self._model = model
+        self._worked_out: dict[str, Any] = {}
+        self._model = model.view(kept=self._worked_out)
         self._known = known
         self._items = items
         self._kept: dict[str, Any] = {}
+
+    def borrow(self, earlier: "Prepared") -> None:
+        """Share the networks and indexes of one that has the same weights."""
+        self._worked_out.update(earlier._worked_out)
 
     @cached_property
     def scorer(self) -> ListScorer:
@@ -67,7 +72,11 @@ class Prepared:
     def similarity(self) -> ItemSimilarity | None:
         with torch.no_grad():
             vectors = self._model.item_vectors()
-            return None if vectors is None else ItemSimilarity(unit_length(vectors.detach().float()))
+        if vectors is None:
+            return None
+        found = ItemSimilarity(unit_length(vectors.detach().float()), self._worked_out.get("similarity"))
+        self._worked_out["similarity"] = found
+        return found
 
     def table(self, purpose: str) -> ItemCatalogue:
         """The item table, which the model needs in order to do `purpose`."""

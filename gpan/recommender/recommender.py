@@ -374,9 +374,10 @@ class Recommender:
 
     def with_catalogue(self, items: ItemCatalogue) -> Self:
         """This model with the `items` of one that `with_items` made of it."""
-        model = self.model.with_features(items.features)
+        model = self.model.view(item_features=items.features)
         vocabularies = {**self.vocabularies, "items": items.items}
         grown = type(self)(model, vocabularies, self.trained_on, self.record, items)
+        grown._prepared.borrow(self._prepared)
         grown.live = self.live and self.live.moved_to(grown._without_events())
         return reduce(lambda view, keywords: view.filtered(**keywords), self._filter_keywords, grown)
 

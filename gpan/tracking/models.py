@@ -49,7 +49,17 @@ OWN_CODE = "gpan.own_code"
 REVISION = "gpan.revision"
 """The tag of a registered version that changes when its files are rewritten."""
 
-REQUIREMENTS = ("filelock", "mlflow", "numba", "numpy", "pandas", "safetensors", "scipy", "torch")
+REQUIREMENTS = (
+    "faiss-cpu",
+    "filelock",
+    "mlflow",
+    "numba",
+    "numpy",
+    "pandas",
+    "safetensors",
+    "scipy",
+    "torch",
+)
 READER_REQUIREMENTS = ("beautifulsoup4", "fsspec", "pyarrow", "python-calamine", "pyyaml", "xxhash")
 """What a model with an item table also needs, to take new items."""
 

@@ -60,10 +60,11 @@ def unit_length(rows: Tensor, length: float = 1.0) -> Tensor:
     """[n, dim], with each row scaled to this `length`. A row of zeros stays."""
     if rows.requires_grad and torch.is_grad_enabled():
         return cast(Tensor, cast(Any, _UnitLength).apply(rows, length))
-    return rows * _factors(rows, length)
+    return rows * inverse_lengths(rows, length)
 
 
-def _factors(rows: Tensor, length: float) -> Tensor:
+def inverse_lengths(rows: Tensor, length: float = 1.0) -> Tensor:
+    """[n, dim] -> [n, 1]: the factors that give each row this `length`."""
     return cast(Tensor, length / torch.linalg.vector_norm(rows, dim=1, keepdim=True).clamp_(min=1e-6))
 
 
@@ -72,7 +73,7 @@ class _UnitLength(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, length: float) -> Tensor:
-        scaled = rows * (factors := _factors(rows, length))
+        scaled = rows * (factors := inverse_lengths(rows, length))
         ctx.length = length
         ctx.save_for_backward(scaled, factors)
         return scaled

@@ -8,6 +8,8 @@ from torch import Tensor
 SIZE_BITS = 4
 """A size has so many leading bits, which adds about a twentieth to it."""
 MIN_MULTIPLE = 32
+SPARE_EXAMPLES = 8
+"""Past the fixed size of a batch, so that there is always one to own the further clicks."""
 
 
 def fixed_size(count: int) -> int:

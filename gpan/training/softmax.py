@@ -56,14 +56,14 @@ class SoftmaxLayout(Tensors):
 
 def product_type(values: Tensor) -> torch.dtype:
     """The type in which autocast, if it is on, multiplies these."""
-    device = values.device.type
+    device = "cuda" if values.is_cuda else "cpu"
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else values.dtype
 
 
 def softmax_loss(queries: Tensor, shared: Tensor, own_logits: Tensor, layout: SoftmaxLayout) -> Tensor:
     """[n, dim], [shared, dim] and [n, own], with -inf in spare places -> the summed cross-entropy."""
     dtype = product_type(shared)
-    with torch.autocast(queries.device.type, enabled=False):
+    with torch.autocast("cuda" if queries.is_cuda else "cpu", enabled=False):
         loss: Tensor = _Loss.apply(queries.to(dtype), shared.to(dtype), own_logits, layout)  # type: ignore[no-untyped-call]
     return loss
 

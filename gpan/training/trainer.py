@@ -189,9 +189,8 @@ def _train_epoch(
     def on_host() -> Iterator[Step]:
         for step, examples in enumerate(order.flatten().tensor_split(steps), first):
             batch = collate(BatchIndices(examples, context.share(len(examples)), rng))
-            yield Step(
-                batch, *torch.tensor([learning_rate(config, step, steps), context.size / len(examples)])
-            )
+            scale = torch.tensor(context.size / len(examples), dtype=torch.float64)
+            yield Step(batch, torch.tensor(learning_rate(config, step, steps)), scale)
 
     model.train()
     stepper.total.zero_()

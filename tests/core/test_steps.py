@@ -67,7 +67,6 @@ class Operations(TorchDispatchMode):
 def test_on_a_device_steps_have_few_shapes_one_copy_no_reads_and_the_same_operations(name, monkeypatch):
     # `meta` lacks autocast, Adam and one product. On a card, test_gpu.py has them.
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())
-    monkeypatch.setattr(torch, "is_autocast_enabled", lambda *_: False)
     monkeypatch.setattr(sparse, "_sampled_product", lambda edges, left, _: left.new_empty(len(edges.source)))
     model, train = prepared(name, {"model.dropout": 0.1})
     indices = model.task.train_indices(model, train)
@@ -93,7 +92,7 @@ def test_padded_steps_learn_what_unpadded_ones_do(name, settings):
         getattr(model, "network", model).has_fixed_steps = is_padded
         stepper = Stepper(model, Optimizer(model, model.config.train, 0.1, 1e-4), DistributedContext())
         steps = list(steps_of(model, train, model.task.train_indices(model, train), 3, 100))
-        assert len(steps[0].batch.targets) == (128 if is_padded else 100)
+        assert len(steps[0].batch.targets) == (136 if is_padded else 100)
         list(stepper.run(iter(steps)))
         return stepper.total, dict(model.named_parameters())
 

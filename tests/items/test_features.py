@@ -9,10 +9,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpan.core.dataset import ItemFeatures, Vocabulary
+from gpan.core.dataset import Vocabulary
 from gpan.core.errors import InputError
 from gpan.ingest.item_table import load_items, read_item_table, with_table
-from gpan.items import clusters, featurizer
+from gpan.items import featurizer
 from gpan.items.catalogue import ItemCatalogue
 from gpan.items.where import AttributeIndex
 from tests.items.shop import TOPICS, table
@@ -100,21 +100,6 @@ def test_where_is_a_plain_filter_of_the_rows(wanted, low, high):
 
     found = INDEX.matching({"Category": wanted, "price": {"min": low, "max": high}})
     assert found.tolist() == [fits(row) for row in TABLE.itertuples()]
-
-
-def test_the_index_finds_most_of_what_a_full_scan_does(monkeypatch):
-    monkeypatch.setattr(clusters, "MAX_EXACT", 100)
-    monkeypatch.setattr(clusters, "SCANNED", 300)
-    rng = np.random.default_rng(0)
-    values = torch.from_numpy(
-        rng.normal(size=(30, 16))[rng.integers(30, size=3000)] + rng.normal(size=(3000, 16)) / 3
-    )
-    values = torch.nn.functional.normalize(values).half()
-    among = torch.arange(1000, 3000)
-    index = clusters.ClusterIndex(ItemFeatures(values, (16,), clusters.cluster(values)), among)
-    row, item = index.search(queries := values[:50].float(), 10)
-    exact = among[(queries @ values[among].float().T).topk(10)[1]]
-    assert (exact[row] == item[:, None]).sum() > 0.9 * exact.numel()
 
 
 def test_an_empty_category_has_no_features_also_in_a_later_table():

@@ -5,8 +5,9 @@ import pytest
 import torch
 from sklearn.linear_model import Ridge
 
+from gpan.core import index
 from gpan.core.dataset import Queries
-from gpan.items import clusters, ridge
+from gpan.items import ridge
 from gpan.ranking import content
 from gpan.ranking import model as ranked
 from gpan.ranking.arrivals import MAX_SEASON, season_offset
@@ -46,10 +47,9 @@ def test_a_querys_profile_is_a_mean_that_favours_its_latest_items():
     assert not profiles[0].any()
 
 
-def test_a_long_table_and_a_long_tail_are_searched_by_cluster(monkeypatch):
+def test_a_long_table_and_a_long_tail_are_searched_in_an_index(monkeypatch):
     for module, name, value in [
-        (clusters, "MAX_EXACT", 50),
-        (content, "MAX_EXACT", 50),
+        (index, "MIN_VALUES", 1000),
         (ranked, "MIN_SHORTLIST", 120),
         (ranked, "FREQUENT_EVENTS", 99),
     ]:

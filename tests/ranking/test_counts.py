@@ -2,6 +2,7 @@
 
 import math
 from collections import namedtuple
+from functools import reduce
 from itertools import product
 
 import numpy as np
@@ -13,12 +14,13 @@ from hypothesis import strategies as st
 from gpan.core.dataset import UNKNOWN, Queries
 from gpan.core.histories import Histories
 from gpan.ranking import counts as columns
-from gpan.ranking import kernels
+from gpan.ranking import kernels, patched
 from gpan.ranking.counts import SHRINK, Counts
 from gpan.ranking.events import FlatEvents
 from gpan.ranking.pairs import SHARE_UNIT, pair_signals
 
 ITEMS, LOG_SIZE = 12, 200
+ALL = np.arange(ITEMS + 1)
 Event = namedtuple("Event", "item liked type moment weight", defaults=(True, UNKNOWN, UNKNOWN, 1.0))
 EVENTS = st.builds(
     Event,
@@ -68,15 +70,15 @@ def counts_of(log):
 
 def pairs(counts):
     """[items, partners, channels], as of now."""
-    table, decay = np.zeros((ITEMS + 1, ITEMS + 1, kernels.CHANNELS)), counts.decay(slice(None))
-    for item in range(ITEMS + 1):
-        for place in range(counts.row_offset[item], counts.row_offset[item] + counts.row_size[item]):
-            table[item, counts.pool.partners[place]] += counts.pool.values[place] * decay[item]
+    table, decay = np.zeros((ITEMS + 1, ITEMS + 1, kernels.CHANNELS)), counts.decay(ALL)
+    for item in ALL:
+        row = counts.pairs(ALL[[item]])
+        np.add.at(table[item], row.partners, row.values * decay[item])
     return table
 
 
 def totals(counts):
-    return counts.row_totals * counts.decay(slice(None))
+    return counts.row_totals[ALL] * counts.decay(ALL)
 
 
 def slow_items(log):
@@ -128,24 +130,39 @@ def slow_pairs(log):
 @example(plain([0, 1, *[2] * kernels.SHARED_REACH, 3, *[2] * kernels.SHARED_REACH, 0, 4]))
 def test_counts_equal_a_count_by_hand(log):
     counts, slow = counts_of(log), slow_pairs(log)
-    np.testing.assert_allclose(counts.items, slow_items(log), **CLOSE)
+    np.testing.assert_allclose(counts.items[ALL], slow_items(log), **CLOSE)
     np.testing.assert_allclose(pairs(counts), slow, **CLOSE)
     np.testing.assert_allclose(totals(counts), slow.sum(1), **CLOSE)
     assert counts.clock[0] == sum(map(len, log))
 
 
-@given(st.lists(LOGS, min_size=2, max_size=4))
-def test_whole_histories_in_pieces_count_as_they_do_at_once_and_older_counts_stay(pieces):
+@given(st.lists(LOGS, min_size=2, max_size=4), st.booleans())
+def test_whole_histories_in_pieces_count_as_they_do_at_once_and_older_counts_stay(pieces, is_large):
     steps = [Counts.empty(ITEMS, LOG_SIZE)]
-    for piece in pieces:
-        added(steps[-1], plain([0, 1, 2]))  # counts that share its pool, and are thrown away
-        steps.append(added(steps[-1], piece))
+    with pytest.MonkeyPatch.context() as patch:
+        if is_large:
+            patch.setattr(patched, "MAX_COPIED_ROWS", 1)
+            patch.setattr(patched, "MAX_PATCHED_SHARE", 0.9)
+        for piece in pieces:
+            added(steps[-1], plain([0, 1, 2]))  # counts that share its pool, and are thrown away
+            steps.append(added(steps[-1], piece))
     for done, counts in enumerate(steps):
         whole = counts_of([history for piece in pieces[:done] for history in piece])
         for own in (counts, Counts.of_tensors(counts.tensors())):
-            np.testing.assert_allclose(own.items, whole.items, **CLOSE)
+            np.testing.assert_allclose(own.items[ALL], whole.items[ALL], **CLOSE)
             np.testing.assert_allclose(pairs(own), pairs(whole), **CLOSE)
             np.testing.assert_allclose(totals(own), totals(whole), **CLOSE)
+            np.testing.assert_allclose(own.totals, whole.items[ALL].sum(0), **CLOSE)
+            np.testing.assert_allclose(own.rarity[ALL], whole.rarity[ALL], **CLOSE)
+
+
+@given(st.lists(LOGS.filter(any), min_size=2, max_size=4))
+def test_the_leaders_hold_the_most_liked_items_under_each_decay(pieces):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(columns, "LEADERS", 2)
+        counts = reduce(added, pieces, Counts.empty(ITEMS, LOG_SIZE))
+    best = [np.sort(counts.items[own][:, columns.FADING], 0)[-2:] for own in (counts.leaders, ALL)]
+    np.testing.assert_allclose(*best, **CLOSE)
 
 
 @given(LOGS, st.lists(EVENTS, max_size=16), st.integers(0, 16))
@@ -153,7 +170,7 @@ def test_a_history_that_goes_on_counts_as_a_whole_one_but_for_its_length(log, hi
     stored = Counts.of_tensors(counts_of([*log, history[:edge]]).tensors())
     counts, whole = added(stored, [history], [edge]), counts_of([*log, history])
     exact = np.arange(kernels.CHANNELS) != kernels.WALK
-    np.testing.assert_allclose(counts.items, whole.items, **CLOSE)
+    np.testing.assert_allclose(counts.items[ALL], whole.items[ALL], **CLOSE)
     np.testing.assert_allclose(pairs(counts)[..., exact], pairs(whole)[..., exact], **CLOSE)
 
 

@@ -21,8 +21,8 @@ def lists(rng, *, distinct=False):
     return np.append(0, lengths.cumsum()), np.arange(QUERIES).repeat(lengths), item
 
 
-def pair_table(rng):
-    """As the kernels take it, with its rows in any order; and as [items, partners, channels]."""
+def pair_table(rng, items):
+    """The rows of `items`, which lie in any order in two pools; and all as [items, partners, channels]."""
     dense = rng.random((ITEMS, ITEMS, kernels.CHANNELS), np.float32) * (rng.random((ITEMS, ITEMS, 1)) < 0.2)
     offset, size, partners, values = np.zeros(ITEMS, np.int64), np.zeros(ITEMS, np.int32), [], []
     for item in rng.permutation(ITEMS):
@@ -30,7 +30,8 @@ def pair_table(rng):
         offset[item], size[item] = len(partners), len(own)
         partners += [*own]
         values += [*dense[item, own]]
-    return (offset, size, np.array(partners, np.int32), np.array(values)), dense
+    partners, values, edge = np.array(partners, np.int32), np.array(values), rng.choice(offset)
+    return (offset[items], size[items], partners[:edge], values[:edge], partners[edge:], values[edge:]), dense
 
 
 @given(RNGS, st.integers(1, 2000), st.integers(1, 40), st.sampled_from([1, 3, 10**6]))
@@ -52,10 +53,13 @@ def test_first_occurrences(rng):
 
 @given(RNGS, st.integers(1, ITEMS))
 def test_best_partners_are_the_best_of_a_dense_product(rng, count):
-    (table, dense), (start, row, item) = pair_table(rng), lists(rng)
+    start, row, item = lists(rng)
+    table, dense = pair_table(rng, item)
     weights = rng.random((len(item), kernels.CHANNELS), np.float32) * (rng.random((len(item), 1)) < 0.8)
     rarity, scratch = rng.random(ITEMS, np.float32), np.zeros(ITEMS, np.int32)
-    best, strengths = kernels.best_partners((start, item, weights), table, rarity, count, scratch)
+    changed = np.flatnonzero(rng.random(ITEMS) < 0.3)
+    parts = np.where(np.isin(range(ITEMS), changed), 9, rarity), changed, rarity[changed]
+    best, strengths = kernels.best_partners((start, item, weights), table, parts, count, scratch)
     for query in range(QUERIES):
         slow = np.einsum("ec,epc->p", weights[row == query], dense[item[row == query]]) * rarity
         slow[item[row == query]] = 0
@@ -67,11 +71,12 @@ def test_best_partners_are_the_best_of_a_dense_product(rng, count):
 
 @given(RNGS)
 def test_pair_sums_are_those_of_a_dense_table(rng):
-    (table, dense), (start, row, item) = pair_table(rng), lists(rng)
+    start, row, item = lists(rng)
+    table, dense = pair_table(rng, item)
     first, asked, candidate = lists(rng, distinct=True)
     channels, scratch = rng.integers(kernels.CHANNELS, size=3), np.zeros(ITEMS, np.int32)
     weights = rng.random((len(item), 3), np.float32)
-    sums = kernels.pair_sums((start, item, weights), table, channels, (first, candidate), scratch)
+    sums = kernels.pair_sums((start, weights), table, channels, (first, candidate), scratch)
     for query, own, fast in zip(asked, candidate, sums, strict=True):
         slow = (weights * dense[item, own][:, channels])[row == query].sum(0)
         np.testing.assert_allclose(fast, slow, **CLOSE)
@@ -94,7 +99,9 @@ def test_likeness_is_the_last_the_mean_and_the_largest_positive_product(kind, rn
     table = rng.normal(0, 5, (ITEMS, 9)).astype(kind)
     (start, _, own), (_, row, item) = lists(rng, distinct=True), lists(rng)
     is_used = rng.random(len(own)) < 0.7
-    found, nearest = kernels.likeness(table, (start, own, is_used), row, item)
+    scales = rng.random(ITEMS, np.float32) if kind is np.float32 else None
+    found, nearest = kernels.likeness(table, scales, (start, own, is_used), row, item)
+    table = table if scales is None else table * scales[:, None]
     for query, candidate, fast, which in zip(row, item, found.T, nearest, strict=True):
         events = [event for event in range(start[query], start[query + 1]) if is_used[event]]
         products = {own[event]: table[own[event]].astype(float) @ table[candidate] for event in events}

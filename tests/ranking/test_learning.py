@@ -64,7 +64,7 @@ def test_no_count_or_edge_that_scores_a_users_held_out_events_holds_them():
         for own in (one, two)
     ]
     torch.testing.assert_close(*known, rtol=0, atol=0)
-    assert model.counts.value.items[:, EVENTS].sum() == len(train)
+    assert model.counts.value.totals[EVENTS] == len(train)
 
 
 TINY = {
@@ -127,6 +127,7 @@ def test_no_example_of_a_sequence_network_reads_a_held_out_event(name, split):
     other = train[torch.arange(len(train))]
     other.item[is_out] = marked = model.sizes["items"]
     model.network.sizes["items"] += 1
+    model.network.has_fixed_steps = False
     examples = model.collator(other).train
     read = examples.prefixes[model.train_indices(train)].entries()[1]
     assert is_out.any() and len(read) and marked not in read

@@ -49,3 +49,11 @@ def test_it_learns_what_no_sum_can_and_is_stored_whole():
         ranker.without("b.third").scores(later.T[:2]), ranker.scores(later.T), atol=1e-4
     )
     assert not ranker.first[:, 2].any()
+
+
+def test_past_the_values_of_the_fit_only_the_prior_counts():
+    ranker = fit_ranker(choices(300, linear), Ranker.of_prior({"a.first": -0.5}), [], 0)
+    far = np.array([[100, 110, 100], [0, 0, 0], [50, 50, -50]], np.float32)
+    scores = ranker.scores(far)
+    assert scores[1] - scores[0] == pytest.approx(-5, abs=1e-3)
+    assert 0 < scores[0] - scores[2] < 10

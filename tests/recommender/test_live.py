@@ -241,11 +241,12 @@ def test_the_counts_are_those_of_the_longer_log():
         model = model.with_events(later[first : first + 97])
     expected = later["item"].value_counts().reindex(frozen.vocabularies["items"].ids, fill_value=0)
     before, after = frozen.model.counts.value, model.live.counts
-    assert (after.items[: len(before), EVENTS] - before.items[:-1, EVENTS]).tolist() == expected.tolist()
+    items = np.arange(len(before))
+    assert (after.items[items] - before.items[items])[:, EVENTS].tolist() == expected.tolist()
     assert counted(model) == len(later)
-    at_once = frozen.with_events(later).live.counts
-    np.testing.assert_allclose(after.items, at_once.items, rtol=1e-3, atol=1e-5)
-    np.testing.assert_allclose(after.row_totals[:, 0], at_once.row_totals[:, 0], rtol=1e-3)
+    at_once = frozen.with_events(later).live.counts.arrays()
+    np.testing.assert_allclose(after.arrays()["items"], at_once["items"], rtol=1e-3, atol=1e-5)
+    np.testing.assert_allclose(after.arrays()["row_totals"][:, 0], at_once["row_totals"][:, 0], rtol=1e-3)
 
 
 def test_an_idle_model_ranks_as_the_frozen_one_and_resumes():

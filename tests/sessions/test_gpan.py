@@ -75,7 +75,8 @@ def test_a_sample_of_everything_is_the_full_softmax(sessions, sampler):
     torch.testing.assert_close(*losses)
     sum(losses).backward()
     rows, values = sampled.items.taken
-    torch.testing.assert_close(values.grad, full.items.weight.grad[rows])
+    gradient = torch.zeros_like(full.items.weight).index_add_(0, rows, values.grad)
+    torch.testing.assert_close(gradient, full.items.weight.grad)
 
 
 def test_an_input_never_holds_its_answer():

@@ -100,7 +100,8 @@ def test_the_workers_shares_add_up_to_the_batch():
 def test_short_sessions_share_rows():
     train = whole([[1, 2, 3]] * 200 + [list(range(17))], ITEMS)
     examples = shuffled(torch.arange(len(train)), 16, np.random.default_rng(0))
-    batch = network().collator(train)(BatchIndices(examples, slice(0, len(train)), np.random.default_rng(0)))
+    (model := network()).has_fixed_steps = False
+    batch = model.collator(train)(BatchIndices(examples, slice(0, len(train)), np.random.default_rng(0)))
     assert len(train) <= len(batch.clicks) <= batch.prefixes.click.numel() < 1.1 * len(train)
 
 

@@ -71,7 +71,8 @@ def test_a_half_done_run_of_lists_ends_as_a_new_run_does(runs_3, capsys):
     result = gpan.train(**keywords, name="half-lists", progress=True)
     assert result.run_id == runs_3["half-lists"]
     assert "Epoch 1:" not in capsys.readouterr().err
-    anew = gpan.train(**keywords | {"overrides": keywords["overrides"] | {"data.rules": 3}})
+    as_then = {"data.rules": 3, "train.negatives": 512}
+    anew = gpan.train(**keywords | {"overrides": keywords["overrides"] | as_then})
     assert result.metrics == pytest.approx(anew.metrics, abs=1e-3)
 
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from gpan.core.config import ConfigSection, RunConfig, TrainConfig, Value, setting
-from gpan.items.clusters import CHUNK_ROWS
+from gpan.core.index import CHUNK_ROWS
 from gpan.items.ridge import fit_ridge
 from gpan.models.rating.base import Factors, RatingModel
 from gpan.models.rating.layers import LEAK, SHRINK, EdgeWeighting, Layer, NodeFeatures, Nodes, ReadOut

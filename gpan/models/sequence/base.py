@@ -182,19 +182,16 @@ class NeuralSessionModel(RankedModel[Examples], SessionModel):
         return self.network_scorer()
 
     def embeddings(self) -> Embeddings:
-        items = self.items.all().detach()
-        return Embeddings(
-            lambda prefixes: self._encode_prefixes(prefixes.last(self.hparams.window), items), items
-        )
+        return Embeddings(self._encode_prefixes, self.items.weight.detach(), normalize=self.items.normalize)
 
-    def _encode_prefixes(self, prefixes: Queries, catalogue: Tensor) -> tuple[Tensor, Bonus | None]:
+    def _encode_prefixes(self, prefixes: Queries) -> tuple[Tensor, Bonus | None]:
         """The vectors of prefixes that may be empty, and the bonus of their items."""
+        prefixes, table = prefixes.last(self.hparams.window), self.inputs or self.items
         if prefixes.is_empty.all():
-            return catalogue.new_zeros(len(prefixes), self.hparams.dim), None
+            return table.weight.new_zeros(len(prefixes), self.hparams.dim), None
         on_host = SessionBatch.of(prefixes)
-        batch = on_host.to(catalogue.device)
-        clicks = catalogue.index_select(0, batch.item) if self.inputs is None else self.inputs(batch.item)
-        vectors, bonus = self._queries(batch, clicks)
+        batch = on_host.to(table.weight.device)
+        vectors, bonus = self._queries(batch, table(batch.item))
         if bonus is None:
             return vectors, None
         keys, latest = (on_host.prefix.numpy() << 32) + on_host.item.numpy(), on_host.latest.numpy()

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from gpan.core.dataset import Queries, Tensors
-from gpan.training.padding import fixed_size, padded
+from gpan.training.padding import SPARE_EXAMPLES, fixed_size, padded
 
 MIN_WIDTH = 4
 """On CUDA, torch hands a batched product of inner size 1 to Triton, which needs a C compiler."""
@@ -76,7 +76,8 @@ class SessionBatch(Tensors):
 
     def padded(self) -> Self:
         """With a `fixed_size` of prefixes, clicks and bins. The further clicks belong to a further prefix."""
-        prefixes, clicks, bins = map(fixed_size, (len(self.lengths) + 1, len(self.item), len(self.click)))
+        prefixes, clicks, bins = map(fixed_size, (len(self.lengths), len(self.item), len(self.click)))
+        prefixes += SPARE_EXAMPLES
         alone = torch.eye(self.click.shape[1], dtype=torch.bool)
         return type(self)(
             padded(self.lengths, prefixes),

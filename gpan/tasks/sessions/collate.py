@@ -14,7 +14,7 @@ from gpan.core.task import BatchIndices
 from gpan.tasks.sessions.batch import SessionBatch
 from gpan.tasks.sessions.config import NeuralConfig, SoftmaxTrainConfig
 from gpan.tasks.sessions.data import Examples
-from gpan.training.padding import fixed_size, padded
+from gpan.training.padding import SPARE_EXAMPLES, fixed_size, padded
 from gpan.training.sampling import Integers, PopularitySampler, Sampler, UniformSampler
 from gpan.training.softmax import SoftmaxLayout
 
@@ -34,8 +34,8 @@ class SoftmaxBatch(Tensors):
 
     def padded(self) -> Self:
         """In one of a few shapes, and with the same loss."""
-        prefixes, examples = self.prefixes.padded(), fixed_size(len(self.targets) + 1)
-        items, shared = self.items, self.shared
+        prefixes, items, shared = self.prefixes.padded(), self.items, self.shared
+        examples = fixed_size(len(self.targets)) + SPARE_EXAMPLES
         return replace(
             self,
             prefixes=prefixes,

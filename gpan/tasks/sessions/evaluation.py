@@ -20,8 +20,8 @@ from gpan.tasks.list_metrics import item_groups
 from gpan.tasks.sessions.data import Examples
 
 CUTOFF = 20
-LOSS_EXAMPLES = 10_000
-"""The loss is taken on an even sample of at most so many, since it costs a third as much as the ranking."""
+LOSS_EXAMPLES, LOSS_RUN = 10_000, 128
+"""The loss needs all logits, so it is taken on about so many examples, in evenly spread runs."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,8 @@ def rank_targets(model: Model[Examples], split: Examples, context: DistributedCo
     local, catalogue = context.share(len(split)), model.sizes["items"]
     prefixes, targets = split.prefixes[local], split.targets[local]
     gives_logits, has_loss = bool(list(model.parameters())), prefixes.known(catalogue).lengths > 0
-    has_loss &= torch.arange(local.start, local.stop).to(targets) % -(-len(split) // LOSS_EXAMPLES) == 0
+    run = torch.arange(local.start, local.stop).to(targets) // LOSS_RUN
+    has_loss &= run % -(-len(split) // LOSS_EXAMPLES) == 0
     ranks = torch.zeros(len(targets), device=targets.device)
     exposure = ranks.new_zeros(catalogue + 1, dtype=torch.long)  # the last place takes the unknown items
     loss = ranks.new_zeros(2, dtype=torch.float64)
@@ -54,7 +55,7 @@ def rank_targets(model: Model[Examples], split: Examples, context: DistributedCo
         hit, place = ((items == targets[rows, None]) & listed).max(1)
         ranks[rows] = torch.where(hit, place + 1, torch.inf)
         exposure.index_add_(0, items.flatten().clamp(max=catalogue), listed.flatten().long())
-        if gives_logits:
+        if gives_logits and has_loss[rows].any():
             logits = scores.network if isinstance(scores, RankedScores) else cast(Scores, scores)
             column = logits.shortlist.column(targets[rows])
             counted = has_loss[rows] & (column != NO_COLUMN)
