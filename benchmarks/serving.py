@@ -2,8 +2,9 @@
 
     python benchmarks/serving.py diginetica requests events --model FOLDER
     python benchmarks/serving.py session-rec replay
-    python benchmarks/serving.py 5000000 requests --model FOLDER
+    python benchmarks/serving.py 5000000 index requests --model FOLDER
 
+`index` runs in this process, and sets FAISS's lists against a full scan's, at any size.
 --model is as for pages.py. A number in place of a set is a generated catalogue of so many items. Its counts
 and its ranker are fitted, but its network keeps its first weights, which take as long to score.
 """
@@ -18,11 +19,12 @@ import sys
 import tempfile
 import time
 import warnings
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, closing, contextmanager, suppress
 from http.client import HTTPConnection
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
@@ -34,6 +36,7 @@ from sets import SETS, arguments, log_of, sample_queries, saved_model
 
 import gpan
 from gpan.catalog.models import configure, model_class
+from gpan.core import index
 from gpan.core.errors import UnknownIdWarning
 from gpan.core.metrics import Metrics
 from gpan.events.events import Events
@@ -45,6 +48,7 @@ from gpan.training.trainer import build_model
 HOST, K, QUERIES = "127.0.0.1", 20, 5000
 CLIENTS, CONNECTIONS, RATES = 32, 200, (500, 1000, 2000)
 EVENT_RATES, EVENT_BATCH, PROBES, DELAYS = (10_000, 25_000, 50_000), 1000, 20, 15
+TIMED_CALLS = 300
 REPLAY_STEP, REPLAY_QUERIES = "5min", 30
 Connection = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
@@ -71,6 +75,30 @@ def save_generated(items: int, folder: Path) -> None:
         model.fit_counts(data.train)
     (saved := Recommender(model, data.vocabularies, {"run_id": "generated"})).save(folder)
     show(f"generated {saved}")
+
+
+def timed(call: Callable[[Any], Any], inputs: Sequence[Any]) -> tuple[float, list[Any]]:
+    """The median milliseconds of a call, and the results."""
+    times, results = [time.perf_counter()], []
+    for own in inputs:
+        results.append(call(own))
+        times.append(time.perf_counter())
+    return 1e3 * float(np.median(np.diff(times))), results
+
+
+def index_against_scan(folder: Path, sessions: Sequence[list[str]]) -> None:
+    queries, found = [[own] for own in sessions[:TIMED_CALLS]], {}
+    for least in (np.inf, 0):
+        with patch.object(index, "MIN_VALUES", least):
+            model = gpan.load(folder)
+            found["recommend", least] = timed(model.recommend, queries)
+            found["similar", least] = timed(model.similar, [own[0][-1:] for own in queries])
+    for call in ("recommend", "similar"):
+        (slow, exact), (fast, lists) = found[call, np.inf], found[call, 0]
+        recall = np.mean([a["item"].isin(b["item"]).mean() for a, b in zip(exact, lists, strict=True)])
+        show(f"{call}: {slow:.1f} ms by a scan, {fast:.1f} ms by the index, with {recall:.1%} of its top {K}")
+    frames = [pd.DataFrame({"session": n, "item": own[0]}) for n, own in enumerate(queries)]
+    show(f"with_events: {timed(model.with_events, frames)[0]:.1f} ms for one session")
 
 
 # The server, and its load
@@ -275,7 +303,7 @@ def main(words: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("name", metavar="SET", help=f"a number of items, or sessions among {', '.join(SETS)}")
     parser.add_argument(
-        "parts", nargs="+", choices=("requests", "replay", "events"), help="run in this order"
+        "parts", nargs="+", choices=("index", "requests", "replay", "events"), help="run in this order"
     )
     parser.add_argument("--model", type=Path, metavar="FOLDER")
     parser.add_argument("--workers", type=int, default=2)
@@ -292,6 +320,11 @@ def main(words: Sequence[str] | None = None) -> None:
         else:
             saved_model(given := arguments(args.name, ["train.update=false"]), folder)
             sessions = sample_queries(given, QUERIES)
+        if "index" in args.parts:
+            with warnings.catch_warnings(action="ignore", category=UnknownIdWarning):
+                index_against_scan(folder, sessions)
+        if args.parts == ["index"]:
+            return
         with server(str(folder), args.workers, Path(scratch, "home")) as port:
             load = Load(port, sessions)
             if "requests" in args.parts:

@@ -145,9 +145,17 @@ def test_speed_of_steps_on_a_device_and_beside_a_peer(run, tmp_path):
 
 
 def test_serving_under_load_and_in_a_replay(run, shop_model):
-    words = ("session-rec", "requests", "replay", "events", f"--model={shop_model}", "--workers=1")
-    small = {"RATES": (20,), "EVENT_RATES": (5000,), "DELAYS": 1, "PROBES": 2, "REPLAY_STEP": "1h"}
+    words = ("session-rec", "index", "requests", "replay", "events", f"--model={shop_model}", "--workers=1")
+    small = {
+        "RATES": (20,),
+        "EVENT_RATES": (5000,),
+        "DELAYS": 1,
+        "PROBES": 2,
+        "REPLAY_STEP": "1h",
+        "TIMED_CALLS": 20,
+    }
     printed = run("serving", *words, "--seconds=0.2", **small)
+    assert min(figures("with #% of its top", printed)) > 90
     assert figures("clients: # requests a second", printed)[0] > 0
     assert 0 < figures("it counts #", printed)[0] <= 5000
     assert figures("over HTTP: hit@20 #", printed) == figures("in Python: hit@20 #", printed) > [0.5]

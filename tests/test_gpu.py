@@ -1,4 +1,6 @@
-"""Run with `make test-gpu`. These need only torch, numpy, scipy, pandas, safetensors and pytest."""
+"""Run with `make test-gpu`. These need only the core's dependencies, and pytest."""
+
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -7,6 +9,7 @@ from gpan.catalog.models import configure
 from gpan.catalog.names import MODELS, qualified
 from gpan.core import index
 from gpan.core.distributed_context import DistributedContext
+from gpan.ranking import network
 from gpan.tasks.demos import generated_ratings
 from gpan.tasks.ratings.log import RatingLog
 from gpan.tasks.topn.task import TOPN
@@ -81,6 +84,7 @@ def test_a_run_resumes_on_a_gpu(tmp_path):
 )
 def test_item_features_are_fitted_and_scored_on_a_gpu_as_on_a_cpu(task, name, most_exact, monkeypatch):
     monkeypatch.setattr(index, "MIN_VALUES", 16 * most_exact)
+    monkeypatch.setattr(network, "ItemIndex", SimpleNamespace(pays_for=lambda _: False))  # a GPU has none
     config = configure(qualified(name, task), {"train.epochs": 1})
     data = with_random_features(LOGS[task]().split(config))
     list(fit(model := new_model(config, data), data, GPU))

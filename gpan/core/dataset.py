@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property
@@ -90,6 +91,16 @@ class Tensors:
                 if new is not value:
                     changed[name] = new
         return replace(self, **changed) if changed else self
+
+    def __getstate__(self) -> tuple[dict[str, Any], dict[str, NDArray[Any]]]:
+        """With its tensors as arrays, since Ray's object store shares those, where it copies tensors."""
+        state = vars(self)
+        arrays = {name: own.numpy() for name, own in state.items() if isinstance(own, Tensor) and own.is_cpu}
+        return {name: own for name, own in state.items() if name not in arrays}, arrays
+
+    def __setstate__(self, state: tuple[dict[str, Any], dict[str, NDArray[Any]]]) -> None:
+        with warnings.catch_warnings(action="ignore"):  # that Ray's arrays must not be written
+            vars(self).update(state[0], **{name: torch.from_numpy(own) for name, own in state[1].items()})
 
     def tensors(self) -> Iterator[Tensor]:
         """Its own, and those of the records that it holds."""

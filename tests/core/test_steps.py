@@ -1,5 +1,6 @@
 """Steps that a GPU can replay. On torch's `meta` device a tensor has a shape and no values to read."""
 
+import pickle
 from collections import defaultdict
 from contextlib import nullcontext
 from dataclasses import replace
@@ -126,3 +127,11 @@ def test_a_fixed_size_adds_at_most_an_eighth(count):
     size = padding.fixed_size(count)
     assert count <= size <= max(count * 9 / 8, count + padding.MIN_MULTIPLE)
     assert padding.fixed_size(size) == size
+
+
+def test_data_is_pickled_as_buffers_that_workers_can_share():
+    train, buffers = prepared("topn/gat")[1], []
+    message = pickle.dumps(train, protocol=5, buffer_callback=buffers.append)
+    arrived = pickle.loads(message, buffers=[buffer.raw().toreadonly() for buffer in buffers])
+    assert [own.data_ptr() for own in arrived.tensors()] == [own.data_ptr() for own in train.tensors()]
+    assert len(message) < 2000 and arrived.item.equal(train.item)

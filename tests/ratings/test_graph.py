@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from gpan.models.rating import similarity as similar
 from gpan.models.rating.layers import LEAK, SHRINK, Layer, Nodes
 from gpan.models.rating.network import Attention, ByDegree
+from gpan.tasks.ratings import sparse
 from gpan.tasks.ratings.graph import Graph
 
 USERS, ITEMS, LEVELS, DIM = 6, 5, 3, 4
@@ -49,6 +50,14 @@ def dense_layer(layer, h, ratings, nodes):
     messages = wh + surprise[..., None] * layer.v(h) + layer.level.weight.T[level]
     trust = (nodes.degree / (nodes.degree + SHRINK))[:, None]
     return h + F.leaky_relu(layer.own(h) + trust * (a[..., None] * messages).sum(1), LEAK)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def sparse_products():
+    """These graphs are so small that they would all take the plain way."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sparse, "FEW_EDGES", 4)
+        yield
 
 
 @given(RATINGS, st.sampled_from([0, LEVELS]), st.booleans())
