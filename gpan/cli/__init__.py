@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Sequence
 
 from gpan.cli.commands import app
+from gpan.core.environment import HUGE_PAGES
 from gpan.core.errors import InputError, TrainingError, UnknownIdWarning, printable
 from gpan.distributed.local import USER_HOME
 
@@ -19,6 +20,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     """Run the command line. Exit status: 0 done, 1 failed, 2 bad input, 130 interrupted."""
     if USER_HOME in os.environ:  # a job on `gpan head`
         os.environ["HOME"] = os.environ[USER_HOME]
+    os.environ.update(HUGE_PAGES)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # `ray job stop` closes runs as Ctrl-C does
     # Imports make many objects that never die, and searching them for garbage slows the start and the exit.
     gc.set_threshold(GC_ALLOCATIONS)

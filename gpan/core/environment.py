@@ -5,6 +5,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 LOOPBACK = "127.0.0.1"
+HUGE_PAGES = {"THP_MEM_ALLOC_ENABLE": os.environ.get("THP_MEM_ALLOC_ENABLE", "1")}
+"""For gpan's own processes. Without it, page faults take nearly half of a step on a large graph."""
 
 
 @contextmanager

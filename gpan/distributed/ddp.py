@@ -76,6 +76,7 @@ def fit_on_workers(
                 yield checkpoint
                 if checkpoint.history.finished:
                     return
+                checkpoint.optimizer.clear()  # two thirds of it, which the caller would hold for an epoch
                 between_epochs = False
                 channel.resume_training.remote()
             elif had_ended:

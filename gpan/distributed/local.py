@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 from typing import NoReturn
 
-from gpan.core.environment import LOOPBACK
+from gpan.core.environment import HUGE_PAGES, LOOPBACK
 from gpan.core.errors import InputError
 from gpan.core.files import home
 
@@ -29,7 +29,7 @@ def ray_environment() -> dict[str, str]:
     ray_home = home() / "ray-home"
     ray_home.mkdir(parents=True, exist_ok=True)
     (ray_home / "ray_bootstrap_config.yaml").write_text("{}\n")
-    variables = {
+    variables = HUGE_PAGES | {
         "HOME": str(ray_home),
         USER_HOME: str(Path.home()),
         "GPAN_HOME": str(home()),

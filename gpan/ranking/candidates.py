@@ -61,7 +61,7 @@ class Sources:
         """Each one's share of the events: of the latest ones, if the counts are live."""
         if self.counts and self.is_live:
             total = float(max(self.counts.totals[LIVE_SPAN], 1e-9))
-            return self.counts.items[items][:, LIVE_SPAN] / total
+            return np.asarray(self.counts.items[items][:, LIVE_SPAN] / total)
         return self.shares.take(items, mode="clip")
 
     def is_listed(self, items: Integers) -> Flags:

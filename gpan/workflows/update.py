@@ -109,7 +109,9 @@ def _fine_tune(
     data = Dataset(
         update.train, None, None, update.vocabularies, update.sizes, plan.data.report, update.features
     )
-    on_workers = plan.on_workers and len(examples) > MIN_EXAMPLES_FOR_DDP
+    # Each CPU worker would pass messages over the whole graph, and hold it beside this process's.
+    is_shared = plan.resources.gpus or not getattr(model, "reads_graph", False)
+    on_workers = bool(plan.on_workers and is_shared and len(examples) > MIN_EXAMPLES_FOR_DDP)
     resources = (
         plan.resources if on_workers == plan.on_workers else replace(plan.resources, workers=1, gpus=0)
     )

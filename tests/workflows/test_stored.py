@@ -15,8 +15,10 @@ from gpan.distributed import cluster
 from gpan.distributed.checkpoint_store import CheckpointStore
 from gpan.distributed.plan import TrainingPlan, run_epochs
 from gpan.distributed.resources import Resources
+from gpan.ranking.upgrade import upgraded_checkpoint
 from gpan.tracking.connection import open_client
 from gpan.training.checkpoint import Checkpoint, Epoch, History
+from gpan.training.trainer import fit
 from tests.logs import day
 from tests.stored import (
     ANSWERS_3,
@@ -29,6 +31,7 @@ from tests.stored import (
     format_3,
     restore,
 )
+from tests.toys import new_model
 
 ANSWERS = json.loads((FORMAT_2 / "answers.json").read_text())
 
@@ -65,15 +68,22 @@ def test_a_half_done_run_of_format_3_ends_no_worse_than_it_would_have(runs_3, ca
     assert result.metrics["test/mrr_at_20"] >= ANSWERS_3["sessions-gpan"]["test"]["test/mrr_at_20"]
 
 
-def test_a_half_done_run_of_lists_ends_as_a_new_run_does(runs_3, capsys):
+def test_a_half_done_run_of_lists_ends_as_if_its_first_epoch_had_never_been_measured(runs_3, capsys):
     """Its first epoch was measured with the reranker, and must not win against later networks for that."""
     keywords = trained_3("topn-gat")
+    stored = CheckpointStore.open(None).child(runs_3["half-lists"]).load()
+    stored = Checkpoint.of(stored.history, {key: own.clone() for key, own in stored.tensors().items()})
     result = gpan.train(**keywords, name="half-lists", progress=True)
     assert result.run_id == runs_3["half-lists"]
     assert "Epoch 1:" not in capsys.readouterr().err
-    as_then = {"data.rules": 3, "train.negatives": 512}
-    anew = gpan.train(**keywords | {"overrides": keywords["overrides"] | as_then})
-    assert result.metrics == pytest.approx(anew.metrics, abs=1e-3)
+    config = configure("gat", result.config)
+    data = load(str(keywords["data"]), config).split(config)
+    stored = upgraded_checkpoint(new_model(config, data), stored, data)
+    unmeasured = replace(stored.history.best, metrics={"val/ndcg_at_20": -1})
+    stored = replace(stored, history=replace(stored.history, best=unmeasured))
+    *_, last = fit(new_model(config, data), data, resume=stored)
+    expected = last.history.best.metrics
+    assert {name: result.metrics[name] for name in expected} == pytest.approx(expected, abs=1e-3)
 
 
 def test_a_run_of_format_3_that_stopped_after_its_last_epoch_keeps_its_reranker():

@@ -85,7 +85,7 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, weights: Tensor, rows: Tensor, edges: Edges) -> Tensor:
         ctx.edges = edges
-        ctx.save_for_backward(weights, rows)
+        ctx.save_for_backward(weights, rows if ctx.needs_input_grad[0] else None)
         return csr_product(edges.start, edges.source, weights, rows)
 
     @staticmethod
