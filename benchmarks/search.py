@@ -201,6 +201,7 @@ def plain_curve(given: Arguments, seconds: float) -> Curve:
 def plain(name: str, args: argparse.Namespace) -> None:
     """Plain Tune gets as long for its trials as gpan's whole search took."""
     given, curves = unnamed(name, args), dict[str, Curve]()
+    gpan.tune(data="demo", trials=1, overrides={"train.epochs": 1}, progress=False)  # pays for the imports
     searches = [searched(given, args, trials=1, networks=1), searched(given, args)]
     show_search(name, given["task"], *searches[-1])
     curves["gpan tune"] = [
