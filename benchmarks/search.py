@@ -217,7 +217,7 @@ def plain(name: str, args: argparse.Namespace) -> None:
         )
     axes.set(title=name, xlabel="CPU seconds", ylabel=metric_label(objective(given)), xlim=(0, None))
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False)
+    figure.legend(frameon=False, loc="outside lower center", ncols=2)
     figure.savefig(args.plots / f"{name}.png")
 
 

@@ -67,12 +67,10 @@ class Sources:
     def is_listed(self, items: Integers) -> Flags:
         """Whether each can be recommended to a query that does not hold it."""
         listed = self.known.take(items, mode="clip")
-        if listed.all():
-            return listed
-        if self.counts:
-            listed |= self.counts.items[items][:, EVENTS] > 0
         if self.content:
             listed |= items < len(self.content.features)
+        if self.counts and not listed.all():
+            listed[~listed] = self.counts.items[items[~listed]][:, EVENTS] > 0
         return listed
 
     @cached_property

@@ -113,8 +113,8 @@ class Ranker:
 
     @classmethod
     def of_tensors(cls, tensors: Mapping[str, Tensor]) -> Self:
-        """The reverse of `tensors`."""
-        weights = {name: tensor.cpu() for name, tensor in tensors.items()}
+        """The reverse of `tensors`. It copies them, since a product's rounding depends on their alignment."""
+        weights = {name: tensor.cpu().clone() for name, tensor in tensors.items()}
         return cls(tuple(bytes(weights.pop("names").tolist()).decode().split()), **weights)
 
     def _forward(self, inputs: Tensor) -> Tensor:

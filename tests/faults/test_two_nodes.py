@@ -96,7 +96,8 @@ def test_a_search_whose_trial_spans_both_nodes(site):
 
 def test_a_retraining_that_searches_data_in_the_bucket_and_is_given_no_shared_storage(site):
     clicks = pd.DataFrame([(s, item) for s, items in enumerate(walks(800, 80)) for item in items])
-    body = clicks.set_axis(["session", "item"], axis=1).to_csv(index=False)
+    clicks[2] = 1_700_000_000 + 7 * clicks.index  # without times, rising ids would look like a sorted export
+    body = clicks.set_axis(["session", "item", "time"], axis=1).to_csv(index=False)
     boto3.client("s3").put_object(Bucket=services.BUCKET, Key="clicks/day1.csv", Body=body)
     job = [
         "python",

@@ -57,3 +57,17 @@ def test_past_the_values_of_the_fit_only_the_prior_counts():
     scores = ranker.scores(far)
     assert scores[1] - scores[0] == pytest.approx(-5, abs=1e-3)
     assert 0 < scores[0] - scores[2] < 10
+
+
+def test_scores_are_the_same_to_the_bit_wherever_the_stored_weights_lie():
+    ranker, inputs = (
+        fit_ranker(choices(50, linear), Ranker.of_prior({}), [], 0),
+        choices(41, linear, 1).signals.T,
+    )
+    shifted = {
+        name: torch.cat([own.flatten()[:1], own.flatten()])[1:].view_as(own)
+        for name, own in ranker.tensors().items()
+    }
+    loaded = Ranker.of_tensors(shifted)
+    assert loaded.linear.data_ptr() % 64 == 0
+    assert (loaded.scores(inputs) == Ranker.of_tensors(ranker.tensors()).scores(inputs)).all()
