@@ -11,8 +11,8 @@ from torch.nn import functional as F
 
 MIN_VALUES = 4_000_000
 """With fewer numbers in all vectors together, a plain product is about as fast."""
-FETCHED_PER_ITEM, MIN_FETCHED = 4, 128
-"""How many items the index proposes for each that is wanted."""
+FETCHED_PER_ITEM, MIN_FETCHED = 4, 512
+"""How many items the index proposes for each that is wanted, and at least."""
 SAMPLE_ROWS, CHUNK_ROWS = 4096, 16_384
 MAX_CODES = 256
 """Of one vector. FAISS adds their 8-bit products in 16 bits."""
