@@ -96,7 +96,7 @@ def test_empty_lists_and_odd_ids(tmp_path, content, ids):
         ("A00-S,0\nA00-M,7\n", "in stock and items that are not"),
         ("sku,qty\nA00-S,0\nA00-M,0,0\n", "line 3"),
         ("sku,qty\n,0\n,0\n", "no id in its column"),
-        (gzip.compress(b"A00-S\n" * 99)[:-9], "cut off"),
+        (gzip.compress(b"A00-S\n" * 99, mtime=0)[:-9], "cut off"),
     ],
     ids=lambda text: repr(text)[:30],
 )
