@@ -32,8 +32,11 @@ def local_ray():
 
 @pytest.fixture(scope="module")
 def clicks(tmp_path_factory):
-    rows = [f"{number},{item}\n" for number, session in enumerate(walks(400, 60)) for item in session]
-    (path := tmp_path_factory.mktemp("data") / "clicks.csv").write_text("".join(["session,item\n", *rows]))
+    """With times, since without them rising ids would look like a sorted export, whose order is dropped."""
+    events = [(number, item) for number, session in enumerate(walks(400, 60)) for item in session]
+    rows = [f"{number},{item},{1_700_000_000 + 7 * n}\n" for n, (number, item) in enumerate(events)]
+    path = tmp_path_factory.mktemp("data") / "clicks.csv"
+    path.write_text("".join(["session,item,time\n", *rows]))
     return path
 
 
