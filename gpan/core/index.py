@@ -68,9 +68,10 @@ class ItemIndex:
     def _codes(self) -> Any:
         import faiss
 
+        bias = None if self._bias is None else (self._bias - self._bias.mean()) / 2
+
         def rows(which: slice) -> NDArray[np.float32]:
-            bias = None if self._bias is None else (self._bias[which] - self._bias.mean()) / 2
-            return _widened(self._vectors[which], bias)
+            return _widened(self._vectors[which], None if bias is None else bias[which])
 
         sample = rows(slice(None, None, max(1, len(self._vectors) // SAMPLE_ROWS)))
         width = sample.shape[1]

@@ -104,7 +104,7 @@ def last_indices(keys: NDArray[Any], count: int) -> NDArray[np.int32]:
     return last
 
 
-def distinct(keys: NDArray[np.int64]) -> NDArray[np.int64]:
+def distinct(keys: NDArray[Any]) -> NDArray[Any]:
     """`np.unique`, by a plain sort, which is several times as fast."""
     keys = np.sort(keys)
     return np.concatenate([keys[:1], keys[1:][keys[1:] != keys[:-1]]])

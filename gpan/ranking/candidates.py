@@ -92,7 +92,7 @@ class Sources:
         fading = self.counts.items[self.counts.leaders][:, [FADING.start + 1, FADING.stop - 2]]
         count = FROM_LIVE_TRENDS if self.is_live else FROM_TRENDS
         likes, places = top_k(torch.from_numpy(fading.T.copy()), count)
-        return self.counts.leaders[distinct(places[likes > 0].numpy())]
+        return np.asarray(self.counts.leaders[distinct(places[likes > 0].numpy())])
 
     def _in_order(self, items: Integers) -> Integers:
         items = items[self.is_listed(items)]

@@ -259,11 +259,12 @@ class Counts:
         if events.seconds is not None:
             clock[2] = np.fmax.reduce(events.seconds, initial=self.latest_time)
         items, contenders = self.items.with_rows(changed, rows, left), union(self.leaders, changed)
+        inverse_root = _inverse_root(rows)
         return replace(
             self,
             items=items,
-            inverse_root=self.inverse_root.with_rows(changed, _inverse_root(rows)),
-            rarity=self.rarity.with_rows(changed, np.sqrt(_inverse_root(rows))),
+            inverse_root=self.inverse_root.with_rows(changed, inverse_root),
+            rarity=self.rarity.with_rows(changed, np.sqrt(inverse_root)),
             totals=others.clip(min=0) + rows.sum(0, dtype=np.float64),
             leaders=contenders[_leaders(items[contenders])],
             clock=clock,

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gpan.core.config import RunConfig
 from gpan.core.dataset import Tensors
-from gpan.core.sorting import counts_of
+from gpan.core.sorting import counts_of, distinct
 from gpan.core.task import BatchIndices
 from gpan.tasks.sessions.batch import SessionBatch
 from gpan.tasks.sessions.config import NeuralConfig, SoftmaxTrainConfig
@@ -150,6 +150,5 @@ class SessionCollator:
 
 
 def _distinct(*items: Integers) -> Integers:
-    """Ascending. A sort of 32-bit numbers is several times as fast as `np.unique`."""
-    ordered = np.sort(np.concatenate(items, dtype=np.int32))
-    return ordered[np.diff(ordered, prepend=-1) > 0].astype(np.int64)
+    """`union`, by way of 32-bit numbers, which sort faster."""
+    return distinct(np.concatenate(items, dtype=np.int32)).astype(np.int64)
