@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property
-from itertools import repeat
+from itertools import accumulate, repeat
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import numpy as np
@@ -136,8 +136,8 @@ class Queries(Tensors):
     @classmethod
     def of(cls, numbers: NDArray[np.int64], lengths: Iterable[int]) -> Self:
         """Build from concatenated queries and their lengths."""
-        edges = torch.from_numpy(np.cumsum([0, *lengths]))
-        return cls(torch.from_numpy(numbers), edges[:-1], edges[1:])
+        edges = np.fromiter(accumulate(lengths, initial=0), np.int64)
+        return cls(*map(torch.from_numpy, (numbers, edges[:-1], edges[1:])))
 
     def known(self, vocabulary_size: int) -> Self:
         """Without the numbers past the vocabulary, which `Vocabulary.extend` gives to unknown ids."""
@@ -195,8 +195,15 @@ class Queries(Tensors):
 
     def positions(self) -> tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.int64]]:
         """As `host_entries`, with each entry's position in `values` in place of its value."""
-        end = self.end.cpu().numpy()
-        lengths = end - self.start.cpu().numpy()
+        start, end = self.start.numpy(force=True), self.end.numpy(force=True)
+        if len(end) == 1:
+            first, last = start.item(), end.item() - 1
+            return (
+                np.zeros(last + 1 - first, np.int64),
+                np.arange(first, last + 1),
+                np.arange(last - first, -1, -1),
+            )
+        lengths = end - start
         query = np.arange(len(end)).repeat(lengths)
         back = (lengths.cumsum() - 1).repeat(lengths) - np.arange(len(query))
         return query, (end - 1).repeat(lengths) - back, back

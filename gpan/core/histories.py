@@ -37,8 +37,9 @@ class Histories(Queries):
 
     def of_users(self, users: Tensor) -> Self:
         """From the histories of all users in order, those of some. An UNKNOWN user's is empty."""
-        found = self[users.clamp(min=0)]
-        return replace(found, end=found.end.where(users != UNKNOWN, found.start), user=users)
+        asked = users.clamp(min=0)
+        start, end = self.start.index_select(0, asked), self.end.index_select(0, asked)
+        return replace(self, start=start, end=end.where(users != UNKNOWN, start), user=users)
 
     def followed_by(self, later: Queries) -> Self:
         """With each query's `later` events after its own."""

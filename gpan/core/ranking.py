@@ -22,21 +22,28 @@ class ItemMatrix:
 
     def __init__(self, vectors: Tensor) -> None:
         """[items, dim]"""
-        self._columns = vectors.detach().T.contiguous()
+        self._vectors = vectors.detach()
         self._suits_onednn = HAS_ONEDNN and vectors.is_cpu and vectors.dtype == torch.float32
 
-    def multiply(self, queries: Tensor, out: Tensor) -> Tensor:
-        """[queries, dim] -> [queries, items], written to `out`"""
+    def multiply(self, queries: Tensor, out: Tensor | None = None) -> Tensor:
+        """[queries, dim] -> [queries, items], written to `out` if that is given"""
         if queries.shape[0] == 1 or not self._suits_onednn:
             return torch.mm(queries, self._columns, out=out)
+        out = queries.new_empty(len(queries), len(self._vectors)) if out is None else out
         for rows, scores in zip(queries.split(TILE_ROWS), out.split(TILE_ROWS), strict=True):
             for tile, part in zip(self._tiles, scores.split(TILE_ITEMS, 1), strict=True):
                 part.copy_(torch.ops.mkldnn._linear_pointwise(rows, tile, None, "none", [], ""))
         return out
 
     @cached_property
+    def _columns(self) -> Tensor:
+        columns = self._vectors.T.contiguous()
+        self._vectors = columns.T  # so that there is one copy
+        return columns
+
+    @cached_property
     def _tiles(self) -> list[Tensor]:
-        tiles = self._columns.T.split(TILE_ITEMS)
+        tiles = self._vectors.split(TILE_ITEMS)
         return [torch.ops.mkldnn._reorder_linear_weight(tile.contiguous(), TILE_ROWS) for tile in tiles]
 
 
@@ -76,14 +83,15 @@ def top_k(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
 
 def best_of(scores: Tensor, items: Tensor, k: int) -> tuple[Tensor, Tensor]:
     """As `top_k`, where each row has its own [queries, candidates] `items`."""
-    order = best_first(scores.detach().cpu().numpy(), items.cpu().numpy())
+    order = _keys(scores.detach().cpu().numpy(), items.cpu().numpy()).argsort(1)
     chosen = torch.from_numpy(order[:, :k]).to(scores.device)
     return scores.gather(1, chosen), items.gather(1, chosen)
 
 
-def best_first(scores: NDArray[np.float32], items: NDArray[np.int64]) -> NDArray[np.int64]:
-    """[queries, candidates] twice -> the places of each row in its order of rank."""
-    return _keys(scores, items).argsort(1)
+def refuse_nan(scores: NDArray[np.float32]) -> None:
+    """It would take any place in a list."""
+    if np.isnan(scores).any():
+        raise TrainingError("The model scored an item as NaN. Train it again with a lower train.lr.")
 
 
 def _top_k_of_one(scores: Tensor, k: int) -> tuple[Tensor, Tensor] | None:
@@ -114,8 +122,7 @@ def _best_items(scores: Tensor, items: NDArray[np.int64], k: int) -> NDArray[np.
 def _keys(scores: NDArray[np.float32], items: NDArray[np.int64]) -> NDArray[np.int64]:
     """Integers that sort as (-score, item) does, so that no two are equal."""
     negated = np.subtract(0, scores, dtype=np.float32)  # 0 - 0.0 and 0 - -0.0 are the same
-    if np.isnan(negated).any():
-        raise TrainingError("The model scored an item as NaN. Train it again with a lower train.lr.")
+    refuse_nan(negated)
     bits = negated.view(np.int32)
     bits ^= (bits >> 31) & 0x7FFFFFFF
     keys: NDArray[np.int64] = np.left_shift(bits, 32, dtype=np.int64)

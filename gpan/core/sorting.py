@@ -107,7 +107,9 @@ def last_indices(keys: NDArray[Any], count: int) -> NDArray[np.int32]:
 def distinct(keys: NDArray[Any]) -> NDArray[Any]:
     """`np.unique`, by a plain sort, which is several times as fast."""
     keys = np.sort(keys)
-    return np.concatenate([keys[:1], keys[1:][keys[1:] != keys[:-1]]])
+    is_first = np.ones(len(keys), bool)
+    is_first[1:] = keys[1:] != keys[:-1]
+    return keys[is_first]
 
 
 def union(*keys: NDArray[np.int64]) -> NDArray[np.int64]:

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, cast
+from typing import ClassVar, cast
 
 import torch
 from torch import Tensor
@@ -61,8 +61,11 @@ class NeuralListModel(RankedModel[Interactions], ListModel):
 
     @property
     def histories(self) -> Histories:
-        details: dict[str, Any] = {name: self.get_buffer(f"history_{name}") for name in DETAILS}
-        return replace(super().histories, **{name: own for name, own in details.items() if len(own)})
+        kept = {} if self.kept is None else self.kept
+        if "histories" not in kept:
+            details = {name: own for name in DETAILS if len(own := getattr(self, f"history_{name}"))}
+            kept["histories"] = replace(super().histories, **details)
+        return cast(Histories, kept["histories"])
 
     def fit_statistics(self, train: Interactions) -> None:
         super().fit_statistics(train)

@@ -1,6 +1,6 @@
 """A chunk of queries, the items worth a closer look for each, and what signals may ask of the two."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -17,9 +17,8 @@ from gpan.ranking import kernels
 from gpan.ranking.content import Content
 from gpan.ranking.counts import EVENTS, FADING, Counts, scratch
 from gpan.ranking.events import ITEM_BITS, Flags, FlatEvents, Floats, Integers
-from gpan.ranking.kernels import AFTER, AFTER_LATELY, CHANNELS, NEAR, WALK
 from gpan.ranking.network import Encoded, Network, best_columns
-from gpan.ranking.pairs import PAIRED, pair_signals
+from gpan.ranking.pairs import PAIRED, pair_signals, partner_weights
 
 FROM_NETWORK, FROM_PAIRS, FROM_HISTORY, FROM_CONTENT, FROM_TRENDS = 64, 48, 160, 16, 8
 """How many candidates each source gives a query. Only FROM_HISTORY are items that it holds."""
@@ -28,8 +27,6 @@ LIVE_SPAN = FADING.start + 2
 """The decayed count that says what is popular now."""
 OWN_FADE = 300.0
 """A decay constant, counted in the query's events."""
-BY_RECENCY, BY_PRESENCE = (np.isin(range(CHANNELS), own) for own in ((NEAR, AFTER, AFTER_LATELY), WALK))
-"""The channels that find partners: those in which late events weigh more, and those that weigh all alike."""
 
 
 @dataclass(frozen=True)
@@ -109,14 +106,28 @@ class Chunk:
         self.earlier = None if queries.earlier is None else FlatEvents.of(queries.earlier.last(PAIRED))
         self.known = sources.known.take(events.item, mode="clip")
         """[events]: whether the networks know the event's item."""
-        self.listed = sources.is_listed(events.item)
-        self.is_empty = events.total(self.listed) == 0
+        self._knows_all = bool(self.known.all())
+        self.listed = self.known if self._knows_all else sources.is_listed(events.item)
+        self.is_empty = (events.lengths if self._knows_all else events.total(self.listed)) == 0
         """[queries]: those that get the fallback."""
+        self.has_empty = bool(self.is_empty.any())
         self.keys = (events.row << 32) + events.item
-        self.best = [own.best(self.keys, FROM_NETWORK) for own in encoded]
+        self.own_keys = distinct(self.keys)
+        self.best = [own.best(self.own_keys, FROM_NETWORK) for own in encoded]
 
     def __len__(self) -> int:
         return self.events.queries
+
+    @cached_property
+    def unknown_share(self) -> NDArray[np.float64]:
+        """[queries]: the share of each, with late events weighing more, that the networks do not know."""
+        return self.share_of_unknown(lambda events: (1.0 + events.back) ** -0.5)
+
+    def share_of_unknown(self, weights_of: Callable[[FlatEvents], NDArray[Any]]) -> NDArray[np.float64]:
+        """The same, by other weights."""
+        if self._knows_all:
+            return np.zeros(len(self))
+        return self.events.total(self.events.shares(weights_of(self.events)) * ~self.known)
 
     @cached_property
     def profiles(self) -> Floats:
@@ -128,12 +139,14 @@ class Chunk:
         """[queries, FROM_PAIRS]: the other items most strongly paired with each query's, and how strongly."""
         counts, events = self.sources.baskets or self.sources.counts, self.events
         assert counts
-        item = np.minimum(events.item, len(counts))
-        by_channel = (1 / (1 + events.steps_back))[:, None] * BY_RECENCY + BY_PRESENCE
-        weights = counts.as_cosine(item, counts.decay(item))
-        weights *= by_channel * (events.liked & (events.back < PAIRED))[:, None]
-        sources = events.start, item, weights
-        rows, marks = counts.rows(item), scratch(len(counts))
+        weights = partner_weights(
+            events.start, events.steps_back, events.liked, counts.scales(events.item)[2]
+        )
+        sources, rows, marks = (
+            (events.start, events.item, weights),
+            counts.rows(events.item),
+            scratch(len(counts)),
+        )
         return kernels.best_partners(sources, rows, counts.rarity.parts, FROM_PAIRS, marks)
 
     def candidates(self, *, with_own: bool) -> "Candidates":
@@ -147,14 +160,15 @@ class Chunk:
             listed = sources.is_listed(self.earlier.item)
             count = FROM_EARLIER_ORDERS if self.of_users else FROM_CONTENT
             keys.append(_most_used(self.earlier, listed, count))
-        if self.is_empty.any():
+        if self.has_empty:
             keys = [own[~self.is_empty[own >> 32]] for own in keys]
             keys.append((rows + sources.most_popular)[self.is_empty].ravel())
         if sources.counts:
             partners, strengths = self.partners
             keys.append((rows + partners)[strengths > 0])
         if with_own:
-            keys.append(_most_used(self.events, np.ones(len(self.keys), bool), FROM_HISTORY))
+            are_few = len(self.own_keys) <= FROM_HISTORY
+            keys.append(self.own_keys if are_few else _most_used(self.events, slice(None), FROM_HISTORY))
         return Candidates(self, union(*keys))
 
     def more_candidates(self, wanted: Flags, count: int, excluded: Flags, seen: Integers) -> Integers:
@@ -168,8 +182,8 @@ class Chunk:
         keys = [self.keys, *(rows[row] + left[: count + seen_by_row[row]] for row in np.flatnonzero(wanted))]
         if len(left) > count:
             for network, own in zip(sources.networks, self.encoded, strict=True):
-                barred = torch.from_numpy(excluded[network.items]).to(own.scores.dense.device)
-                columns = best_columns(own.scores.dense.masked_fill(barred, -torch.inf), count)
+                barred = torch.from_numpy(excluded[network.items]).to(own.device)
+                columns = best_columns(own.products.masked_fill(barred, -torch.inf), count)
                 keys.append((rows + network.items[columns]).ravel())
             if sources.content:
                 keys += sources.content.search(self.profiles, count, excluded)
@@ -182,53 +196,37 @@ class Candidates:
 
     def __init__(self, chunk: Chunk, keys: Integers) -> None:
         self.chunk, self.events, self.keys = chunk, chunk.events, keys
-        self.row, self.item = keys >> 32, keys & ITEM_BITS
-        self.start = self.row.searchsorted(np.arange(len(chunk) + 1))
-        self.sizes = self.start[1:] - self.start[:-1]
+        self.row, self.item, self.start, *of_events = kernels.laid_out(keys, chunk.keys, len(chunk))
+        self.event_places: Integers = of_events[0]
+        """[events]: the `places` of the queries' own items."""
+        self.latest_event: Integers = of_events[1]
+        """The query's latest event on the candidate, or -1."""
+        self.is_own: Flags = self.latest_event >= 0
+        self.known: Flags = chunk.sources.known.take(self.item, mode="clip")
+        self.sizes: Integers = self.start[1:] - self.start[:-1]
 
     def __len__(self) -> int:
         return len(self.keys)
 
     @cached_property
-    def known(self) -> Flags:
-        return self.chunk.sources.known.take(self.item, mode="clip")
-
-    @cached_property
     def item_counts(self) -> Floats:
-        """[candidates, columns]: their rows of `Counts.items`, with each column contiguous."""
+        """[candidates, columns]: their rows of `Counts.items`."""
         assert self.chunk.sources.counts
-        return self.chunk.sources.counts.items[self.item].T.copy().T
+        return self.chunk.sources.counts.items[self.item]
 
     @cached_property
-    def pairs(self) -> dict[str, Floats]:
-        """The PAIR_SIGNALS, which two groups share; or nothing, without counts."""
-        counts = self.chunk.sources.counts
-        return pair_signals(counts, self.events, self.chunk.listed, self.start, self.item) if counts else {}
-
-    @cached_property
-    def is_own(self) -> Flags:
-        return self.latest_event >= 0
-
-    @cached_property
-    def latest_event(self) -> Integers:
-        """The query's latest event on the candidate, or -1."""
-        latest = np.full(len(self) + 1, -1)
-        latest[self.event_places] = np.arange(len(self.event_places))
-        return latest[:-1]
-
-    @cached_property
-    def event_places(self) -> Integers:
-        """[events]: the `places` of the queries' own items."""
-        return self.places(self.chunk.keys)
+    def pairs(self) -> Floats:
+        """Their `pair_signals`, which two groups share."""
+        assert self.chunk.sources.counts
+        return pair_signals(self.chunk.sources.counts, self.events, self.chunk.listed, self.start, self.item)
 
     def places(self, keys: Integers) -> Integers:
         """The place of each of the `keys` among the candidates, or the one past the last."""
-        at = self.keys.searchsorted(keys)
-        return np.where(self.keys.searchsorted(keys, "right") > at, at, len(self))
+        return kernels.places(keys, self.keys) % (len(self) + 1)
 
     def of_query(self, values: NDArray[Any]) -> Floats:
-        """[queries] -> [candidates]"""
-        return values.astype(np.float32).repeat(self.sizes)
+        """[..., queries] -> [..., candidates]"""
+        return values.astype(np.float32, copy=False).repeat(self.sizes, -1)
 
     def own(self, weights: NDArray[Any], places: Integers | None = None) -> Floats:
         """[events] -> [candidates]: the sum over the query's events on the candidate."""
@@ -236,7 +234,7 @@ class Candidates:
         return np.bincount(places, weights, len(self) + 1)[:-1].astype(np.float32)
 
 
-def _most_used(events: FlatEvents, used: Flags, count: int) -> Integers:
+def _most_used(events: FlatEvents, used: Flags | slice, count: int) -> Integers:
     """The keys of each query's `count` items with the most `used` events, of which late ones weigh more."""
     keys = ((events.row << 32) + events.item)[used]
     if events.lengths.max(initial=0) <= count:

@@ -13,7 +13,7 @@ from gpan.core.ranking import ItemMatrix
 from gpan.items.ridge import fit_ridge
 from gpan.ranking import kernels
 from gpan.ranking.events import Flags, FlatEvents, Floats, Integers
-from gpan.ranking.network import best_columns
+from gpan.ranking.kernels import Array, kernel
 from gpan.ranking.ranker import Ranker
 from gpan.training.layers import unit_length
 
@@ -67,42 +67,60 @@ class Content:
 
     def weights(self, events: FlatEvents) -> NDArray[np.float64]:
         """[events]: how much each one's features say of its query."""
-        is_used = (events.item < len(self.features)) & (events.back < WINDOW)
-        return np.asarray(is_used * (1.0 + events.steps_back) ** -0.5 * np.where(events.liked, 1, DISLIKED))
+        return _weights(events.item, events.back, events.steps_back, events.liked, len(self.features))
 
     def profiles(self, events: FlatEvents) -> Floats:
         """[queries, 2, width]: a mean of each query's items that favours late ones, and its last item.
 
         Each column has unit length, so that its product with an item's is a cosine.
         """
-        weights = self.weights(events)
-        used = np.flatnonzero(weights)
-        row, weight = events.row[used], weights[used]
-        values = self.table[events.item[used]].astype(np.float32)
-        vectors = np.zeros((events.queries, 2, values.shape[1]), np.float32)
-        if len(row):
-            starts = np.flatnonzero(np.diff(row, prepend=-1))
-            vectors[row[starts], 0] = np.add.reduceat(values * weight[:, None].astype(np.float32), starts)
-            vectors[row[starts], 1] = values[np.append(starts[1:], len(row)) - 1]
-        lengths = np.add.reduceat(vectors**2, self.edges[:-1], axis=2) ** 0.5
-        return np.asarray(vectors / (lengths + 1e-9).repeat(self.features.widths, axis=2))
+        return _profiles(self.table, self.edges, events.start, events.item, self.weights(events))
 
     def cosines(self, profiles: Floats, row: Integers, item: Integers) -> Floats:
         """[2, columns, pairs]"""
-        item = np.minimum(item, len(self.features))
         return np.asarray(kernels.products(self.table, self.edges, profiles, row, item) / LEVELS)
 
     def nearest(self, events: FlatEvents, row: Integers, item: Integers) -> tuple[Floats, Integers]:
         """For each pair: the best mean cosine with one of the query's latest liked items, and that item."""
-        last = len(self.features)
-        sources = events.start, np.minimum(events.item, last), events.liked & (events.back < COMPARED)
-        found, nearest = kernels.likeness(self.table, None, sources, row, np.minimum(item, last))
+        sources = events.start, events.item, events.liked & (events.back < COMPARED)
+        found, nearest = kernels.likeness(self.table, None, sources, row, item)
         return found[2] / (LEVELS**2 * len(self.features.widths)), nearest
 
     def search(self, profiles: Floats, count: int, excluded: Flags | None = None) -> list[Integers]:
         """As `pair_keys`: the `count` items of each pool that are most like each query."""
         vectors = torch.from_numpy((profiles * self.trust).sum(1))
         return [pool.search(vectors, count, excluded) for pool in self._pools.values()]
+
+
+@kernel
+def _weights(item: Array, back: Array, steps_back: Array, liked: Array, listed: int) -> Array:
+    found = np.zeros(len(item))
+    for event in range(len(item)):
+        if item[event] < listed and back[event] < WINDOW:
+            found[event] = (1 if liked[event] else DISLIKED) / np.sqrt(1 + steps_back[event])
+    return found
+
+
+@kernel
+def _profiles(table: Array, edges: Array, start: Array, item: Array, weights: Array) -> Array:
+    found = np.zeros((len(start) - 1, 2, table.shape[1]), np.float32)
+    for query in range(len(start) - 1):
+        mean, last = found[query, 0], found[query, 1]
+        for event in range(start[query], start[query + 1]):
+            weight = np.float32(weights[event])
+            if weight:
+                for column, value in enumerate(table[item[event]]):
+                    mean[column] += weight * value
+                    last[column] = value
+        for block in range(len(edges) - 1):
+            for profile in (mean, last):
+                part, squares = profile[edges[block] : edges[block + 1]], np.float32(0)
+                for column in range(len(part)):
+                    squares += part[column] ** 2
+                factor = np.float32(1 / (np.sqrt(squares) + 1e-9))
+                for column in range(len(part)):
+                    part[column] *= factor
+    return found
 
 
 def content_prior(features: ItemFeatures | None) -> dict[str, float]:
@@ -174,11 +192,10 @@ class _Pool:
     def search(self, vectors: torch.Tensor, count: int, excluded: Flags | None) -> Integers:
         if isinstance(self.index, ItemIndex):
             scores, places = self.index.search(vectors, count)
-            items = self.items[places]
         else:
-            scores = self.index.multiply(vectors, torch.empty(len(vectors), len(self.items))).numpy()
-            items = self.items[None]
+            scores, places = self.index.multiply(vectors).numpy(), None
         if excluded is not None:
-            np.copyto(scores, -np.inf, where=excluded[items])
-        best = np.take_along_axis(items, best_columns(torch.from_numpy(scores), count), 1)
+            np.copyto(scores, -np.inf, where=excluded[self.items if places is None else self.items[places]])
+        best = kernels.top_columns(scores, min(count, scores.shape[1]))
+        best = self.items[best if places is None else np.take_along_axis(places, best, 1)]
         return np.asarray((np.arange(len(best))[:, None] << 32) + best).ravel()

@@ -21,7 +21,7 @@ from gpan.core.sorting import stable_order, union
 from gpan.events.moments import run_starts
 from gpan.ranking import kernels
 from gpan.ranking.events import FlatEvents, Floats, Integers
-from gpan.ranking.kernels import AFTER, AFTER_LATELY, BEFORE, CHANNELS, NEAR_LATELY
+from gpan.ranking.kernels import AFTER, AFTER_LATELY, BEFORE, CHANNELS, NEAR_LATELY, Array
 from gpan.ranking.patched import Patched
 
 SPANS = (0.4, 0.1, 0.02, 0.004, 0.0007)
@@ -155,18 +155,14 @@ class Counts:
         kernels.copy_rows(rows, pool.partners, pool.values)
         return replace(pool, used=used)
 
-    def decay(self, rows: Integers) -> Floats:
-        """[rows, channels]: what is left, by now, of the values that these rows hold."""
-        age = (self.clock[0] - self.row_clock[rows]) / -self.clock[1]
-        return np.asarray(np.exp(age[:, None] * _RATES, dtype=np.float32))
+    def scales(self, rows: Integers) -> Floats:
+        """[3, rows, channels]: what is left, by now, of the values that these rows hold; and two multiples.
 
-    def as_cosine(self, rows: Integers, decay: Floats) -> Floats:
-        """[rows, channels]: with the partner's `inverse_root`, it turns these rows' values into cosines."""
-        return np.asarray(decay * (self.inverse_root[rows][:, None] / self.units))
-
-    def as_share(self, rows: Integers, decay: Floats) -> Floats:
-        """[rows, channels]: it turns these rows' values into shares of their totals."""
-        return np.asarray(decay / (self.row_totals[rows] * decay + SHRINK))
+        The first turns the values into shares of their totals. The second, with the partner's
+        `inverse_root`, turns them into cosines.
+        """
+        own = self.row_clock[rows], self.row_totals[rows], self.inverse_root[rows]
+        return _scales(*own, self.clock, self.units)
 
     def add(self, events: FlatEvents, age: NDArray[Any], weight: NDArray[Any] | None = None) -> Self:
         """These counts with more events. It leaves them as they are.
@@ -290,7 +286,7 @@ class Counts:
             by_item,
             rows,
             totals,
-            self.decay(changed),
+            self.scales(changed)[0],
             self.rarity.parts,
             kept,
             counts.pool.used,
@@ -323,6 +319,19 @@ class Counts:
         return np.asarray(
             (np.einsum("p,pc", scale, values) + 1e-3) / ((values > 0).sum(0) + 1e-3), np.float32
         )
+
+
+@kernels.kernel
+def _scales(written: Array, totals: Array, inverse_root: Array, clock: Array, units: Array) -> Array:
+    found = np.empty((3, len(written), CHANNELS), np.float32)
+    for row in range(len(written)):
+        for channel in range(CHANNELS):
+            rate = _RATES[channel]
+            left = np.exp(np.float32((written[row] - clock[0]) / clock[1] * rate)) if rate else np.float32(1)
+            found[0, row, channel] = left
+            found[1, row, channel] = left / (totals[row, channel] * left + SHRINK[channel])
+            found[2, row, channel] = left * inverse_root[row] / units[channel]
+    return found
 
 
 def scratch(items: int) -> NDArray[np.int32]:

@@ -11,6 +11,8 @@ import numpy as np
 from numba import njit
 from numpy.typing import NDArray
 
+from gpan.ranking.events import ITEM_BITS
+
 Array = NDArray[Any]
 
 NEAR, NEAR_LATELY, AFTER, AFTER_LATELY, BEFORE, SHARED, WALK = range(CHANNELS := 7)
@@ -22,29 +24,47 @@ kernel = njit(cache=True, fastmath={"reassoc", "contract"}, error_model="numpy")
 
 
 @kernel
-def _sift_down(heap: Array, values: Array, node: Any) -> None:
-    while 2 * node + 1 < len(heap):
-        child = 2 * node + 1
-        if child + 1 < len(heap) and values[heap[child + 1]] < values[heap[child]]:
-            child += 1
-        if values[heap[child]] >= values[heap[node]]:
-            break
-        heap[node], heap[child] = heap[child], heap[node]
-        node = child
+def _largest(values: Array, count: int) -> Array:
+    """The places of the `count` largest float32 `values`, ascending. A NaN is largest, so that it is found.
+
+    It bisects for the threshold: a count is vectorised, where a heap mispredicts its branches.
+    """
+    if count >= len(values):
+        return np.arange(len(values))
+    bits, keys = values.view(np.int32), np.empty(len(values), np.int32)
+    for place in range(len(keys)):  # integers in the same order
+        key = bits[place] ^ (bits[place] >> 31 & 0x7FFFFFFF)
+        keys[place] = key if values[place] == values[place] else 0x7FFFFFFF
+    low, high, above = np.int64(-(2**31)), np.int64(2**31 - 1), np.int64(0)
+    while low < high and above < count:  # `above` exceed `high`, and at least `count` reach `low`
+        middle, exceeding = np.int32((low + high) >> 1), np.int32(0)
+        for place in range(len(keys)):
+            exceeding = np.int32(exceeding + (keys[place] > middle))
+        if exceeding > count:
+            low = np.int64(middle) + 1
+        else:
+            high, above = np.int64(middle), np.int64(exceeding)
+    found, size, ties = np.empty(count + 1, np.int64), np.uint64(0), count - above
+    for place in range(len(keys)):
+        is_tie = (keys[place] == high) & (ties > 0)
+        found[size], ties = place, ties - is_tie
+        size += np.uint64((keys[place] > high) | is_tie)
+    return found[:count]
 
 
 @kernel
-def _largest(values: Array, count: int) -> Array:
-    """The places of the `count` largest `values`, in no order."""
-    heap = np.arange(min(count, len(values)))  # its root is the smallest value kept
-    if count < len(values):
-        for node in range(count // 2, -1, -1):
-            _sift_down(heap, values, node)
-        for place in range(count, len(values)):
-            if values[place] > values[heap[0]]:
-                heap[0] = place
-                _sift_down(heap, values, np.int64(0))
-    return heap
+def _place_of(ascending: Array, value: int) -> int:
+    """Or -1."""
+    place = int(np.searchsorted(ascending, value))
+    return place if place < len(ascending) and ascending[place] == value else -1
+
+
+@kernel
+def _dot(left: Array, right: Array) -> np.float32:
+    total = np.float32(0)
+    for column in range(len(left)):
+        total += np.float32(left[column]) * right[column]
+    return total
 
 
 @kernel
@@ -61,9 +81,8 @@ def _row(rows: tuple[Array, ...], number: int) -> tuple[Array, Array]:
 def _scale_by_item(values: Array, item: Array, rarity: tuple[Array, Array, Array]) -> None:
     base, changed, rows = rarity
     for place in range(len(values)):
-        at = np.searchsorted(changed, item[place]) if len(changed) else 0
-        is_changed = at < len(changed) and changed[at] == item[place]
-        values[place] *= rows[at] if is_changed else base[min(item[place], len(base) - 1)]
+        at = _place_of(changed, int(item[place])) if len(changed) else -1
+        values[place] *= rows[at] if at >= 0 else base[min(item[place], len(base) - 1)]
 
 
 @kernel
@@ -83,29 +102,136 @@ def copy_rows(rows: tuple[Array, ...], partners: Array, values: Array) -> None:
 def top_columns(scores: Array, count: int) -> Array:
     """[rows, columns] -> [rows, count]: the columns of each row's largest scores, in no order.
 
-    At least `count` scores reach the `count`-th largest of some disjoint maxima, and few others do.
+    The columns are dealt into lanes, and the best lie in the `count` lanes with the largest maxima.
     """
     best = np.zeros((len(scores), count), np.int64)
     lanes = min(12 * count, scores.shape[1])
-    columns = np.empty(scores.shape[1], np.int64)
+    whole = scores.shape[1] // max(1, lanes) * lanes
+    columns, values = np.empty(scores.shape[1], np.int64), np.empty(scores.shape[1], np.float32)
     for number in range(len(scores)):
         row = scores[number]
         maxima = row[:lanes].copy()
-        for first in range(lanes, len(row) - lanes + 1, lanes):
+        for first in range(lanes, whole, max(1, lanes)):
             part = row[first : first + lanes]
             for lane in range(lanes):
                 maxima[lane] = part[lane] if part[lane] > maxima[lane] else maxima[lane]
-        threshold = maxima[_largest(maxima, count)].min()
         size = 0
-        for lane in range(lanes):
-            skipped = (len(row) // lanes * lanes) if maxima[lane] < threshold else 0
-            for column in range(lane + skipped, len(row), lanes):
-                if not row[column] < threshold:  # a NaN is taken, so that it is found
-                    columns[size] = column
-                    size += 1
-        for rank, place in enumerate(_largest(row[columns[:size]], count)):
+        for lane in _largest(maxima, count):
+            for column in range(lane, whole, lanes):
+                columns[size], values[size] = column, row[column]
+                size += 1
+        for column in range(whole, len(row)):
+            columns[size], values[size] = column, row[column]
+            size += 1
+        for rank, place in enumerate(_largest(values[:size], count)):
             best[number, rank] = columns[place]
     return best
+
+
+@kernel
+def best_others(scores: Array, columns: Array, own: Array, count: int) -> tuple[Array, Array]:
+    """`top_columns` and their scores, where each row's `own` items count as -inf.
+
+    Those are (row, item) keys, and `columns` has each item's column or a negative number.
+    """
+    kept = np.empty(len(own), np.float32)
+    for number, key in enumerate(own):
+        column = columns[min(key & ITEM_BITS, len(columns) - 1)]
+        if column >= 0:
+            kept[number], scores[key >> 32, column] = scores[key >> 32, column], -np.inf
+    best = top_columns(scores, count)
+    found = np.empty(best.shape, np.float32)
+    for row in range(len(best)):
+        for rank in range(count):
+            found[row, rank] = scores[row, best[row, rank]]
+    for number, key in enumerate(own):
+        column = columns[min(key & ITEM_BITS, len(columns) - 1)]
+        if column >= 0:
+            scores[key >> 32, column] = kept[number]
+    return best, found
+
+
+@kernel
+def best_lists(
+    keys: Array, scores: Array, is_allowed: Array, queries: int, k: int
+) -> tuple[Array, Array, int]:
+    """Ascending (query, item) keys -> each query's best `k` scores, padded with -inf, and their items.
+
+    Ties go to the lower item. Also returns the length of the shortest list.
+    """
+    lengths = np.bincount(keys[is_allowed] >> 32, minlength=queries)
+    k = min(k, max(1, lengths.max()))
+    best, items = np.full((queries, k), -np.inf, np.float32), np.zeros((queries, k), np.int64)
+    places, negated = np.empty(len(keys), np.int64), np.empty(len(keys), np.float32)
+    place = 0
+    for query in range(queries):
+        size = 0
+        while place < len(keys) and keys[place] >> 32 == query:
+            if is_allowed[place]:
+                places[size], negated[size] = place, -scores[place]
+                size += 1
+            place += 1
+        for rank, at in enumerate(np.argsort(negated[:size], kind="mergesort")[:k]):
+            best[query, rank], items[query, rank] = -negated[at], keys[places[at]] & ITEM_BITS
+    return best, items, lengths.min()
+
+
+@kernel
+def laid_out(keys: Array, own_keys: Array, queries: int) -> tuple[Array, Array, Array, Array, Array]:
+    """For ascending (query, item) keys: their queries, their items, and where each query's begin.
+
+    Then the place of each of the `own_keys`, or the one past the last; and for each key the last of those
+    that equals it, or -1.
+    """
+    row, item, start = np.empty_like(keys), np.empty_like(keys), np.zeros(queries + 1, np.int64)
+    for place, key in enumerate(keys):
+        row[place], item[place] = key >> 32, key & ITEM_BITS
+        start[row[place] + 1] = place + 1
+    for query in range(queries):
+        start[query + 1] = max(start[query], start[query + 1])
+    places, latest = np.full(len(own_keys), len(keys)), np.full(len(keys), -1)
+    for event, key in enumerate(own_keys):
+        place = _place_of(keys, key)
+        if place >= 0:
+            places[event], latest[place] = place, event
+    return row, item, start, places, latest
+
+
+@kernel
+def places(keys: Array, ascending: Array) -> Array:
+    """The place of each of the `keys` among the `ascending` ones, or -1."""
+    found = np.empty(keys.size, np.int64)
+    for number, key in enumerate(keys.flat):
+        found[number] = _place_of(ascending, key)
+    return found.reshape(keys.shape)
+
+
+@kernel
+def logits(
+    table: Array, scales: Array | None, biases: Array, vectors: Array, bonus: tuple[Array, Array], keys: Array
+) -> Array:
+    """Of ascending (query, item) keys, from the items' scaled rows. An item past the `table` gets 0."""
+    found = np.zeros(len(keys), np.float32)
+    for place, key in enumerate(keys):
+        item = key & ITEM_BITS
+        if item < len(table):
+            product = _dot(table[item], vectors[key >> 32])
+            found[place] = (product if scales is None else product * scales[item]) + biases[item]
+    for number, key in enumerate(bonus[0]):
+        place = _place_of(keys, key)
+        if place >= 0:
+            found[place] += bonus[1][number]
+    return found
+
+
+@kernel
+def largest_by_query(keys: Array, values: Array, columns: Array, queries: int) -> Array:
+    """[queries]: among the `values` of those (query, item) keys whose items have a column; or -inf."""
+    found = np.full(queries, -np.inf, np.float32)
+    for place, key in enumerate(keys):
+        if columns[min(key & ITEM_BITS, len(columns) - 1)] >= 0:
+            found[key >> 32] = max(found[key >> 32], values[place])
+    return found
 
 
 @kernel
@@ -226,30 +352,30 @@ def best_partners(
     for query in range(len(start) - 1):
         most = 0
         for event in range(start[query], start[query + 1]):
-            scratch[item[event]] = -1
+            scratch[min(item[event], len(scratch) - 1)] = -1
             most += rows[1][event]
-        found = np.empty(most, np.int32)
-        sums = np.zeros(most, np.float32)
+        found = np.empty(most + 1, np.int32)
+        sums = np.zeros(most + 1, np.float32)  # the first takes the query's own items
         size = 0
         for event in range(start[query], start[query + 1]):
             if weights[event, WALK] == 0:
                 continue
             partners, values = _row(rows, event)
-            for pair in range(len(partners)):
-                if scratch[partners[pair]] == 0:
-                    found[size] = partners[pair]
-                    size += 1
-                    scratch[partners[pair]] = size
-                if scratch[partners[pair]] > 0:
-                    total = np.float32(0)
-                    for channel in range(CHANNELS):
-                        total += weights[event, channel] * values[pair, channel]
-                    sums[scratch[partners[pair]] - 1] += total
+            for pair in range(len(partners)):  # without a branch, which would be mispredicted
+                partner, total = np.uint32(partners[pair]), np.float32(0)
+                for channel in range(CHANNELS):
+                    total += weights[event, channel] * values[pair, channel]
+                found[size] = partner
+                is_new = scratch[partner] == 0
+                size += is_new
+                scratch[partner] += is_new * size
+                sums[max(scratch[partner], 0)] += total
+        sums = sums[1:]
         _scale_by_item(sums[:size], found, rarity)
         for place in range(size):
             scratch[found[place]] = 0
         for event in range(start[query], start[query + 1]):
-            scratch[item[event]] = 0
+            scratch[min(item[event], len(scratch) - 1)] = 0
         for taken, place in enumerate(_largest(sums[:size], count)):
             rank = taken
             while rank and strengths[query, rank - 1] < sums[place]:
@@ -269,25 +395,32 @@ def pair_sums(
     candidates: tuple[Array, Array],
     scratch: Array,
 ) -> Array:
-    """-> [candidates, n]: for each of the n `channels`, its weighted sum over the candidate's query's items.
+    """-> [n, candidates]: for each of the n `channels`, its weighted sum over the candidate's query's items.
 
-    `sources` are the queries' starts, and the [n] weights of each of their items' `rows`.
+    `sources` are the queries' starts, and the [n] weights of each of their items' `rows`. The last place of
+    the `scratch` stands for all items past it, and is no partner.
     """
     start, weights = sources
     candidate_start, candidate = candidates
-    sums = np.zeros((len(candidate), len(channels)), np.float32)
+    sums, last = np.zeros((len(channels), len(candidate)), np.float32), len(scratch) - 1
+    pairs, places = np.empty((2, 1 + (rows[1].max() if len(weights) else 0)), np.uint32)
     for query in range(len(start) - 1):
         for place in range(candidate_start[query], candidate_start[query + 1]):
-            scratch[candidate[place]] = place + 1
+            scratch[min(candidate[place], last)] = place + 1
         for event in range(start[query], start[query + 1]):
             partners, values = _row(rows, event)
-            for pair in range(len(partners)):
-                place = scratch[partners[pair]] - 1
-                if place >= 0:
-                    for n in range(len(channels)):
-                        sums[place, n] += weights[event, n] * values[pair, channels[n]]
+            size = np.uint64(0)
+            for pair in range(len(partners)):  # without a branch, which would be mispredicted
+                place = scratch[np.uint32(partners[pair])]
+                pairs[size], places[size] = pair, place - 1
+                size += np.uint64(place > 0)
+            for n in range(len(channels)):
+                weight, channel = weights[event, n], np.uint64(channels[n])
+                if weight:
+                    for hit in range(size):
+                        sums[n, places[hit]] += weight * values[pairs[hit], channel]
         for place in range(candidate_start[query], candidate_start[query + 1]):
-            scratch[candidate[place]] = 0
+            scratch[min(candidate[place], last)] = 0
     return sums
 
 
@@ -295,18 +428,14 @@ def pair_sums(
 def products(table: Array, edges: Array, vectors: Array, row: Array, item: Array) -> Array:
     """[items, width], [queries, n, width] -> [n, blocks, pairs]: the products of each (row, item).
 
-    Block b is the columns `edges[b]:edges[b + 1]`.
+    Block b is the columns `edges[b]:edges[b + 1]`. The table's last row stands for all items past it.
     """
     found = np.empty((vectors.shape[1], len(edges) - 1, len(item)), np.float32)
     for pair in range(len(item)):
         for block in range(len(edges) - 1):
-            own = table[item[pair], edges[block] : edges[block + 1]]
+            own = table[min(item[pair], len(table) - 1), edges[block] : edges[block + 1]]
             for n in range(vectors.shape[1]):
-                vector = vectors[row[pair], n, edges[block] : edges[block + 1]]
-                total = np.float32(0)
-                for column in range(len(own)):
-                    total += np.float32(own[column]) * vector[column]
-                found[n, block, pair] = total
+                found[n, block, pair] = _dot(own, vectors[row[pair], n, edges[block] : edges[block + 1]])
     return found
 
 
@@ -318,32 +447,40 @@ def likeness(
 
     `sources` are the queries' starts, their items, and which of those to use. Returns [3, pairs]: the product
     with the query's last item, the mean product, and the largest if it is positive, else 0; and the item that
-    has that one, or -1. `row` is ascending.
+    has that one, or -1. `row` is ascending. An item past the table is like none.
     """
     start, own, is_used = sources
     found = np.zeros((3, len(item)), np.float32)
     nearest = np.full(len(item), -1)
-    events, vectors = np.empty(0, np.int64), np.empty((0, table.shape[1]), np.float32)
+    events, vectors = np.empty(len(own), np.int64), np.empty((0, table.shape[1]), np.float32)
+    vector, used, is_last = np.empty(table.shape[1], np.float32), 0, False
     for pair in range(len(item)):
-        first, end = start[row[pair]], start[row[pair] + 1]
         if pair == 0 or row[pair] != row[pair - 1]:
-            events = first + np.flatnonzero(is_used[first:end])
-            vectors = table[own[events]].astype(np.float32)
-            if scales is not None:
-                for place, event in enumerate(events):
-                    for column in range(table.shape[1]):
-                        vectors[place, column] *= scales[own[event]]
-        vector = table[min(item[pair], len(table) - 1)]
-        for place, event in enumerate(events):
+            used = 0
+            for event in range(start[row[pair]], start[row[pair] + 1]):
+                events[used], is_last = event, is_used[event]
+                used += is_last
+            vectors = np.empty((used, table.shape[1]), np.float32)
+            for place in range(used):
+                _scaled_row(table, scales, own[events[place]], vectors[place])
+        _scaled_row(table, scales, item[pair], vector)
+        product = total = largest = np.float32(0)
+        best = -1
+        for place in range(used):
             product = np.float32(0)
             for column in range(len(vector)):
-                product += np.float32(vector[column]) * vectors[place, column]
-            if scales is not None:
-                product *= scales[item[pair]]
-            found[1, pair] += product / len(events)
-            if event == end - 1:
-                found[0, pair] = product
-            if product > found[2, pair]:
-                found[2, pair] = product
-                nearest[pair] = own[event]
+                product += vector[column] * vectors[place, column]
+            total += product
+            best = own[events[place]] if product > largest else best
+            largest = max(largest, product)
+        found[0, pair], found[1, pair], found[2, pair] = product * is_last, total / max(used, 1), largest
+        nearest[pair] = best
     return found, nearest
+
+
+@kernel
+def _scaled_row(table: Array, scales: Array | None, item: int, out: Array) -> None:
+    at = min(item, len(table) - 1)
+    scale = np.float32((item == at) * (1 if scales is None else scales[at]))
+    for column in range(len(out)):
+        out[column] = np.float32(table[at, column]) * scale

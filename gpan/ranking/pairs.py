@@ -7,13 +7,26 @@ from numpy.typing import NDArray
 
 from gpan.ranking import kernels
 from gpan.ranking.counts import Counts, scratch
-from gpan.ranking.events import FlatEvents, Floats, Integers, log1p
-from gpan.ranking.kernels import AFTER, AFTER_LATELY, BEFORE, CHANNELS, NEAR, NEAR_LATELY, SHARED, WALK
+from gpan.ranking.events import FlatEvents, Floats, Integers
+from gpan.ranking.kernels import (
+    AFTER,
+    AFTER_LATELY,
+    BEFORE,
+    CHANNELS,
+    NEAR,
+    NEAR_LATELY,
+    SHARED,
+    WALK,
+    Array,
+    kernel,
+)
 
 PAIRED, LATE = 256, 30
 """The latest events of a query whose partners count, and those that count as late."""
 SHARE_UNIT = 1 / 300
 """A partner's share of an item's pairs at which its signal turns from linear to logarithmic."""
+WEIGHTINGS = ("recent_mean", "late_mean", "liked_mean", "last", "liked", "disliked", "recent", "very_recent")
+"""How much each event counts; see `_weights`. The first four add up to 1 in each query."""
 
 
 class PairSignal(NamedTuple):
@@ -21,7 +34,7 @@ class PairSignal(NamedTuple):
 
     channel: int
     weighting: str
-    """One of `_weightings`."""
+    """One of WEIGHTINGS."""
     is_cosine: bool = False
     """Otherwise a count is taken as a share of the item's total."""
 
@@ -43,22 +56,27 @@ PAIR_SIGNALS = {
     "sequence.before_last": PairSignal(BEFORE, "last"),
     "sequence.cosine": PairSignal(AFTER, "very_recent", is_cosine=True),
 }
-_CHANNELS, _WEIGHTINGS, _IS_COSINE = zip(*PAIR_SIGNALS.values(), strict=True)
-_SCALES = np.array(_CHANNELS) + CHANNELS * np.array(_IS_COSINE)
+NEARBY, SEQUENCE = (
+    tuple(name.removeprefix(group) for name in PAIR_SIGNALS if name.startswith(group))
+    for group in ("nearby.", "sequence.")
+)
+_CHANNELS, _WEIGHTINGS, _IS_COSINE = np.array(
+    [(own.channel, WEIGHTINGS.index(own.weighting), own.is_cosine) for own in PAIR_SIGNALS.values()]
+).T.copy()
 
 
 def pair_signals(
     counts: Counts, events: FlatEvents, listed: NDArray[np.bool_], start: Integers, item: Integers
-) -> dict[str, Floats]:
-    """For the candidates `item`, of which each query's begin at `start`. `listed` flags the known events."""
-    rows, weightings = events.item, _weightings(events, listed)
-    decay = counts.decay(rows)
-    scales = np.concatenate([counts.as_share(rows, decay) / SHARE_UNIT, counts.as_cosine(rows, decay)], 1)
-    weights = np.array([weightings[name] for name in _WEIGHTINGS]).T * scales.take(_SCALES, 1)
-    sums = pair_sums(counts, (events.start, rows, weights), _CHANNELS, (start, item))
-    partner_scale = counts.inverse_root[item]
-    np.multiply(sums, partner_scale, out=sums, where=(_SCALES >= CHANNELS)[:, None])
-    return dict(zip(PAIR_SIGNALS, log1p(sums), strict=True))
+) -> Floats:
+    """[NEARBY + SEQUENCE, candidates]. Each query's begin at `start`, and `listed` flags known events."""
+    weights = _weights(
+        (events.start, events.steps_back, events.liked, listed),
+        counts.scales(events.item),
+        (_CHANNELS, _WEIGHTINGS, _IS_COSINE),
+    )
+    sums = pair_sums(counts, (events.start, events.item, weights), _CHANNELS, (start, item))
+    _one_plus(sums, _IS_COSINE, counts.inverse_root[item])
+    return np.log(sums, out=sums)
 
 
 def pair_sums(
@@ -70,26 +88,54 @@ def pair_sums(
     """`kernels.pair_sums` as [n, candidates], for items that the counts may not have."""
     start, item, weights = sources
     weighted = start, np.ascontiguousarray(weights, np.float32)
-    candidates = candidates[0], np.minimum(candidates[1], len(counts))
-    sums = kernels.pair_sums(
-        weighted, counts.rows(item), np.array(channels), candidates, scratch(len(counts))
-    )
-    return sums.T.copy()
+    marks = scratch(len(counts))
+    return kernels.pair_sums(weighted, counts.rows(item), np.asarray(channels), candidates, marks)
 
 
-def _weightings(events: FlatEvents, listed: NDArray[np.bool_]) -> dict[str, NDArray[Any]]:
-    """How much each event counts. The means add up to 1 in each query."""
-    recency = 1 / (1 + events.steps_back)
-    is_paired = events.back < PAIRED
-    liked = events.liked & is_paired
-    is_late = listed & (events.back < LATE)
-    return {
-        "recent_mean": events.shares(recency * is_late),
-        "late_mean": events.shares(is_late),
-        "liked_mean": events.shares(liked),
-        "last": events.shares(events.steps_back == 0),
-        "liked": liked,
-        "disliked": is_paired & ~liked,
-        "recent": liked * recency,
-        "very_recent": 4 * liked * recency**2,
-    }
+@kernel
+def _weights(events: tuple[Array, Array, Array, Array], scales: Array, signals: tuple[Array, ...]) -> Array:
+    """[events, signals]: each event's weighting, times the `Counts.scales` of its item's row."""
+    start, steps_back, liked, listed = events
+    channels, weightings, is_cosine = signals
+    found = np.empty((len(liked), len(channels)), np.float32)
+    by_weighting = np.empty((len(liked), len(WEIGHTINGS)))
+    for query in range(len(start) - 1):
+        totals = np.zeros(len(WEIGHTINGS))
+        for event in range(start[query], start[query + 1]):
+            back, recency = start[query + 1] - 1 - event, 1 / (1 + steps_back[event])
+            late, paired = 1.0 * (listed[event] and back < LATE), 1.0 * (back < PAIRED)
+            like, last = paired * liked[event], 1.0 * (steps_back[event] == 0)
+            own = recency * late, late, like, last, like, paired - like, like * recency, 4 * like * recency**2
+            for number, weight in enumerate(own):
+                by_weighting[event, number] = weight
+                totals[number] += weight
+        for event in range(start[query], start[query + 1]):
+            for signal, number in enumerate(weightings):
+                weight = by_weighting[event, number] / (max(totals[number], 1e-9) if number < 4 else 1)
+                share, cosine = scales[1, event, channels[signal]], scales[2, event, channels[signal]]
+                found[event, signal] = weight * (cosine if is_cosine[signal] else share / SHARE_UNIT)
+    return found
+
+
+@kernel
+def _one_plus(sums: Array, is_cosine: Array, inverse_root: Array) -> None:
+    """In place, and with a cosine's sums scaled by the candidate."""
+    one = np.float32(1)
+    for signal in range(len(sums)):
+        for place in range(len(inverse_root)):
+            sums[signal, place] = one + sums[signal, place] * (
+                inverse_root[place] if is_cosine[signal] else one
+            )
+
+
+@kernel
+def partner_weights(start: Array, steps_back: Array, liked: Array, as_cosine: Array) -> Array:
+    """[events, channels], for `kernels.best_partners`. Late events weigh more, but in the walk all alike."""
+    found = np.zeros((len(liked), CHANNELS), np.float32)
+    for query in range(len(start) - 1):
+        for event in range(max(start[query], start[query + 1] - PAIRED), start[query + 1]):
+            if liked[event]:
+                found[event, WALK] = as_cosine[event, WALK]
+                for channel in (NEAR, AFTER, AFTER_LATELY):
+                    found[event, channel] = as_cosine[event, channel] / (1 + steps_back[event])
+    return found

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from itertools import pairwise
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import torch
@@ -20,6 +20,7 @@ from torch.nn import functional as F
 from gpan.core.config import TrainConfig
 from gpan.core.distributed_context import SINGLE_PROCESS
 from gpan.ranking.events import Floats
+from gpan.ranking.kernels import Array, kernel
 from gpan.training.layers import grouped_softmax
 from gpan.training.optimizer import Optimizer
 
@@ -92,16 +93,11 @@ class Ranker:
             limits=self.limits[:, kept],
         )
 
-    def inputs(self, signals: Mapping[str, NDArray[Any]], candidates: int) -> Floats:
-        """[signals, candidates]. A signal that is missing is 0."""
-        return stacked(signals, self.names, candidates)
-
     def scores(self, inputs: Floats) -> Floats:
         """[signals, candidates] -> [candidates]"""
-        low, high, prior = self._limits
-        within = np.minimum(np.maximum(inputs, low), high)
-        beyond = torch.from_numpy((inputs - within).T)
-        return self._forward(torch.from_numpy(within.T)).addmv_(beyond, prior).numpy()
+        within, scores = _within(np.ascontiguousarray(inputs), *self._on_host)
+        scores += self._hidden(torch.from_numpy(within.T)).numpy()
+        return scores
 
     def slope(self, name: str) -> float:
         return float(self.slopes[self.names.index(name)]) if name in self.names else 0.0
@@ -119,30 +115,38 @@ class Ranker:
 
     def _forward(self, inputs: Tensor) -> Tensor:
         """[candidates, signals] -> [candidates]"""
-        hidden = inputs
+        return torch.addmv(self._hidden(inputs), inputs, self.linear)
+
+    def _hidden(self, inputs: Tensor) -> Tensor:
+        """`_forward` without the linear term."""
         for weight, bias in self._layers:
-            hidden = F.silu(torch.addmm(bias, hidden, weight), inplace=not torch.is_grad_enabled())
-        return torch.addmv(inputs @ self.linear, hidden, self.out)
+            inputs = F.silu(torch.addmm(bias, inputs, weight), inplace=not torch.is_grad_enabled())
+        return torch.mv(inputs, self.out)
 
     @cached_property
-    def _limits(self) -> tuple[Floats, Floats, Tensor]:
-        return self.limits[0, :, None].numpy(), self.limits[1, :, None].numpy(), self.limits[2]
+    def _on_host(self) -> tuple[Floats, Floats]:
+        return self.limits.contiguous().numpy(), self.linear.numpy()
 
     @cached_property
     def _layers(self) -> list[tuple[Tensor, Tensor]]:
-        return [(layer[:, :-1].T, layer[:, -1]) for layer in (self.first, self.second)]
+        return [(own[:, :-1].T.contiguous(), own[:, -1].contiguous()) for own in (self.first, self.second)]
 
 
 def no_limits(signals: int) -> Tensor:
     return torch.tensor([[-torch.inf], [torch.inf], [0]]).repeat(1, signals)
 
 
-def stacked(signals: Mapping[str, NDArray[Any]], names: Sequence[str], candidates: int) -> Floats:
-    """[names, candidates]. A signal that is missing is 0."""
-    inputs = np.empty((len(names), candidates), np.float32)
-    for row, name in zip(inputs, names, strict=True):
-        row[:] = signals.get(name, 0)
-    return inputs
+@kernel
+def _within(inputs: Array, limits: Array, linear: Array) -> tuple[Array, Array]:
+    """The inputs within their `limits`; and the linear term, with the prior's for what lies past them."""
+    within, scores = np.empty_like(inputs), np.zeros(inputs.shape[1], np.float32)
+    for signal in range(len(inputs)):
+        low, high, prior, weight = limits[0, signal], limits[1, signal], limits[2, signal], linear[signal]
+        for place in range(len(scores)):
+            value = inputs[signal, place]
+            within[signal, place] = kept = low if value < low else high if value > high else value
+            scores[place] += weight * kept + prior * (value - kept)
+    return within, scores
 
 
 def fit_ranker(lists: Lists, prior: Ranker, linear_only: Sequence[str], seed: int) -> Ranker:

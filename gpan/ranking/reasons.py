@@ -52,7 +52,7 @@ def _strongest(ranking: Ranking, asked: Candidates) -> tuple[NDArray[np.object_]
 def _strengths(ranking: Ranking, asked: Candidates) -> dict[str, Floats]:
     """By reason: what each score loses if those signals are set to their mean over the query's candidates."""
     ranker, usual = ranking.ranker, asked.chunk.candidates(with_own=False)
-    inputs, others = (ranker.inputs(signals_of(own, ranker.groups), len(own)) for own in (asked, usual))
+    inputs, others = (signals_of(own, ranker.groups).stacked(ranker.names) for own in (asked, usual))
     sums = np.pad(others.cumsum(1, dtype=np.float64), ((0, 0), (1, 0)))[:, usual.start]
     means = (np.diff(sums) / usual.sizes.clip(min=1)).astype(np.float32)[:, asked.row]
     labels = np.array([GROUPS[name.partition(".")[0]].reason or "" for name in ranker.names])

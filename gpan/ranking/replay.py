@@ -13,10 +13,10 @@ from gpan.core.scores import Entries, pair_keys
 from gpan.core.sorting import ranges, stable_order
 from gpan.ranking.candidates import Candidates
 from gpan.ranking.counts import Counts
-from gpan.ranking.events import Flags, FlatEvents, Integers
-from gpan.ranking.ranker import Lists, stacked
+from gpan.ranking.events import Flags, FlatEvents, Floats, Integers
+from gpan.ranking.ranker import Lists
 from gpan.ranking.scoring import Ranking
-from gpan.ranking.signals import signals_of
+from gpan.ranking.signals import Signals, signals_of
 from gpan.training.layers import grouped_softmax
 
 HARD_NEGATIVES, EASY_SHARE = 16, 0.12
@@ -138,7 +138,7 @@ def examples(
 
     Most candidates are easy to reject, so a sample of them stands for all.
     """
-    parts = []
+    parts, columns = [], []
     for ranking, questions in asked:
         wanted, values = (
             pair_keys(questions.targets.row, questions.targets.item).numpy(),
@@ -158,31 +158,27 @@ def examples(
                 continue
             candidates, target = Candidates(chunk, candidates.keys[useful]), target[useful]
             signals = signals_of(candidates)
-            signals[SIMULATED] = simulated.take(candidates.item, mode="clip") & ~candidates.is_own
-            prior = torch.from_numpy(ranking.ranker.scores(ranking.ranker.inputs(signals, len(candidates))))
+            prior = torch.from_numpy(ranking.ranker.scores(signals.stacked(ranking.ranker.names)))
             likely = grouped_softmax(prior, torch.from_numpy(candidates.row), len(chunk)).numpy()
             chance = np.minimum(1, hits[candidates.row] * (HARD_NEGATIVES * likely + EASY_SHARE))
             kept = np.flatnonzero((rng.random(len(chance)) < chance) | (target > 0))
-            parts.append({name: values[kept].astype(np.float32) for name, values in signals.items()} | {
-                "number": rng.integers(2**62, size=len(chunk))[candidates.row[kept]],
-                "target": target[kept],
-                "offset": -np.log(chance[kept]).astype(np.float32),
-            })  # fmt: skip
-    return _shuffled(parts) if parts else None
+            is_simulated = simulated.take(candidates.item, mode="clip") & ~candidates.is_own
+            table = np.insert(signals.table[:, kept], -1, is_simulated[kept], 0)
+            parts.append(Signals((*signals, SIMULATED), table))
+            number = rng.integers(2**62, size=len(chunk))[candidates.row[kept]]
+            columns.append((number, target[kept], -np.log(chance[kept]).astype(np.float32)))
+    return _shuffled(parts, *map(np.concatenate, zip(*columns, strict=True))) if parts else None
 
 
-def _shuffled(parts: list[dict[str, np.ndarray]]) -> Lists:
-    """The parts as one, sorted by their lists' random numbers. It empties them as it goes."""
-    columns = {
-        name: np.concatenate([part.pop(name) for part in parts]) for name in ("number", "target", "offset")
-    }
-    order = columns["number"].argsort(kind="stable")
+def _shuffled(parts: list[Signals], number: Integers, target: Floats, offset: Floats) -> Lists:
+    """The parts as one, sorted by their lists' random numbers. It empties `parts` as it goes."""
+    order = number.argsort(kind="stable")
     names = list(dict.fromkeys(name for part in parts for name in part))
-    signals, place, done = np.empty((len(order), len(names)), np.float32), order.argsort(), 0
-    for part in parts:
-        size = len(part[SIMULATED])
-        signals[place[done : done + size]] = stacked(part, names, size).T
-        done += size
-        part.clear()
-    number = np.unique(columns["number"][order], return_inverse=True)[1]
-    return Lists(names, signals, number, columns["target"][order], columns["offset"][order])
+    signals, place = np.empty((len(order), len(names)), np.float32), order.argsort()
+    while parts:
+        rows = parts.pop().stacked(names).T
+        place, own = np.split(place, [len(place) - len(rows)])
+        signals[own] = rows
+    return Lists(
+        names, signals, np.unique(number[order], return_inverse=True)[1], target[order], offset[order]
+    )

@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 
 from gpan.core.dataset import CPU, Queries
-from gpan.core.ranking import best_first
-from gpan.core.scores import Scores, pair_keys
+from gpan.core.ranking import refuse_nan
+from gpan.core.scores import Scores
+from gpan.core.sorting import distinct
+from gpan.ranking import kernels
 from gpan.ranking.candidates import FROM_NETWORK, Candidates, Chunk, Sources
 from gpan.ranking.counts import EVENTS, Counts
 from gpan.ranking.events import ITEM_BITS, Flags, Floats, Integers
@@ -63,14 +65,13 @@ class Ranking:
 
     def scores(self, candidates: Candidates) -> Floats:
         """[candidates]. A query with no known item gets what is popular, after its own items."""
-        signals = signals_of(candidates, self.ranker.groups)
-        scores = self.ranker.scores(self.ranker.inputs(signals, len(candidates)))
+        scores = self.ranker.scores(signals_of(candidates, self.ranker.groups).stacked(self.ranker.names))
         if self.offsets is not None:
             is_new = candidates.item_counts[:, EVENTS] == 0 if self.sources.counts else True
             scores += self.offsets.take(candidates.item, mode="clip") * (is_new & ~candidates.is_own)
         if self.discounts is not None:
             scores -= self.discounts.take(candidates.item, mode="clip") * ~candidates.is_own
-        if candidates.chunk.is_empty.any():
+        if candidates.chunk.has_empty:
             popularity = self.sources.popularity(candidates.item)
             fallback = np.where(candidates.is_own, 2 + scores / (1 + np.abs(scores)), popularity)
             scores = np.where(candidates.chunk.is_empty[candidates.row], fallback, scores)
@@ -99,44 +100,44 @@ class RankedScores:
 
     def best(self, k: int, seen: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, Tensor]:
         """As `Scores.best`. Where too few candidates are left, more are fetched, and ranked below those."""
-        chunk, barred = self.chunk, None if seen is None else pair_keys(*seen).cpu().numpy()
+        chunk, barred = self.chunk, None if seen is None else np.sort(_keys_of(seen))
         candidates = chunk.candidates(with_own=self.ranking.repeats or seen is None)
         scores = self.ranking.scores(candidates)
         allowed = self._allowed(candidates.keys, barred)
+        lists, shortest = self._lists(candidates.keys, scores, allowed, k)
+        if shortest >= k:
+            return lists
         keys, values = candidates.keys[allowed], scores[allowed]
         is_short = np.bincount(keys >> 32, minlength=len(chunk)) < k
-        if is_short.any():
-            excluded = np.zeros(self.ranking.sources.size, bool) if self.excluded is None else self.excluded
-            more = chunk.more_candidates(
-                is_short, k + FROM_NETWORK, excluded, keys[:0] if barred is None else barred
-            )
-            more = more[candidates.places(more) == len(candidates)]
-            more = more[self._allowed(more, barred)]
-            keys = np.concatenate([keys, more])
-            values = np.concatenate([values, self._below(Candidates(chunk, more), candidates, scores)])
-            order = keys.argsort()
-            keys, values = keys[order], values[order]
-        return self._lists(keys, values, k)
+        excluded = np.zeros(self.ranking.sources.size, bool) if self.excluded is None else self.excluded
+        more = chunk.more_candidates(
+            is_short, k + FROM_NETWORK, excluded, keys[:0] if barred is None else barred
+        )
+        more = more[candidates.places(more) == len(candidates)]
+        more = more[self._allowed(more, barred)]
+        keys = np.concatenate([keys, more])
+        values = np.concatenate([values, self._below(Candidates(chunk, more), candidates, scores)])
+        order = keys.argsort()
+        return self._lists(keys[order], values[order], np.ones(len(keys), bool), k)[0]
 
     def best_seen(self, k: int, seen: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
         """As `Scores.best_seen`."""
-        keys = pair_keys(*seen).unique().cpu().numpy()
-        return self._lists(keys, self.ranking.scores(Candidates(self.chunk, keys)), k)
+        keys = distinct(_keys_of(seen))
+        scores = self.ranking.scores(Candidates(self.chunk, keys))
+        return self._lists(keys, scores, np.ones(len(keys), bool), k)[0]
 
-    def _lists(self, keys: Integers, values: Floats, k: int) -> tuple[Tensor, Tensor]:
-        """Ascending keys and their values -> each query's best `k` scores, padded with -inf, and items."""
-        row = keys >> 32
-        place = np.arange(len(row)) - row.searchsorted(np.arange(len(self)))[row]
-        scores = np.full((len(self), place.max(initial=0) + 1), -np.inf, np.float32)
-        items = np.zeros(scores.shape, np.int64)
-        scores[row, place] = values
-        items[row, place] = keys & ITEM_BITS
-        best = np.arange(len(self))[:, None], best_first(scores, items)[:, :k]
-        device = self.chunk.encoded[0].device
-        return torch.from_numpy(scores[best]).to(device), torch.from_numpy(items[best]).to(device)
+    def _lists(
+        self, keys: Integers, values: Floats, allowed: Flags, k: int
+    ) -> tuple[tuple[Tensor, Tensor], int]:
+        """`kernels.best_lists`, on the network's device."""
+        refuse_nan(values)
+        scores, items, shortest = kernels.best_lists(keys, values, allowed, len(self), k)
+        lists, device = (torch.from_numpy(scores), torch.from_numpy(items)), self.chunk.encoded[0].device
+        return lists if device == CPU else (lists[0].to(device), lists[1].to(device)), shortest
 
     def _allowed(self, keys: Integers, barred: Integers | None) -> Flags:
-        allowed = np.ones(len(keys), bool) if barred is None else ~np.isin(keys, barred, kind="sort")
+        """`barred` is ascending."""
+        allowed = np.ones(len(keys), bool) if barred is None else kernels.places(keys, barred) < 0
         return allowed if self.excluded is None else allowed & ~self.excluded[keys & ITEM_BITS]
 
     def _below(self, more: Candidates, candidates: Candidates, scores: Floats) -> Floats:
@@ -151,3 +152,7 @@ class RankedScores:
         above = own > floor - 1
         own[above] = floor[above] - 1 / (2 + own[above] - floor[above])
         return own
+
+
+def _keys_of(pairs: tuple[Tensor, Tensor]) -> Integers:
+    return np.asarray((pairs[0].numpy(force=True) << 32) + pairs[1].numpy(force=True))

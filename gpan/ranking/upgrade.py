@@ -25,7 +25,7 @@ from gpan.ranking.counts import EVENTS, FADING, HISTORIES, LIKES, SHRINK, SPANS,
 from gpan.ranking.events import ITEM_BITS
 from gpan.ranking.kernels import AFTER, CHANNELS, NEAR, NEAR_LATELY, SHARED, WALK
 from gpan.ranking.model import RankedModel
-from gpan.ranking.ranker import Ranker, no_limits, stacked
+from gpan.ranking.ranker import Ranker, no_limits
 from gpan.ranking.signals import signals_of
 from gpan.training.checkpoint import Checkpoint
 
@@ -238,7 +238,7 @@ def _log_total(model: RankedModel[Any], x: State) -> Tensor:
         asked = Candidates(chunk, np.union1d(best, np.concatenate(sample)))
         weights = np.where(np.isin(asked.keys, best), 1, items / len(sample[0])) * asked.known * ~asked.is_own
         sums = np.bincount(asked.row, weights * np.exp(ranking.scores(asked), dtype=np.float64))
-        signals = stacked(signals_of(asked, ("network", "query")), OF_QUERY, len(asked))
+        signals = signals_of(asked, ("network", "query")).stacked(OF_QUERY)
         useful = ~chunk.is_empty & (sums > 0)
         rows.append(signals.T[asked.start[:-1][useful]])
         totals.append(np.log(sums[useful]))

@@ -6,6 +6,7 @@ from typing import Any, cast
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 from numpy.typing import NDArray
 from pandas.api.internals import create_dataframe_from_blocks
 
@@ -16,7 +17,7 @@ Unknown = dict[str, Any]
 KEPT_UNKNOWN = 100
 """A frame keeps this many ids of each argument, since pandas copies `attrs` in every operation."""
 
-_TEXT = pd.StringDtype(na_value=np.nan)
+_TEXT = pd.StringDtype("pyarrow", np.nan)
 
 
 def rows_of(*columns: NDArray[Any]) -> Rows:
@@ -36,15 +37,23 @@ def with_fields(
 def as_frame(rows: Rows, unknown: Mapping[str, Any]) -> pd.DataFrame:
     """Built from blocks, since the DataFrame constructor takes longer than scoring one session does."""
     blocks = [
-        (pd.array(column, _TEXT, copy=False) if column.dtype == object else column[None], np.array([place]))
+        (_texts(column) if column.dtype == object else column[None], np.array([place]))
         for place, column in enumerate(rows.values())
     ]
     names = _index_of(tuple(rows)).view()
-    frame = cast(pd.DataFrame, create_dataframe_from_blocks(blocks, pd.RangeIndex(len(rows["query"])), names))
+    frame = cast(
+        pd.DataFrame,
+        create_dataframe_from_blocks(blocks, pd.RangeIndex.from_range(range(len(rows["query"]))), names),
+    )
     found = {name: ids if name == "where" else ids[:KEPT_UNKNOWN] for name, ids in unknown.items() if ids}
     if found:
         frame.attrs["unknown"] = found
     return frame
+
+
+def _texts(column: NDArray[np.object_]) -> Any:
+    """As `pd.array`, which first checks each value."""
+    return cast(Any, _TEXT).__from_arrow__(pa.array(column.tolist(), pa.large_string(), from_pandas=True))
 
 
 @lru_cache

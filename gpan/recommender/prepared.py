@@ -38,7 +38,7 @@ class Prepared:
 
     def __init__(self, model: Model[Any], known: Vocabulary, items: ItemCatalogue | None) -> None:
         self._worked_out: dict[str, Any] = {}
-        self._model = model.view(kept=self._worked_out)
+        self.model = model.view(kept=self._worked_out)
         self._known = known
         self._items = items
         self._kept: dict[str, Any] = {}
@@ -49,29 +49,29 @@ class Prepared:
 
     @cached_property
     def scorer(self) -> ListScorer:
-        return self._model.scorer()
+        return self.model.scorer()
 
     @cached_property
     def cart_scorer(self) -> ListScorer:
-        return self._model.cart_scorer()
+        return self.model.cart_scorer()
 
     @cached_property
     def audience_scorer(self) -> AudienceScorer:
-        return self._model.audience_scorer()
+        return self.model.audience_scorer()
 
     @cached_property
     def predictor(self) -> Callable[[Tensor, Tensor], Tensor] | None:
         with torch.no_grad():
-            return self._model.predictor() if isinstance(self._model, RatingPredictor) else None
+            return self.model.predictor() if isinstance(self.model, RatingPredictor) else None
 
     @cached_property
     def explainer(self) -> Explainer:
-        return self._model.explainer()
+        return self.model.explainer()
 
     @cached_property
     def similarity(self) -> ItemSimilarity | None:
         with torch.no_grad():
-            vectors = self._model.item_vectors()
+            vectors = self.model.item_vectors()
         if vectors is None:
             return None
         found = ItemSimilarity(unit_length(vectors.detach().float()), self._worked_out.get("similarity"))
@@ -92,6 +92,15 @@ class Prepared:
         The filters of all sets apply. Of any other rule, the last set's does.
         """
         given = {name: value for rules in layers for name, value in rules.items() if value is not None}
+        return self._selection(given, layers, standing) if given or standing else self._without_rules
+
+    @cached_property
+    def _without_rules(self) -> Selection:
+        return self._selection({}, (), ())
+
+    def _selection(
+        self, given: Mapping[str, object], layers: Sequence[Rules], standing: tuple[ItemFilter, ...]
+    ) -> Selection:
         for name in given.keys() - RULES.keys():
             raise unknown("keyword", name, RULES)
         rules = cast(Rules, given)
@@ -114,7 +123,7 @@ class Prepared:
         names = as_list(rules.get("fields", []), "fields")  # type: ignore[arg-type]
         return Selection(
             self._known,
-            exclude_seen=bool(rules.get("exclude_seen", self._model.exclude_seen and not only_seen)),
+            exclude_seen=bool(rules.get("exclude_seen", self.model.exclude_seen and not only_seen)),
             only_seen=only_seen,
             filters=filters,
             caps=self._caps(rules.get("max_per", {})),
@@ -161,8 +170,8 @@ class Prepared:
     @cached_property
     def _new_items(self) -> Numbers:
         """The items that training never saw or, if there are none, those that it hardly saw."""
-        counts, own = np.zeros(len(self._known)), self._model.item_counts()
-        counts[: self._model.sizes["items"]] = RARE_BELOW if own is None else own.numpy().round()
+        counts, own = np.zeros(len(self._known)), self.model.item_counts()
+        counts[: self.model.sizes["items"]] = RARE_BELOW if own is None else own.numpy().round()
         return np.flatnonzero(counts < (RARE_BELOW if counts.all() else 1))
 
     def _pins(self, given: Any, filters: Sequence[ItemFilter], missing: Unknown, notes: list[str]) -> Numbers:

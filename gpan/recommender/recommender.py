@@ -326,7 +326,8 @@ class Recommender:
         start = -(self.model.window or 0)
         items = [item for query in queries if is_list(query) for item in as_list(query, "A query")[start:]]
         users = [query for query in queries if not is_list(query)]
-        return (_unknown(self.vocabularies["users"], users) if users else []) + self.unknown_items(items)
+        unknown = _unknown(self.vocabularies["users"], users) if users else []
+        return unknown + self.unknown_items(items) if items else unknown
 
     def vectors(self) -> pd.DataFrame:
         """The columns item and vector, a float32 array of norm 1 or 0. `similar` ranks by their products."""
@@ -460,7 +461,9 @@ class Recommender:
         queries = as_list(queries, "queries")
         if live := self._live_for(queries):
             return live.encode(queries)
-        return self.model.task.encode_queries(self.model, self.vocabularies, queries, in_full=in_full)
+        return self.model.task.encode_queries(
+            self._prepared.model, self.vocabularies, queries, in_full=in_full
+        )
 
     def _ids(self, numbers: NDArray[np.int64], unknown: NDArray[np.object_]) -> NDArray[np.object_]:
         """`unknown` are the ids of the numbers past the vocabulary."""

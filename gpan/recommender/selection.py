@@ -90,8 +90,9 @@ class Selection:
         k = min(checked_k(k), ranking.longest)
         if not (self.only_seen or self.caps or len(self.pins) or self.boost or len(self.new_items)):
             scores, items = ranking.best(0, len(queries), k)
-            query, place = np.nonzero(scores > -np.inf)
-            return Lists(query, place, items[query, place], scores[query, place])
+            is_listed = scores > -np.inf
+            query, place = is_listed.nonzero()
+            return Lists(query, place, items[is_listed], scores[is_listed])
         depth = FETCHED_PER_PLACE * k
         if self.boost:
             depth = max(depth, int(min(k * self.boost.spread, MAX_DEPTH)))

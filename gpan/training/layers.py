@@ -65,7 +65,8 @@ def unit_length(rows: Tensor, length: float = 1.0) -> Tensor:
 
 def inverse_lengths(rows: Tensor, length: float = 1.0) -> Tensor:
     """[n, dim] -> [n, 1]: the factors that give each row this `length`."""
-    return cast(Tensor, length / torch.linalg.vector_norm(rows, dim=1, keepdim=True).clamp_(min=1e-6))
+    inverse: Tensor = torch.linalg.vector_norm(rows, dim=1, keepdim=True).clamp_(min=1e-6).reciprocal()
+    return inverse if length == 1 else inverse * length
 
 
 class _UnitLength(torch.autograd.Function):

@@ -17,7 +17,7 @@ from gpan.ranking import counts as columns
 from gpan.ranking import kernels, patched
 from gpan.ranking.counts import SHRINK, Counts
 from gpan.ranking.events import FlatEvents
-from gpan.ranking.pairs import SHARE_UNIT, pair_signals
+from gpan.ranking.pairs import PAIR_SIGNALS, SHARE_UNIT, pair_signals
 
 ITEMS, LOG_SIZE = 12, 200
 ALL = np.arange(ITEMS + 1)
@@ -70,7 +70,7 @@ def counts_of(log):
 
 def pairs(counts):
     """[items, partners, channels], as of now."""
-    table, decay = np.zeros((ITEMS + 1, ITEMS + 1, kernels.CHANNELS)), counts.decay(ALL)
+    table, decay = np.zeros((ITEMS + 1, ITEMS + 1, kernels.CHANNELS)), counts.scales(ALL)[0]
     for item in ALL:
         row = counts.pairs(ALL[[item]])
         np.add.at(table[item], row.partners, row.values * decay[item])
@@ -78,7 +78,7 @@ def pairs(counts):
 
 
 def totals(counts):
-    return counts.row_totals[ALL] * counts.decay(ALL)
+    return counts.row_totals[ALL] * counts.scales(ALL)[0]
 
 
 def slow_items(log):
@@ -197,6 +197,7 @@ def test_a_pair_signal_is_a_share_or_a_cosine_of_the_count_by_hand(log, query):
     counts, slow = counts_of(log), slow_pairs(log)
     events = FlatEvents.of(Queries.of(np.array(query), [len(query)]))
     fast = pair_signals(counts, events, events.item < ITEMS, np.array([0, ITEMS]), np.arange(ITEMS))
+    fast = dict(zip(PAIR_SIGNALS, fast, strict=True))
     after = slow[query[-1], :ITEMS, kernels.AFTER]
     share = after / (after.sum() + SHRINK[kernels.AFTER])
     np.testing.assert_allclose(fast["sequence.after_last"], np.log1p(share / SHARE_UNIT), **CLOSE)

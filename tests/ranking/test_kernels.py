@@ -43,6 +43,64 @@ def test_top_columns_are_those_of_a_sort(rng, width, count, levels):
         assert sorted(row[columns]) == sorted(row)[-count:]
 
 
+def keys_of(rng):
+    """Distinct (query, item) keys, ascending."""
+    _, row, item = lists(rng, distinct=True)
+    return np.sort((row << 32) + item)
+
+
+@given(RNGS, st.integers(1, 12))
+def test_best_others_are_the_best_once_the_own_items_are_struck_out(rng, count):
+    scores, own = rng.normal(size=(QUERIES, 12)).astype(np.float32), keys_of(rng)
+    items = rng.choice(ITEMS - 1, 12, replace=False)
+    columns = np.full(ITEMS, -1)
+    columns[items] = range(12)
+    before = scores.copy()
+    slow = np.where(np.isin((np.arange(QUERIES)[:, None] << 32) + items, own), -np.inf, scores)
+    best, found = kernels.best_others(scores, columns, own, count)
+    np.testing.assert_array_equal(np.sort(found), np.sort(slow)[:, -count:])
+    np.testing.assert_array_equal(found, np.take_along_axis(slow, best, 1))
+    np.testing.assert_array_equal(scores, before)
+
+
+@given(RNGS, st.integers(1, 8))
+def test_best_lists_are_those_of_a_sort_by_score_and_item(rng, k):
+    keys = keys_of(rng)
+    scores, allowed = rng.integers(3, size=len(keys)).astype(np.float32), rng.random(len(keys)) < 0.8
+    best, items, shortest = kernels.best_lists(keys, scores, allowed, QUERIES, k)
+    lengths = []
+    for query in range(QUERIES):
+        own = allowed & (keys >> 32 == query)
+        slow, found = sorted(zip(-scores[own], keys[own] % 2**32, strict=True)), best[query] > -np.inf
+        assert list(zip(-best[query, found], items[query, found], strict=True)) == slow[:k]
+        lengths.append(len(slow))
+    assert shortest == min(lengths)
+
+
+@given(RNGS)
+def test_laid_out_and_places_find_each_event_among_the_keys(rng):
+    keys, (_, own_row, own_item) = keys_of(rng), lists(rng)
+    own = (own_row << 32) + own_item
+    row, item, start, places, latest = kernels.laid_out(keys, own, QUERIES)
+    assert ((row << 32) + item).tolist() == keys.tolist()
+    assert start.tolist() == [(row < query).sum() for query in range(QUERIES + 1)]
+    assert places.tolist() == [[*keys, key].index(key) for key in own]
+    assert kernels.places(own, keys).tolist() == [-1 if place == len(keys) else place for place in places]
+    assert latest.tolist() == [max(np.flatnonzero(own == key), default=-1) for key in keys]
+
+
+@given(RNGS)
+def test_logits_are_a_dense_product_with_the_bonus_and_0_past_the_table(rng):
+    table, vectors = (rng.normal(size=(rows, 5)).astype(np.float32) for rows in (ITEMS - 3, QUERIES))
+    scales, biases = rng.random((2, ITEMS - 3), np.float32)
+    keys, rewarded = keys_of(rng), keys_of(rng)
+    amounts = rng.random(len(rewarded), np.float32)
+    slow = np.pad(vectors @ table.T * scales + biases, [(0, 0), (0, 3)])
+    slow[rewarded >> 32, rewarded % 2**32] += amounts
+    fast = kernels.logits(table, scales, biases, vectors, (rewarded, amounts), keys)
+    np.testing.assert_allclose(fast, slow[keys >> 32, keys % 2**32], **CLOSE)
+
+
 @given(RNGS)
 def test_first_occurrences(rng):
     start, _, item = lists(rng)
@@ -74,10 +132,10 @@ def test_pair_sums_are_those_of_a_dense_table(rng):
     start, row, item = lists(rng)
     table, dense = pair_table(rng, item)
     first, asked, candidate = lists(rng, distinct=True)
-    channels, scratch = rng.integers(kernels.CHANNELS, size=3), np.zeros(ITEMS, np.int32)
+    channels, scratch = rng.integers(kernels.CHANNELS, size=3), np.zeros(ITEMS + 1, np.int32)
     weights = rng.random((len(item), 3), np.float32)
     sums = kernels.pair_sums((start, weights), table, channels, (first, candidate), scratch)
-    for query, own, fast in zip(asked, candidate, sums, strict=True):
+    for query, own, fast in zip(asked, candidate, sums.T, strict=True):
         slow = (weights * dense[item, own][:, channels])[row == query].sum(0)
         np.testing.assert_allclose(fast, slow, **CLOSE)
     assert not scratch.any()

@@ -7,8 +7,10 @@ from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from gpan.catalog.models import configure
+from gpan.core.dataset import Queries
 from gpan.core.distributed_context import DistributedContext
 from gpan.core.task import BatchIndices
+from gpan.models.sequence.base import NeuralSessionModel
 from gpan.models.sequence.gpan import GPAN
 from gpan.tasks.sessions.batch import masked_softmax
 from gpan.training.optimizer import Optimizer, RowRMSprop
@@ -62,6 +64,23 @@ def test_scores_loss_and_gradients_equal_the_equations(variant, sessions):
     torch.testing.assert_close(
         torch.autograd.grad(loss, parameters), torch.autograd.grad(slow_loss, parameters)
     )
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+@settings(max_examples=15)
+@given(st.lists(st.lists(st.integers(0, 6), max_size=14), min_size=1, max_size=4))
+@torch.no_grad()
+def test_the_compiled_encode_equals_the_modules(variant, prefixes):
+    model = random_model(variant).float().eval()
+    queries = Queries.of(np.concatenate(prefixes).astype(np.int64), map(len, prefixes))
+
+    def encoded(network):
+        vectors, bonus = network.encode(queries)
+        pairs = zip(*bonus, strict=True) if bonus else ()
+        return vectors[~queries.is_empty], {int(key): float(amount) for key, amount in pairs if amount}
+
+    fast, slow = encoded(model.embeddings()), encoded(NeuralSessionModel.embeddings(model))
+    torch.testing.assert_close(fast, slow, atol=1e-4, rtol=1e-4)
 
 
 @settings(max_examples=10)

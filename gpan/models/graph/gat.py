@@ -72,9 +72,8 @@ class ListGAT(GraphListModel):
         weights = degree.rsqrt().mul_(shown) * self._sign(liked, 0)
         if self.attention is not None:
             with torch.no_grad():
-                query = unit_length(edges.product(weights, nodes.messages))
-                cosine = edges.dots(query, nodes.items)
-            of_cosine, of_degree = SCALAR_GAIN * self.attention
+                cosine = edges.dots(unit_length(edges.product(weights, nodes.messages)), nodes.items)
+            of_cosine, of_degree = (SCALAR_GAIN * self.attention).unbind()
             terms = (of_cosine * cosine).addcmul_(of_degree, degree.log()).clamp(-MAX_SCORE, MAX_SCORE).exp_()
             totals = edges.total(terms.detach() * shown).clamp_(min=TINY)
             weights = weights * terms * totals.reciprocal_().index_select(0, edges.target)

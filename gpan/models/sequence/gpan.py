@@ -1,7 +1,7 @@
 """GPAN: the graph positional attention network of Dong et al. Equation numbers are the paper's."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar, cast
 
 import torch
@@ -11,13 +11,17 @@ from torch.nn import functional as F
 from gpan.core.config import RunConfig, Value, setting
 from gpan.core.dataset import Queries
 from gpan.core.errors import InputError
+from gpan.models.sequence import compiled
 from gpan.models.sequence.base import NeuralSessionModel
+from gpan.models.sequence.compiled import LEAK
 from gpan.models.sequence.graphs import RELATIONS, SessionGraphs
+from gpan.ranking.network import Bonus, Embeddings
 from gpan.tasks.sessions.batch import SessionBatch, masked_softmax
 from gpan.tasks.sessions.config import NeuralConfig, SessionDataConfig, SoftmaxTrainConfig
 from gpan.training.layers import Dropout
 
-LEAK = 0.2
+MAX_COMPILED_WORK = 300_000
+"""Clicks times layers times the square of the width. Up to here, the compiled `encode` is the faster."""
 _WIDE: dict[str, Value] = {
     "model.dim": 100,
     "model.heads": 4,
@@ -207,3 +211,52 @@ class GPAN(NeuralSessionModel):
         for number, block in enumerate(self.blocks, 1):  # eq. 14-15
             state = block(state, batch, summed=number == len(self.blocks) and self.read_out != "last")
         return batch.last(state) if self.read_out == "last" else state, bonus
+
+    def embeddings(self) -> Embeddings:
+        network, hparams = super().embeddings(), cast(GPANConfig, self.hparams)
+        if not (self.has_fixed_steps and network.items.is_cpu and network.items.dtype == torch.float32):
+            return network
+        weights, most = (
+            tuple(self._compiled_weights()),
+            MAX_COMPILED_WORK // (hparams.layers * hparams.dim**2),
+        )
+
+        def encode(prefixes: Queries) -> tuple[Tensor, Bonus | None]:
+            if len(prefixes) <= most:
+                prefix, item, _ = prefixes.last(hparams.window).host_entries()
+                if len(item) <= most:
+                    settings = hparams.heads, float(hparams.cosine), hparams.read_out == "last"
+                    vectors, *bonus = compiled.encode(weights, prefix, item, len(prefixes), *settings)
+                    return torch.from_numpy(vectors), (bonus[0], bonus[1])
+            return network.encode(prefixes)
+
+        return replace(network, encode=encode)
+
+    @torch.no_grad()
+    def _compiled_weights(self) -> compiled.Weights:
+        def layer(weight: Tensor, bias: Tensor | None = None) -> Tensor:
+            return torch.cat([weight.T, (weight.new_zeros(len(weight)) if bias is None else bias)[None]])
+
+        def of(module: nn.Linear) -> Tensor:
+            return layer(module.weight, module.bias)
+
+        def of_block(block: SelfAttentionBlock) -> Tensor:
+            q, k, v = map(layer, block.qkv.weight.chunk(3))
+            return torch.stack([block.scale * q, k, v, of(block.w5), of(block.w6), of(block.w8)])
+
+        graphs, position = cast(Sequence[GraphAttention], self.graphs), self.position
+        halves = [
+            (own.a @ own.w.weight).repeat_interleave(2 * len(RELATIONS) // len(own.a), 0) for own in graphs
+        ]
+        parts = (
+            self.items.weight.detach(),
+            torch.stack([layer(own) for own in halves]),
+            torch.stack([of(own.w) for own in graphs]),
+            position.w1_position(position.positions) if position else torch.zeros(0, 0),
+            torch.stack(
+                [of(position.w1_click if position else self.gate.w2), of(self.gate.w2), of(self.gate.w3)]
+            ),
+            torch.cat([of(self.w4), of(self.bonus) if self.bonus else 0 * of(self.w4)], 1),
+            torch.stack([of_block(cast(SelfAttentionBlock, own)) for own in self.blocks]),
+        )
+        return compiled.Weights(*(own.contiguous().numpy() for own in parts))
