@@ -1,7 +1,7 @@
 """The workers of one run, seen from one of them."""
 
 from dataclasses import dataclass, field
-from typing import Self
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -17,15 +17,6 @@ class DistributedContext:
     size: int = 1
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
 
-    @classmethod
-    def current(cls, device: torch.device) -> Self:
-        """This process's place in the default process group, or alone if there is none."""
-        return (
-            cls(dist.get_rank(), dist.get_world_size(), device)
-            if dist.is_initialized()
-            else cls(device=device)
-        )
-
     def share(self, count: int) -> slice:
         """This worker's shard of `count` elements. In rank order, the shards cover each element once."""
         return slice(count * self.rank // self.size, count * (self.rank + 1) // self.size)
@@ -35,6 +26,10 @@ class DistributedContext:
         if self.size > 1:
             dist.all_reduce(tensor)
         return tensor
+
+    def summed(self, tensor: Tensor) -> Tensor:
+        """`sum_` with a gradient. All workers must reach it in the same order, forward and back."""
+        return cast(Tensor, cast(Any, _Sum).apply(tensor)) if self.size > 1 else tensor
 
     def gather(self, local: Tensor, count: int) -> Tensor:
         """[this worker's share of count, ...] -> [count, ...]"""
@@ -47,6 +42,19 @@ class DistributedContext:
         if self.size == 1 or not any(p.requires_grad for p in model.parameters()):
             return model
         return DistributedDataParallel(model, forward_sync_buffers=False, gradient_as_bucket_view=True)
+
+
+class _Sum(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+        ctx.mark_dirty(tensor)
+        dist.all_reduce(tensor)
+        return tensor
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        dist.all_reduce(total := grad.clone(memory_format=torch.contiguous_format))
+        return total
 
 
 SINGLE_PROCESS = DistributedContext()

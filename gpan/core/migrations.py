@@ -72,6 +72,7 @@ CHANGES = (
     Change(4, "train.capture", False),
     *(Change(4, "train.negatives", 512, added=False, model=model) for model in ("gat", "gcn")),
     Change(4, "train.negatives", 1024, added=False, model="gpan"),
+    Change(4, "model.dim", 48, added=False, model="gpan"),
 )
 
 

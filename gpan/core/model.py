@@ -64,6 +64,8 @@ class Model(nn.Module, ABC, Generic[S]):
     """How many of a query's last known ids its scores depend on, if not all."""
     repeats_unknown: bool = False
     """Whether it can recommend an item that it knows only from the query."""
+    reads_graph: bool = False
+    """Whether each step reads all events, and new ones reach its vectors without a gradient step."""
     item_features: ItemFeatures | None = None
     """Those of the item table, if there is one. They never change in training, so no checkpoint has them."""
     kept: dict[str, Any] | None = None

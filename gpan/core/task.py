@@ -12,7 +12,7 @@ from torch import Tensor
 
 from gpan.core.config import Value
 from gpan.core.dataset import Dataset, Queries, S, Tensors, Vocabulary
-from gpan.core.distributed_context import DistributedContext
+from gpan.core.distributed_context import SINGLE_PROCESS, DistributedContext
 from gpan.core.intervals import PerExampleMetric
 from gpan.core.metrics import Metrics
 
@@ -28,6 +28,7 @@ class BatchIndices:
     examples: Tensor
     share: slice
     rng: np.random.Generator
+    context: DistributedContext = SINGLE_PROCESS
 
 
 @dataclass(frozen=True)

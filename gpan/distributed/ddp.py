@@ -1,6 +1,5 @@
 """Runs `fit` on Ray Train DDP workers, and yields the same checkpoints as a single-process `fit`."""
 
-import pickle
 import tempfile
 import threading
 import time
@@ -12,23 +11,20 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import ray
 import ray.train
 import torch
 import torch.distributed as dist
-from numpy.typing import NDArray
 from ray.exceptions import RayActorError
 from ray.train.backend import Backend
 from ray.train.torch import TorchConfig, TorchTrainer, get_device
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
-from torch import Tensor
 
 from gpan.core.distributed_context import DistributedContext
 from gpan.core.environment import LOOPBACK
 from gpan.core.errors import TrainingError
 from gpan.core.memory import trim_heap
-from gpan.distributed.checkpoint_channel import CheckpointChannel, Message
+from gpan.distributed.checkpoint_channel import PART_BYTES, CheckpointChannel
 from gpan.distributed.cluster import MAX_RESTARTS, pickle_by_value
 from gpan.distributed.ray_internals import release_orphaned_workers
 from gpan.distributed.resources import Resources
@@ -51,10 +47,9 @@ def fit_on_workers(
     trim_heap()  # this process only waits from here on, and the workers may need what it has freed
     pickle_by_value(model_class)
     this_node = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-    start = pack(resume) if resume else None
-    channel: Any = (
-        ray.remote(CheckpointChannel).options(num_cpus=0, scheduling_strategy=this_node).remote(start)
-    )
+    channel: Any = ray.remote(CheckpointChannel).options(num_cpus=0, scheduling_strategy=this_node).remote()
+    if resume:
+        put_checkpoint(channel, resume)
     ended: Future[None] = Future()
     # `fit` holds the data, and reaches the workers through the object store.
     thread = threading.Thread(target=_run_torch_trainer, args=(fit, resources, channel, ended), daemon=True)
@@ -70,13 +65,13 @@ def fit_on_workers(
                 on_step(*steps)
             if isinstance(message, Exception):
                 raise message
-            if message:
-                checkpoint, message = unpack(message), None  # which frees Ray's copy
+            if message and (checkpoint := get_checkpoint(channel)):
                 between_epochs = True
                 yield checkpoint
                 if checkpoint.history.finished:
                     return
-                checkpoint.optimizer.clear()  # two thirds of it, which the caller would hold for an epoch
+                for tensors in (checkpoint.weights, checkpoint.optimizer, checkpoint.earlier_best):
+                    tensors.clear()  # the caller would hold them for an epoch
                 between_epochs = False
                 channel.resume_training.remote()
             elif had_ended:
@@ -115,7 +110,7 @@ def _worker_loop(fit_ref: list[Any], channel: Any) -> None:
     context = ray.train.get_context()
     ddp = DistributedContext(context.get_world_rank(), context.get_world_size(), get_device())
     try:
-        resume = unpack(message) if (message := ray.get(channel.latest.remote())) else None
+        resume = get_checkpoint(channel)
     except RayActorError:
         return
     fit: Fit = ray.get(fit_ref[0])
@@ -140,32 +135,29 @@ def _worker_loop(fit_ref: list[Any], channel: Any) -> None:
 def _send_checkpoint(channel: Any, checkpoint: Checkpoint) -> bool:
     """Send a checkpoint to the driver and wait. Returns False if the driver has closed the channel."""
     try:
-        ray.get(channel.send.remote(pack(checkpoint)))
+        put_checkpoint(channel, checkpoint)
+        ray.get(channel.end_epoch.remote())
     except RayActorError:
         return False
     return True
 
 
-def pack(checkpoint: Checkpoint) -> Message:
-    """A checkpoint as NumPy views, which Ray shares between processes, where it would copy tensors."""
-    tensors = checkpoint.tensors()
-    layout = {name: (tensor.shape, tensor.dtype) for name, tensor in tensors.items()}
-    return pickle.dumps((checkpoint.history, layout)), [_bytes_of(tensor) for tensor in tensors.values()]
+def put_checkpoint(channel: Any, checkpoint: Checkpoint) -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        checkpoint.save(path := Path(scratch, "checkpoint"))
+        file, size = path.open("rb"), path.stat().st_size
+    with file:
+        for start in range(0, size, PART_BYTES):
+            ray.get(channel.put_part.remote(start, file.read(PART_BYTES), size))
 
 
-def unpack(message: Message) -> Checkpoint:
-    """A checkpoint with tensors of its own, since Ray's arrays are read-only."""
-    history, layout = pickle.loads(message[0])
-    tensors = {name: torch.empty(shape, dtype=dtype) for name, (shape, dtype) in layout.items()}
-    for tensor, content in zip(tensors.values(), message[1], strict=True):
-        _bytes_of(tensor)[:] = content
-    return Checkpoint.of(history, tensors)
-
-
-def _bytes_of(tensor: Tensor) -> NDArray[np.uint8]:
-    """Bytes, because NumPy lacks some of torch's types."""
-    flat = tensor.detach().contiguous()
-    return flat.as_strided((flat.numel(),), (1,)).view(torch.uint8).numpy()
+def get_checkpoint(channel: Any) -> Checkpoint | None:
+    """The channel's latest, if it has one."""
+    with tempfile.NamedTemporaryFile() as file:
+        while part := ray.get(channel.get_part.remote(file.tell())):
+            file.write(part)
+        file.flush()
+        return Checkpoint.load(Path(file.name)) if file.tell() else None
 
 
 def process_group(gpus: bool, scratch: Path) -> TorchConfig:

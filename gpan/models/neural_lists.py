@@ -40,8 +40,6 @@ class NeuralListModel(RankedModel[Interactions], ListModel):
     """A neural top-N model. A subclass supplies its training and `embeddings_of`."""
 
     switch = "rerank"
-    reads_graph = False
-    """Whether events reach its vectors without a gradient step. It can then spare all of the latest ones."""
     prior: ClassVar[Mapping[str, float]] = {
         "network.log_probability": 0.5,
         "nearby.walk": 0.7,

@@ -188,7 +188,7 @@ def _train_epoch(
 
     def on_host() -> Iterator[Step]:
         for step, examples in enumerate(order.flatten().tensor_split(steps), first):
-            batch = collate(BatchIndices(examples, context.share(len(examples)), rng))
+            batch = collate(BatchIndices(examples, context.share(len(examples)), rng, context))
             scale = torch.tensor(context.size / len(examples), dtype=torch.float64)
             yield Step(batch, torch.tensor(learning_rate(config, step, steps)), scale)
 

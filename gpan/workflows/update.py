@@ -27,6 +27,8 @@ REPLAY_RATIO = 0.25
 """Old examples replayed for each new one and each of a model's passes, against catastrophic forgetting."""
 LR_FACTOR = 0.5
 """The update's learning rate, as a share of the training's."""
+MIN_GRAPH_SHARE = 0.01
+"""With a smaller share of new examples, a model that `reads_graph` just takes them into its graph."""
 MIN_EXAMPLES_FOR_DDP = 100_000
 """A smaller update runs in this process, in less time than Ray Train's workers take to start."""
 
@@ -57,11 +59,10 @@ def update_model(
     for own in (model, *getattr(model, "members", ())):
         own.initialize_items(update.train, torch.from_numpy(new_items))
     inherited = {name: weight.detach().clone() for name, weight in model.named_parameters()}
-    candidates = (
-        [WEIGHTS, STATISTICS]
-        if inherited and _fine_tune(model, _update_indices(trained, plan, update), plan, update, progress)
-        else [STATISTICS]
-    )
+    are_few = trained.reads_graph and len(update.new) < MIN_GRAPH_SHARE * len(update.train)
+    tries_weights, candidates = bool(inherited) and not are_few, [STATISTICS]
+    if tries_weights and _fine_tune(model, _update_indices(trained, plan, update), plan, update, progress):
+        candidates.insert(0, WEIGHTS)
     fine_tuned = {name: weight.detach().clone() for name, weight in model.named_parameters()}
     if WEIGHTS not in candidates:
         model.fit_statistics(update.train)
@@ -78,7 +79,7 @@ def update_model(
         selected = STATISTICS  # on few events, up-to-date statistics can lose by chance
     summary = {
         "shipped": selected,
-        "weights_refused": bool(inherited) and selected != WEIGHTS,
+        "weights_refused": tries_weights and selected != WEIGHTS,
         "examples": len(update.new),
         "before": scores[NOTHING].metric,
         "after": scores[selected].metric,
@@ -109,8 +110,8 @@ def _fine_tune(
     data = Dataset(
         update.train, None, None, update.vocabularies, update.sizes, plan.data.report, update.features
     )
-    # Each CPU worker would pass messages over the whole graph, and hold it beside this process's.
-    is_shared = plan.resources.gpus or not getattr(model, "reads_graph", False)
+    # CPU workers would each hold a graph's model, beside the two of this process.
+    is_shared = plan.resources.gpus or not model.reads_graph
     on_workers = bool(plan.on_workers and is_shared and len(examples) > MIN_EXAMPLES_FOR_DDP)
     resources = (
         plan.resources if on_workers == plan.on_workers else replace(plan.resources, workers=1, gpus=0)

@@ -4,13 +4,16 @@ import re
 
 import pytest
 import ray
+import torch
 from ray import tune
 from ray.tune.schedulers import FIFOScheduler
 from ray.util import placement_group, placement_group_table
 
 from gpan.core.errors import InputError
-from gpan.distributed import cluster, ray_internals
+from gpan.distributed import cluster, ddp, ray_internals
+from gpan.distributed.checkpoint_channel import PART_BYTES, CheckpointChannel
 from gpan.distributed.local import ray_environment
+from gpan.training.checkpoint import Checkpoint, Epoch, History
 from tests.commands import ROOT, until
 
 
@@ -39,6 +42,29 @@ def test_no_other_file_calls_rays_private_api():
 
 def test_a_local_cluster_stays_on_loopback_and_starts_under_a_long_tmpdir(local_ray):
     assert [node["NodeManagerAddress"] for node in ray.nodes()] == ["127.0.0.1"]
+
+
+def test_a_checkpoint_crosses_the_channel_whole_or_not_at_all(local_ray):
+    weights = {
+        "long": torch.arange(PART_BYTES // 7),
+        "transposed": torch.rand(3, 5).T,
+        "slice": torch.arange(9)[4:],
+        "scalar": torch.tensor(0.5),
+        "empty": torch.zeros(0, 4, dtype=torch.int32),
+        "flags": torch.tensor([True, False]),
+        "half:width": torch.rand(3).bfloat16(),
+    }
+    epoch = Epoch(1, {"train/loss": 2.0}, 10, 0.1)
+    sent = Checkpoint(History((epoch,), epoch, False), weights, {"scalar/step": torch.ones(())}, {})
+    channel = ray.remote(CheckpointChannel).options(num_cpus=0).remote()
+    assert ddp.get_checkpoint(channel) is None
+    ddp.put_checkpoint(channel, sent)
+    ray.get(channel.put_part.remote(0, b"of a worker that then died", 999))
+    received = ddp.get_checkpoint(channel)
+    assert received.history == sent.history
+    torch.testing.assert_close(received.tensors(), sent.tensors(), rtol=0, atol=0)
+    received.weights["scalar"].zero_()
+    assert ddp.get_checkpoint(channel).weights["scalar"] == 0.5
 
 
 def test_a_ray_tmpdir_that_is_too_long_is_named(monkeypatch):

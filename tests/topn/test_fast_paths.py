@@ -11,6 +11,7 @@ from torch.nn import functional as F
 
 import gpan.models.graph.batch as graphs
 from gpan.core.dataset import CPU
+from gpan.core.distributed_context import DistributedContext
 from gpan.core.task import BatchIndices
 from gpan.models.graph.batch import Bipartite
 from gpan.models.graph.loss import DISLIKE_MARGIN, graph_loss
@@ -36,17 +37,18 @@ def counts_of(histories, items, weights=1.0):
     return torch.zeros(len(histories), items).index_put_((user, item), torch.ones(len(item)) * weights, True)
 
 
-@given(SEEDS, st.booleans())
-def test_with_every_item_drawn_an_event_competes_with_the_items_that_its_user_lacks(seed, repeats):
+@given(SEEDS, st.booleans(), st.sampled_from([1, 2, 7]))
+def test_with_every_item_drawn_an_event_competes_with_the_items_that_its_user_lacks(seed, repeats, size):
     torch.manual_seed(seed)
     log, sizes = events(seed, 20), {"users": USERS, "items": ITEMS, "repeats": repeats}
     asked = torch.arange(0, 20, 3)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(graphs, "GROUP_USERS", 2)
-        collate = graphs.GraphCollator(log, torch.ones(20, dtype=torch.bool), sizes, ITEMS, CPU)
         workers = [
-            collate(BatchIndices(asked, share, np.random.default_rng(seed)))
-            for share in (slice(0, 3), slice(3, 7))
+            graphs.GraphCollator(log, torch.ones(20, dtype=torch.bool), sizes, ITEMS, CPU)(
+                BatchIndices(asked, slice(0), np.random.default_rng(seed), DistributedContext(rank, size))
+            )
+            for rank in range(size)
         ]
     shapes = (USERS, 3), (ITEMS, 3), (ITEMS,)
     inputs = users, items, bias = [torch.randn(*shape, requires_grad=True) for shape in shapes]
@@ -54,7 +56,7 @@ def test_with_every_item_drawn_an_event_competes_with_the_items_that_its_user_la
     others = logits.masked_fill(is_own & (not repeats), -torch.inf).logsumexp(1)
     margins = (logits[log.user, log.item] - others[log.user])[asked]
     plain = F.softplus(torch.where(log.liked[asked], -margins, margins + DISLIKE_MARGIN)).sum()
-    ours = sum(graph_loss(*inputs, batch) for batch in workers)
+    ours = sum(graph_loss(users[batch.whole.users], items, bias, batch) for batch in workers)
     gradients = [torch.autograd.grad(loss.sqrt(), inputs) for loss in (ours, plain)]
     torch.testing.assert_close((ours, gradients[0]), (plain, gradients[1]), atol=1e-4, rtol=1e-4)
 

@@ -128,7 +128,9 @@ def outcomes(context):
     for name in ("gat", "gcn", "gpan", "sasrec"):
         config = config_of(name, model__dropout=0, train__epochs=1, model__rerank=False)
         data = load(reviews(), config).split(config)
-        *_, last = fit(model := new_model(config, data), data, context)
+        with pytest.MonkeyPatch.context() as patch:  # `gcn` has one group, which leaves a worker no user
+            patch.setattr("gpan.models.graph.batch.GROUP_USERS", 100 if name == "gat" else 999)
+            *_, last = fit(model := new_model(config, data), data, context)
         found[name] = {"weights": model.state_dict(), "loss": last.history.best.metrics["train/loss"]}
     config = config_of("itemknn")
     *_, last = fit(new_model(config, data), data, context)

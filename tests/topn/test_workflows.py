@@ -46,6 +46,15 @@ def test_an_update_brings_in_new_items(name):
     assert "i52" in gpan.load(result.model).recommend([["i50", "i51"]])["item"].tolist()
 
 
+def test_a_few_new_events_join_a_graph_without_training():
+    table = purchases()
+    table.loc[len(table) - 15, "item"] = "new"
+    settings = QUICK | {"data.validation": 0.005, "data.split": "time"}
+    result = gpan.train("gat", table[:-10], test=table[-10:], overrides=settings, cpus=1)
+    assert (result.update["shipped"], result.update["weights_refused"]) == ("statistics", False)
+    assert "new" in gpan.load(result.model).recommend([["i1"]], 999)["item"].tolist()
+
+
 @pytest.mark.parametrize(
     "name", ["topn/gat", "topn/gcn", "topn/gpan", "topn/sasrec", "ease", "topn/itemknn", "gat"]
 )

@@ -103,8 +103,9 @@ class GraphListModel(NeuralListModel):
     def forward(self, batch: GraphBatch) -> Tensor:
         graph = batch.graph()
         with torch.autocast(graph.liked.device.type, enabled=False):  # only the softmax gains from bf16
-            nodes = self.propagate(graph, self.dropout(self.users.weight), self.dropout(self.items.weight))
-            users = self.aggregate(nodes, graph.to_users, graph.liked, graph.shown, self._users)
+            own = self.users.weight if graph.context.size == 1 else self.users.weight[graph.users]
+            nodes = self.propagate(graph, self.dropout(own), self.dropout(self.items.weight))
+            users = self.aggregate(nodes, graph.to_users, graph.liked, graph.shown, self._users[graph.users])
         return graph_loss(unit_length(users, self.scale), nodes.items, self._bias(graph), batch)
 
     @torch.no_grad()

@@ -1,7 +1,8 @@
 """The bipartite graph of users and items, and a training step's view of it.
 
 The graph is built once, and stays on the model's device. A step hides its own events by a weight of 0, so all
-steps have the same shapes.
+steps have the same shapes. Each DDP worker holds the edges of its own users, and what reaches the items is
+added up over the workers.
 """
 
 from dataclasses import dataclass, replace
@@ -12,12 +13,14 @@ import torch
 from torch import Tensor
 
 from gpan.core.dataset import Tensors
+from gpan.core.distributed_context import SINGLE_PROCESS, DistributedContext
 from gpan.core.histories import Histories
 from gpan.core.memory import trim_heap
 from gpan.core.sorting import counts_of, grouped_order
 from gpan.core.task import BatchIndices
 from gpan.tasks.ratings.sparse import Edges
 from gpan.tasks.topn.data import Interactions
+from gpan.training.padding import fixed_size, padded
 from gpan.training.sampling import PopularitySampler
 
 SAMPLER_POWER = 0.5
@@ -39,6 +42,10 @@ class Bipartite(Tensors):
     shown: Tensor
     """1 for an edge that carries messages, else 0. These two are [edges], in the order of `to_users`."""
     has_dislikes: bool
+    first_user: int = 0
+    """The number of the user who is 0 here."""
+    context: DistributedContext = SINGLE_PROCESS
+    """The workers that have the other users."""
 
     @classmethod
     def of(cls, user: Tensor, item: Tensor, liked: Tensor, users: int, items: int) -> Self:
@@ -59,33 +66,41 @@ class Bipartite(Tensors):
         return cls.of(user, item, liked, len(histories), items)
 
     @property
+    def users(self) -> slice:
+        return slice(self.first_user, self.first_user + self.to_users.targets)
+
+    @property
     def item_degree(self) -> Tensor:
         """[items], at least 1"""
         return self.item_totals(self.shown).clamp_(min=1)
 
     def item_totals(self, values: Tensor) -> Tensor:
         """[edges] -> [items]"""
-        return values.new_zeros(self.to_items.targets).index_add_(0, self.to_users.source, values)
+        own = values.new_zeros(self.to_items.targets).index_add_(0, self.to_users.source, values)
+        return self.context.sum_(own)
+
+    def item_sums(self, weights: Tensor, users: Tensor) -> Tensor:
+        """[edges] in the order of `to_items`, and [users, dim] -> [items, dim]"""
+        return self.context.summed(self.to_items.product(weights, users))
 
 
 @dataclass(frozen=True)
 class GraphBatch(Tensors):
-    """The events that one step predicts. A worker takes those of some consecutive groups of users.
+    """The events that one step predicts, of this worker's users.
 
-    Each group has its own draws. With so few steps, draws shared by all would never push most items down.
+    Each group of users has its own draws. With so few steps, shared draws would never push most items down.
     """
 
     whole: Bipartite
     events: Tensor
     """Their places among the edges, ascending."""
     weights: Tensor
-    """[events]: how much each counts, which is 0 for another worker's."""
+    """[events]: how much each counts, which is 0 for a repeat of the last that pads them."""
     negatives: Tensor
     """[groups, draws]: items, each row ascending."""
     log_weights: Tensor
     """Beside `negatives`: the logarithm of how many items each stands for."""
     group_size: int
-    first_group: int
     group_starts: tuple[int, ...]
     """Where each group's edges begin, and where the last group's end."""
     excludes_own: bool
@@ -114,36 +129,43 @@ class GraphCollator:
         device: torch.device,
     ) -> None:
         """`visible` flags the events that may carry messages."""
-        graph = Bipartite.of(train.user, train.item, train.liked, sizes["users"], sizes["items"])
-        self.graph, self.weight = replace(graph, shown=visible.float()).to(device), train.weight
+        self.train, self.visible, self.sizes, self.device = train, visible, sizes, device
         counts = counts_of(train.item[visible].numpy(), sizes["items"])
         self.sampler = PopularitySampler(counts, negatives, SAMPLER_POWER)
-        self.excludes_own = not sizes["repeats"]
-        self.group_starts = (*graph.to_users.start[:-1:GROUP_USERS].tolist(), len(train))
+        edges = np.arange(0, sizes["users"] + GROUP_USERS, GROUP_USERS)
+        self.group_starts: list[int] = train.user.numpy().searchsorted(edges).tolist()
+        self._graph: Bipartite | None = None
 
     def __call__(self, indices: BatchIndices) -> GraphBatch:
-        if self.group_starts[-1] > TRIM_ABOVE:
+        if len(self.train) > TRIM_ABOVE:
             trim_heap()
-        events = torch.from_numpy(np.sort(indices.examples.int().numpy()))
-        groups = len(self.group_starts) - 1
-        first, end = (
-            round(groups * edge / len(events)) for edge in (indices.share.start, indices.share.stop)
-        )
-        starts = self.group_starts[first : end + 1]
-        weights = ((events >= starts[0]) & (events < starts[-1])).float()
-        if self.weight is not None:
-            weights *= self.weight.index_select(0, events)
-        items, log_weights = (
-            torch.from_numpy(own[first:end]) for own in self.sampler.rows(groups, indices.rng)
-        )
+        count = len(self.group_starts) - 1
+        groups = indices.context.share(count)
+        starts = self.group_starts[groups.start : groups.stop + 1]
+        self._graph = self._graph or self._graph_of(groups, indices.context)
+        examples = indices.examples.int().numpy()
+        events = torch.from_numpy(np.sort(examples[(examples >= starts[0]) & (examples < starts[-1])]))
+        weights = torch.ones(len(events)) if self.train.weight is None else self.train.weight[events]
+        if 0 < len(events) < len(examples):
+            size = fixed_size(len(events))
+            events, weights = padded(events, size, events[-1]), padded(weights, size)
+        items, log_weights = (torch.from_numpy(own[groups]) for own in self.sampler.rows(count, indices.rng))
         return GraphBatch(
-            self.graph,
-            events,
+            self._graph,
+            events - starts[0],
             weights,
             items,
             log_weights.float(),
             GROUP_USERS,
-            first,
-            starts,
-            self.excludes_own,
+            tuple(start - starts[0] for start in starts),
+            excludes_own=not self.sizes["repeats"],
         )
+
+    def _graph_of(self, groups: slice, context: DistributedContext) -> Bipartite:
+        train, own = self.train, slice(self.group_starts[groups.start], self.group_starts[groups.stop])
+        first, end = (min(edge * GROUP_USERS, self.sizes["users"]) for edge in (groups.start, groups.stop))
+        edges = train.user[own] - first, train.item[own], train.liked[own]
+        graph = Bipartite.of(*edges, end - first, self.sizes["items"])
+        shown, has_dislikes = self.visible[own].float(), not train.liked.all()
+        graph = replace(graph, shown=shown, has_dislikes=has_dislikes, first_user=first, context=context)
+        return graph.to(self.device)

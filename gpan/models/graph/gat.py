@@ -55,7 +55,7 @@ class ListGAT(GraphListModel):
             if self.hparams.update != "static":  # otherwise a user stays as embedded, and only sends
                 heard = graph.to_users.product(to_users, outputs[-1])
                 users = heard if layer else heard + users
-            outputs.append(gain * graph.to_items.product(to_items, users))
+            outputs.append(gain * graph.item_sums(to_items, users))
         if self.mix is None:
             final = sum(outputs[1:], outputs[0])
         else:

@@ -34,7 +34,7 @@ class LightGCN(GraphListModel):
         to_items, messages, total = to_users.index_select(0, graph.by_item), items, items
         for layer in range(1, layers + 1):
             heard = graph.to_users.product(to_users, items) if layer < layers else users
-            users, items = heard, graph.to_items.product(to_items, users)
+            users, items = heard, graph.item_sums(to_items, users)
             messages, total = total, total + items
         return Nodes(unit_length(total), messages, degree)
 

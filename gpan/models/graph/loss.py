@@ -73,7 +73,7 @@ class _Partition(torch.autograd.Function):
         offsets = (bias.take(batch.negatives) + batch.log_weights).mul_(LOG2_E)
         ctx.gradients = d_users, d_items, d_bias = [torch.zeros_like(own) for own in (users, items, bias)]
         for first in range(0, groups, step):
-            drawn, first_row = batch.negatives[first : first + step], (batch.first_group + first) * size
+            drawn, first_row = batch.negatives[first : first + step], first * size
             rows = slice(first_row, min(len(users), first_row + len(drawn) * size))
             edges = slice(batch.group_starts[first], batch.group_starts[first + len(drawn)])
             row = batch.whole.to_users.target[edges] - first_row

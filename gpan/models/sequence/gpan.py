@@ -41,6 +41,7 @@ _WIDE: dict[str, Value] = {
 
 @dataclass(frozen=True)
 class GPANConfig(NeuralConfig):
+    dim: int = setting(32, at_least=1, at_most=4096)
     layers: int = setting(1, at_least=1, at_most=32)
     heads: int = setting(1, at_least=1)
     position: bool = True
@@ -94,7 +95,8 @@ class PositionLayer(nn.Module):
     def forward(self, clicks: Tensor, batch: SessionBatch) -> Tensor:
         """[clicks, dim] -> [clicks, dim]"""
         position = self.w1_position(self.positions).index_select(0, batch.back)
-        return torch.addcmul(self.w1_click(clicks), position, batch.count[:, None].to(position.dtype)).tanh_()
+        placed = torch.addcmul(self.w1_click(clicks), position, batch.count[:, None].to(position.dtype))
+        return placed.mul_(2).sigmoid_().mul(2).sub_(1)  # tanh, which on some CPUs takes ten times as long
 
 
 class Gate(nn.Module):

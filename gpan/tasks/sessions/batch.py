@@ -19,6 +19,7 @@ from gpan.training.padding import SPARE_EXAMPLES, fixed_size, padded
 
 MIN_WIDTH = 4
 """On CUDA, torch hands a batched product of inner size 1 to Triton, which needs a C compiler."""
+MASKED = 1e30
 VECTOR_WIDTH = 16
 """Floats in a CPU's widest register."""
 
@@ -119,8 +120,8 @@ class SessionBatch(Tensors):
 
 
 def masked_softmax(scores: Tensor, mask: Tensor) -> Tensor:
-    """A softmax over the last axis, among the places where `mask` holds."""
-    scores = scores.where(mask, scores.new_full((), -torch.inf))
+    """A softmax over the last axis, among the places where `mask` holds. Each row must have one."""
+    scores = scores + mask.view(torch.uint8).to(scores.dtype).sub_(1).mul_(MASKED)  # `where` is far slower
     # torch vectorises only along the innermost axis, so many short rows are transposed.
     if scores.is_cpu and scores.shape[-1] < VECTOR_WIDTH <= scores.shape[0]:
         return scores.flatten(0, -2).T.softmax(0).T.reshape(scores.shape)
