@@ -6,7 +6,7 @@ from io import BytesIO
 from tempfile import TemporaryFile
 from typing import IO
 
-PART_BYTES = 16 << 20
+PART_BYTES = 1 << 20
 """A checkpoint travels in parts, since Ray's object store keeps all the memory that it has once used."""
 
 

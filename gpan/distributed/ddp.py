@@ -127,6 +127,7 @@ def _worker_loop(fit_ref: list[Any], channel: Any) -> None:
             stop = is_rank_zero and not _send_checkpoint(channel, checkpoint)
             if ddp.sum_(torch.tensor(int(stop), device=ddp.device)):
                 return
+            del checkpoint  # else it would hold the optimiser's state during the ranker's fit
     except TrainingError as error:
         ray.get(channel.fail.remote(error))
         raise  # the others may be waiting for this worker; the restart that follows finds the channel gone

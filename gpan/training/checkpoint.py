@@ -56,14 +56,15 @@ class Checkpoint:
     history: History
     weights: dict[str, Tensor]
     optimizer: dict[str, Tensor]
+    """Nothing once the run is finished."""
     earlier_best: dict[str, Tensor]
-    """The best epoch's weights, or nothing if the latest epoch is the best."""
+    """Unless the latest epoch is the best: those of the best one's weights that may differ."""
     format: int = FORMAT
     """That of the file that it came from."""
 
     @property
     def best_weights(self) -> dict[str, Tensor]:
-        return self.earlier_best or self.weights
+        return self.weights | self.earlier_best
 
     def tensors(self) -> dict[str, Tensor]:
         """All of them, as `group:name`."""

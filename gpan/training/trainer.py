@@ -84,6 +84,10 @@ def fit(
         yield Checkpoint(History((epoch,), epoch, finished=True), _weights(model), {}, {})
         return
 
+    if resume and resume.history.finished:
+        model.eval().load_state_dict(resume.best_weights)
+        return
+
     pretraining_seconds = 0.0
     if isinstance(model, Pretrains) and not resume:  # a checkpoint holds the result
         pretraining_seconds = model.pretrain(data.train, context, on_step, only)
@@ -97,31 +101,34 @@ def fit(
     if resume:
         model.load_state_dict(resume.weights)
         optimizer.restore(resume.optimizer)
-        history, best_weights = resume.history, _copy(resume.best_weights)
+        history, best_weights = resume.history, _learned(model, resume.best_weights)
     stepper = Stepper(model, optimizer, context)
 
-    while not (history and history.finished):
+    while True:
         past = history.epochs if history else ()
         number, started = len(past) + 1, time.perf_counter() - (0 if past else pretraining_seconds)
         loss = _train_epoch(model, stepper, collate, train_indices, passes, number, context, on_step)
         seconds = time.perf_counter() - started
         metrics = _validate(model, val, context, metric) | {"train/loss": loss}
         epoch = Epoch(number, metrics, examples, seconds, time.perf_counter() - started - seconds)
-        best, weights = epoch, _weights(model)
+        best = epoch
         if history and val:
             best = max(history.best, epoch, key=lambda e: model.task.objectives[metric] * e.metrics[metric])
         finished = number >= config.epochs or number - best.number >= config.patience
         history = History((*past, epoch), best, finished)
         if best is epoch:
-            best_weights = _copy(weights) if val and not finished else weights
-        if finished and model.has_ranker and not model.is_member:
-            model.load_state_dict(best_weights)
-            history = _finish(model, history, train, val, context, metric, keeps_ranker=only is not None)
-            weights = best_weights = _weights(model)
-        earlier_best = {} if best_weights is weights or best is epoch else best_weights
-        yield Checkpoint(history, weights, _on_cpu(optimizer.state()), earlier_best)
-    model.load_state_dict(best_weights)
-    model.eval()
+            best_weights = {}
+        if finished:
+            break
+        yield Checkpoint(history, _weights(model), _on_cpu(optimizer.state()), best_weights)
+        if val and best is epoch:
+            best_weights = _learned(model, _weights(model))
+
+    model.load_state_dict(best_weights, strict=False)
+    del stepper, optimizer, collate, best_weights  # the ranker's fit needs their memory
+    if model.eval().has_ranker and not model.is_member:
+        history = _finish(model, history, train, val, context, metric, keeps_ranker=only is not None)
+    yield Checkpoint(history, _weights(model), {}, {})
 
 
 def of_network(metric: str) -> str:
@@ -180,28 +187,31 @@ def _train_epoch(
     """Go through the `train_indices` `passes` times; returns the mean loss."""
     config, device = model.config.train, context.device
     rng = np.random.default_rng([model.config.seed, number])
-    order = train_indices.new_empty(passes, len(train_indices))
-    for row in order:
-        row.copy_(shuffled(train_indices, model.run_length, rng))
-    steps = steps_per_epoch(order.numel(), config, context.size)
+    total = passes * len(train_indices)
+    steps = steps_per_epoch(total, config, context.size)
     first = (number - 1) * steps
 
-    def on_host() -> Iterator[Step]:
-        for step, examples in enumerate(order.flatten().tensor_split(steps), first):
+    def on_host(waiting: Tensor) -> Iterator[Step]:
+        for step in range(first, first + steps):
+            count = total // steps + (step - first < total % steps)
+            while len(waiting) < count:
+                waiting = torch.cat([waiting, shuffled(train_indices, model.run_length, rng)])
+            examples, waiting = waiting[:count], waiting[count:]
             batch = collate(BatchIndices(examples, context.share(len(examples)), rng, context))
             scale = torch.tensor(context.size / len(examples), dtype=torch.float64)
             yield Step(batch, torch.tensor(learning_rate(config, step, steps)), scale)
 
     model.train()
+    batches = on_host(shuffled(train_indices, model.run_length, rng))
     stepper.total.zero_()
     with reusing_heap(), torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
         torch.manual_seed(int(rng.integers(2**62)) + context.rank)  # dropout differs by worker
-        for done, _ in enumerate(stepper.run(on_host()), first + 1):
+        for done, _ in enumerate(stepper.run(batches), first + 1):
             if done % CHECK_LOSS_EVERY == 0:
                 _require_finite(context.sum_(stepper.total.clone()), number)
             if on_step:
                 on_step(done, config.epochs * steps)
-    return _require_finite(context.sum_(stepper.total), number) / order.numel()
+    return _require_finite(context.sum_(stepper.total), number) / total
 
 
 def _require_finite(loss: Tensor, epoch: int) -> float:
@@ -234,8 +244,9 @@ def _on_cpu(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {name: tensor.cpu() for name, tensor in tensors.items()}
 
 
-def _copy(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return {name: tensor.clone() for name, tensor in tensors.items()}
+def _learned(model: Model[Any], weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """A copy of those `weights` that training changes."""
+    return {name: tensor.clone() for name, tensor in weights.items() if name not in model.constant}
 
 
 @runtime_checkable
