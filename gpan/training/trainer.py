@@ -14,7 +14,7 @@ from gpan.core.config import RunConfig, TrainConfig
 from gpan.core.dataset import Dataset, Split, Tensors
 from gpan.core.distributed_context import SINGLE_PROCESS, DistributedContext
 from gpan.core.errors import InputError, TrainingError
-from gpan.core.memory import reusing_heap
+from gpan.core.memory import reusing_heap, trim_heap
 from gpan.core.metrics import Metrics
 from gpan.core.model import Model
 from gpan.core.sorting import stable_order
@@ -149,6 +149,7 @@ def _finish(
 ) -> History:
     """Put the ranker behind the best epoch's network. That epoch and the last get the metrics with it."""
     started = time.perf_counter()
+    trim_heap()
     if not keeps_ranker:
         model.eval().fit_ranker(train)
     model.fit_counts(train)

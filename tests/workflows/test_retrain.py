@@ -11,6 +11,7 @@ import pytest
 import gpan
 from gpan.catalog.models import configure
 from gpan.core.intervals import PerExampleMetric
+from gpan.models.sequence.gpan import GPAN
 from gpan.tasks.sessions.task import SESSIONS
 from gpan.tracking.connection import open_client, tracking_uri
 from gpan.tracking.models import log_model
@@ -269,6 +270,16 @@ def test_a_window_starts_from_the_champions_weights(shop):
     cold, warm = shop.retrain(days, *flags, "--cold"), shop.retrain(days, *flags)
     assert cold["metrics"]["holdout/mrr_at_20"] < 0.7 * warm["metrics"]["holdout/mrr_at_20"]
     assert warm["metrics"]["holdout/examples"] < 200
+
+
+@pytest.mark.parametrize(("warm", "width"), [(True, 24), (False, GPAN.defaults.model.dim)])
+def test_a_warm_start_keeps_the_champions_width_when_the_default_has_changed(monkeypatch, warm, width):
+    name, options = f"width-{warm}", {"model": "gpan", "overrides": {"model.blend": False}, "cpus": 1}
+    with monkeypatch.context() as patch:
+        patch.setattr(GPAN, "defaults", GPAN.defaults.override({"model.dim": 24}))
+        assert gpan.retrain(name, day(0), **options).promoted
+    gpan.retrain(name, pd.concat([day(0), day(1)]), warm=warm, **options)
+    assert gpan.load(f"models:/{name}/2").model.config.model.dim == width
 
 
 def test_a_stray_time_that_is_kept_and_empties_the_window_is_named(shop, cli, tmp_path):

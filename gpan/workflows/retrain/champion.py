@@ -17,7 +17,7 @@ from gpan.workflows.request import Request
 
 NAMES = ("model", "task")
 """The keys of a config that say whose settings the others are."""
-EPOCHS = "train.epochs"
+EPOCHS, WIDTH = "train.epochs", "model.dim"
 VALIDATION = "data.validation"
 """A retraining sets it: only a search has a validation part."""
 
@@ -136,6 +136,14 @@ class Champion:
     @property
     def number(self) -> int:
         return int(self.version.version)
+
+    def width_for(self, settings: CarriedSettings) -> dict[str, Value]:
+        """Its width, where `settings` leave that to the default. Its weights would fit no other."""
+        if not (self.recommender and self.settings) or WIDTH in {*settings.chosen, *settings.tuned}:
+            return {}
+        is_same = (settings.model, settings.preset) == (self.settings.model, self.settings.preset)
+        own = self.recommender.model.config.flat()
+        return {WIDTH: own[WIDTH]} if is_same and WIDTH in own else {}
 
     def learned(self, events: EventKeys) -> LearnedEvents | None:
         """The events it was trained on; None if unrecorded, or if only they or only `events` have times."""

@@ -32,6 +32,10 @@ class RetrainPolicy:
         self.window_ns()
         self.max_age_seconds()
 
+    @property
+    def starts_warm(self) -> bool:
+        return self.window is not None if self.warm is None else self.warm
+
     def window_ns(self) -> int | None:
         return None if self.window is None else round(parse_age(self.window, "--window") * 1e9)
 

@@ -53,6 +53,8 @@ def retrain(
         if not (request.model or (champion and champion.settings)):
             request = request.with_model(progress, registry.forgotten())
         settings, config = _resolve_settings(request, champion, search)
+        if champion and policy.starts_warm and not search:
+            config = config.override(champion.width_for(settings))
         log = load_log(
             request.data, without_test_part(config), columns=request.columns, forgotten=registry.forgotten()
         )
@@ -296,8 +298,7 @@ class ChallengerEvaluation:
             from gpan.workflows.tune.workflow import tune  # only a search needs Ray Tune
 
             return tune(request, search, progress, self.run)
-        warm = self.policy.window is not None if self.policy.warm is None else self.policy.warm
-        initial = self.comparison.warm_start_from if warm else None
+        initial = self.comparison.warm_start_from if self.policy.starts_warm else None
         same_model = initial and initial.model.config.qualified_name == request.model
         return train(request, progress, self.run, initial if same_model else None)
 
