@@ -39,6 +39,10 @@ class PopularitySampler:
         self.expected = np.minimum(rate * mass, 1)
         self._edges = self.expected.cumsum()[:-1]
 
+    def first_places(self) -> Integers:
+        """[items]: in a row of `rows`, an item that is drawn first stands at this place, or at the next."""
+        return np.append(0, self._edges).astype(np.int64).clip(max=self.draws - 1)
+
     def __call__(self, batch_items: Integers, rng: np.random.Generator) -> Sample:
         items, log_weights = (row[0] for row in self.rows(1, rng))
         return Sample(items[log_weights > FAR_BELOW], log_weights[log_weights > FAR_BELOW])

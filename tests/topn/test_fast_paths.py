@@ -16,6 +16,7 @@ from gpan.core.task import BatchIndices
 from gpan.models.graph.batch import Bipartite
 from gpan.models.graph.loss import DISLIKE_MARGIN, graph_loss
 from gpan.tasks.topn.data import Interactions
+from gpan.training.sampling import PopularitySampler
 from tests.topn.toys import config_of, fitted, groceries, reviews
 
 USERS, ITEMS = 9, 12
@@ -132,3 +133,11 @@ def test_an_edge_that_is_not_shown_is_as_good_as_none(name):
         return nodes.items, users
 
     torch.testing.assert_close(vectors(replace(whole, shown=is_shown.float())), vectors(part))
+
+
+@given(SEEDS, st.integers(1, ITEMS))
+def test_a_drawn_item_first_stands_at_its_first_place_or_the_next(seed, draws):
+    rng = np.random.default_rng(seed)
+    sampler = PopularitySampler(rng.integers(9, size=ITEMS) ** 3, draws, 0.5)
+    for row in sampler.rows(20, rng)[0]:
+        assert set(row.searchsorted(row) - sampler.first_places()[row]) <= {0, 1}

@@ -103,8 +103,8 @@ class GraphBatch(Tensors):
     group_size: int
     group_starts: tuple[int, ...]
     """Where each group's edges begin, and where the last group's end."""
-    excludes_own: bool
-    """Whether an item that a user has is no rival."""
+    first_places: Tensor | None
+    """[items]: the sampler's, if an item that a user has is no rival."""
 
     def graph(self) -> Bipartite:
         """Without the events."""
@@ -132,6 +132,9 @@ class GraphCollator:
         self.train, self.visible, self.sizes, self.device = train, visible, sizes, device
         counts = counts_of(train.item[visible].numpy(), sizes["items"])
         self.sampler = PopularitySampler(counts, negatives, SAMPLER_POWER)
+        self.first_places = (
+            None if sizes["repeats"] else torch.from_numpy(self.sampler.first_places()).to(device)
+        )
         edges = np.arange(0, sizes["users"] + GROUP_USERS, GROUP_USERS)
         self.group_starts: list[int] = train.user.numpy().searchsorted(edges).tolist()
         self._graph: Bipartite | None = None
@@ -158,7 +161,7 @@ class GraphCollator:
             log_weights.float(),
             GROUP_USERS,
             tuple(start - starts[0] for start in starts),
-            excludes_own=not self.sizes["repeats"],
+            self.first_places,
         )
 
     def _graph_of(self, groups: slice, context: DistributedContext) -> Bipartite:

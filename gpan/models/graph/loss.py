@@ -84,7 +84,7 @@ class _Partition(torch.autograd.Function):
             else:
                 terms.copy_(own @ vectors.mT)
             torch.add(offsets[first : first + step, None], terms, alpha=LOG2_E, out=terms).exp2_()
-            if batch.excludes_own:
+            if batch.first_places is not None:
                 buffer.index_fill_(0, _places_of_own(batch, drawn, edges, row), 0)
             total = torch.add(terms.sum(2).flatten()[: rows.stop - first_row], TINY, out=totals[rows])
             slopes = _by_group(events.slopes(total, rows, edges, row)[:, None], size)
@@ -110,9 +110,10 @@ def _by_group(rows: Tensor, size: int) -> Tensor:
 
 def _places_of_own(batch: GraphBatch, drawn: Tensor, edges: slice, row: Tensor) -> Tensor:
     """For each of some groups' `edges`: its place in their [users, draws], or else the one past the last."""
+    assert batch.first_places is not None
     (groups, draws), size, row = drawn.shape, batch.group_size, row.long()
-    keys = (drawn + (torch.arange(groups, device=drawn.device)[:, None] << 32)).flatten()
-    wanted = (row // size << 32) + batch.whole.to_users.source[edges]
-    at = torch.searchsorted(keys, wanted).clamp_(max=len(keys) - 1)
-    is_drawn = (keys.index_select(0, at) == wanted).logical_and_(batch.whole.shown[edges])
-    return torch.where(is_drawn, row * draws + at % draws, groups * size * draws)
+    item, first, drawn = batch.whole.to_users.source[edges], row // size * draws, drawn.flatten()
+    at = batch.first_places.index_select(0, item)
+    at = at.add_(drawn.index_select(0, first + at) < item).clamp_(max=draws - 1)
+    is_drawn = (drawn.index_select(0, first + at) == item).logical_and_(batch.whole.shown[edges])
+    return torch.where(is_drawn, row * draws + at, groups * size * draws)
