@@ -272,6 +272,8 @@ class ItemFeatures:
     """How many items, at the end, were added after training."""
     kinds: tuple[int, ...] = ()
     """The columns that may say what kind of thing an item is."""
+    origin: object = field(default_factory=object, compare=False, repr=False)
+    """Features with the same one differ only in their `added` items."""
 
     def __len__(self) -> int:
         return len(self.values)

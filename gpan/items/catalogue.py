@@ -132,11 +132,13 @@ class ItemCatalogue:
                 attributes[spec] = _overwritten(attributes[spec], rows[takers], inherited)
         grown.has_row[rows] = True
         added = before.added + len(items) - len(self.items)
+        trained = rows[rows < len(before) - before.added]
+        origin = before.origin if values[trained].equal(before.values[trained]) else object()
         return replace(
             grown,
             digest=digest_of_texts(self.digest, digest),
             last_merged=digest,
-            features=ItemFeatures(values, before.widths, added, before.kinds),
+            features=ItemFeatures(values, before.widths, added, before.kinds, origin),
             attributes=attributes,
             texts=texts,
         )

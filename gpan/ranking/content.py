@@ -1,6 +1,5 @@
 """An item table as a source of candidates and of signals."""
 
-from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -50,20 +49,20 @@ class Content:
         known = known[: len(features)]
         pools = (known, ~known & ~is_added, is_added)  # apart, so that no kind crowds another out
         lent = earlier._pools if earlier else {}
+        same = earlier if earlier and earlier.features.origin is features.origin else None
         self._pools: dict[int, _Pool] = {
-            kind: _Pool(features, np.flatnonzero(pool), lent.get(kind))
+            kind: lent[kind] if same and pool is not is_added else _Pool(features, pool, lent.get(kind))
             for kind, pool in enumerate(pools)
             if pool.any()
         }
-
-    @cached_property
-    def table(self) -> NDArray[np.int8]:
-        """[items + 1, width]. The last row, of zeros, stands for all unknown items."""
-        values = self.features.values
-        table = torch.zeros(len(values) + 1, values.shape[1], dtype=torch.int8)
-        for part, rows in zip(values.split(CHUNK_ROWS), table[:-1].split(CHUNK_ROWS), strict=True):
-            rows.copy_(part.float().mul_(LEVELS).round_())
-        return table.numpy()
+        self.table: NDArray[np.int8] = np.zeros((len(features) + 1, self.edges[-1]), np.int8)
+        """The features in LEVELS. The last row, of zeros, stands for all unknown items."""
+        shared = len(features) - features.added if same else 0
+        if same:
+            self.table[:shared] = same.table[:shared]
+        for first in range(shared, len(features), CHUNK_ROWS):
+            part = features.values[first : first + CHUNK_ROWS]
+            self.table[first : first + len(part)] = part.float().mul_(LEVELS).round_().numpy()
 
     def weights(self, events: FlatEvents) -> NDArray[np.float64]:
         """[events]: how much each one's features say of its query."""
@@ -180,8 +179,9 @@ def joint_vectors(
 class _Pool:
     """Some items, to be searched by their features."""
 
-    def __init__(self, features: ItemFeatures, items: Integers, earlier: Self | None) -> None:
-        self.items, values = items, features.values.index_select(0, torch.from_numpy(items))
+    def __init__(self, features: ItemFeatures, flags: Flags, earlier: Self | None) -> None:
+        self.items = np.flatnonzero(flags)
+        values = features.values.index_select(0, torch.from_numpy(self.items))
         self.index: ItemIndex | ItemMatrix
         if ItemIndex.pays_for(values):
             lender = earlier.index if earlier and isinstance(earlier.index, ItemIndex) else None

@@ -112,3 +112,13 @@ def test_a_loaded_models_table_is_its_mapped_file(tmp_path):
     ]
     spans = [range(*(int(edge, 16) for edge in line[0].split("-"))) for line in maps]
     assert any(address in span for span in spans)
+
+
+def test_added_items_share_the_search_of_the_others_and_answer_as_after_loading(tmp_path):
+    model, queries = fitted("gpan", table())[0], [["i1", "i9"], ["i245"], ["i2", "i251"]]
+    pools = model.scorer.sources.content._pools
+    for later, is_shared in ((table(240, 250), True), (table(245, 255, 1), True), (table(0, 9, 1), False)):
+        model = model.with_items(later)
+        assert (model.scorer.sources.content._pools[0] is pools[0]) == is_shared
+        model.save(folder := tmp_path / later["item"][0])
+        pd.testing.assert_frame_equal(model.recommend(queries), gpan.load(folder).recommend(queries))
