@@ -45,7 +45,7 @@ class Model(nn.Module, ABC, Generic[S]):
     """Settings that make a search's trials cheaper and change no validation metric. The refit has its own."""
     calibrated: ClassVar[tuple[str, ...]] = ()
     """How the names start of the state that is fitted on held-out examples. An update keeps it as it is."""
-    constant: ClassVar[tuple[str, ...]] = ()
+    constant_buffers: ClassVar[tuple[str, ...]] = ()
     """The names of large statistics that no step changes, so that the best epoch needs no copy of them."""
     l2_in_loss: ClassVar[bool] = False
     """Whether `forward` adds the `train.l2` penalty itself. Otherwise it is the optimiser's weight decay."""

@@ -123,7 +123,8 @@ def _worker_loop(fit_ref: list[Any], channel: Any) -> None:
             channel.report_steps.remote(done, total)
 
     try:
-        for checkpoint in fit(ddp, resume, report_steps):
+        # A worker may have died between handing in the last checkpoint and saying so.
+        for checkpoint in [resume] if resume and resume.history.finished else fit(ddp, resume, report_steps):
             stop = is_rank_zero and not _send_checkpoint(channel, checkpoint)
             if ddp.sum_(torch.tensor(int(stop), device=ddp.device)):
                 return

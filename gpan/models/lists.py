@@ -27,7 +27,9 @@ class ListModel(Model[Interactions]):
 
     task = TOPN
     bytes_per_example = 300
-    constant = tuple(f"history_{name}" for name in ("start", "items", "liked", "time", "type", "moment"))
+    constant_buffers = tuple(
+        f"history_{name}" for name in ("start", "items", "liked", "time", "type", "moment")
+    )
     popularity: Tensor
     """[items]: each one's share of the liked events, lately where the log is split by time."""
     history_start: Tensor

@@ -247,7 +247,7 @@ def _on_cpu(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 def _learned(model: Model[Any], weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """A copy of those `weights` that training changes."""
-    return {name: tensor.clone() for name, tensor in weights.items() if name not in model.constant}
+    return {name: tensor.clone() for name, tensor in weights.items() if name not in model.constant_buffers}
 
 
 @runtime_checkable

@@ -56,10 +56,15 @@ def update_model(
     model.use_features(update.features)
     before, now = trained_ids(trained, plan.data.vocabularies), trained_ids(model, vocabularies)
     new_items = before["items"].encode(now["items"].ids) == UNKNOWN
-    for own in (model, *getattr(model, "members", ())):
+    networks = model, *getattr(model, "members", ())
+    for own in networks:
         own.initialize_items(update.train, torch.from_numpy(new_items))
     inherited = {name: weight.detach().clone() for name, weight in model.named_parameters()}
-    are_few = trained.reads_graph and len(update.new) < MIN_GRAPH_SHARE * len(update.train)
+    are_few = len(update.new) < MIN_GRAPH_SHARE * len(update.train) and all(
+        own.reads_graph for own in networks
+    )
+    if are_few:
+        progress.message("So few events need no training: they join the graph and the counts.")
     tries_weights, candidates = bool(inherited) and not are_few, [STATISTICS]
     if tries_weights and _fine_tune(model, _update_indices(trained, plan, update), plan, update, progress):
         candidates.insert(0, WEIGHTS)

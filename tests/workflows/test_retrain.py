@@ -228,7 +228,7 @@ def test_a_refits_shorter_length_is_kept_until_the_next_search():
 
     def next_config(search=False, **overrides):
         request = Request("gpan", overrides=overrides)
-        return CarriedSettings.parse(str(found)).with_request(request, search=search).config()
+        return CarriedSettings.parse(str(found)).with_request(request, search=search).config({})
 
     assert next_config() == winner.override({"train.epochs": 2})
     assert next_config(search=True) == winner
@@ -272,9 +272,14 @@ def test_a_window_starts_from_the_champions_weights(shop):
     assert warm["metrics"]["holdout/examples"] < 200
 
 
-@pytest.mark.parametrize(("warm", "width"), [(True, 24), (False, GPAN.defaults.model.dim)])
-def test_a_warm_start_keeps_the_champions_width_when_the_default_has_changed(monkeypatch, warm, width):
-    name, options = f"width-{warm}", {"model": "gpan", "overrides": {"model.blend": False}, "cpus": 1}
+@pytest.mark.parametrize(
+    ("warm", "heads", "width"), [(True, {}, 24), (False, {"model.heads": 3}, 24), (False, {}, 32)]
+)
+def test_a_champions_width_outlasts_its_default_where_weights_or_heads_need_it(
+    monkeypatch, warm, heads, width
+):
+    name, overrides = f"width-{warm}-{width}", {"model.blend": False} | heads
+    options = {"model": "gpan", "overrides": overrides, "cpus": 1}
     with monkeypatch.context() as patch:
         patch.setattr(GPAN, "defaults", GPAN.defaults.override({"model.dim": 24}))
         assert gpan.retrain(name, day(0), **options).promoted

@@ -96,6 +96,8 @@ class PositionLayer(nn.Module):
         """[clicks, dim] -> [clicks, dim]"""
         position = self.w1_position(self.positions).index_select(0, batch.back)
         placed = torch.addcmul(self.w1_click(clicks), position, batch.count[:, None].to(position.dtype))
+        if not (placed.is_cpu and placed.dtype == torch.float32):
+            return placed.tanh_()
         return placed.mul_(2).sigmoid_().mul(2).sub_(1)  # tanh, which on some CPUs takes ten times as long
 
 

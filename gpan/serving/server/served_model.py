@@ -86,6 +86,7 @@ def warmed(recommender: Recommender) -> Recommender:
         rows = recommender.recommend_rows(queries, selection=recommender.selection({"exclude_seen": False}))
         if len(np.unique(rows["query"])) < len(queries) or np.isinf(rows["score"]).any():
             raise InputError("It gives no finite scores. Train it again.")
+    recommender.recommend_rows(queries[:1], selection=recommender.selection({"exclude_seen": True}))
     if isinstance(recommender.model, RatingPredictor):
         recommender.predict([], [])
     return recommender

@@ -17,7 +17,7 @@ from gpan.workflows.request import Request
 
 NAMES = ("model", "task")
 """The keys of a config that say whose settings the others are."""
-EPOCHS, WIDTH = "train.epochs", "model.dim"
+EPOCHS, WIDTH, HEADS = "train.epochs", "model.dim", "model.heads"
 VALIDATION = "data.validation"
 """A retraining sets it: only a search has a validation part."""
 
@@ -91,9 +91,9 @@ class CarriedSettings:
         epochs = refit.train.epochs if refit.train.epochs != winner.train.epochs else None
         return replace(self, tuned={**self.tuned, **searched}, refit_epochs=epochs)
 
-    def config(self) -> RunConfig:
+    def config(self, defaults: Mapping[str, Value]) -> RunConfig:
         length = {EPOCHS: self.refit_epochs} if self.refit_epochs else {}
-        return configure(self.model, {**self.chosen, **self.tuned, **length}, self.preset)
+        return configure(self.model, {**defaults, **self.chosen, **self.tuned, **length}, self.preset)
 
 
 def _changes(before: RunConfig, after: RunConfig) -> dict[str, Value]:
@@ -137,9 +137,11 @@ class Champion:
     def number(self) -> int:
         return int(self.version.version)
 
-    def width_for(self, settings: CarriedSettings) -> dict[str, Value]:
-        """Its width, where `settings` leave that to the default. Its weights would fit no other."""
-        if not (self.recommender and self.settings) or WIDTH in {*settings.chosen, *settings.tuned}:
+    def width_for(self, settings: CarriedSettings, is_warm: bool) -> dict[str, Value]:
+        """Its width, if a default that has since changed would not fit its weights, or its heads."""
+        if not (
+            self.recommender and self.settings and (is_warm or HEADS in {*settings.chosen, *settings.tuned})
+        ):
             return {}
         is_same = (settings.model, settings.preset) == (self.settings.model, self.settings.preset)
         own = self.recommender.model.config.flat()

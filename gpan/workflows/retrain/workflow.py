@@ -52,9 +52,7 @@ def retrain(
             progress.message(f"Kept from version {champion.number}: --columns {request.columns}")
         if not (request.model or (champion and champion.settings)):
             request = request.with_model(progress, registry.forgotten())
-        settings, config = _resolve_settings(request, champion, search)
-        if champion and policy.starts_warm and not search:
-            config = config.override(champion.width_for(settings))
+        settings, config = _resolve_settings(request, champion, search, policy)
         log = load_log(
             request.data, without_test_part(config), columns=request.columns, forgotten=registry.forgotten()
         )
@@ -121,7 +119,7 @@ def retrain(
 
 
 def _resolve_settings(
-    request: Request, champion: Champion | None, search: SearchOptions | None
+    request: Request, champion: Champion | None, search: SearchOptions | None, policy: RetrainPolicy
 ) -> tuple[CarriedSettings, RunConfig]:
     """The champion's settings with the request's on top, and their config. Only a search has validation."""
     inherited = champion and champion.settings
@@ -133,7 +131,8 @@ def _resolve_settings(
     settings = (inherited or CarriedSettings(model)).with_request(
         replace(request, model=model), search=bool(search)
     )
-    config = settings.config()
+    is_warm = policy.starts_warm and not search
+    config = settings.config(champion.width_for(settings, is_warm) if champion and not request.preset else {})
     share = request.settings().get(VALIDATION, config.data.validation) if search else 0
     return settings, config.override({VALIDATION: share})
 
