@@ -26,7 +26,7 @@ def test_only_later_events_are_new_and_the_change_of_rules_is_no_damage(dirty):
     """The earlier rules were that release's default, so the champion does not hand them on."""
     log = pd.concat([days(2), visitor("last", 1, 2 * DAY - 46_000, 1)])
     name = dirty.__name__
-    with patch.object(CarriedSettings, "config", lambda _: configure("pop", {"data.rules": 3})):
+    with patch.object(CarriedSettings, "config", lambda *_: configure("pop", {"data.rules": 3})):
         first = gpan.retrain(name, dirty(log), model="pop", cpus=1)
     gpan.promote(name, 1)
     assert first.metrics["log/echoes"] == 0
